@@ -1,0 +1,1 @@
+//! Paceline's CUDA back end.

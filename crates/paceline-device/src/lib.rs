@@ -1,0 +1,1 @@
+//! Paceline's buffers, arena, kernel catalogue and CPU back end.

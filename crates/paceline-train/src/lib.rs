@@ -1,0 +1,1 @@
+//! Language models, their files and data, and Paceline's trainer.

@@ -1,0 +1,1 @@
+//! Train neural networks with recomputation, FP8 and parallelism.
