@@ -1,1 +1,7 @@
 //! Language models, their files and data, and Paceline's trainer.
+//!
+//! This crate is internal to the `paceline` command, and its items may change in any release.
+
+mod error;
+
+pub use error::{Error, Result};
