@@ -2,6 +2,8 @@
 //!
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
+pub mod data;
 mod error;
+pub mod text;
 
 pub use error::{Error, Result};

@@ -1,0 +1,159 @@
+//! The run file's `[data]` section.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize, Serializer};
+
+/// What to train on, and how to cut it into samples.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// The training data. It may be empty for commands that do not train.
+    #[serde(default, skip_serializing_if = "Sources::is_empty")]
+    pub train: Sources,
+    /// Held-out data; may be empty.
+    #[serde(default, skip_serializing_if = "Sources::is_empty")]
+    pub validation: Sources,
+    /// `"bytes"`, a hub name, a folder or a `tokenizer.json`; by default the model's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokenizer: Option<String>,
+    /// The key or column that holds a row's text.
+    #[serde(default = "default_field")]
+    pub field: String,
+    /// What follows each document; by default the tokenizer's EOS, else the model's first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_of_document: Option<Token>,
+    /// Bytes for each token, in token files that do not state it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token_bytes: Option<usize>,
+    /// Input tokens in a sample.
+    pub sequence_length: usize,
+    /// Whether each epoch is a new permutation of the samples.
+    #[serde(default = "default_shuffle")]
+    pub shuffle: bool,
+    /// Whether attention and positions restart with each document.
+    #[serde(default)]
+    pub mask_documents: bool,
+}
+
+fn default_field() -> String {
+    "text".to_owned()
+}
+
+fn default_shuffle() -> bool {
+    true
+}
+
+/// A token as a user names it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a token's text, or its id from 0 up")]
+pub enum Token {
+    /// By its id.
+    Id(u32),
+    /// By its text, such as `</s>`.
+    Text(String),
+}
+
+impl FromStr for Token {
+    type Err = Infallible;
+
+    /// Digits are an id, and anything else is a token's text.
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(text
+            .parse()
+            .map_or_else(|_| Self::Text(text.to_owned()), Self::Id))
+    }
+}
+
+/// Where data comes from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Sources {
+    /// Files, folders and globs that make one stream of tokens, in this order.
+    Joined(Vec<String>),
+    /// Streams that are drawn from by weight.
+    Mixture(Vec<WeightedSource>),
+}
+
+/// One stream of a mixture.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WeightedSource {
+    /// A file, folder or glob. It is also the source's name.
+    pub path: String,
+    /// Its share of the samples, relative to the others'. If none has one, they are equal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weight: Option<f64>,
+}
+
+impl Sources {
+    /// Whether nothing was given.
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Joined(paths) => paths.is_empty(),
+            Self::Mixture(sources) => sources.is_empty(),
+        }
+    }
+}
+
+impl Default for Sources {
+    fn default() -> Self {
+        Self::Joined(Vec::new())
+    }
+}
+
+impl Serialize for Sources {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Joined(paths) if paths.len() == 1 => paths[0].serialize(serializer),
+            Self::Joined(paths) => paths.serialize(serializer),
+            Self::Mixture(sources) => sources.serialize(serializer),
+        }
+    }
+}
+
+// By hand, because an untagged enum would hide which key of a table is wrong.
+impl<'de> Deserialize<'de> for Sources {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(SourcesVisitor)
+    }
+}
+
+struct SourcesVisitor;
+
+impl<'de> Visitor<'de> for SourcesVisitor {
+    type Value = Sources;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a file, folder or glob, a list of them, or a list of { path, weight }")
+    }
+
+    fn visit_str<E: de::Error>(self, path: &str) -> Result<Sources, E> {
+        Ok(Sources::Joined(vec![path.to_owned()]))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Sources, A::Error> {
+        let source = WeightedSource::deserialize(MapAccessDeserializer::new(table))?;
+        Ok(Sources::Mixture(vec![source]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Sources, A::Error> {
+        let (mut paths, mut weighted) = (Vec::new(), Vec::new());
+        while let Some(entry) = list.next_element()? {
+            match entry {
+                Sources::Joined(more) => paths.extend(more),
+                Sources::Mixture(more) => weighted.extend(more),
+            }
+        }
+        match (paths.first(), weighted.is_empty()) {
+            (_, true) => Ok(Sources::Joined(paths)),
+            (None, false) => Ok(Sources::Mixture(weighted)),
+            (Some(path), false) => Err(de::Error::custom(format!(
+                "in a mixture every entry is a table: write {{ path = {path:?}, weight = 1 }}"
+            ))),
+        }
+    }
+}
