@@ -1,0 +1,112 @@
+//! Which rank runs which stage.
+
+use crate::{Error, Rank, Result, Stage};
+
+/// The most forward passes in one step, over all stages. It keeps a slip in a run file from
+/// asking for more memory than the machine has.
+const MOST_FORWARDS: usize = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Placement {
+    /// Stage `s` is on rank `s % ranks`.
+    RoundRobin,
+    /// Down the ranks and back up, so that rank 0 has the first stage and the last.
+    V,
+}
+
+/// Which rank runs which stage. Made by [`Schedule::stage_map`](crate::Schedule::stage_map).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StageMap {
+    ranks: usize,
+    stages_per_rank: usize,
+    placement: Placement,
+}
+
+impl StageMap {
+    pub(crate) fn new(ranks: usize, stages_per_rank: usize, placement: Placement) -> Result<Self> {
+        if ranks == 0 {
+            return Err(Error::Empty("rank"));
+        }
+        let map = Self {
+            ranks,
+            stages_per_rank,
+            placement,
+        };
+        map.check_micro_batches(1)?;
+        Ok(map)
+    }
+
+    pub(crate) fn check_micro_batches(self, micro_batches: usize) -> Result<()> {
+        let stages = self.ranks.saturating_mul(self.stages_per_rank);
+        match stages.saturating_mul(micro_batches) {
+            0 => Err(Error::Empty("micro-batch")),
+            1..=MOST_FORWARDS => Ok(()),
+            _ => Err(Error::TooLarge {
+                stages,
+                micro_batches,
+                limit: MOST_FORWARDS,
+            }),
+        }
+    }
+
+    pub(crate) fn placement(self) -> Placement {
+        self.placement
+    }
+
+    /// The number of ranks along the pipeline.
+    pub fn ranks(self) -> usize {
+        self.ranks
+    }
+
+    /// The number of stages on each rank.
+    pub fn stages_per_rank(self) -> usize {
+        self.stages_per_rank
+    }
+
+    /// The number of stages on all ranks together.
+    pub fn stages(self) -> usize {
+        self.ranks * self.stages_per_rank
+    }
+
+    /// The stage that takes the batch.
+    pub fn first(self) -> Stage {
+        Stage(0)
+    }
+
+    /// The stage that makes the loss.
+    pub fn last(self) -> Stage {
+        Stage(self.stages() - 1)
+    }
+
+    /// The rank that runs `stage`.
+    pub fn rank_of(self, stage: Stage) -> Rank {
+        Rank(self.turn(self.slot_of(stage), stage.0 % self.ranks))
+    }
+
+    /// The position of `stage` among the stages of its rank.
+    pub fn slot_of(self, stage: Stage) -> usize {
+        stage.0 / self.ranks
+    }
+
+    /// The stages that `rank` runs, in the order of the model. A rank past the end has none.
+    pub fn stages_of(self, rank: Rank) -> impl ExactSizeIterator<Item = Stage> + Clone {
+        let slots = if rank.0 < self.ranks {
+            self.stages_per_rank
+        } else {
+            0
+        };
+        (0..slots).map(move |slot| self.stage_at(rank, slot))
+    }
+
+    pub(crate) fn stage_at(self, rank: Rank, slot: usize) -> Stage {
+        Stage(slot * self.ranks + self.turn(slot, rank.0))
+    }
+
+    /// Mirrors `position` in the slots that run back up the ranks.
+    fn turn(self, slot: usize, position: usize) -> usize {
+        match self.placement {
+            Placement::V if slot % 2 == 1 => self.ranks - 1 - position,
+            Placement::V | Placement::RoundRobin => position,
+        }
+    }
+}
