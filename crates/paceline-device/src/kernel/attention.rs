@@ -1,0 +1,176 @@
+//! Self-attention and rotary positions, on merged queries, keys and values.
+
+use super::Mask;
+use super::check::{Check, Checker, dense};
+use crate::{Buffer, DType, Result};
+
+/// The shape of a `[batch, sequence, heads + 2 * kv_heads, head_dim]` buffer: for each token its
+/// queries, then its keys, then its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    /// Sequences.
+    pub batch: usize,
+    /// Tokens in each.
+    pub sequence: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key heads, and value heads. Each serves `heads / kv_heads` consecutive query heads.
+    pub kv_heads: usize,
+    /// Elements in a head.
+    pub head_dim: usize,
+}
+
+impl Heads {
+    /// Tokens in all sequences.
+    pub fn tokens(&self) -> usize {
+        dense(&[self.batch, self.sequence])
+    }
+
+    /// Elements for each token in the merged buffer.
+    pub fn qkv_width(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_dim
+    }
+
+    /// Elements for each token in attention's output.
+    pub fn out_width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+}
+
+/// Rotates queries and keys in place: with `x` and `y` the same element of a head's two halves,
+/// `(x, y)` becomes `(x * cos - y * sin, y * cos + x * sin)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Rope<'a> {
+    /// The shape of `qkv`.
+    pub heads: Heads,
+    /// The merged buffer.
+    pub qkv: &'a Buffer,
+    /// `f32`, `[sequence, head_dim]`: for each position its cosines, then its sines.
+    pub table: &'a Buffer,
+    /// `i32`, `[tokens]`, clamped to the table. By default a token's index in its sequence.
+    pub positions: Option<&'a Buffer>,
+    /// Rotates the other way, which is the backward.
+    pub inverse: bool,
+}
+
+impl Check for Rope<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let Heads { sequence, heads, kv_heads, head_dim, .. } = self.heads;
+        checker.require(head_dim % 2 == 0, format_args!("the head size {head_dim} is odd"))?;
+        let tokens = self.heads.tokens();
+        let (len, rotated) = (
+            dense(&[tokens, self.heads.qkv_width()]),
+            dense(&[tokens, heads + kv_heads, head_dim]),
+        );
+        checker.spanning("qkv", self.qkv, checker.float(self.qkv)?, len, dense(&[2, rotated]))?;
+        checker.exact("table", self.table, DType::F32, dense(&[sequence, head_dim]))?;
+        checker.exact("positions", self.positions, DType::I32, tokens)
+    }
+}
+
+/// Where documents start within the sequences.
+#[derive(Clone, Copy, Debug)]
+pub struct Documents<'a> {
+    /// `i32`, `[tokens]`: each token's index within its document. Every sequence starts with 0.
+    pub positions: &'a Buffer,
+    /// How many of those are 0.
+    pub count: usize,
+}
+
+/// Dropout on the attention weights. The weight of key `k` for query `q` of head `h` in sequence
+/// `b` is element `b * sample_stride + (h * sequence + q) * sequence + k` of the mask.
+#[derive(Clone, Copy, Debug)]
+pub struct WeightDropout {
+    /// What to keep.
+    pub mask: Mask,
+    /// Weights in one sequence, over the heads of all ranks.
+    pub sample_stride: u64,
+}
+
+/// Which keys a query sees. A query that sees none gives zeros, and has no gradient.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Visibility<'a> {
+    /// Query `q` sees key `k` only if `k <= q`.
+    pub causal: bool,
+    /// With `causal`: and only if `q - k < window`.
+    pub window: Option<usize>,
+    /// With `causal`: and only if `q - k <= positions[q]`.
+    pub documents: Option<Documents<'a>>,
+    /// `f32`, `[sequence, sequence]` or `[batch, sequence, sequence]`, by query and then key. It is
+    /// added to the scaled scores of every head, and minus infinity hides a key.
+    pub bias: Option<&'a Buffer>,
+}
+
+/// `out = dropout(softmax(q k^T / sqrt(head_dim))) v`, without ever holding all scores.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention<'a> {
+    /// The shape of `qkv`.
+    pub heads: Heads,
+    /// Which keys a query sees.
+    pub visibility: Visibility<'a>,
+    /// Dropout on the weights.
+    pub dropout: Option<WeightDropout>,
+    /// The merged buffer.
+    pub qkv: &'a Buffer,
+    /// `[tokens, heads, head_dim]`.
+    pub out: &'a Buffer,
+    /// `f32`, `tokens * heads` of them: each softmax's logarithmic sum, in a layout that only the
+    /// same back end's backward needs to know.
+    pub log_sums: &'a Buffer,
+}
+
+impl Check for Attention<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let Heads { batch, sequence, heads, kv_heads, head_dim } = self.heads;
+        let Visibility { causal, window, documents, bias } = self.visibility;
+        checker.require(
+            heads > 0 && head_dim > 0 && heads.checked_rem(kv_heads) == Some(0),
+            format_args!("{heads} heads of size {head_dim} cannot share {kv_heads} key heads"),
+        )?;
+        checker.require(
+            window != Some(0) && (causal || (window.is_none() && documents.is_none())),
+            "a window or documents need causal attention, and a window at least one key",
+        )?;
+        if let Some(dropout) = self.dropout {
+            dropout.mask.check(checker)?;
+        }
+        let (dtype, tokens) = (checker.float(self.qkv)?, self.heads.tokens());
+        checker.exact("qkv", self.qkv, dtype, dense(&[tokens, self.heads.qkv_width()]))?;
+        checker.exact("out", self.out, dtype, dense(&[tokens, self.heads.out_width()]))?;
+        checker.exact("log_sums", self.log_sums, DType::F32, dense(&[tokens, heads]))?;
+        checker.exact("positions", documents.map(|of| of.positions), DType::I32, tokens)?;
+        let square = dense(&[sequence, sequence]);
+        let biases = if bias.is_some_and(|bias| bias.len() == square) { 1 } else { batch };
+        checker.exact("bias", bias, DType::F32, dense(&[biases, square]))?;
+
+        let (all, reach) =
+            (sequence as f64, window.map_or(sequence, |keys| keys.min(sequence)) as f64);
+        let pairs = if causal { reach * (all - reach / 2.0) } else { all * all };
+        checker.cost.flops = 4.0 * (batch * heads * head_dim) as f64 * pairs;
+        checker.cost.operands = Some(dtype);
+        checker.cost.shape = [batch * heads, sequence, head_dim];
+        Ok(())
+    }
+}
+
+/// The gradient of [`Attention`]'s merged input.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionBackward<'a> {
+    /// The forward, whose outputs are read.
+    pub forward: Attention<'a>,
+    /// The gradient of the forward's output.
+    pub gradient: &'a Buffer,
+    /// Shaped like `qkv`.
+    pub out: &'a Buffer,
+}
+
+impl Check for AttentionBackward<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let Attention { qkv, out, .. } = self.forward;
+        self.forward.check(checker)?;
+        // Five products to the forward's two, since the scores are made again.
+        checker.cost.flops *= 2.5;
+        checker.exact("gradient", self.gradient, out.dtype(), out.len())?;
+        checker.exact("out", self.out, qkv.dtype(), qkv.len())
+    }
+}
