@@ -1,0 +1,144 @@
+//! What this machine has, and how to get what it lacks.
+
+use std::ffi::c_int;
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+
+use paceline_device::{Bytes, Result};
+
+use crate::compiler::Nvrtc;
+use crate::driver::{self, Driver, Hardware};
+use crate::libraries::{self, Library, api, file_at};
+
+api! {
+    /// All that the report needs of NCCL.
+    NcclVersion: libraries::NCCL;
+    fn ncclGetVersion(version: *mut c_int) -> c_int;
+}
+
+/// A GPU.
+#[derive(Clone, Debug)]
+pub struct Card {
+    /// The product's name.
+    pub name: String,
+    /// All of its memory.
+    pub memory_bytes: usize,
+    /// Its compute capability, such as 90 for 9.0.
+    pub architecture: u32,
+}
+
+impl Card {
+    /// Whether it has bf16 tensor cores, which the back end needs.
+    pub fn is_supported(&self) -> bool {
+        self.architecture >= 80
+    }
+
+    /// Whether it has FP8 tensor cores.
+    pub fn has_fp8(&self) -> bool {
+        self.architecture >= 89
+    }
+}
+
+impl Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (major, minor) = (self.architecture / 10, self.architecture % 10);
+        let types = match (self.is_supported(), self.has_fp8()) {
+            (_, true) => "bf16 and FP8",
+            (true, _) => "bf16, no FP8",
+            _ => "too old: 8.0 is needed",
+        };
+        write!(
+            f,
+            "{}, {}, compute capability {major}.{minor} ({types})",
+            self.name,
+            Bytes(self.memory_bytes)
+        )
+    }
+}
+
+/// The driver or a library.
+#[derive(Clone, Debug)]
+pub struct Component {
+    /// The product's name.
+    pub name: &'static str,
+    /// Its version, or what is wrong with it and the way out.
+    pub version: Result<String>,
+    /// The file that was loaded.
+    pub path: Option<PathBuf>,
+}
+
+impl Component {
+    /// `probe` gives the version, and the address of any of the library's functions.
+    fn new(library: Library, probe: impl FnOnce() -> Result<(String, usize)>) -> Self {
+        let found = probe();
+        let path = found.as_ref().ok().and_then(|&(_, address)| file_at(address));
+        Self { name: library.name, version: found.map(|(version, _)| version), path }
+    }
+}
+
+impl Display for Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.version, &self.path) {
+            (Ok(version), Some(path)) => write!(f, "{}: {version} ({})", self.name, path.display()),
+            (Ok(version), None) => write!(f, "{}: {version}", self.name),
+            (Err(error), _) => error.fmt(f),
+        }
+    }
+}
+
+/// The GPUs and NVIDIA's software on this machine. It displays as one line for each.
+#[derive(Clone, Debug)]
+pub struct Report {
+    /// The driver, with the newest CUDA that it supports.
+    pub driver: Component,
+    /// NVRTC, cuBLASLt and cuDNN, which every run on a GPU needs; then NCCL, for several ranks.
+    pub libraries: Vec<Component>,
+    /// The cards, by ordinal.
+    pub cards: Vec<Card>,
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (ordinal, card) in self.cards.iter().enumerate() {
+            writeln!(f, "cuda:{ordinal}: {card}")?;
+        }
+        if self.cards.is_empty() {
+            writeln!(f, "No GPU was found.")?;
+        }
+        self.driver.fmt(f)?;
+        self.libraries.iter().try_for_each(|library| write!(f, "\n{library}"))
+    }
+}
+
+/// A version that is packed as `major * 10000 + minor * 100 + patch`.
+pub(crate) fn dotted(version: usize) -> String {
+    format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
+}
+
+/// The number of GPUs: zero without a working driver.
+pub fn device_count() -> usize {
+    driver::start().unwrap_or(0)
+}
+
+/// Looks for the driver, the libraries and the cards, without taking memory on any.
+pub fn report() -> Report {
+    let driver = Component::new(libraries::DRIVER, || {
+        let version = driver::start().and_then(|_| driver::version())?;
+        let text = format!("for CUDA {}.{}", version / 1000, version % 1000 / 10);
+        Ok((text, Driver::get()?.cuInit as usize))
+    });
+    let libraries = vec![
+        Component::new(libraries::NVRTC, || {
+            Nvrtc::get().map(|nvrtc| (nvrtc.version(), nvrtc.nvrtcVersion as usize))
+        }),
+        Component::new(libraries::NCCL, || {
+            let (nccl, mut version) = (NcclVersion::get()?, 0);
+            // SAFETY: the pointer is valid.
+            unsafe { nccl.ncclGetVersion(&mut version) };
+            Ok((dotted(version as usize), nccl.ncclGetVersion as usize))
+        }),
+    ];
+    let cards = (0..device_count())
+        .map_while(|ordinal| Hardware::new(ordinal).and_then(Hardware::card).ok());
+    Report { driver, libraries, cards: cards.collect() }
+}
