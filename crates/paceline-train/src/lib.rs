@@ -4,6 +4,10 @@
 
 pub mod data;
 mod error;
+pub mod hf;
+pub mod hub;
+mod keys;
+pub mod run_file;
 pub mod text;
 
 pub use error::{Error, Result};

@@ -1,0 +1,366 @@
+//! One validated description of a model, for every family, and the `config.json` that states it.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::family::{self, Family};
+use super::json::{Keys, read_object};
+use super::rotary::{Rotary, SCALING_KEYS};
+use super::{CONFIG_FILE, FloatType, GENERATION_FILE, Json};
+use crate::keys::{Checked, Problem, parse, require};
+use crate::{Error, Result};
+
+/// Marks a config, and so its folder, as written by Paceline.
+pub(super) const WRITER_KEY: &str = "paceline_version";
+
+const MOST_LAYERS: usize = 10_000;
+const MOST_PARAMETERS: f64 = 1e15;
+
+/// Keys that transformers writes and that do not change the arithmetic of training.
+const INERT_KEYS: [&str; 14] = [
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "n_ctx",
+    "pretraining_tp",
+    "reorder_and_upcast_attn",
+    "summary_activation",
+    "summary_first_dropout",
+    "summary_proj_to_labels",
+    "summary_type",
+    "summary_use_proj",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+];
+
+/// A decoder-only transformer with a norm before each attention and each MLP, and a final one.
+///
+/// It serializes to what decides the arithmetic, for comparing two runs. To store one and read it
+/// back, use [`Self::config_json`] and [`Self::from_json`].
+#[derive(Clone, Debug, Serialize)]
+pub struct ModelConfig {
+    /// The number of token ids.
+    pub vocabulary: usize,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// The number of blocks.
+    pub layers: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads; a divisor of `heads`.
+    pub kv_heads: usize,
+    /// The width of one head, which need not be `hidden / heads`.
+    pub head_dim: usize,
+    /// The MLP's inner width.
+    pub ffn: usize,
+    /// The kind of the blocks' norms and of the final one.
+    pub norm: Norm,
+    /// Added to the variance in every norm.
+    pub norm_epsilon: f32,
+    /// The kind of MLP.
+    pub mlp: Mlp,
+    /// Which linear layers have a bias.
+    pub biases: Biases,
+    /// Whether each query and key head passes an RMS norm before it is rotated.
+    pub qk_norm: bool,
+    /// How the model knows positions.
+    pub positions: Positions,
+    /// The sequence length that the config names. Only learned positions are bound by it.
+    #[serde(skip)]
+    pub max_positions: usize,
+    /// For each layer, how many tokens a query sees, itself included. `None` is all before it.
+    pub windows: Vec<Option<usize>>,
+    /// Dropout rates.
+    pub dropout: Dropout,
+    /// Whether the head's weight is the embedding.
+    pub tied: bool,
+    /// The standard deviation of fresh weights; see [`super::LogicalTensor::initial`].
+    pub initializer_range: f32,
+    /// The embedding's `padding_idx`. That row starts as zeros, and looking it up sends it no
+    /// gradient, though a tied head does.
+    pub padding_row: Option<usize>,
+    /// The ids that end a text, as `config.json` lists them. The export writes this field.
+    #[serde(skip)]
+    pub eos: Vec<u32>,
+    /// The folder's `generation_config.json`; empty where there is none.
+    #[serde(skip)]
+    pub generation: Json,
+    #[serde(rename = "model_type")]
+    pub(super) family: &'static Family,
+    /// The config as given, with every key that was read stated.
+    #[serde(skip)]
+    pub(super) json: Json,
+    /// Whether the run file set the layer count, so that a folder may hold more layers.
+    #[serde(skip)]
+    pub(super) layers_overridden: bool,
+}
+
+/// A kind of norm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Norm {
+    /// Root mean square, with a weight.
+    Rms,
+    /// Mean and variance, with a weight and a bias.
+    Layer,
+}
+
+/// A kind of MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Mlp {
+    /// `down(silu(gate(x)) * up(x))`.
+    SwiGlu,
+    /// `down(activation(up(x)))`.
+    Plain(Activation),
+}
+
+/// The function inside a plain MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Activation {
+    /// GELU by its tanh approximation.
+    GeluTanh,
+    /// GELU by the error function.
+    Gelu,
+    /// `max(x, 0)`.
+    Relu,
+}
+
+/// Which of a block's linear layers have a bias. The head never has one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Biases {
+    /// The query, key and value projections.
+    pub qkv: bool,
+    /// The attention's output projection.
+    pub out: bool,
+    /// The MLP's projections.
+    pub mlp: bool,
+}
+
+/// How a model knows positions.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Positions {
+    /// Queries and keys are rotated.
+    Rotary(Rotary),
+    /// A table of this many rows is added to the embeddings.
+    Learned(usize),
+}
+
+/// Dropout rates, each at least 0 and below 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Dropout {
+    /// On the sum of token and position embeddings.
+    pub embedding: f32,
+    /// On the attention probabilities.
+    pub attention: f32,
+    /// On the attention's and the MLP's output, before each joins the residual stream.
+    pub residual: f32,
+}
+
+/// Why a config was refused. The run file knows the lines of the overrides, so it words those.
+pub(crate) enum ConfigError {
+    File(Error),
+    Override(Problem),
+}
+
+impl ModelConfig {
+    /// The config of a model folder.
+    pub fn open(folder: &Path) -> Result<Self> {
+        Self::resolve(Some(folder), &Json::new()).map_err(|error| match error {
+            ConfigError::File(error) => error,
+            ConfigError::Override(problem) => refusal(&folder.join(CONFIG_FILE), &problem),
+        })
+    }
+
+    /// The config that `json` states, as the content of a `config.json`.
+    pub fn from_json(json: &Json) -> Result<Self> {
+        Self::merge(json.clone(), Json::new())
+            .map_err(|problem| refusal(Path::new(CONFIG_FILE), &problem))
+    }
+
+    /// A folder's config under `overrides`, or without a folder the overrides alone.
+    pub(crate) fn resolve(folder: Option<&Path>, overrides: &Json) -> Result<Self, ConfigError> {
+        let Some(folder) = folder else {
+            return Self::merge(Json::new(), overrides.clone()).map_err(ConfigError::Override);
+        };
+        let (path, file, generation) = read_folder(folder).map_err(ConfigError::File)?;
+        match Self::merge(file.clone(), overrides.clone()) {
+            Ok(config) => Ok(Self { generation, ..config }),
+            // The file is to blame only if it has the same fault without the overrides.
+            Err(problem) => Err(match Self::merge(file, Json::new()) {
+                Err(own) if own.message == problem.message => {
+                    ConfigError::File(refusal(&path, &problem))
+                }
+                _ => ConfigError::Override(problem),
+            }),
+        }
+    }
+
+    fn merge(mut json: Json, mut overrides: Json) -> Checked<Self> {
+        let family = family::named(overrides.get("model_type").or(json.get("model_type")))?;
+        (family.normalize)(&mut json);
+        (family.normalize)(&mut overrides);
+        let file_keys: Vec<String> = json.keys().cloned().collect();
+        for (key, value) in &overrides {
+            override_key(&mut json, key, value);
+        }
+
+        let mut keys = Keys::new(&json);
+        let config = Self::read(family, &mut keys);
+        // A misspelt key leaves a default in force, which may itself be refused: name the cause.
+        let known = known_keys(family, &file_keys);
+        check_spelling(&overrides, &known)?;
+        let (config, resolved) = (config?, keys.resolved);
+        json.extend(resolved);
+        let layers_overridden = overrides.contains_key(family.layers_key);
+        Ok(Self { json, layers_overridden, ..config })
+    }
+
+    fn read(family: &'static Family, keys: &mut Keys) -> Checked<Self> {
+        keys.record("model_type", family.model_type);
+        require!(
+            keys.inspect("quantization_config").is_none(),
+            "quantization_config",
+            "a quantized model cannot be trained; use the model that it was made from"
+        );
+        keys.only("is_causal", json!(true))?;
+        keys.only("add_cross_attention", json!(false))?;
+        keys.only("pruned_heads", json!({}))?;
+        keys.only("per_layer_config", json!({}))?;
+        keys.get("bos_token_id", None::<i64>)?;
+        let mut config = (family.read)(keys)?;
+        config.eos = keys.inspect("eos_token_id").map_or(Ok(Vec::new()), token_ids)?;
+        let (layers, hidden) = (config.layers as f64, config.hidden as f64);
+        let block = 4.0 * config.heads as f64 * config.head_dim as f64 + 3.0 * config.ffn as f64;
+        let size = hidden * (layers * block + 2.0 * config.vocabulary as f64);
+        require!(
+            size < MOST_PARAMETERS,
+            family.layers_key,
+            "{layers} layers of this shape make about {size:.0e} parameters; the limit is 1e15"
+        );
+        Ok(config)
+    }
+
+    /// The `model_type` of the family, such as `llama`.
+    pub fn model_type(&self) -> &'static str {
+        self.family.model_type
+    }
+
+    /// The ids at which sampling stops: those of the config and of the generation config.
+    pub fn stop_tokens(&self) -> Vec<u32> {
+        let mut ids = self.eos.clone();
+        let more = self.generation.get("eos_token_id").and_then(|ids| token_ids(ids).ok());
+        ids.extend(more.into_iter().flatten().filter(|id| !self.eos.contains(id)));
+        ids
+    }
+
+    /// The `config.json` for weights stored as `float_type`, for transformers 4 and 5.
+    pub fn config_json(&self, float_type: FloatType) -> Json {
+        let mut json = self.json.clone();
+        // These describe the folder that the config came from, and its custom code is not copied.
+        for stale in ["_name_or_path", "auto_map", "transformers_version"] {
+            json.shift_remove(stale);
+        }
+        json.insert("architectures".into(), json!([self.family.architecture]));
+        json.insert("dtype".into(), float_type.torch_name().into());
+        json.insert("torch_dtype".into(), float_type.torch_name().into());
+        json.insert("eos_token_id".into(), one_or_list(&self.eos));
+        json.insert(WRITER_KEY.into(), env!("CARGO_PKG_VERSION").into());
+        json.sort_keys();
+        json
+    }
+
+    /// The `generation_config.json`: the original's settings, and the special ids.
+    pub fn generation_json(&self) -> Json {
+        let mut json = self.generation.clone();
+        json.shift_remove("transformers_version");
+        json.insert("eos_token_id".into(), one_or_list(&self.stop_tokens()));
+        for key in ["bos_token_id", "pad_token_id"] {
+            if let Some(id) = self.json.get(key).filter(|id| id.is_u64()) {
+                json.entry(key).or_insert(id.clone());
+            }
+        }
+        json.sort_keys();
+        json
+    }
+}
+
+/// Reads the layer count, which sizes a list and so has a limit of its own.
+pub(super) fn layer_count(keys: &mut Keys, key: &str, absent: usize) -> Checked<usize> {
+    let layers = keys.size(key, absent)?;
+    require!(layers <= MOST_LAYERS, key, "{layers} is above the limit of {MOST_LAYERS}");
+    Ok(layers)
+}
+
+fn refusal(path: &Path, problem: &Problem) -> Error {
+    Error::reading(path, format!("{}: {}", problem.key, problem.message))
+}
+
+fn read_folder(folder: &Path) -> Result<(PathBuf, Json, Json)> {
+    let path = folder.join(CONFIG_FILE);
+    if !path.exists() {
+        let inner = folder.join("model");
+        let advice = match inner.join(CONFIG_FILE).exists() {
+            true => format!("did you mean {}?", inner.display()),
+            false => "name a Hugging Face model folder".to_owned(),
+        };
+        return Err(Error::reading(folder, format!("there is no {CONFIG_FILE} in it; {advice}")));
+    }
+    let config = read_object(&path)?;
+    let generation = folder.join(GENERATION_FILE);
+    let generation = if generation.exists() { read_object(&generation)? } else { Json::new() };
+    Ok((path, config, generation))
+}
+
+/// A table that names no type changes only the keys that it has, so that a scaling factor can be
+/// set alone. TOML has no null, so the string "null" stands for it.
+fn override_key(json: &mut Json, key: &str, value: &Value) {
+    match (json.get_mut(key), value) {
+        (Some(Value::Object(old)), Value::Object(new)) if !new.contains_key("rope_type") => {
+            old.extend(new.clone());
+        }
+        _ => {
+            let value = if value == "null" { Value::Null } else { value.clone() };
+            json.insert(key.to_owned(), value);
+        }
+    }
+}
+
+/// The keys that a family reads, found by reading its defaults, and those that are merely carried.
+fn known_keys(family: &'static Family, file_keys: &[String]) -> Vec<String> {
+    let nothing = Json::new();
+    let mut keys = Keys::new(&nothing);
+    let defaults = ModelConfig::read(family, &mut keys);
+    debug_assert!(defaults.is_ok(), "a family's defaults are valid");
+    let fixed = keys.inspected.into_iter().chain(INERT_KEYS).map(str::to_owned);
+    let read = keys.resolved.into_iter().map(|(key, _)| key);
+    file_keys.iter().cloned().chain(fixed).chain(read).collect()
+}
+
+fn check_spelling(overrides: &Json, known: &[String]) -> Checked {
+    if let Some(key) = overrides.keys().find(|key| !known.contains(key)) {
+        return Err(Problem::unknown(key, known.iter().map(String::as_str)));
+    }
+    let scaling = overrides.get("rope_scaling").and_then(Value::as_object);
+    match scaling.into_iter().flat_map(Json::keys).find(|key| !SCALING_KEYS.contains(&key.as_str()))
+    {
+        Some(key) => Err(Problem::unknown(key, SCALING_KEYS).inside("rope_scaling")),
+        None => Ok(()),
+    }
+}
+
+fn token_ids(value: &Value) -> Checked<Vec<u32>> {
+    match value {
+        Value::Array(_) => parse("eos_token_id", value),
+        _ => Ok(vec![parse("eos_token_id", value)?]),
+    }
+}
+
+fn one_or_list(ids: &[u32]) -> Value {
+    match ids {
+        [] => Value::Null,
+        [id] => json!(id),
+        _ => json!(ids),
+    }
+}

@@ -1,0 +1,28 @@
+//! Hugging Face model folders, in and out.
+//!
+//! The rest of the trainer sees one [`ModelConfig`] and one set of [`LogicalTensor`]s, whatever the
+//! family. A family is a file under `family/` that maps its config keys and weight names to those.
+
+mod config;
+mod export;
+mod family;
+mod json;
+mod rotary;
+mod tensors;
+mod weights;
+
+pub(crate) use config::ConfigError;
+pub use config::{Activation, Biases, Dropout, Mlp, ModelConfig, Norm, Positions};
+pub use export::{Existing, Export, FloatType};
+pub use rotary::{Rotary, RotaryScaling};
+pub use tensors::{Initial, LogicalTensor, Role};
+pub use weights::Weights;
+pub(crate) use weights::shard_names;
+
+/// A JSON object, with its keys in the order of the file.
+pub type Json = serde_json::Map<String, serde_json::Value>;
+
+pub(crate) const CONFIG_FILE: &str = "config.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";

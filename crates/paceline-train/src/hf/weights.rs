@@ -1,0 +1,273 @@
+//! Reads a folder's safetensors files as logical tensors, from memory maps, a range of rows at a time.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+
+use half::{bf16, f16};
+use memmap2::Mmap;
+use safetensors::tensor::TensorInfo;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use super::json::read_object;
+use super::tensors::{StoredTensor, transpose};
+use super::{INDEX_FILE, LogicalTensor, ModelConfig, Role, WEIGHTS_FILE};
+use crate::{Error, Result};
+
+/// The weights of a model folder, whose names, shapes and number types fit a config.
+pub struct Weights {
+    shards: Vec<Shard>,
+    tensors: HashMap<String, (LogicalTensor, Vec<Part>)>,
+}
+
+struct Shard {
+    path: PathBuf,
+    map: Mmap,
+    /// Where the tensors' bytes begin.
+    data_start: usize,
+}
+
+/// The tensors of all shards, by their names without the family's prefix.
+type Found = BTreeMap<String, (usize, TensorInfo)>;
+
+/// A stored tensor that was found and checked.
+struct Part {
+    stored: StoredTensor,
+    shard: usize,
+    start: usize,
+    dtype: Dtype,
+}
+
+impl Weights {
+    /// Maps the folder's files and checks their headers against `config`.
+    pub fn open(folder: &Path, config: &ModelConfig) -> Result<Self> {
+        let mut weights = Self { shards: Vec::new(), tensors: HashMap::new() };
+        let mut found = Found::new();
+        for path in shard_paths(folder)? {
+            let (shard, tensors) = Shard::open(path)?;
+            for (name, info) in tensors {
+                let entry = (weights.shards.len(), info);
+                if found.insert(bare_name(config, &name).to_owned(), entry).is_some() {
+                    return Err(Error::reading(&shard.path, format!("{name} is stored twice")));
+                }
+            }
+            weights.shards.push(shard);
+        }
+        if config.tied {
+            weights.drop_tied_head(folder, config, &mut found)?;
+        }
+        for tensor in config.tensors() {
+            let parts = weights.take(folder, config, &tensor, &mut found)?;
+            weights.tensors.insert(tensor.name.clone(), (tensor, parts));
+        }
+        match found.keys().find(|name| !is_unused(config, name)) {
+            None => Ok(weights),
+            Some(name) => Err(mismatch(folder, format!("the model has no place for {name}"))),
+        }
+    }
+
+    /// Rows of the logical tensor `name`, as `[rows.len(), columns]`; of a vector, its elements.
+    pub fn read(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
+        let entry = self.tensors.get(name).filter(|(tensor, _)| rows.end <= tensor.shape[0]);
+        let (tensor, parts) = entry
+            .ok_or_else(|| Error::failure(format!("the model has no rows {rows:?} of {name}")))?;
+        let mut values = Vec::with_capacity(rows.len() * tensor.columns());
+        let mut first = 0;
+        for part in parts {
+            let own = |row: usize| row.saturating_sub(first).min(part.stored.rows);
+            self.read_part(part, own(rows.start)..own(rows.end), tensor.columns(), &mut values);
+            first += part.stored.rows;
+        }
+        Ok(values)
+    }
+
+    fn read_part(&self, part: &Part, rows: Range<usize>, columns: usize, out: &mut Vec<f32>) {
+        if rows.is_empty() {
+            return;
+        }
+        let width = part.dtype.bitsize() / 8;
+        let bytes = |first: usize, count: usize| {
+            &self.shards[part.shard].map[part.start + first * width..][..count * width]
+        };
+        if part.stored.transposed {
+            let mut stored = Vec::with_capacity(rows.len() * columns);
+            for column in 0..columns {
+                let first = column * part.stored.rows + rows.start;
+                decode(part.dtype, bytes(first, rows.len()), &mut stored);
+            }
+            out.extend(transpose(&stored, rows.len()));
+        } else {
+            decode(part.dtype, bytes(rows.start * columns, rows.len() * columns), out);
+        }
+    }
+
+    /// Removes the parts of `tensor` from `found`, and checks them.
+    fn take(
+        &self,
+        folder: &Path,
+        config: &ModelConfig,
+        tensor: &LogicalTensor,
+        found: &mut Found,
+    ) -> Result<Vec<Part>> {
+        let part = |stored: StoredTensor| {
+            let name = &stored.name;
+            let (shard, info) = found
+                .remove(bare_name(config, name))
+                .ok_or_else(|| mismatch(folder, format!("{name} is missing")))?;
+            let Shard { path, data_start, .. } = &self.shards[shard];
+            if info.shape != stored.shape {
+                let (is, wanted) = (&info.shape, &stored.shape);
+                return Err(mismatch(path, format!("{name} is {is:?}, and should be {wanted:?}")));
+            }
+            if !FLOAT_TYPES.contains(&info.dtype) {
+                let cause =
+                    format!("{name} holds {}; only float weights can be trained", info.dtype);
+                return Err(Error::reading(path, cause));
+            }
+            Ok(Part { stored, shard, start: data_start + info.data_offsets.0, dtype: info.dtype })
+        };
+        config.stored(tensor).into_iter().map(part).collect()
+    }
+
+    /// A tied matrix may be stored as the embedding, as the head or as both. Two that differ would
+    /// make the model silently another one.
+    fn drop_tied_head(&self, folder: &Path, config: &ModelConfig, found: &mut Found) -> Result<()> {
+        let tensors = [Role::Embedding, Role::Head].map(|role| config.tensor(role, None, false));
+        let [embedding, head] = tensors
+            .each_ref()
+            .map(|tensor| bare_name(config, &config.stored(tensor)[0].name).to_owned());
+        if found.contains_key(&embedding) && found.contains_key(&head) {
+            let first = self.take(folder, config, &tensors[0], &mut found.clone())?;
+            let second = self.take(folder, config, &tensors[1], found)?;
+            let row = |parts: &[Part], row: usize| {
+                let mut values = Vec::new();
+                self.read_part(&parts[0], row..row + 1, config.hidden, &mut values);
+                values
+            };
+            if (0..config.vocabulary).any(|index| row(&first, index) != row(&second, index)) {
+                let cause = format!(
+                    "the config ties the head to the embedding, but {head} differs from \
+                     {embedding}; set tie_word_embeddings to false"
+                );
+                return Err(Error::reading(folder, cause));
+            }
+        } else if let Some(entry) = found.remove(&head) {
+            found.insert(embedding, entry);
+        }
+        Ok(())
+    }
+}
+
+impl Shard {
+    fn open(path: PathBuf) -> Result<(Self, Vec<(String, TensorInfo)>)> {
+        let file = File::open(&path).map_err(|error| Error::reading(&path, error))?;
+        // SAFETY: the map is only read, as bytes. Paceline replaces model files by renaming, never
+        // in place; as with any mapped input, another program must not rewrite it during a run.
+        let map = unsafe { Mmap::map(&file) }.map_err(|error| Error::reading(&path, error))?;
+        let (header_bytes, header) = SafeTensors::read_metadata(&map)
+            .map_err(|error| Error::reading(&path, explain_header(&map, &error)))?;
+        let tensors =
+            header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
+        Ok((Self { path, map, data_start: size_of::<u64>() + header_bytes }, tensors))
+    }
+}
+
+const NO_PICKLES: &str = "Paceline never loads a pickle, since one can run code. Load the model \
+                          with transformers and call save_pretrained, which writes safetensors";
+
+fn explain_header(bytes: &[u8], error: &SafeTensorError) -> String {
+    use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
+    let has_header = bytes.get(size_of::<u64>()) == Some(&b'{');
+    if bytes.starts_with(b"version https://git-lfs") {
+        "this is a Git LFS pointer and not the weights; run `git lfs pull`".to_owned()
+    } else if !has_header && (bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\x80")) {
+        format!("this is a PyTorch pickle. {NO_PICKLES}")
+    } else if matches!(error, HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer) {
+        format!(
+            "its {} bytes are not what its header announces, so it is cut off or damaged; \
+             download or copy it again",
+            bytes.len()
+        )
+    } else {
+        format!("not a valid safetensors file ({error}); download or copy it again")
+    }
+}
+
+fn mismatch(path: &Path, fault: String) -> Error {
+    let advice = "Correct the config, or set model.fresh = true for new weights";
+    Error::reading(path, format!("the weights do not fit the config: {fault}. {advice}"))
+}
+
+/// A name without the family's prefix, and without the one that `torch.compile` adds.
+fn bare_name<'a>(config: &ModelConfig, name: &'a str) -> &'a str {
+    let name = name.strip_prefix("_orig_mod.").unwrap_or(name);
+    name.strip_prefix(config.family.names.prefix).unwrap_or(name)
+}
+
+/// Buffers, and the layers that a run file cut off on purpose.
+fn is_unused(config: &ModelConfig, name: &str) -> bool {
+    let names = config.family.names;
+    let layer = name.strip_prefix(names.blocks).and_then(|rest| rest.split('.').nth(1));
+    let cut_off = layer.and_then(|layer| layer.parse::<usize>().ok()) >= Some(config.layers);
+    names.buffers.iter().any(|ending| name.ends_with(ending)) || config.layers_overridden && cut_off
+}
+
+fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
+    if folder.join(WEIGHTS_FILE).exists() {
+        return Ok(vec![folder.join(WEIGHTS_FILE)]);
+    }
+    if folder.join(INDEX_FILE).exists() {
+        let names = shard_names(&folder.join(INDEX_FILE))?;
+        return Ok(names.iter().map(|name| folder.join(name)).collect());
+    }
+    let entries = fs::read_dir(folder).map_err(|error| Error::reading(folder, error))?;
+    let pickle = entries.flatten().map(|entry| entry.path()).find(|path| {
+        let known = |ending: &str| ["bin", "pt", "pth", "ckpt"].contains(&ending);
+        path.extension().and_then(|ending| ending.to_str()).is_some_and(known)
+    });
+    let advice = match pickle {
+        Some(path) => format!("{} may be a pickle. {NO_PICKLES}", path.display()),
+        None => "For new weights of this shape, set model.fresh = true".to_owned(),
+    };
+    Err(Error::reading(folder, format!("it has neither {WEIGHTS_FILE} nor {INDEX_FILE}. {advice}")))
+}
+
+/// The files that an index lists, each once. None leads out of the index's folder.
+pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    let json = read_object(index)?;
+    let weight_map = json.get("weight_map").and_then(|map| map.as_object());
+    let weight_map = weight_map.ok_or_else(|| Error::reading(index, "it has no weight_map"))?;
+    let stays_inside = |name: &&str| {
+        let step_down = |step| matches!(step, Component::Normal(_) | Component::CurDir);
+        !name.is_empty() && !name.contains('\\') && Path::new(name).components().all(step_down)
+    };
+    let checked = |(tensor, shard): (&String, &serde_json::Value)| {
+        let cause = || format!("the shard {shard} of {tensor} is not inside the model's folder");
+        let name = shard.as_str().filter(stays_inside);
+        name.map(str::to_owned).ok_or_else(|| Error::reading(index, cause()))
+    };
+    weight_map.iter().map(checked).collect()
+}
+
+const FLOAT_TYPES: [Dtype; 6] =
+    [Dtype::F64, Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F8_E5M2, Dtype::F8_E4M3];
+
+/// Appends the values in `bytes`, which need not be aligned. `dtype` is one of [`FLOAT_TYPES`].
+fn decode(dtype: Dtype, bytes: &[u8], out: &mut Vec<f32>) {
+    fn each<const N: usize>(bytes: &[u8], out: &mut Vec<f32>, value: impl Fn([u8; N]) -> f32) {
+        out.extend(bytes.as_chunks().0.iter().map(|&chunk| value(chunk)));
+    }
+    match dtype {
+        Dtype::F64 => each(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32),
+        Dtype::BF16 => each(bytes, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        Dtype::F16 => each(bytes, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+        Dtype::F8_E5M2 => each(bytes, out, |[byte]| f16::from_le_bytes([0, byte]).to_f32()),
+        // E4M3 is an f16 with one exponent bit fewer, whose bias is 8 lower, and with one NaN.
+        Dtype::F8_E4M3 => each(bytes, out, |[byte]| match u16::from(byte & 0x7f) {
+            0x7f => f32::NAN,
+            size => f16::from_bits(u16::from(byte & 0x80) << 8 | size << 7).to_f32() * 256.0,
+        }),
+        _ => each(bytes, out, f32::from_le_bytes),
+    }
+}

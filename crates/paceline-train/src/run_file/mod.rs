@@ -1,0 +1,225 @@
+//! The run file: read once, with `--set` applied, into a validated [`Run`].
+//!
+//! Each section is a struct with its defaults and its checks. A check blames a key, and
+//! [`Origins`] turns that into the file and line, or the `--set` argument, that gave it.
+
+mod document;
+mod optimizer;
+mod parallel;
+mod recompute;
+mod sections;
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use self::document::Origins;
+pub use self::optimizer::{Decay, OptimizerKind, OptimizerSettings};
+pub use self::parallel::ParallelSettings;
+pub use self::recompute::{LayerCount, LayerPolicy, RecomputeMicroBatches, RecomputeSettings};
+pub use self::sections::{
+    CheckpointSettings, DeviceChoice, ModelSettings, OnNonFinite, Precision, RunSettings,
+    TrainSettings,
+};
+use crate::hf::{ConfigError, Json, ModelConfig, Positions, Weights};
+use crate::hub::{self, Download, Part};
+use crate::keys::{Checked, Problem, field_names, nearest, parse, require};
+use crate::text::read_text;
+use crate::{Error, Result, data};
+
+/// Far above real use, and low enough that no product of two of them overflows.
+const LARGEST_COUNT: usize = 1 << 30;
+
+/// Everything that a run file says, with the defaults filled in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "each field is the section of its name")]
+pub struct Run {
+    pub run: RunSettings,
+    pub model: ModelSettings,
+    pub data: data::Settings,
+    pub train: TrainSettings,
+    pub optimizer: OptimizerSettings,
+    pub recompute: RecomputeSettings,
+    pub parallel: ParallelSettings,
+    pub checkpoint: CheckpointSettings,
+    #[serde(skip)]
+    origins: Origins,
+}
+
+impl Run {
+    /// Reads the file at `path`, and applies each `section.key=value` of `sets` in turn.
+    pub fn load(path: &Path, sets: &[String]) -> Result<Self> {
+        Self::parse(path, &read_text(path)?, sets)
+    }
+
+    /// As [`Self::load`], for the `text` of a file. `path` names the run and its errors.
+    pub fn parse(path: &Path, text: &str, sets: &[String]) -> Result<Self> {
+        let (tables, origins) = document::read(path, text, sets)?;
+        match Self::from_tables(path, &tables) {
+            Ok(run) => Ok(Self { origins, ..run }),
+            Err(problem) => Err(origins.blame(&problem)),
+        }
+    }
+
+    fn from_tables(path: &Path, tables: &Json) -> Checked<Self> {
+        check_keys(tables)?;
+        let mut run = Self {
+            run: section(tables, "run")?,
+            model: section(tables, "model")?,
+            data: section(tables, "data")?,
+            train: section(tables, "train")?,
+            optimizer: section(tables, "optimizer")?,
+            recompute: section(tables, "recompute")?,
+            parallel: section(tables, "parallel")?,
+            checkpoint: section(tables, "checkpoint")?,
+            origins: Origins::default(),
+        };
+        if tables.get("run").and_then(|table| table.get("dir")).is_none() {
+            run.run.dir.push(path.file_stem().unwrap_or_default());
+        }
+        run.check()?;
+        Ok(run)
+    }
+
+    fn check(&self) -> Checked {
+        self.run.check()?;
+        self.model.check()?;
+        check_count("data.sequence_length", self.data.sequence_length)?;
+        self.train.check(&self.data)?;
+        self.optimizer.check(self.train.steps)?;
+        self.parallel.check()?;
+        self.recompute.check(self.parallel.stages())?;
+        self.checkpoint.check()
+    }
+
+    /// Whether the user wrote `key`, such as `parallel.tensor`, rather than left it to its default.
+    pub fn states(&self, key: &str) -> bool {
+        self.origins.has(key)
+    }
+
+    /// Bad input, placed at the line or `--set` that gave `key`.
+    pub fn error_at(&self, key: &str, message: impl Into<String>) -> Error {
+        self.origins.blame(&Problem::new(key, message))
+    }
+
+    /// The learning rate of `step`, counted from 1.
+    pub fn learning_rate(&self, step: u64) -> f64 {
+        self.optimizer.learning_rate_at(step, self.train.steps)
+    }
+
+    /// Sequences in a full micro-batch: as stated, but at most a data rank's share of the batch.
+    pub fn micro_batch_size(&self) -> usize {
+        let share = self.train.batch_size.div_ceil(self.parallel.data);
+        self.train.micro_batch_size.map_or(share, |size| size.min(share))
+    }
+
+    /// The model's config, checked against the rest of the run. No weights are fetched.
+    pub fn model_config(&self, progress: &mut dyn FnMut(Download)) -> Result<ModelConfig> {
+        let folder = self.model_folder(Part::Config, progress)?;
+        let config = ModelConfig::resolve(folder.as_deref(), &self.model.config);
+        let config = config.map_err(|error| match error {
+            ConfigError::File(error) => error,
+            ConfigError::Override(problem) => self.origins.blame(&problem.inside("model.config")),
+        })?;
+        self.check_model(&config)?;
+        Ok(config)
+    }
+
+    /// The weights to start from, unless they are to be drawn fresh.
+    pub fn weights(
+        &self,
+        config: &ModelConfig,
+        progress: &mut dyn FnMut(Download),
+    ) -> Result<Option<Weights>> {
+        if self.model.fresh {
+            return Ok(None);
+        }
+        let folder = self.model_folder(Part::Weights, progress)?;
+        folder.map(|folder| Weights::open(&folder, config)).transpose()
+    }
+
+    /// Refuses a layout, a recompute policy or a sequence length that does not suit the model.
+    pub fn check_model(&self, config: &ModelConfig) -> Result<()> {
+        let check = || {
+            let length = self.data.sequence_length;
+            if let Positions::Learned(positions) = config.positions {
+                require!(
+                    length <= positions,
+                    "data.sequence_length",
+                    "{length} is more than the {positions} positions that the model has"
+                );
+            }
+            self.parallel.check_model(config)?;
+            self.recompute.check_model(config)
+        };
+        check().map_err(|problem| self.origins.blame(&problem))
+    }
+
+    fn model_folder(
+        &self,
+        part: Part,
+        progress: &mut dyn FnMut(Download),
+    ) -> Result<Option<std::path::PathBuf>> {
+        let folder = self.model.from.as_deref().map(|name| hub::folder(name, part, progress));
+        folder.transpose().map_err(|error| self.placed("model.from", error))
+    }
+
+    fn placed(&self, key: &str, error: Error) -> Error {
+        match error {
+            Error::Input(message) => self.error_at(key, message),
+            failure => failure,
+        }
+    }
+}
+
+fn section<T: DeserializeOwned>(tables: &Json, name: &str) -> Checked<T> {
+    parse(name, tables.get(name).unwrap_or(&Value::Object(Json::new())))
+}
+
+fn check_count(key: &str, count: usize) -> Checked {
+    require!(
+        (1..=LARGEST_COUNT).contains(&count),
+        key,
+        "must be from 1 to {LARGEST_COUNT}, but is {count}"
+    );
+    Ok(())
+}
+
+/// Refuses unknown keys before anything else, since a misspelling also makes its key go missing.
+fn check_keys(tables: &Json) -> Checked {
+    let sections = [
+        ("run", field_names::<RunSettings>()),
+        ("model", field_names::<ModelSettings>()),
+        ("data", field_names::<data::Settings>()),
+        ("train", field_names::<TrainSettings>()),
+        ("optimizer", field_names::<OptimizerSettings>()),
+        ("recompute", field_names::<RecomputeSettings>()),
+        ("parallel", field_names::<ParallelSettings>()),
+        ("checkpoint", field_names::<CheckpointSettings>()),
+    ];
+    let home = |key: &str| sections.iter().find(|(_, keys)| keys.contains(&key)).map(|s| s.0);
+    for (name, table) in tables {
+        let keys = sections.iter().find(|section| section.0 == name).map(|section| section.1);
+        let (Some(keys), Some(table)) = (keys, table.as_object()) else {
+            let nearest = nearest(name, sections.map(|section| section.0)).unwrap_or_default();
+            let message = match home(name) {
+                _ if table.is_object() => format!("unknown section; did you mean [{nearest}]?"),
+                Some(home) => format!("is in no section; did you mean `{home}.{name}`?"),
+                None => format!("expected a section, such as [{nearest}]"),
+            };
+            return Err(Problem::new(name, message));
+        };
+        if let Some(key) = table.keys().find(|key| !keys.contains(&key.as_str())) {
+            let problem = match home(key) {
+                Some(home) => {
+                    Problem::new(key, format!("unknown key; did you mean `{home}.{key}`?"))
+                }
+                None => Problem::unknown(key, keys.iter().copied()),
+            };
+            return Err(problem.inside(name));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! `[parallel]`: how the model and the batch are split over ranks.
+
+use paceline_schedule::{Schedule, StageMap, balance_layers, check_layer_balance};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::hf::ModelConfig;
+use crate::keys::{Checked, Problem, alternatives, require};
+
+const MOST_RANKS: usize = 1 << 17;
+
+/// `[parallel]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ParallelSettings {
+    /// Ranks along the model's depth.
+    pub pipeline: usize,
+    /// Ranks that share each layer.
+    pub tensor: usize,
+    /// Ranks that share the batch, and the optimizer's state.
+    pub data: usize,
+    /// Whether norms and residuals are split by token over the tensor ranks.
+    pub sequence: bool,
+    /// The pipeline's order of work.
+    #[serde(serialize_with = "write_schedule", deserialize_with = "read_schedule")]
+    pub schedule: Schedule,
+    /// As stated; [`Self::stages_per_rank`] gives the one in force.
+    pub stages_per_rank: Option<usize>,
+    /// Layers in each stage; by default they are shared out by cost.
+    pub balance: Option<Vec<usize>>,
+}
+
+impl Default for ParallelSettings {
+    fn default() -> Self {
+        Self {
+            pipeline: 1,
+            tensor: 1,
+            data: 1,
+            sequence: false,
+            schedule: Schedule::default(),
+            stages_per_rank: None,
+            balance: None,
+        }
+    }
+}
+
+impl ParallelSettings {
+    /// All ranks of the run.
+    pub fn ranks(&self) -> usize {
+        self.pipeline.saturating_mul(self.tensor).saturating_mul(self.data)
+    }
+
+    /// As stated, or else the fewest that the schedule runs with.
+    pub fn stages_per_rank(&self) -> usize {
+        self.stages_per_rank.unwrap_or(self.schedule.default_stages_per_rank())
+    }
+
+    /// The pipeline's stages, over all its ranks.
+    pub fn stages(&self) -> usize {
+        self.pipeline.saturating_mul(self.stages_per_rank())
+    }
+
+    /// Which pipeline rank holds which stage.
+    pub fn stage_map(&self) -> paceline_schedule::Result<StageMap> {
+        self.schedule.stage_map(self.pipeline, self.stages_per_rank())
+    }
+
+    /// The tensor degrees that a model can have, in rising order. A rank takes whole query heads,
+    /// and either whole key and value heads or a copy of one.
+    pub fn tensor_degrees(config: &ModelConfig) -> impl Iterator<Item = usize> {
+        let (heads, kv_heads) = (config.heads, config.kv_heads);
+        (1..=heads.min(MOST_RANKS)).filter(move |&degree| {
+            heads.is_multiple_of(degree)
+                && (kv_heads.is_multiple_of(degree) || degree.is_multiple_of(kv_heads))
+        })
+    }
+
+    pub(super) fn check(&self) -> Checked {
+        for (name, count) in [
+            ("pipeline", self.pipeline),
+            ("tensor", self.tensor),
+            ("data", self.data),
+            ("stages_per_rank", self.stages_per_rank()),
+        ] {
+            require!(
+                (1..=MOST_RANKS).contains(&count),
+                format!("parallel.{name}"),
+                "must be from 1 to {MOST_RANKS}, but is {count}"
+            );
+        }
+        let ranks = self.ranks();
+        require!(
+            ranks <= MOST_RANKS,
+            "parallel",
+            "{ranks} ranks are above the limit of {MOST_RANKS}"
+        );
+        self.stage_map().map(drop).map_err(blaming("parallel.stages_per_rank"))
+    }
+
+    pub(super) fn check_model(&self, config: &ModelConfig) -> Checked {
+        let tensor = self.tensor;
+        let (count, kind) = match config.heads.is_multiple_of(tensor) {
+            true => (config.kv_heads, "key and value"),
+            false => (config.heads, "attention"),
+        };
+        require!(
+            Self::tensor_degrees(config).any(|degree| degree == tensor),
+            "parallel.tensor",
+            "{count} {kind} heads cannot be split over tensor = {tensor}; use {}",
+            alternatives(Self::tensor_degrees(config))
+        );
+        match &self.balance {
+            Some(counts) => check_layer_balance(counts, config.layers, self.stages())
+                .map_err(blaming("parallel.balance")),
+            None => balance_layers(1.0, &vec![1.0; config.layers], 1.0, self.stages())
+                .map(drop)
+                .map_err(blaming("parallel.pipeline")),
+        }
+    }
+}
+
+fn blaming(key: &str) -> impl Fn(paceline_schedule::Error) -> Problem {
+    move |error| Problem::new(key, error.to_string())
+}
+
+fn write_schedule<S: Serializer>(schedule: &Schedule, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(schedule)
+}
+
+fn read_schedule<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Schedule, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+}

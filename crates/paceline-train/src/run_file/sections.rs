@@ -1,0 +1,198 @@
+//! The small sections: `[run]`, `[model]`, `[train]` and `[checkpoint]`.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::check_count;
+use crate::data;
+use crate::hf::Json;
+use crate::keys::{Checked, require};
+
+const MOST_THREADS: usize = 4096;
+const LONGEST_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
+
+/// `[run]`: where and on what the run takes place.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunSettings {
+    /// Where metrics, checkpoints and the model go.
+    pub dir: PathBuf,
+    /// Decides fresh weights, dropout masks and the order of samples.
+    pub seed: u64,
+    /// The kind of device.
+    pub device: DeviceChoice,
+    /// The GPU of each local rank. Empty gives rank `i` GPU `i`.
+    pub gpus: Vec<usize>,
+    /// CPU threads for each rank; 0 shares the cores out.
+    pub threads: usize,
+    /// Whether a GPU must give the same bits on every run.
+    pub deterministic: bool,
+    /// How long a rank waits for another.
+    pub timeout_seconds: u64,
+    /// Whether checkpoints and the model are written.
+    pub save: bool,
+}
+
+impl Default for RunSettings {
+    fn default() -> Self {
+        Self {
+            dir: "runs".into(),
+            seed: 0,
+            device: DeviceChoice::Auto,
+            gpus: Vec::new(),
+            threads: 0,
+            deterministic: false,
+            timeout_seconds: 600,
+            save: true,
+        }
+    }
+}
+
+impl RunSettings {
+    pub(super) fn check(&self) -> Checked {
+        let Self { dir, threads, timeout_seconds, .. } = self;
+        require!(!dir.as_os_str().is_empty(), "run.dir", "is empty; name a folder");
+        require!(
+            *threads <= MOST_THREADS,
+            "run.threads",
+            "{threads} is above the limit of {MOST_THREADS}"
+        );
+        require!(
+            (1..=LONGEST_TIMEOUT_SECONDS).contains(timeout_seconds),
+            "run.timeout_seconds",
+            "must be from 1 to {LONGEST_TIMEOUT_SECONDS}, but is {timeout_seconds}"
+        );
+        Ok(())
+    }
+}
+
+/// The value of `run.device`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceChoice {
+    /// A GPU if one can be used, and otherwise the CPU.
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// A GPU, or an error.
+    Cuda,
+}
+
+/// `[model]`: the model to start from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelSettings {
+    /// A hub name or a folder. Without it, `config` describes a new model.
+    pub from: Option<String>,
+    /// Whether to take only the shape of `from`, and draw new weights.
+    pub fresh: bool,
+    /// Keys of `config.json`.
+    pub config: Json,
+}
+
+impl ModelSettings {
+    pub(super) fn check(&self) -> Checked {
+        require!(
+            self.from.is_some() || !self.config.is_empty(),
+            "model",
+            "needs `from`, with a hub name or a folder, or [model.config] to describe a new model"
+        );
+        Ok(())
+    }
+}
+
+/// `[train]`: how much to train, and in which number type.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrainSettings {
+    /// Optimizer steps.
+    pub steps: u64,
+    /// Sequences in one optimizer step, over all ranks.
+    pub batch_size: usize,
+    /// As stated; [`super::Run::micro_batch_size`] gives the one in force.
+    #[serde(default)]
+    pub micro_batch_size: Option<usize>,
+    /// The type of the arithmetic.
+    #[serde(default)]
+    pub precision: Precision,
+    /// Steps between validations; 0 validates after the last step only.
+    #[serde(default)]
+    pub validate_every: u64,
+    /// How many samples of each validation source are used; 0 is all.
+    #[serde(default)]
+    pub validation_samples: u64,
+    /// What a loss or gradient that is not finite does.
+    #[serde(default)]
+    pub on_non_finite: OnNonFinite,
+}
+
+impl TrainSettings {
+    pub(super) fn check(&self, data: &data::Settings) -> Checked {
+        check_count("train.steps", usize::try_from(self.steps).unwrap_or(usize::MAX))?;
+        check_count("train.batch_size", self.batch_size)?;
+        check_count("train.micro_batch_size", self.micro_batch_size.unwrap_or(1))?;
+        require!(
+            self.validate_every == 0 || !data.validation.is_empty(),
+            "train.validate_every",
+            "there is nothing to validate on; set data.validation"
+        );
+        Ok(())
+    }
+}
+
+/// The value of `train.precision`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// bf16 on a GPU, and f32 on a CPU.
+    #[default]
+    Auto,
+    /// Everything in f32.
+    F32,
+    /// f16 arithmetic, with a dynamic loss scale.
+    F16,
+    /// bf16 arithmetic.
+    Bf16,
+    /// bf16, with the blocks' linear layers in FP8.
+    Fp8,
+}
+
+/// The value of `train.on_non_finite`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnNonFinite {
+    /// End the run with an error.
+    #[default]
+    Stop,
+    /// Leave the weights as they are, and go on with the next step.
+    Skip,
+}
+
+/// `[checkpoint]`: when to save, and what to keep.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckpointSettings {
+    /// Steps between checkpoints; 0 saves only when the run ends or is stopped.
+    pub every: u64,
+    /// How many of the newest are kept; at least 1.
+    pub keep: usize,
+    /// Steps that are multiples of this are kept for good; 0 keeps none that way.
+    pub keep_every: u64,
+}
+
+impl Default for CheckpointSettings {
+    fn default() -> Self {
+        Self { every: 500, keep: 3, keep_every: 0 }
+    }
+}
+
+impl CheckpointSettings {
+    pub(super) fn check(&self) -> Checked {
+        require!(
+            self.keep > 0,
+            "checkpoint.keep",
+            "must be at least 1; run.save = false saves nothing"
+        );
+        Ok(())
+    }
+}
