@@ -1,0 +1,7 @@
+//! The tests of `paceline-train`, in one binary.
+
+mod fixtures;
+mod hub;
+mod model_config;
+mod model_files;
+mod run_file;

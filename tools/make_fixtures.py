@@ -1,0 +1,138 @@
+"""Makes the small models that the tests train, and what transformers computes for them.
+
+Needs torch and transformers. The tests read only the output, which is committed.
+"""
+
+import json
+import shutil
+import tomllib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import reference
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FIXTURES = Path(__file__).resolve().parent.parent / "crates/paceline-train/tests/fixtures/models"
+VOCABULARY = 37
+PADDING = 5
+
+# 11 samples in batches of 3 wrap around in step 4, and each step has a short micro-batch.
+TOKEN_COUNT = 11 * 12 + 4
+RUN_FILE = """\
+# Made by tools/make_fixtures.py. The tests add model.from, data.train and run.dir.
+[run]
+device = "cpu"
+
+[data]
+sequence_length = 12
+shuffle = false
+
+[train]
+steps = 6
+batch_size = 3
+micro_batch_size = 2
+
+[optimizer]
+learning_rate = 3e-3
+final_learning_rate = 1e-3
+warmup_steps = 2
+epsilon = 1e-6
+weight_decay = 0.5
+clip_norm = 2.0
+"""
+
+TOKENS: dict[str, Any] = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = TOKENS | {
+    "hidden_size": 16,
+    "intermediate_size": 20,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-3,
+}
+# With this theta the four wavelengths are 6, 17, 44 and 118: kept, blended, and two stretched.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 50.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "llama-tied": GROUPED | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
+    "llama-biased": GROUPED
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "pad_token_id": PADDING,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.5},
+    },
+    "gpt2": TOKENS
+    | {"model_type": "gpt2", "n_embd": 16, "n_layer": 4, "n_head": 4, "n_inner": 28, "n_positions": 20}
+    | {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "layer_norm_epsilon": 1e-3},
+    "qwen2": GROUPED
+    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen3": GROUPED | {"model_type": "qwen3", "tie_word_embeddings": True},
+    "mistral": GROUPED | {"model_type": "mistral", "sliding_window": 5},
+}
+
+
+def make_model(keys: dict[str, Any]) -> Any:
+    """Weights large enough that attention is far from uniform, and no norm or bias is neutral.
+
+    They are exact in bf16, so that the files are half the size.
+    """
+    config = AutoConfig.for_model(**keys)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_scale = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(1.0 if is_scale else 0.0, 0.25)
+    return model.to(torch.bfloat16)
+
+
+def floats(values: torch.Tensor) -> list[float]:
+    """Nine digits are enough to read an f32 back exactly."""
+    return [float(f"{value:.9g}") for value in values.flatten().tolist()]
+
+
+def make_fixture(folder: Path, keys: dict[str, Any], tokens: list[int]) -> None:
+    make_model(keys).save_pretrained(folder)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    run = tomllib.loads(RUN_FILE)
+    steps = [asdict(step) for step in reference.train(model, tokens, run)]
+    rows = reference.samples(tokens, run["data"]["sequence_length"])
+    rotary = getattr(model.base_model, "rotary_emb", None)
+    with torch.no_grad():
+        expected = {
+            "parameters": model.num_parameters(),
+            "inverse_frequencies": floats(rotary.inv_freq) if rotary else [],
+            "steps": steps,
+            "trained_loss": reference.mean_loss(model, rows).item(),
+            "prompt": rows[0, :-1].tolist(),
+            "trained_logits": floats(model(rows[:1, :-1]).logits),
+        }
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items())
+    (folder / "expected.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    shutil.rmtree(FIXTURES, ignore_errors=True)
+    FIXTURES.mkdir(parents=True)
+    tokens: list[int] = torch.randint(VOCABULARY, (TOKEN_COUNT,)).tolist()
+    tokens[3] = tokens[20] = PADDING
+    reference.write_tokens(FIXTURES / "tokens.bin", tokens)
+    (FIXTURES / "run.toml").write_text(RUN_FILE)
+    for name, keys in MODELS.items():
+        make_fixture(FIXTURES / name, keys, tokens)
+
+
+if __name__ == "__main__":
+    main()
