@@ -1,1 +1,155 @@
-//! The CPU back end.
+//! The CPU back end: the embedded default, and the reference for the GPU.
+//!
+//! Kernels copy cache-sized pieces of their buffers into `f32` scratch, compute there and round on
+//! the way back. So each is written once for all number types, and an output may be an input
+//! without two Rust references ever overlapping. Work is cut into tasks by shape alone, which is
+//! why the bits do not depend on the threads.
+
+mod attention;
+mod elementwise;
+mod embedding;
+mod fp8;
+mod layout;
+mod loss;
+mod math;
+mod matmul;
+mod memory;
+mod norm;
+mod optimizer;
+mod product;
+mod random;
+mod reduce;
+mod rope;
+mod scratch;
+mod view;
+mod workers;
+
+use std::alloc::{self, Layout};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use self::memory::Reservation;
+use self::view::View;
+use self::workers::Workers;
+use crate::arena::ALIGNMENT;
+use crate::kernel::Kernel;
+use crate::{Address, Backend, Buffer, Device, Error, Info, Result, Target};
+
+const LABEL: &str = "cpu";
+
+/// Opens the host as a new device with an arena of its own.
+///
+/// Kernels run on the caller's thread and `threads - 1` others; zero means one for each core.
+pub fn open(threads: usize) -> Result<Device> {
+    let workers = Workers::new(threads)?;
+    let reservation = Reservation::new()?;
+    let plural = if workers.threads() == 1 { "" } else { "s" };
+    let info = Info {
+        label: LABEL.into(),
+        name: format!("CPU with {} thread{plural}", workers.threads()),
+        target: Target::Cpu,
+        capacity: reservation.capacity(),
+        deterministic: true,
+        fp8: true,
+    };
+    let (opened, timestamps) = (Instant::now(), Mutex::default());
+    Ok(Device::new(Cpu { info, workers, reservation, opened, timestamps }))
+}
+
+struct Cpu {
+    info: Info,
+    workers: Workers,
+    reservation: Reservation,
+    opened: Instant,
+    timestamps: Mutex<Vec<f64>>,
+}
+
+fn layout_alone(bytes: usize) -> Option<Layout> {
+    Layout::from_size_align(bytes.max(1), ALIGNMENT).ok()
+}
+
+impl Backend for Cpu {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn grow(&self, bytes: usize) -> Result<Address> {
+        self.reservation.grow(bytes)
+    }
+
+    fn allocate_alone(&self, bytes: usize) -> Result<Address> {
+        // SAFETY: the layout's size is not zero.
+        let start = layout_alone(bytes).map(|layout| unsafe { alloc::alloc(layout) });
+        let Some(start) = start.filter(|start| !start.is_null()) else {
+            return Err(Error::out_of_memory(LABEL, bytes, memory::available()));
+        };
+        // SAFETY: the allocation has at least `bytes` bytes.
+        unsafe { start.write_bytes(u8::MAX, bytes) };
+        Ok(start as Address)
+    }
+
+    unsafe fn free_alone(&self, address: Address, bytes: usize) {
+        if let Some(layout) = layout_alone(bytes) {
+            // SAFETY: `allocate_alone` made it with this layout, as the caller promises.
+            unsafe { alloc::dealloc(address as *mut u8, layout) };
+        }
+    }
+
+    fn write(&self, out: &Buffer, bytes: &[u8]) -> Result<()> {
+        View::new(out).store_bits(0, bytes);
+        Ok(())
+    }
+
+    fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        View::new(buffer).load_bits(0, bytes);
+        Ok(())
+    }
+
+    fn launch(&self, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
+        let (workers, workspace) = (&self.workers, View::new(workspace));
+        match kernel {
+            Kernel::Fill(kernel) => layout::fill(workers, kernel),
+            Kernel::Random(kernel) => random::random(workers, kernel),
+            Kernel::Convert(kernel) => layout::convert(workers, kernel),
+            Kernel::Rearrange(kernel) => layout::rearrange(workers, kernel),
+            Kernel::Map(kernel) => elementwise::map(workers, kernel),
+            Kernel::MapBackward(kernel) => elementwise::map_backward(workers, kernel),
+            Kernel::Binary(kernel) => elementwise::binary(workers, kernel),
+            Kernel::Sum(kernel) => reduce::sum(workers, kernel),
+            Kernel::Dropout(kernel) => random::dropout(workers, kernel),
+            Kernel::SwiGlu(kernel) => elementwise::swiglu(workers, kernel),
+            Kernel::SwiGluBackward(kernel) => elementwise::swiglu_backward(workers, kernel),
+            Kernel::Norm(kernel) => norm::forward(workers, kernel),
+            Kernel::NormBackward(kernel) => norm::backward(workers, kernel, workspace),
+            Kernel::Matmul(kernel) => matmul::matmul(workers, kernel),
+            Kernel::Rope(kernel) => rope::rope(workers, kernel),
+            Kernel::Attention(kernel) => attention::forward(workers, kernel),
+            Kernel::AttentionBackward(kernel) => attention::backward(workers, kernel, workspace),
+            Kernel::Embedding(kernel) => embedding::forward(workers, kernel),
+            Kernel::EmbeddingBackward(kernel) => embedding::backward(workers, kernel),
+            Kernel::LogitSummary(kernel) => loss::logit_summary(workers, kernel),
+            Kernel::CrossEntropy(kernel) => loss::cross_entropy(workers, kernel),
+            Kernel::AbsMax(kernel) => reduce::abs_max(workers, kernel),
+            Kernel::Quantize(kernel) => fp8::quantize(workers, kernel),
+            Kernel::Dequantize(kernel) => fp8::dequantize(workers, kernel),
+            Kernel::SumSquares(kernel) => reduce::sum_squares(workers, kernel),
+            Kernel::Adam(kernel) => optimizer::adam(workers, kernel),
+            Kernel::Sgd(kernel) => optimizer::sgd(workers, kernel),
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn timestamp(&self) -> Result<()> {
+        self.timestamps.lock().push(self.opened.elapsed().as_secs_f64());
+        Ok(())
+    }
+
+    fn take_timestamps(&self) -> Result<Vec<f64>> {
+        Ok(std::mem::take(&mut self.timestamps.lock()))
+    }
+}

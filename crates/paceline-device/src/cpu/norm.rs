@@ -1,0 +1,131 @@
+//! LayerNorm and RMSNorm, a row at a time.
+
+use std::ops::Range;
+
+use super::math::{self, add, combine, multiply, sum_pairs, update, vectorized};
+use super::reduce::{Maximum, Totals, sum_columns};
+use super::scratch::Scratch;
+use super::view::View;
+use super::workers::Workers;
+use crate::Buffer;
+use crate::kernel::{Norm, NormBackward, NormKind, Rows};
+use crate::workspace::cpu::{NORM_ROWS, norm_parts};
+
+/// Where each of some rows starts.
+fn starts(layout: Rows, rows: Range<usize>) -> impl Iterator<Item = usize> {
+    rows.map(move |row| row / layout.groups * layout.stride + row % layout.groups * layout.width)
+}
+
+fn whole(buffer: &Buffer) -> Scratch {
+    View::new(buffer).read(0..buffer.len())
+}
+
+/// Takes the mean out of a row of LayerNorm.
+#[inline(always)]
+fn center(kind: NormKind, values: &mut [f32]) {
+    if kind == NormKind::Layer {
+        let mean = (math::sum(values, |x| x) / values.len() as f64) as f32;
+        update(values, |x| x - mean);
+    }
+}
+
+/// Normalizes a row in place, and returns the factor that did so.
+fn normalize(kind: NormKind, epsilon: f32, values: &mut [f32]) -> f32 {
+    vectorized!({
+        center(kind, values);
+        let mean_square = math::sum(values, |x| x * x) / values.len() as f64;
+        let factor = (mean_square + f64::from(epsilon)).sqrt().recip() as f32;
+        update(values, |x| x * factor);
+        factor
+    })
+}
+
+pub(super) fn forward(workers: &Workers, kernel: &Norm<'_>) {
+    let Rows { tokens, groups, width, .. } = kernel.rows;
+    let (input, out) = (View::new(kernel.input), View::new(kernel.out));
+    let (weights, biases) = (&*whole(kernel.weight), kernel.bias.map(whole));
+    let maximum = Maximum::new(kernel.maximum);
+    workers.rows(tokens.saturating_mul(groups), width, &|rows| {
+        let (values, addends) = (&mut *Scratch::new(width), &mut *Scratch::new(width));
+        for start in starts(kernel.rows, rows) {
+            input.load(start, values);
+            if let Some((addend, sum)) = kernel.residual {
+                View::new(addend).load(start, addends);
+                add(values, addends);
+                out.round(values);
+                View::new(sum).store(start, values);
+            }
+            normalize(kernel.kind, kernel.epsilon, values);
+            multiply(values, weights);
+            if let Some(biases) = &biases {
+                add(values, biases);
+            }
+            maximum.observe(values);
+            out.store(start, values);
+        }
+    });
+    maximum.finish(out);
+}
+
+/// Each run of [`NORM_ROWS`] leaves its share of the weight's and the bias's gradient in the
+/// workspace, `[2, parts, width]`, and these are then summed in order.
+pub(super) fn backward(workers: &Workers, kernel: &NormBackward<'_>, workspace: View<'_>) {
+    let Rows { tokens, groups, width, .. } = kernel.rows;
+    let [input, gradient, out] = [kernel.input, kernel.gradient, kernel.out].map(View::new);
+    let (weights, maximum) = (&*whole(kernel.weight), Maximum::new(kernel.maximum));
+    let parts = norm_parts(kernel.rows);
+    let rows = if width == 0 { 0 } else { tokens * groups };
+    workers.runs(rows, NORM_ROWS, &|rows| {
+        let part = rows.start / NORM_ROWS;
+        let [normalized, values, weight_sums, bias_sums] =
+            &mut [(); 4].map(|()| Scratch::filled(width, 0.0));
+        for start in starts(kernel.rows, rows) {
+            input.load(start, normalized);
+            gradient.load(start, values);
+            let factor = normalize(kernel.kind, kernel.epsilon, normalized);
+            add_products(weight_sums, values, normalized);
+            if kernel.bias_gradient.is_some() {
+                add(bias_sums, values);
+            }
+            input_gradient(kernel.kind, factor, normalized, weights, values);
+            if let Some(addend) = kernel.addend {
+                out.round(values);
+                View::new(addend).load(start, normalized);
+                add(values, normalized);
+            }
+            maximum.observe(values);
+            out.store(start, values);
+        }
+        workspace.store(part * width, weight_sums);
+        workspace.store((parts + part) * width, bias_sums);
+    });
+    for (start, out) in [(0, kernel.weight_gradient), (parts * width, kernel.bias_gradient)] {
+        if let Some(out) = out.map(View::new) {
+            let totals = Totals { out, scale: 1.0, accumulate: true };
+            sum_columns(workers, workspace, start, [1, parts, width], totals);
+        }
+    }
+    maximum.finish(out);
+}
+
+fn add_products(sums: &mut [f32], left: &[f32], right: &[f32]) {
+    vectorized!(for ((sum, left), &right) in sums.iter_mut().zip(left).zip(right) {
+        *sum = left.mul_add(right, *sum);
+    });
+}
+
+/// Turns `values` from the gradient of a row's output into that of its input.
+fn input_gradient(
+    kind: NormKind,
+    factor: f32,
+    normalized: &[f32],
+    weights: &[f32],
+    values: &mut [f32],
+) {
+    vectorized!({
+        combine(values, weights, |gradient, weight| gradient * weight);
+        let along = (sum_pairs(values, normalized, |g, x| g * x) / values.len() as f64) as f32;
+        center(kind, values);
+        combine(values, normalized, |g, x| x.mul_add(-along, g) * factor);
+    });
+}
