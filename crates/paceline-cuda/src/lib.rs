@@ -13,6 +13,7 @@ mod gpu;
 mod kernels;
 mod libraries;
 mod memory;
+pub mod nccl;
 mod peak;
 mod report;
 mod staging;

@@ -100,7 +100,10 @@ impl Buffer {
     pub fn read_into<T: Pod>(&self, values: &mut [T]) -> Result<()> {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(values);
         self.expect_bytes("read", bytes.len())?;
-        if self.is_empty() { Ok(()) } else { self.device().backend().read(self, bytes) }
+        if !self.is_empty() {
+            self.device().backend().read(self, bytes)?;
+        }
+        self.device().check()
     }
 
     /// Like [`Self::read_into`], into a new vector.

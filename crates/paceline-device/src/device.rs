@@ -1,7 +1,7 @@
 //! A back end with its arena, and the one point through which every kernel is dispatched.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -29,6 +29,7 @@ struct Shared {
     backend: Box<dyn Backend>,
     arena: Mutex<Arena>,
     checking: bool,
+    failure: OnceLock<Error>,
     trace: Mutex<Option<Vec<Launch>>>,
 }
 
@@ -43,6 +44,7 @@ impl Device {
             backend: Box::new(backend),
             arena: Mutex::default(),
             checking: std::env::var_os(CHECK_MEMORY).is_some(),
+            failure: OnceLock::new(),
             trace: Mutex::default(),
         }))
     }
@@ -140,7 +142,19 @@ impl Device {
 
     /// Waits for all work enqueued so far.
     pub fn synchronize(&self) -> Result<()> {
-        self.backend().synchronize()
+        self.backend().synchronize()?;
+        self.check()
+    }
+
+    /// Marks the contents of every buffer as void, as they are after an aborted transfer. From now
+    /// on every read and every wait ends in `error`.
+    pub fn fail(&self, error: Error) {
+        let _ = self.0.failure.set(error);
+    }
+
+    /// The error that the device has [failed](Self::fail) with, if any.
+    pub fn check(&self) -> Result<()> {
+        self.0.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Records and times every kernel from now until [`Self::take_trace`].

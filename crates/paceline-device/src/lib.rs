@@ -12,6 +12,7 @@ mod dtype;
 mod error;
 pub mod kernel;
 pub mod random;
+pub mod transport;
 pub mod workspace;
 
 pub use backend::{Address, Backend, Info, Target};

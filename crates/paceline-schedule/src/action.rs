@@ -73,31 +73,19 @@ pub struct Action {
 impl Action {
     /// `work` of `stage` on the micro-batch with this index.
     pub fn new(work: Work, stage: Stage, micro_batch: usize) -> Self {
-        Self {
-            work,
-            stage,
-            micro_batch: MicroBatch(micro_batch),
-        }
+        Self { work, stage, micro_batch: MicroBatch(micro_batch) }
     }
 
     /// What it needs from a neighbouring stage, in a pipeline of `stages`.
     pub fn input(self, stages: usize) -> Option<Transfer> {
         let (from, _) = self.neighbours(stages);
-        from.map(|from| Transfer {
-            from,
-            to: self.stage,
-            micro_batch: self.micro_batch,
-        })
+        from.map(|from| Transfer { from, to: self.stage, micro_batch: self.micro_batch })
     }
 
     /// What it makes for a neighbouring stage, in a pipeline of `stages`.
     pub fn output(self, stages: usize) -> Option<Transfer> {
         let (_, to) = self.neighbours(stages);
-        to.map(|to| Transfer {
-            from: self.stage,
-            to,
-            micro_batch: self.micro_batch,
-        })
+        to.map(|to| Transfer { from: self.stage, to, micro_batch: self.micro_batch })
     }
 
     fn neighbours(self, stages: usize) -> (Option<Stage>, Option<Stage>) {
@@ -113,15 +101,8 @@ impl Action {
 
 impl fmt::Display for Action {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            work,
-            stage,
-            micro_batch,
-        } = self;
-        write!(
-            formatter,
-            "{work:?} of micro-batch {micro_batch} on stage {stage}"
-        )
+        let Self { work, stage, micro_batch } = self;
+        write!(formatter, "{work:?} of micro-batch {micro_batch} on stage {stage}")
     }
 }
 
@@ -150,16 +131,8 @@ impl Transfer {
 
 impl fmt::Display for Transfer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            from,
-            to,
-            micro_batch,
-        } = self;
-        let cargo = if self.is_gradient() {
-            "gradients"
-        } else {
-            "activations"
-        };
+        let Self { from, to, micro_batch } = self;
+        let cargo = if self.is_gradient() { "gradients" } else { "activations" };
         write!(
             formatter,
             "the {cargo} of micro-batch {micro_batch} from stage {from} to stage {to}"

@@ -12,18 +12,16 @@ use crate::{Error, Result};
 /// If there are no stages or more stages than parts, or a cost is negative or not finite.
 pub fn balance(costs: &[f64], stages: usize) -> Result<Vec<usize>> {
     check_stage_count(stages, costs.len(), String::new)?;
-    let dearest = costs.iter().try_fold(f64::MIN_POSITIVE, |most, &cost| {
-        checked_cost(cost).map(|cost| most.max(cost))
-    })?;
+    let dearest = costs
+        .iter()
+        .try_fold(f64::MIN_POSITIVE, |most, &cost| checked_cost(cost).map(|cost| most.max(cost)))?;
     // Whole numbers, so that equal layers tie exactly and every rank breaks the tie the same way.
     let mut before = vec![0u128];
     for cost in costs {
         before.push(before[before.len() - 1] + (cost / dearest * 1e9) as u128 + 1);
     }
     let (bottleneck, _) = best_cuts(&before, stages, u128::MAX, u128::max);
-    let (_, counts) = best_cuts(&before, stages, bottleneck, |total, cost| {
-        total + cost * cost
-    });
+    let (_, counts) = best_cuts(&before, stages, bottleneck, |total, cost| total + cost * cost);
     Ok(counts)
 }
 
@@ -41,9 +39,8 @@ fn best_cuts(
     best[0][0] = Some((0, 0));
     for stage in 1..=stages {
         for end in stage..=parts - (stages - stage) {
-            let starts = (stage - 1..end)
-                .rev()
-                .take_while(|&start| before[end] - before[start] <= limit);
+            let starts =
+                (stage - 1..end).rev().take_while(|&start| before[end] - before[start] <= limit);
             let scores = starts.filter_map(|start| {
                 best[stage - 1][start]
                     .map(|(score, _)| (extend(score, before[end] - before[start]), start))
@@ -86,14 +83,9 @@ pub fn balance_layers(
 pub fn check_layer_balance(counts: &[usize], layers: usize, stages: usize) -> Result<()> {
     check_layer_stage_count(stages, layers)?;
     if counts.len() != stages {
-        return Err(Error::BalanceLength {
-            given: counts.len(),
-            stages,
-        });
+        return Err(Error::BalanceLength { given: counts.len(), stages });
     }
-    let sum = counts
-        .iter()
-        .fold(0usize, |sum, &count| sum.saturating_add(count));
+    let sum = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
     if sum != layers {
         return Err(Error::BalanceSum { sum, layers });
     }
@@ -111,11 +103,7 @@ fn check_layer_stage_count(stages: usize, layers: usize) -> Result<()> {
 fn check_stage_count(stages: usize, parts: usize, detail: impl FnOnce() -> String) -> Result<()> {
     match stages {
         0 => Err(Error::Empty("stage")),
-        _ if stages > parts => Err(Error::TooManyStages {
-            stages,
-            parts,
-            detail: detail(),
-        }),
+        _ if stages > parts => Err(Error::TooManyStages { stages, parts, detail: detail() }),
         _ => Ok(()),
     }
 }

@@ -11,9 +11,7 @@ const HEADING: f64 = 34.0;
 const LANE: f64 = 26.0;
 const CHART: f64 = 120.0;
 const REPLAY_COLOUR: &str = "#d9d9d9";
-const CURVE_COLOURS: [&str; 6] = [
-    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9",
-];
+const CURVE_COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
 
 /// Step curves to draw beneath the lanes, on the same time axis.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,22 +50,14 @@ impl Timeline {
 
     fn label(&self, span: &Span) -> String {
         let letter = span.action.work.letter();
-        let letter = if self.is_second_stage(span) {
-            letter.to_ascii_lowercase()
-        } else {
-            letter
-        };
+        let letter = if self.is_second_stage(span) { letter.to_ascii_lowercase() } else { letter };
         format!("{letter}{}", span.action.micro_batch)
     }
 
     /// The number of stage activations that each rank holds, as a chart for [`Self::to_svg`].
     pub fn held_chart(&self) -> Chart {
-        let curve = |rank| {
-            self.held(rank)
-                .into_iter()
-                .map(|(time, held)| (time, held as f64))
-                .collect()
-        };
+        let curve =
+            |rank| self.held(rank).into_iter().map(|(time, held)| (time, held as f64)).collect();
         Chart {
             title: "Stage activations held".to_owned(),
             curves: self.ranks().map(curve).collect(),
@@ -83,12 +73,7 @@ impl Timeline {
              font-family=\"sans-serif\" font-size=\"12\">\n\
              <rect width=\"{WIDTH}\" height=\"{height}\" fill=\"white\"/>\n"
         );
-        write_text(
-            &mut svg,
-            (LEFT, HEADING - 13.0),
-            "font-weight=\"bold\"",
-            title,
-        );
+        write_text(&mut svg, (LEFT, HEADING - 13.0), "font-weight=\"bold\"", title);
         self.write_legend(&mut svg);
         for rank in self.ranks() {
             self.write_lane(&mut svg, rank);
@@ -113,12 +98,8 @@ impl Timeline {
             (Work::BackwardInput, "input gradient"),
             (Work::BackwardWeight, "weight gradient"),
         ];
-        let present = works
-            .into_iter()
-            .filter(|(work, _)| any(&|span| span.action.work == *work));
-        let mut entries: Vec<_> = present
-            .map(|(work, name)| (colour(work, false), name))
-            .collect();
+        let present = works.into_iter().filter(|(work, _)| any(&|span| span.action.work == *work));
+        let mut entries: Vec<_> = present.map(|(work, name)| (colour(work, false), name)).collect();
         entries.extend(any(&|span| !span.replay.is_empty()).then_some((REPLAY_COLOUR, "replay")));
         for (from_right, (fill, name)) in entries.into_iter().rev().enumerate() {
             let x = WIDTH - 120.0 * (from_right + 1) as f64;
@@ -162,19 +143,9 @@ impl Timeline {
     }
 
     fn write_chart(&self, svg: &mut String, chart: &Chart, top: f64) {
-        let most = chart
-            .curves
-            .iter()
-            .flatten()
-            .map(|&(_, value)| value)
-            .fold(0.0, f64::max);
+        let most = chart.curves.iter().flatten().map(|&(_, value)| value).fold(0.0, f64::max);
         let bottom = top + CHART;
-        write_text(
-            svg,
-            (LEFT, top - 10.0),
-            "font-weight=\"bold\"",
-            &chart.title,
-        );
+        write_text(svg, (LEFT, top - 10.0), "font-weight=\"bold\"", &chart.title);
         let peak = format!("{}", (most * 100.0).round() / 100.0);
         write_text(svg, (LEFT - 6.0, top + 4.0), "text-anchor=\"end\"", &peak);
         write_text(svg, (LEFT - 6.0, bottom + 4.0), "text-anchor=\"end\"", "0");
@@ -212,12 +183,6 @@ fn curve_colour(rank: usize) -> &'static str {
 }
 
 fn write_text(svg: &mut String, (x, y): (f64, f64), attributes: &str, text: &str) {
-    let text = text
-        .replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;");
-    let _ = writeln!(
-        svg,
-        "<text x=\"{x:.1}\" y=\"{y}\" {attributes}>{text}</text>"
-    );
+    let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    let _ = writeln!(svg, "<text x=\"{x:.1}\" y=\"{y}\" {attributes}>{text}</text>");
 }

@@ -15,11 +15,7 @@ pub enum Error {
     #[error("a pipeline needs at least one {0}")]
     Empty(&'static str),
     #[error("schedule \"{schedule}\" cannot run with stages_per_rank = {given}; use {allowed}")]
-    StagesPerRank {
-        schedule: Schedule,
-        given: usize,
-        allowed: &'static str,
-    },
+    StagesPerRank { schedule: Schedule, given: usize, allowed: &'static str },
     #[error(
         "schedule \"{0}\" was given the stage map of another schedule; make it with Schedule::stage_map"
     )]
@@ -27,19 +23,11 @@ pub enum Error {
     #[error(
         "{stages} stages with {micro_batches} micro-batches are more than the {limit} forward passes that one step can hold; use fewer stages or larger micro-batches"
     )]
-    TooLarge {
-        stages: usize,
-        micro_batches: usize,
-        limit: usize,
-    },
+    TooLarge { stages: usize, micro_batches: usize, limit: usize },
     #[error("{given} lists of actions were given for {ranks} ranks")]
     ListCount { given: usize, ranks: usize },
     #[error("rank {rank} cannot run {action}: {reason}")]
-    Misplaced {
-        rank: Rank,
-        action: Action,
-        reason: &'static str,
-    },
+    Misplaced { rank: Rank, action: Action, reason: &'static str },
     #[error("the schedule never runs {0}")]
     Missing(Action),
     #[error("the schedule would hang:{0}")]
@@ -47,11 +35,7 @@ pub enum Error {
     #[error(
         "{stages} stages are more than the {parts} parts there are to place{detail}; use at most {parts} stages"
     )]
-    TooManyStages {
-        stages: usize,
-        parts: usize,
-        detail: String,
-    },
+    TooManyStages { stages: usize, parts: usize, detail: String },
     #[error(
         "balance has {given} entries, but there are {stages} stages; give one count for each stage"
     )]
@@ -68,9 +52,5 @@ pub enum Error {
 
 /// Returns `cost` if it can be a duration or a size.
 pub(crate) fn checked_cost(cost: f64) -> Result<f64> {
-    if cost.is_finite() && cost >= 0.0 {
-        Ok(cost)
-    } else {
-        Err(Error::Cost(cost))
-    }
+    if cost.is_finite() && cost >= 0.0 { Ok(cost) } else { Err(Error::Cost(cost)) }
 }

@@ -27,14 +27,7 @@ fn send_of(map: StageMap, action: Action, tick: usize) -> Option<(Place, Transfe
     let transfer = action.output(map.stages())?;
     let (sender, receiver) = (map.rank_of(transfer.from), map.rank_of(transfer.to));
     let odd_link = transfer.from.min(transfer.to).0 % 2 == 1;
-    (sender != receiver).then_some((
-        Place {
-            tick,
-            odd_link,
-            sender,
-        },
-        transfer,
-    ))
+    (sender != receiver).then_some((Place { tick, odd_link, sender }, transfer))
 }
 
 /// Each rank's instructions, given its actions and the ticks at which they end.
@@ -52,9 +45,7 @@ pub(crate) fn add_transfers(
         }
     }
     let ranks = lists.iter().zip(ends).zip(receives);
-    ranks
-        .map(|((list, ends), receives)| weave(map, timed(list, ends), receives))
-        .collect()
+    ranks.map(|((list, ends), receives)| weave(map, timed(list, ends), receives)).collect()
 }
 
 /// A receive starts before the action during which its tensors become ready, and a send is finished

@@ -30,9 +30,7 @@ impl Program {
     /// # Errors
     /// If there are no micro-batches or absurdly many.
     pub fn forward_only(map: StageMap, micro_batches: usize) -> Result<Self> {
-        Self::generate(map, micro_batches, |rank| {
-            generate::forward_only(map, rank, micro_batches)
-        })
+        Self::generate(map, micro_batches, |rank| generate::forward_only(map, rank, micro_batches))
     }
 
     fn generate(
@@ -58,11 +56,7 @@ impl Program {
         map.check_micro_batches(micro_batches)?;
         validate::check_complete(map, micro_batches, lists)?;
         let ends = validate::ideal_ends(map, micro_batches, lists)?;
-        Ok(Self {
-            map,
-            micro_batches,
-            instructions: order::add_transfers(map, lists, &ends),
-        })
+        Ok(Self { map, micro_batches, instructions: order::add_transfers(map, lists, &ends) })
     }
 
     /// Which rank runs which stage.
@@ -82,18 +76,15 @@ impl Program {
 
     /// What `rank` computes, in order.
     pub fn actions(&self, rank: Rank) -> impl Iterator<Item = Action> + '_ {
-        self.instructions(rank)
-            .iter()
-            .filter_map(|instruction| match instruction {
-                Instruction::Compute(action) => Some(*action),
-                _ => None,
-            })
+        self.instructions(rank).iter().filter_map(|instruction| match instruction {
+            Instruction::Compute(action) => Some(*action),
+            _ => None,
+        })
     }
 
     /// Whether the step has backward work.
     pub fn is_training(&self) -> bool {
-        self.actions(Rank(0))
-            .any(|action| action.work.finishes_micro_batch())
+        self.actions(Rank(0)).any(|action| action.work.finishes_micro_batch())
     }
 }
 
@@ -120,25 +111,11 @@ mod tests {
     #[test]
     fn the_simulator_sees_the_hang_that_the_global_order_avoids() -> Result<()> {
         let ordered = Program::new(Schedule::OneFOneB, Schedule::OneFOneB.stage_map(2, 1)?, 4)?;
-        let instructions = (0..2)
-            .map(|rank| receive_compute_send(&ordered, Rank(rank)))
-            .collect();
-        let naive = Program {
-            instructions,
-            ..ordered
-        };
-        let error = naive
-            .simulate(&UniformCosts::default())
-            .unwrap_err()
-            .to_string();
-        assert!(
-            error.contains("rank 0 waits for the activations of micro-batch 1"),
-            "{error}"
-        );
-        assert!(
-            error.contains("rank 1 waits for the gradients of micro-batch 0"),
-            "{error}"
-        );
+        let instructions = (0..2).map(|rank| receive_compute_send(&ordered, Rank(rank))).collect();
+        let naive = Program { instructions, ..ordered };
+        let error = naive.simulate(&UniformCosts::default()).unwrap_err().to_string();
+        assert!(error.contains("rank 0 waits for the activations of micro-batch 1"), "{error}");
+        assert!(error.contains("rank 1 waits for the gradients of micro-batch 0"), "{error}");
         Ok(())
     }
 }

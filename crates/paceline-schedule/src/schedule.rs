@@ -26,13 +26,8 @@ pub enum Schedule {
 
 impl Schedule {
     /// Every schedule.
-    pub const ALL: [Self; 5] = [
-        Self::GPipe,
-        Self::OneFOneB,
-        Self::Interleaved,
-        Self::ZbH1,
-        Self::ZbV,
-    ];
+    pub const ALL: [Self; 5] =
+        [Self::GPipe, Self::OneFOneB, Self::Interleaved, Self::ZbH1, Self::ZbV];
 
     /// Its name in a run file.
     pub fn name(self) -> &'static str {
@@ -61,23 +56,14 @@ impl Schedule {
         let (works, allowed) = match self {
             Self::Interleaved => (stages_per_rank >= 2, "2 or more"),
             Self::ZbV => (stages_per_rank == 2, "2"),
-            Self::GPipe | Self::OneFOneB | Self::ZbH1 => (
-                stages_per_rank == 1,
-                "1, or the schedule \"interleaved\" or \"zb-v\"",
-            ),
+            Self::GPipe | Self::OneFOneB | Self::ZbH1 => {
+                (stages_per_rank == 1, "1, or the schedule \"interleaved\" or \"zb-v\"")
+            }
         };
         if !works {
-            return Err(Error::StagesPerRank {
-                schedule: self,
-                given: stages_per_rank,
-                allowed,
-            });
+            return Err(Error::StagesPerRank { schedule: self, given: stages_per_rank, allowed });
         }
-        let placement = if self == Self::ZbV {
-            Placement::V
-        } else {
-            Placement::RoundRobin
-        };
+        let placement = if self == Self::ZbV { Placement::V } else { Placement::RoundRobin };
         StageMap::new(ranks, stages_per_rank, placement)
     }
 }

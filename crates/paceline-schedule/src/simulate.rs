@@ -40,12 +40,7 @@ pub struct UniformCosts {
 impl UniformCosts {
     /// Each of the three kinds of work takes `cost`, and transfers are free.
     pub fn each(cost: f64) -> Self {
-        Self {
-            forward: cost,
-            backward_input: cost,
-            backward_weight: cost,
-            transfer: 0.0,
-        }
+        Self { forward: cost, backward_input: cost, backward_weight: cost, transfer: 0.0 }
     }
 }
 
@@ -115,10 +110,8 @@ impl Program {
 impl Simulation<'_> {
     /// Runs `rank` until it ends or has to wait for another.
     fn run(&mut self, rank: usize) -> Result<()> {
-        while let Some(&instruction) = self
-            .program
-            .instructions(Rank(rank))
-            .get(self.lanes[rank].next)
+        while let Some(&instruction) =
+            self.program.instructions(Rank(rank)).get(self.lanes[rank].next)
         {
             let Some(arrival) = self.arrival(rank, instruction) else {
                 break;
@@ -152,15 +145,14 @@ impl Simulation<'_> {
     fn arrival(&mut self, rank: usize, instruction: Instruction) -> Option<f64> {
         let map = self.program.stage_map();
         let awaited = match instruction {
-            Instruction::Compute(action) => action
-                .input(map.stages())
-                .filter(|input| map.rank_of(input.from).0 != rank),
+            Instruction::Compute(action) => {
+                action.input(map.stages()).filter(|input| map.rank_of(input.from).0 != rank)
+            }
             Instruction::FinishSend(transfer) => Some(transfer),
             Instruction::StartSend(_) | Instruction::StartReceive(_) => None,
         };
-        let arrival = awaited.map_or(Some(0.0), |transfer| {
-            self.arrivals[transfer.index(map.stages())]
-        });
+        let arrival =
+            awaited.map_or(Some(0.0), |transfer| self.arrivals[transfer.index(map.stages())]);
         self.lanes[rank].waits_for = awaited.filter(|_| arrival.is_none());
         arrival
     }

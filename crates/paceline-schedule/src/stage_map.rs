@@ -27,11 +27,7 @@ impl StageMap {
         if ranks == 0 {
             return Err(Error::Empty("rank"));
         }
-        let map = Self {
-            ranks,
-            stages_per_rank,
-            placement,
-        };
+        let map = Self { ranks, stages_per_rank, placement };
         map.check_micro_batches(1)?;
         Ok(map)
     }
@@ -41,11 +37,7 @@ impl StageMap {
         match stages.saturating_mul(micro_batches) {
             0 => Err(Error::Empty("micro-batch")),
             1..=MOST_FORWARDS => Ok(()),
-            _ => Err(Error::TooLarge {
-                stages,
-                micro_batches,
-                limit: MOST_FORWARDS,
-            }),
+            _ => Err(Error::TooLarge { stages, micro_batches, limit: MOST_FORWARDS }),
         }
     }
 
@@ -90,11 +82,7 @@ impl StageMap {
 
     /// The stages that `rank` runs, in the order of the model. A rank past the end has none.
     pub fn stages_of(self, rank: Rank) -> impl ExactSizeIterator<Item = Stage> + Clone {
-        let slots = if rank.0 < self.ranks {
-            self.stages_per_rank
-        } else {
-            0
-        };
+        let slots = if rank.0 < self.ranks { self.stages_per_rank } else { 0 };
         (0..slots).map(move |slot| self.stage_at(rank, slot))
     }
 

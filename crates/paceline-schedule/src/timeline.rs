@@ -28,17 +28,9 @@ pub struct Timeline {
 
 impl Timeline {
     pub(crate) fn new(program: &Program, lanes: Vec<Vec<Span>>) -> Self {
-        let duration = lanes
-            .iter()
-            .filter_map(|lane| lane.last())
-            .map(|span| span.end)
-            .fold(0.0, f64::max);
-        Self {
-            map: program.stage_map(),
-            is_training: program.is_training(),
-            duration,
-            lanes,
-        }
+        let duration =
+            lanes.iter().filter_map(|lane| lane.last()).map(|span| span.end).fold(0.0, f64::max);
+        Self { map: program.stage_map(), is_training: program.is_training(), duration, lanes }
     }
 
     pub(crate) fn ranks(&self) -> impl Iterator<Item = Rank> + use<> {
@@ -71,11 +63,7 @@ impl Timeline {
     /// The idle share of all ranks' time, from 0 to 1.
     pub fn idle_share(&self) -> f64 {
         let idle: f64 = self.ranks().map(|rank| self.idle(rank)).sum();
-        if self.duration > 0.0 {
-            idle / (self.duration * self.lanes.len() as f64)
-        } else {
-            0.0
-        }
+        if self.duration > 0.0 { idle / (self.duration * self.lanes.len() as f64) } else { 0.0 }
     }
 
     /// Each time at which the number of stage activations on `rank` changes, with the new number.
@@ -98,10 +86,6 @@ impl Timeline {
 
     /// The most stage activations that `rank` holds at once.
     pub fn most_held(&self, rank: Rank) -> usize {
-        self.held(rank)
-            .into_iter()
-            .map(|(_, held)| held)
-            .max()
-            .unwrap_or(0)
+        self.held(rank).into_iter().map(|(_, held)| held).max().unwrap_or(0)
     }
 }

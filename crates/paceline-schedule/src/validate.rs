@@ -27,25 +27,13 @@ impl Progress {
             }
         };
         if action.work == Work::Forward {
-            return step(
-                &mut self.forward,
-                usize::MAX,
-                "there is no such micro-batch",
-            );
+            return step(&mut self.forward, usize::MAX, "there is no such micro-batch");
         }
         if action.work != Work::BackwardWeight {
-            step(
-                &mut self.input,
-                self.forward,
-                "its forward has to come first",
-            )?;
+            step(&mut self.input, self.forward, "its forward has to come first")?;
         }
         if action.work != Work::BackwardInput {
-            step(
-                &mut self.weight,
-                self.input,
-                "its input gradient has to come first",
-            )?;
+            step(&mut self.weight, self.input, "its input gradient has to come first")?;
         }
         Ok(())
     }
@@ -58,10 +46,7 @@ pub(crate) fn check_complete(
     lists: &[Vec<Action>],
 ) -> Result<()> {
     if lists.len() != map.ranks() {
-        return Err(Error::ListCount {
-            given: lists.len(),
-            ranks: map.ranks(),
-        });
+        return Err(Error::ListCount { given: lists.len(), ranks: map.ranks() });
     }
     let mut progress = vec![Progress::default(); map.stages()];
     for (rank, list) in (0..).map(Rank).zip(lists) {
@@ -73,18 +58,10 @@ pub(crate) fn check_complete(
             } else {
                 progress[action.stage.0].advance(action)
             };
-            outcome.map_err(|reason| Error::Misplaced {
-                rank,
-                action,
-                reason,
-            })?;
+            outcome.map_err(|reason| Error::Misplaced { rank, action, reason })?;
         }
     }
-    let backwards = if progress.iter().any(|stage| stage.input > 0) {
-        micro_batches
-    } else {
-        0
-    };
+    let backwards = if progress.iter().any(|stage| stage.input > 0) { micro_batches } else { 0 };
     for (stage, done) in (0..).map(Stage).zip(progress) {
         let counts = [
             (Work::Forward, done.forward, micro_batches),
@@ -107,16 +84,13 @@ pub(crate) fn ideal_ends(
 ) -> Result<Vec<Vec<usize>>> {
     let stages = map.stages();
     let mut ready: Vec<Option<usize>> = vec![None; 2 * stages * micro_batches];
-    let mut ends: Vec<Vec<usize>> = lists
-        .iter()
-        .map(|list| Vec::with_capacity(list.len()))
-        .collect();
+    let mut ends: Vec<Vec<usize>> =
+        lists.iter().map(|list| Vec::with_capacity(list.len())).collect();
     let mut runnable: Vec<usize> = (0..lists.len()).collect();
     while let Some(rank) = runnable.pop() {
         while let Some(&action) = lists[rank].get(ends[rank].len()) {
-            let Some(arrival) = action
-                .input(stages)
-                .map_or(Some(0), |input| ready[input.index(stages)])
+            let Some(arrival) =
+                action.input(stages).map_or(Some(0), |input| ready[input.index(stages)])
             else {
                 break;
             };
@@ -130,22 +104,14 @@ pub(crate) fn ideal_ends(
         }
     }
     let stuck = describe_stuck(lists, &ends);
-    if stuck.is_empty() {
-        Ok(ends)
-    } else {
-        Err(Error::Deadlock(stuck))
-    }
+    if stuck.is_empty() { Ok(ends) } else { Err(Error::Deadlock(stuck)) }
 }
 
 fn describe_stuck(lists: &[Vec<Action>], ends: &[Vec<usize>]) -> String {
     let mut text = String::new();
     for (rank, (list, done)) in lists.iter().zip(ends).enumerate() {
         if let Some(action) = list.get(done.len()) {
-            let _ = write!(
-                text,
-                "\n  rank {rank} waits at its action {}, {action}",
-                done.len()
-            );
+            let _ = write!(text, "\n  rank {rank} waits at its action {}, {action}", done.len());
         }
     }
     text

@@ -15,14 +15,8 @@ pub(super) fn actions(map: StageMap, rank: Rank, micro_batches: usize) -> Vec<Ac
     let pass = |work| {
         rounds.iter().flat_map(move |round| {
             (0..slots).flat_map(move |turn| {
-                let slot = if work == Work::Forward {
-                    turn
-                } else {
-                    slots - 1 - turn
-                };
-                round
-                    .clone()
-                    .map(move |index| Action::new(work, map.stage_at(rank, slot), index))
+                let slot = if work == Work::Forward { turn } else { slots - 1 - turn };
+                round.clone().map(move |index| Action::new(work, map.stage_at(rank, slot), index))
             })
         })
     };
@@ -35,7 +29,5 @@ pub(super) fn actions(map: StageMap, rank: Rank, micro_batches: usize) -> Vec<Ac
 fn rounds(ranks: usize, micro_batches: usize) -> Vec<Range<usize>> {
     let count = (micro_batches / ranks).max(1);
     let start = |round: usize| round * (micro_batches / count) + round.min(micro_batches % count);
-    (0..count)
-        .map(|round| start(round)..start(round + 1))
-        .collect()
+    (0..count).map(|round| start(round)..start(round + 1)).collect()
 }

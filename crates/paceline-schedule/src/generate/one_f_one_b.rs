@@ -5,9 +5,5 @@ use crate::{Action, Rank, StageMap, Work};
 
 pub(super) fn actions(map: StageMap, rank: Rank, micro_batches: usize) -> Vec<Action> {
     let pass = |work| sweep(work, map, rank, micro_batches);
-    alternate(
-        pass(Work::Forward),
-        pass(Work::Backward),
-        map.ranks() - 1 - rank.0,
-    )
+    alternate(pass(Work::Forward), pass(Work::Backward), map.ranks() - 1 - rank.0)
 }

@@ -12,10 +12,7 @@ pub(super) fn actions(map: StageMap, rank: Rank, micro_batches: usize) -> Vec<Ac
             actions.push(action);
             continue;
         }
-        actions.push(Action {
-            work: Work::BackwardInput,
-            ..action
-        });
+        actions.push(Action { work: Work::BackwardInput, ..action });
         if action.micro_batch.0 >= rank.0 {
             actions.extend(weights.next());
         }

@@ -14,15 +14,9 @@ fn the_embedding_and_the_head_are_counted() {
 
 #[test]
 fn a_balance_that_cannot_work_says_why() {
-    let message = |counts: &[usize], stages| {
-        check_layer_balance(counts, 4, stages)
-            .unwrap_err()
-            .to_string()
-    };
-    assert_eq!(
-        message(&[2, 3], 2),
-        "balance adds up to 5 layers, but the model has 4"
-    );
+    let message =
+        |counts: &[usize], stages| check_layer_balance(counts, 4, stages).unwrap_err().to_string();
+    assert_eq!(message(&[2, 3], 2), "balance adds up to 5 layers, but the model has 4");
     assert!(message(&[2, 2], 3).contains("2 entries, but there are 3 stages"));
     assert!(message(&[2, 0, 2], 3).contains("stage 1 with nothing to run"));
     assert!(message(&[usize::MAX, 5], 2).contains("adds up to"));

@@ -42,9 +42,8 @@ fn assert_complete(program: &Program) {
 /// its peer starts the same one. Also checks that no action runs before its input is there.
 fn assert_runs_unbuffered(program: &Program) {
     let map = program.stage_map();
-    let mut rest: Vec<&[Instruction]> = (0..map.ranks())
-        .map(|rank| program.instructions(Rank(rank)))
-        .collect();
+    let mut rest: Vec<&[Instruction]> =
+        (0..map.ranks()).map(|rank| program.instructions(Rank(rank))).collect();
     let mut present: Vec<HashSet<Transfer>> = vec![HashSet::new(); map.ranks()];
     while rest.iter().any(|instructions| !instructions.is_empty()) {
         let mut moved = false;
@@ -52,9 +51,7 @@ fn assert_runs_unbuffered(program: &Program) {
             match rest[rank].first() {
                 Some(&Instruction::Compute(action)) => {
                     assert!(
-                        action
-                            .input(map.stages())
-                            .is_none_or(|input| present[rank].remove(&input))
+                        action.input(map.stages()).is_none_or(|input| present[rank].remove(&input))
                     );
                     present[rank].extend(action.output(map.stages()));
                 }
@@ -75,10 +72,7 @@ fn assert_runs_unbuffered(program: &Program) {
         }
         assert!(moved, "deadlock");
     }
-    assert!(
-        present.iter().all(HashSet::is_empty),
-        "tensors were left over"
-    );
+    assert!(present.iter().all(HashSet::is_empty), "tensors were left over");
 }
 
 fn memory_bound(schedule: Schedule, program: &Program, rank: usize) -> usize {

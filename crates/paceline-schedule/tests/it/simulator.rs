@@ -13,9 +13,7 @@ fn timeline(
     micro_batches: usize,
 ) -> Timeline {
     let costs = UniformCosts::each(1.0 / stages_per_rank as f64);
-    program(schedule, ranks, stages_per_rank, micro_batches)
-        .simulate(&costs)
-        .unwrap()
+    program(schedule, ranks, stages_per_rank, micro_batches).simulate(&costs).unwrap()
 }
 
 #[test]
@@ -31,11 +29,7 @@ fn idle_time_and_activations_are_the_published_ones() {
         let timeline = timeline(schedule, held.len(), stages_per_rank, 12);
         for (rank, &held) in held.iter().enumerate() {
             assert_eq!(timeline.idle(Rank(rank)), idle, "{schedule}, rank {rank}");
-            assert_eq!(
-                timeline.most_held(Rank(rank)),
-                held,
-                "{schedule}, rank {rank}"
-            );
+            assert_eq!(timeline.most_held(Rank(rank)), held, "{schedule}, rank {rank}");
         }
     }
 }
@@ -44,12 +38,7 @@ fn idle_time_and_activations_are_the_published_ones() {
 fn zb_v_never_waits_between_a_ranks_first_action_and_its_last() {
     let timeline = timeline(ZbV, 4, 2, 12);
     for rank in (0..4).map(Rank) {
-        assert!(
-            timeline
-                .spans(rank)
-                .windows(2)
-                .all(|pair| pair[0].end == pair[1].start)
-        );
+        assert!(timeline.spans(rank).windows(2).all(|pair| pair[0].end == pair[1].start));
         assert!(timeline.most_held(rank) <= 8);
     }
 }
@@ -68,39 +57,20 @@ fn a_remainder_of_micro_batches_costs_interleaved_no_idle_time() {
 #[test]
 fn evaluation_keeps_every_rank_busy() {
     for (schedule, idle) in [(OneFOneB, 3.0), (Interleaved, 3.0), (ZbV, 6.0)] {
-        let map = schedule
-            .stage_map(4, schedule.default_stages_per_rank())
-            .unwrap();
-        let timeline = Program::forward_only(map, 12)
-            .unwrap()
-            .simulate(&UniformCosts::default())
-            .unwrap();
-        assert!(
-            timeline.idle(Rank(0)) <= idle,
-            "{schedule}: {}",
-            timeline.idle(Rank(0))
-        );
+        let map = schedule.stage_map(4, schedule.default_stages_per_rank()).unwrap();
+        let timeline =
+            Program::forward_only(map, 12).unwrap().simulate(&UniformCosts::default()).unwrap();
+        assert!(timeline.idle(Rank(0)) <= idle, "{schedule}: {}", timeline.idle(Rank(0)));
     }
 }
 
 #[test]
 fn transfers_take_time() {
-    let costs = UniformCosts {
-        transfer: 0.25,
-        ..UniformCosts::default()
-    };
-    let duration = |micro_batches| {
-        program(GPipe, 2, 1, micro_batches)
-            .simulate(&costs)
-            .unwrap()
-            .duration()
-    };
+    let costs = UniformCosts { transfer: 0.25, ..UniformCosts::default() };
+    let duration =
+        |micro_batches| program(GPipe, 2, 1, micro_batches).simulate(&costs).unwrap().duration();
     assert_eq!(duration(1), 6.5);
-    assert_eq!(
-        duration(8),
-        27.5,
-        "all but the first in each direction overlap an action"
-    );
+    assert_eq!(duration(8), 27.5, "all but the first in each direction overlap an action");
 }
 
 #[test]
@@ -119,31 +89,19 @@ fn a_replay_starts_before_its_gradient_has_arrived() {
     }
     let timeline = program(OneFOneB, 2, 1, 1).simulate(&WithReplay).unwrap();
     assert_eq!(timeline.spans(Rank(0))[1].replay, 1.0..2.0);
-    assert_eq!(
-        timeline.duration(),
-        7.0,
-        "only the last stage's replay is waited for"
-    );
+    assert_eq!(timeline.duration(), 7.0, "only the last stage's replay is waited for");
 }
 
 #[test]
 fn a_cost_that_is_no_number_is_refused() {
-    let error = program(GPipe, 2, 1, 2)
-        .simulate(&UniformCosts::each(f64::NAN))
-        .unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        "a cost must be finite and not negative, but is NaN"
-    );
+    let error = program(GPipe, 2, 1, 2).simulate(&UniformCosts::each(f64::NAN)).unwrap_err();
+    assert_eq!(error.to_string(), "a cost must be finite and not negative, but is NaN");
 }
 
 #[test]
 fn drawings_show_every_action() {
     let timeline = timeline(OneFOneB, 2, 1, 2);
-    assert_eq!(
-        timeline.to_text(3),
-        "rank 0  F0 F1 .  .  B0    .  B1\nrank 1  .  F0 B0    F1 B1\n"
-    );
+    assert_eq!(timeline.to_text(3), "rank 0  F0 F1 .  .  B0    .  B1\nrank 1  .  F0 B0    F1 B1\n");
     let svg = timeline.to_svg("a < b", Some(&timeline.held_chart()));
     assert!(svg.contains(">a &lt; b<"));
     assert_eq!(svg.matches("text-anchor=\"middle\"").count(), 8);

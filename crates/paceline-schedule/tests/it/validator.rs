@@ -2,58 +2,28 @@ use paceline_schedule::{Action, Program, Rank, Schedule, Stage, Work};
 
 /// Why two ranks with two micro-batches cannot run these lists, written as in "F0 F1 B0 B1".
 fn refusal(lists: [&str; 2]) -> String {
-    let works = [
-        Work::Forward,
-        Work::Backward,
-        Work::BackwardInput,
-        Work::BackwardWeight,
-    ];
+    let works = [Work::Forward, Work::Backward, Work::BackwardInput, Work::BackwardWeight];
     let parse = |stage: usize, word: &str| {
-        let work = works
-            .into_iter()
-            .find(|work| word.starts_with(work.letter()))
-            .unwrap();
+        let work = works.into_iter().find(|work| word.starts_with(work.letter())).unwrap();
         Action::new(work, Stage(stage), word[1..].parse().unwrap())
     };
-    let lists = [0, 1].map(|rank| {
-        lists[rank]
-            .split(' ')
-            .map(|word| parse(rank, word))
-            .collect()
-    });
+    let lists = [0, 1].map(|rank| lists[rank].split(' ').map(|word| parse(rank, word)).collect());
     let map = Schedule::GPipe.stage_map(2, 1).unwrap();
-    Program::from_actions(map, 2, &lists)
-        .unwrap_err()
-        .to_string()
+    Program::from_actions(map, 2, &lists).unwrap_err().to_string()
 }
 
 #[test]
 fn faulty_lists_are_refused_with_the_action_at_fault() {
     let cases = [
-        (
-            "F0 F1 B0",
-            "never runs Backward of micro-batch 1 on stage 0",
-        ),
-        (
-            "F0 F1 I0 I1 W0",
-            "never runs BackwardWeight of micro-batch 1 on stage 0",
-        ),
-        (
-            "F0 F1 B1 B0",
-            "Backward of micro-batch 1 on stage 0: an earlier micro-batch",
-        ),
-        (
-            "F0 F1 I0 B1 W0",
-            "Backward of micro-batch 1 on stage 0: an earlier micro-batch",
-        ),
+        ("F0 F1 B0", "never runs Backward of micro-batch 1 on stage 0"),
+        ("F0 F1 I0 I1 W0", "never runs BackwardWeight of micro-batch 1 on stage 0"),
+        ("F0 F1 B1 B0", "Backward of micro-batch 1 on stage 0: an earlier micro-batch"),
+        ("F0 F1 I0 B1 W0", "Backward of micro-batch 1 on stage 0: an earlier micro-batch"),
         ("F0 F0 F1 B0 B1", "has been done already"),
         ("F0 B0 B1 F1", "its forward has to come first"),
         ("F0 F1 W0 I0 B1", "its input gradient has to come first"),
         ("F0 F1 F2 B0 B1", "no such micro-batch"),
-        (
-            "F0 B0 F1 B1",
-            "would hang:\n  rank 0 waits at its action 1, Backward of micro-batch 0",
-        ),
+        ("F0 B0 F1 B1", "would hang:\n  rank 0 waits at its action 1, Backward of micro-batch 0"),
     ];
     for (first_rank, expected) in cases {
         let message = refusal([first_rank, "F0 F1 B0 B1"]);

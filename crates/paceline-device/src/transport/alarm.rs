@@ -1,0 +1,95 @@
+//! How the ranks of a run stop together, and what they say when they do.
+
+use std::fmt::{self, Display};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// The first reason to stop that this process has learned of. Clones share it, and so do all groups
+/// of one world. Once it is raised every wait ends and nothing new starts.
+#[derive(Clone, Debug)]
+pub struct Alarm {
+    reason: Arc<OnceLock<String>>,
+    timeout: Duration,
+}
+
+impl Alarm {
+    /// The longest that a transport waits before it looks at the alarm again.
+    pub const POLL: Duration = Duration::from_millis(20);
+
+    /// An alarm that is raised when a rank has waited `timeout` for another.
+    pub fn new(timeout: Duration) -> Self {
+        Self { reason: Arc::default(), timeout }
+    }
+
+    /// How long a rank waits for another.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Raises it, and returns whether this is the first time. Later reasons are dropped, since they
+    /// tend to be consequences.
+    pub fn raise(&self, reason: impl Display) -> bool {
+        self.reason.set(reason.to_string()).is_ok()
+    }
+
+    /// Why it was raised, if it was.
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.get().map(String::as_str)
+    }
+
+    /// Fails if the alarm has been raised, or raises it if `waited` is too long.
+    pub fn check(&self, wait: &Wait, waited: Duration) -> Result<()> {
+        if let Some(reason) = self.reason() {
+            return Err(Error::Transport(format!("{wait} when the run stopped: {reason}")));
+        }
+        if waited > self.timeout {
+            let seconds = self.timeout.as_secs_f64();
+            return Err(
+                self.fail(wait, format_args!("no answer within the timeout of {seconds} s"))
+            );
+        }
+        Ok(())
+    }
+
+    /// Raises the alarm because `wait` has ended badly, and returns the error for it.
+    pub fn fail(&self, wait: &Wait, cause: impl Display) -> Error {
+        let message = format!("{wait}: {cause}");
+        self.raise(&message);
+        Error::Transport(message)
+    }
+}
+
+/// Who waits for whom, and why. Ranks are counted in the world, as the user knows them.
+#[derive(Clone, Debug)]
+pub struct Wait {
+    /// The rank that waits.
+    pub rank: usize,
+    /// The ranks that it waits for.
+    pub peers: Vec<usize>,
+    /// Such as "an all-reduce of the data group".
+    pub purpose: String,
+}
+
+impl Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} was waiting for {} ({})", self.rank, Ranks(&self.peers), self.purpose)
+    }
+}
+
+/// Displays as "rank 3" or "ranks 1, 2", and cuts a long list short.
+#[derive(Clone, Copy, Debug)]
+pub struct Ranks<'a>(pub &'a [usize]);
+
+impl Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let shown: Vec<String> = self.0.iter().take(SHOWN).map(usize::to_string).collect();
+        write!(f, "{} {}", if shown.len() == 1 { "rank" } else { "ranks" }, shown.join(", "))?;
+        match self.0.len() - shown.len() {
+            0 => Ok(()),
+            more => write!(f, " and {more} more"),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Moves buffers between ranks.
+//!
+//! Callers use a [`Group`], which checks their arguments and hands them to a [`Transport`]: threads
+//! of one process, MPI, NCCL, or none at all on a dry run.
+//!
+//! The operations of a group run one at a time, in the order in which they were started, and each
+//! only once all of its ranks have come to it. Nothing is buffered and nothing has a tag. Starting
+//! an operation may also block until the others start it, as NCCL does while it connects. So order
+//! operations, across all groups, such that they would finish even if each were waited for at once.
+
+mod alarm;
+mod dry;
+mod group;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+pub mod threads;
+
+pub use alarm::{Alarm, Ranks, Wait};
+pub use dry::{Movement, Movements};
+pub use group::{Group, Pending};
+
+use crate::{Buffer, Result};
+
+/// How the ranks' values are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    /// Their sum. Threads add in rank order; MPI and NCCL choose their own.
+    Sum,
+    /// The largest. MPI and NCCL may drop a NaN, so use a sum to spread one.
+    Max,
+}
+
+/// What to do with a list of buffers, in place. Ranks are counted within the group.
+///
+/// A buffer's *part* `r` is the `r`-th of as many equal parts as the group has ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Copies the buffers to this rank.
+    SendTo(usize),
+    /// Overwrites the buffers with what this rank sends.
+    ReceiveFrom(usize),
+    /// Leaves the combined values on every rank.
+    AllReduce(Reduction),
+    /// Leaves the sum of part `r` on rank `r`. What the other parts then hold is not defined.
+    ReduceScatter,
+    /// Copies part `r` from rank `r` to every rank.
+    AllGather,
+}
+
+impl Operation {
+    /// The one other rank that takes part, unless the whole group does.
+    pub fn peer(self) -> Option<usize> {
+        match self {
+            Self::SendTo(peer) | Self::ReceiveFrom(peer) => Some(peer),
+            Self::AllReduce(_) | Self::ReduceScatter | Self::AllGather => None,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::SendTo(_) => "a send",
+            Self::ReceiveFrom(_) => "a receive",
+            Self::AllReduce(_) => "an all-reduce",
+            Self::ReduceScatter => "a reduce-scatter",
+            Self::AllGather => "an all-gather",
+        }
+    }
+}
+
+/// An operation whose arguments [`Group`] has checked.
+#[derive(Debug)]
+pub struct Request<'a> {
+    /// What to do.
+    pub operation: Operation,
+    /// At least one, none of them empty, all on one device.
+    pub buffers: &'a [Buffer],
+    /// Whether the device will be given other work before the operation is waited for.
+    pub overlaps: bool,
+    /// What to say if it never ends.
+    pub wait: Wait,
+}
+
+/// An operation that has been started. If it is dropped instead of waited for, the transport must
+/// see to it that no memory is touched once it has gone back to the arena.
+pub trait Started: Send {
+    /// Orders all later work of the device after the operation. On a GPU the host does not wait.
+    fn wait(self: Box<Self>) -> Result<()>;
+}
+
+/// One rank's end of the links within a group of two or more.
+pub trait Transport: Send + Sync {
+    /// Starts an operation, after the work that the device has been given so far.
+    fn start(&self, request: Request<'_>) -> Result<Box<dyn Started>>;
+
+    /// Every rank's `bytes`, which must be equally many, joined in rank order. The host waits.
+    fn gather_bytes(&self, bytes: &[u8], wait: Wait) -> Result<Vec<u8>>;
+
+    /// Makes subgroups. Every rank calls it, with the members of its own in rising order, and gets
+    /// its end of that subgroup, or none if it is the only member.
+    fn split(&self, members: &[usize], wait: Wait) -> Result<Option<Box<dyn Transport>>>;
+
+    /// Sets up the links to the previous and the next rank, around the ring, so that the first
+    /// transfer does not have to. Every rank calls it.
+    fn connect_neighbours(&self, _wait: Wait) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! The copies and sums behind an operation between threads.
+//!
+//! Values pass through a small piece of host memory that stays in the cache, so the same code
+//! serves buffers on the host and on any GPU.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use super::Posted;
+use crate::transport::{Operation, Reduction};
+use crate::{Buffer, DType, Result, Target};
+
+/// Some elements of each buffer of a bucket, read from `sources` and written to `targets`.
+pub(super) struct Job {
+    /// Without one there is a single source.
+    reduction: Option<Reduction>,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    sources: Vec<Buffer>,
+    targets: Vec<Buffer>,
+    range: Range<usize>,
+}
+
+/// Whether two ranks have posted their sides of the same operation.
+fn agree(first: &Posted, second: &Posted) -> bool {
+    use Operation::{ReceiveFrom, SendTo};
+    match (first, second) {
+        (Posted::Bytes(first), Posted::Bytes(second)) => first.len() == second.len(),
+        (Posted::Buffers(first, ours), Posted::Buffers(second, theirs)) => {
+            let form = |buffer: &Buffer| (buffer.dtype(), buffer.len());
+            let fit = match (first, second) {
+                (SendTo(_), ReceiveFrom(_)) | (ReceiveFrom(_), SendTo(_)) => true,
+                _ => first == second && first.peer().is_none(),
+            };
+            fit && ours.iter().map(form).eq(theirs.iter().map(form))
+        }
+        _ => false,
+    }
+}
+
+fn describe(posted: &Posted) -> String {
+    match posted {
+        Posted::Buffers(operation, buffers) => format!("{} of {buffers:?}", operation.name()),
+        Posted::Bytes(bytes) => format!("a message of {} bytes", bytes.len()),
+    }
+}
+
+/// The jobs of what the ranks of one operation have posted, or else their messages joined.
+pub(super) fn cut(posted: Vec<Posted>) -> Result<(Vec<Job>, Vec<u8>), String> {
+    if let Some(other) = posted.iter().skip(1).find(|other| !agree(&posted[0], other)) {
+        return Err(format!(
+            "one rank started {} and another {}",
+            describe(&posted[0]),
+            describe(other)
+        ));
+    }
+    let (mut buckets, mut gathered, mut operation) = (Vec::new(), Vec::new(), None);
+    for posted in posted {
+        match posted {
+            Posted::Bytes(bytes) => gathered.extend(bytes),
+            Posted::Buffers(own, buffers) => {
+                operation.get_or_insert(own);
+                buckets.push(buffers);
+            }
+        }
+    }
+    let jobs = |operation| (0..buckets.len()).map(|part| job(operation, &buckets, part)).collect();
+    Ok((operation.map_or_else(Vec::new, jobs), gathered))
+}
+
+/// The work on one part of each buffer. `operation` is as the owner of `buckets[0]` sees it.
+fn job(operation: Operation, buckets: &[Vec<Buffer>], part: usize) -> Job {
+    let all = || (0..buckets.len()).collect::<Vec<_>>();
+    let (reduction, sources, targets) = match operation {
+        Operation::SendTo(_) => (None, vec![0], vec![1]),
+        Operation::ReceiveFrom(_) => (None, vec![1], vec![0]),
+        Operation::AllReduce(reduction) => (Some(reduction), all(), all()),
+        Operation::ReduceScatter => (Some(Reduction::Sum), all(), vec![part]),
+        Operation::AllGather => {
+            (None, vec![part], all().into_iter().filter(|&rank| rank != part).collect())
+        }
+    };
+    let piece = |(index, buffer): (usize, &Buffer)| {
+        let of = |ranks: &[usize]| ranks.iter().map(|&rank| buckets[rank][index].clone()).collect();
+        let start = |part: usize| buffer.len() * part / buckets.len();
+        Piece { sources: of(&sources), targets: of(&targets), range: start(part)..start(part + 1) }
+    };
+    Job { reduction, pieces: buckets[0].iter().enumerate().map(piece).collect() }
+}
+
+impl Job {
+    pub(super) fn run(self) -> Result<()> {
+        self.pieces.iter().try_for_each(|piece| match (self.reduction, piece.sources[0].dtype()) {
+            (None, _) => piece.copy(),
+            (Some(Reduction::Sum), DType::I32) => {
+                piece.reduce(|x: i32| x, i32::wrapping_add, |x| x)
+            }
+            (Some(Reduction::Max), DType::I32) => piece.reduce(|x: i32| x, i32::max, |x| x),
+            (Some(reduction), DType::BF16) => {
+                piece.reduce_floats(reduction, bf16::to_f32, bf16::from_f32)
+            }
+            (Some(reduction), DType::F16) => {
+                piece.reduce_floats(reduction, f16::to_f32, f16::from_f32)
+            }
+            (Some(reduction), _) => piece.reduce_floats(reduction, |x: f32| x, |x| x),
+        })
+    }
+}
+
+impl Piece {
+    /// The range in steps that fit the cache, or on a GPU that are worth a round trip.
+    fn steps(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let on_host = self.sources[0].device().info().target == Target::Cpu;
+        let (step, end) = (if on_host { 1 << 13 } else { 1 << 22 }, self.range.end);
+        self.range.clone().step_by(step).map(move |start| start..end.min(start + step))
+    }
+
+    fn read<T: Pod>(source: &Buffer, step: &Range<usize>, values: &mut Vec<T>) -> Result<()> {
+        let source = source.slice(step.clone())?;
+        values.resize(source.bytes() / size_of::<T>(), T::zeroed());
+        source.read_into(values)
+    }
+
+    fn write<T: Pod>(&self, step: &Range<usize>, values: &[T]) -> Result<()> {
+        self.targets.iter().try_for_each(|target| target.slice(step.clone())?.write(values))
+    }
+
+    fn copy(&self) -> Result<()> {
+        let mut bytes: Vec<u8> = Vec::new();
+        self.steps().try_for_each(|step| {
+            Self::read(&self.sources[0], &step, &mut bytes)?;
+            self.write(&step, &bytes)
+        })
+    }
+
+    fn reduce_floats<T: Pod>(
+        &self,
+        reduction: Reduction,
+        widen: impl Fn(T) -> f32,
+        narrow: impl Fn(f32) -> T,
+    ) -> Result<()> {
+        match reduction {
+            Reduction::Sum => self.reduce(widen, |a, b| a + b, narrow),
+            Reduction::Max => {
+                self.reduce(widen, |a, b| if b > a || b.is_nan() { b } else { a }, narrow)
+            }
+        }
+    }
+
+    /// Combines the sources in rank order in the wide type, and rounds once.
+    fn reduce<T: Pod, W: Copy>(
+        &self,
+        widen: impl Fn(T) -> W,
+        combine: impl Fn(W, W) -> W,
+        narrow: impl Fn(W) -> T,
+    ) -> Result<()> {
+        let (mut values, mut totals): (Vec<T>, Vec<W>) = (Vec::new(), Vec::new());
+        for step in self.steps() {
+            Self::read(&self.sources[0], &step, &mut values)?;
+            totals.clear();
+            totals.extend(values.iter().map(|&value| widen(value)));
+            for source in &self.sources[1..] {
+                Self::read(source, &step, &mut values)?;
+                for (total, &value) in totals.iter_mut().zip(&values) {
+                    *total = combine(*total, widen(value));
+                }
+            }
+            for (value, &total) in values.iter_mut().zip(&totals) {
+                *value = narrow(total);
+            }
+            self.write(&step, &values)?;
+        }
+        Ok(())
+    }
+}
