@@ -1,8 +1,9 @@
 //! The run file's `[data]` section.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
-use std::fmt;
 use std::str::FromStr;
+use std::{fmt, slice};
 
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
@@ -63,9 +64,7 @@ impl FromStr for Token {
 
     /// Digits are an id, and anything else is a token's text.
     fn from_str(text: &str) -> Result<Self, Infallible> {
-        Ok(text
-            .parse()
-            .map_or_else(|_| Self::Text(text.to_owned()), Self::Id))
+        Ok(text.parse().map_or_else(|_| Self::Text(text.to_owned()), Self::Id))
     }
 }
 
@@ -96,6 +95,31 @@ impl Sources {
             Self::Joined(paths) => paths.is_empty(),
             Self::Mixture(sources) => sources.is_empty(),
         }
+    }
+
+    /// Each stream's paths and its share of the samples.
+    pub(super) fn shares(&self) -> Result<Vec<(&[String], f64)>, String> {
+        let sources = match self {
+            _ if self.is_empty() => return Err("not set; name a file, folder or glob".into()),
+            Self::Joined(paths) => return Ok(vec![(paths, 1.0)]),
+            Self::Mixture(sources) => sources,
+        };
+        let weighted = sources.iter().any(|source| source.weight.is_some());
+        let (mut weights, mut seen) = (Vec::new(), HashSet::new());
+        for WeightedSource { path, weight } in sources {
+            match weight.or((!weighted).then_some(1.0)) {
+                _ if !seen.insert(path) => return Err(format!("{path} is in the mixture twice")),
+                None => return Err(format!("{path} has no weight, and other sources have")),
+                Some(weight) if weight >= 0.0 => weights.push((slice::from_ref(path), weight)),
+                Some(weight) => return Err(format!("{path} has weight {weight}; use 0 or more")),
+            }
+        }
+        let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+        if !total.is_normal() {
+            return Err(format!("the weights add up to {total}; use a finite sum above 0"));
+        }
+        let share = |(paths, weight)| (paths, weight / total);
+        Ok(weights.into_iter().map(share).collect())
     }
 }
 
