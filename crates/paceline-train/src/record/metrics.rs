@@ -1,0 +1,156 @@
+//! `metrics.jsonl`: a line for each step and for each validation, once each.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Error, Result};
+
+/// One optimizer step. A number that is not finite is written as null.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepMetrics {
+    /// Counted from 1.
+    pub step: u64,
+    /// The mean over the step's tokens, before the update.
+    #[serde(deserialize_with = "null_as_nan")]
+    pub loss: f64,
+    /// The whole model's, before clipping.
+    #[serde(deserialize_with = "null_as_nan")]
+    pub grad_norm: f64,
+    /// The rate of this step's update.
+    #[serde(deserialize_with = "null_as_nan")]
+    pub learning_rate: f64,
+    /// By the wall clock over the whole step, for all ranks together.
+    #[serde(deserialize_with = "null_as_nan")]
+    pub tokens_per_second: f64,
+    /// The arena's high-water mark so far, for each rank.
+    pub peak_bytes: Vec<u64>,
+    /// The loss scale, in f16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss_scale: Option<f64>,
+    /// Whether the update was left out, because something was not finite.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skipped: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct ValidationMetrics {
+    pub(super) step: u64,
+    #[serde(deserialize_with = "null_as_nan")]
+    pub(super) validation_loss: f64,
+    /// Left out for a single source, whose loss is `validation_loss`.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    validation_loss_by_source: Map<String, Value>,
+}
+
+impl ValidationMetrics {
+    pub(super) fn new(step: u64, validation_loss: f64, sources: &[(String, f64)]) -> Self {
+        let several = if sources.len() > 1 { sources } else { &[] };
+        let entries = several.iter().map(|(name, loss)| (name.clone(), Value::from(*loss)));
+        Self { step, validation_loss, validation_loss_by_source: entries.collect() }
+    }
+
+    pub(super) fn sources(&self) -> impl Iterator<Item = (&str, f64)> {
+        let entries = self.validation_loss_by_source.iter();
+        entries.map(|(name, loss)| (name.as_str(), loss.as_f64().unwrap_or(f64::NAN)))
+    }
+}
+
+fn null_as_nan<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(f64::NAN))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum Line {
+    Step(StepMetrics),
+    Validation(ValidationMetrics),
+}
+
+impl Line {
+    pub(super) fn step(&self) -> u64 {
+        match self {
+            Self::Step(metrics) => metrics.step,
+            Self::Validation(metrics) => metrics.step,
+        }
+    }
+}
+
+pub(super) struct MetricsFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl MetricsFile {
+    /// Cuts the file off after the lines of `resumed_step`, and shows `replay` what stays.
+    pub(super) fn open(
+        run_dir: &Path,
+        resumed_step: u64,
+        replay: impl FnMut(Line),
+    ) -> Result<Self> {
+        let path = run_dir.join("metrics.jsonl");
+        let file = (File::options().read(true).append(true).create(true).open(&path))
+            .and_then(|file| cut_after(&file, resumed_step, replay).map(|()| file))
+            .map_err(|cause| Error::writing(&path, cause))?;
+        Ok(Self { file, path })
+    }
+
+    /// Appends `line` in one write, so that whoever follows the file sees it at once and whole.
+    pub(super) fn append(&mut self, line: &Line) -> Result<()> {
+        let mut text = Vec::new();
+        (line.serialize(&mut serde_json::Serializer::with_formatter(&mut text, Spaced)))
+            .map_err(|cause| Error::writing(&self.path, cause))?;
+        text.push(b'\n');
+        self.file.write_all(&text).map_err(|cause| Error::writing(&self.path, cause))
+    }
+
+    pub(super) fn sync(&self) -> Result<()> {
+        self.file.sync_data().map_err(|cause| Error::writing(&self.path, cause))
+    }
+}
+
+/// A line that cannot be read goes only if no line that stays follows it.
+fn cut_after(mut file: &File, last_step: u64, mut replay: impl FnMut(Line)) -> io::Result<()> {
+    let stored = file.metadata()?.len();
+    let (mut reader, mut text) = (BufReader::new(file), Vec::new());
+    let (mut read, mut kept, mut ends_line) = (0, 0, true);
+    while read < stored && reader.read_until(b'\n', &mut text)? > 0 {
+        read += text.len() as u64;
+        match serde_json::from_slice::<Line>(&text) {
+            Ok(line) if line.step() > last_step => break,
+            Ok(line) => {
+                (kept, ends_line) = (read, text.ends_with(b"\n"));
+                replay(line);
+            }
+            Err(_) => {}
+        }
+        text.clear();
+    }
+    if kept < stored {
+        file.set_len(kept)?;
+    }
+    if !ends_line {
+        file.write_all(b"\n")?;
+    }
+    Ok(())
+}
+
+/// One line, with a space after each comma and colon.
+struct Spaced;
+
+impl serde_json::ser::Formatter for Spaced {
+    fn begin_array_value<W: ?Sized + Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        out.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: ?Sized + Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+}

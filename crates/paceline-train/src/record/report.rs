@@ -1,0 +1,139 @@
+//! `report.html`: one file with no script and no link, whose size does not grow with the run.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::StepMetrics;
+use super::chart::{Scale, chart, escape, short};
+use super::curve::Curve;
+use super::metrics::Line;
+use crate::{Error, Result};
+
+const STYLE: &str = include_str!("report.css");
+const RELOAD: &str = "<meta http-equiv=\"refresh\" content=\"15\">\n";
+
+#[derive(Default)]
+pub(super) struct Report {
+    run_dir: PathBuf,
+    settings: String,
+    latest: StepMetrics,
+    /// The latest validation's step and loss.
+    validated: Option<(u64, f64)>,
+    skipped_steps: u64,
+    loss: Curve,
+    grad_norm: Curve,
+    learning_rate: Curve,
+    speed: Curve,
+    validation: Curve,
+    validation_by_source: Vec<(String, Curve)>,
+}
+
+impl Report {
+    pub(super) fn new(run_dir: &Path, settings: &str) -> Self {
+        Self { run_dir: run_dir.to_owned(), settings: settings.to_owned(), ..Self::default() }
+    }
+
+    pub(super) fn add(&mut self, line: Line) {
+        let step = line.step();
+        match line {
+            Line::Step(metrics) => {
+                self.loss.add(step, metrics.loss);
+                self.grad_norm.add(step, metrics.grad_norm);
+                self.learning_rate.add(step, metrics.learning_rate);
+                self.speed.add(step, metrics.tokens_per_second);
+                self.skipped_steps += u64::from(metrics.skipped);
+                self.latest = metrics;
+            }
+            Line::Validation(metrics) => {
+                self.validation.add(step, metrics.validation_loss);
+                self.validated = Some((step, metrics.validation_loss));
+                metrics.sources().for_each(|(name, loss)| self.source_curve(name).add(step, loss));
+            }
+        }
+    }
+
+    pub(super) fn validated_step(&self) -> Option<u64> {
+        self.validated.map(|(step, _)| step)
+    }
+
+    /// Replaces the file in one move, so that a browser never loads half of it. While the run is
+    /// `live`, the page reloads itself.
+    pub(super) fn write(&self, live: bool) -> Result<()> {
+        let path = self.run_dir.join("report.html");
+        let partial = self.run_dir.join(".report.html.partial");
+        (fs::write(&partial, self.page(live)).and_then(|()| fs::rename(&partial, &path)))
+            .map_err(|cause| Error::writing(&path, cause))
+    }
+
+    fn source_curve(&mut self, name: &str) -> &mut Curve {
+        let curves = &mut self.validation_by_source;
+        let index = curves.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
+            curves.push((name.to_owned(), Curve::default()));
+            curves.len() - 1
+        });
+        &mut curves[index].1
+    }
+
+    fn page(&self, live: bool) -> String {
+        let name = self.run_dir.file_name().unwrap_or(self.run_dir.as_os_str());
+        let name = escape(&name.to_string_lossy());
+        let reload = if live { RELOAD } else { "" };
+        let (figures, charts, settings) = (self.figures(), self.charts(), escape(&self.settings));
+        format!(
+            r#"<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+{reload}<title>{name} · Paceline</title>
+<style>
+{STYLE}</style>
+<h1>{name}</h1>
+{figures}
+<main>
+{charts}</main>
+<h2>Settings</h2>
+<pre>{settings}</pre>
+</html>
+"#
+        )
+    }
+
+    fn figures(&self) -> String {
+        let latest = &self.latest;
+        if latest.step == 0 {
+            return "<p>No step has finished yet.</p>".to_owned();
+        }
+        let memory = latest.peak_bytes.iter().max().map(|&bytes| match bytes >> 30 {
+            0 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+            _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+        });
+        let figures = [
+            ("Step", Some(latest.step.to_string())),
+            ("Loss", Some(short(latest.loss))),
+            ("Validation loss", self.validated.map(|(_, loss)| short(loss))),
+            ("Tokens per second", Some(short(latest.tokens_per_second.round()))),
+            ("Peak memory of a rank", memory),
+            ("Skipped steps", (self.skipped_steps > 0).then(|| self.skipped_steps.to_string())),
+        ];
+        let shown = figures.into_iter().filter_map(|(name, value)| {
+            Some(format!("<div><dt>{name}</dt><dd>{}</dd></div>\n", value?))
+        });
+        format!("<dl>\n{}</dl>", String::from_iter(shown))
+    }
+
+    fn charts(&self) -> String {
+        let losses = [("training", &self.loss), ("validation", &self.validation)];
+        let sources: Vec<_> =
+            self.validation_by_source.iter().map(|(name, curve)| (name.as_str(), curve)).collect();
+        let step = self.latest.step;
+        [
+            chart("Loss", &losses, step, Scale::Wide),
+            chart("Gradient norm", &[("", &self.grad_norm)], step, Scale::Wide),
+            chart("Learning rate", &[("", &self.learning_rate)], step, Scale::FromZero),
+            chart("Tokens per second", &[("", &self.speed)], step, Scale::FromZero),
+            chart("Validation loss by source", &sources, step, Scale::Fitted),
+        ]
+        .concat()
+    }
+}
