@@ -56,12 +56,17 @@ pub struct Hub {
 /// The folder that holds `part` of the model `name`: `name` itself if that is a folder, and
 /// otherwise one in the cache of the hub that the environment describes.
 pub fn folder(name: &str, part: Part, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
-    Hub::from_variables(|variable| env::var(variable).ok()).folder(name, part, progress)
+    Hub::from_environment().folder(name, part, progress)
 }
 
 impl Hub {
     /// The hub that `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN` and `HF_HUB_OFFLINE`
     /// describe, with the token that `hf auth login` saved.
+    pub fn from_environment() -> Self {
+        Self::from_variables(|variable| env::var(variable).ok())
+    }
+
+    /// As [`Self::from_environment`], with the variables that `lookup` gives.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let text = |name: &str| lookup(name).filter(|value| !value.trim().is_empty());
         let user = text("HOME").map(PathBuf::from).or_else(env::home_dir).unwrap_or_default();

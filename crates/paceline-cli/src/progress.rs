@@ -1,0 +1,85 @@
+//! Progress on standard error: a bar on a terminal, and plain lines in a log.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use paceline_train::hub::Download;
+
+use crate::output;
+
+/// The time between two lines of one task in a log.
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Shows one task at a time, with notes above it.
+#[derive(Default)]
+pub struct Progress {
+    task: Option<Task>,
+}
+
+struct Task {
+    name: String,
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+impl Progress {
+    /// Prints a line that stays.
+    pub fn note(&self, text: impl Display) {
+        match &self.task {
+            Some(task) => task.bar.suspend(|| output::note(text)),
+            None => output::note(text),
+        }
+    }
+
+    /// Shows that the task `name` is at `done` of `total`, which `detail` puts in words. A log gets
+    /// a task's first and last report, and one every few seconds between.
+    pub fn advance(&mut self, name: &str, done: u64, total: u64, detail: impl Display) {
+        let known = self.task.take().filter(|task| task.name == name);
+        let is_new = known.is_none();
+        let mut task = known.unwrap_or_else(|| Task::new(name, total));
+        if is_new && task.bar.is_hidden() || done >= total || task.is_due() {
+            task.bar.suspend(|| output::note(format_args!("{name} {detail}")));
+            task.last_line = Instant::now();
+        }
+        task.bar.set_position(done);
+        task.bar.set_message(detail.to_string());
+        self.task = (done < total).then_some(task);
+    }
+
+    /// Shows a task that is measured in bytes.
+    pub fn bytes(&mut self, name: &str, done: u64, total: u64) {
+        self.advance(
+            name,
+            done,
+            total,
+            format_args!("{} of {}", HumanBytes(done), HumanBytes(total)),
+        );
+    }
+
+    /// Shows a download from the hub.
+    pub fn download(&mut self, Download { model, file, done, total }: Download) {
+        self.bytes(&format!("fetching {model}/{file}:"), done, total);
+    }
+}
+
+impl Task {
+    fn new(name: &str, total: u64) -> Self {
+        let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::stderr_with_hz(5));
+        if let Ok(style) = ProgressStyle::with_template("{prefix} {msg} {wide_bar}") {
+            bar.set_style(style);
+        }
+        bar.set_prefix(name.to_owned());
+        Self { name: name.to_owned(), bar, last_line: Instant::now() }
+    }
+
+    fn is_due(&self) -> bool {
+        self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

@@ -1,0 +1,4 @@
+//! The real binary, run in temporary folders.
+
+mod doctor;
+mod sandbox;
