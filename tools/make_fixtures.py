@@ -76,8 +76,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt2": TOKENS
     | {"model_type": "gpt2", "n_embd": 16, "n_layer": 4, "n_head": 4, "n_inner": 28, "n_positions": 20}
     | {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "layer_norm_epsilon": 1e-3},
-    "qwen2": GROUPED
-    | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
+    "qwen2": GROUPED | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
     "qwen3": GROUPED | {"model_type": "qwen3", "tie_word_embeddings": True},
     "mistral": GROUPED | {"model_type": "mistral", "sliding_window": 5},
 }

@@ -36,11 +36,9 @@ class Step:
 
 
 def write_tokens(path: Path, tokens: list[int]) -> None:
-    """Writes an llm.c token file, of 32-bit ids only where 16 bits are too few."""
-    wide = max(tokens) >= 2**16
-    header = np.zeros(LLMC_HEADER_WORDS, "<i4")
-    header[:3] = (LLMC_MAGIC_U32, 7, len(tokens)) if wide else (LLMC_MAGIC_U16, 1, len(tokens))
-    path.write_bytes(header.tobytes() + np.array(tokens, "<u4" if wide else "<u2").tobytes())
+    """Writes an llm.c token file of 16-bit ids."""
+    header = np.array([LLMC_MAGIC_U16, 1, len(tokens)] + [0] * (LLMC_HEADER_WORDS - 3), "<i4")
+    path.write_bytes(header.tobytes() + np.array(tokens, "<u2").tobytes())
 
 
 def read_tokens(path: Path) -> list[int]:
