@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use paceline_train::data;
 use paceline_train::hub::Download;
 
 use crate::output;
@@ -36,6 +37,11 @@ impl Progress {
     /// a task's first and last report, and one every few seconds between.
     pub fn advance(&mut self, name: &str, done: u64, total: u64, detail: impl Display) {
         let known = self.task.take().filter(|task| task.name == name);
+        if known.as_ref().is_some_and(|task| task.bar.is_finished()) && done >= total {
+            self.task = known;
+            return;
+        }
+        let known = known.filter(|task| !task.bar.is_finished());
         let is_new = known.is_none();
         let mut task = known.unwrap_or_else(|| Task::new(name, total));
         if is_new && task.bar.is_hidden() || done >= total || task.is_due() {
@@ -44,17 +50,30 @@ impl Progress {
         }
         task.bar.set_position(done);
         task.bar.set_message(detail.to_string());
-        self.task = (done < total).then_some(task);
+        if done >= total {
+            task.bar.finish_and_clear();
+        }
+        self.task = Some(task);
     }
 
     /// Shows a task that is measured in bytes.
-    pub fn bytes(&mut self, name: &str, done: u64, total: u64) {
+    fn bytes(&mut self, name: &str, done: u64, total: u64) {
         self.advance(
             name,
             done,
             total,
             format_args!("{} of {}", HumanBytes(done), HumanBytes(total)),
         );
+    }
+
+    /// Shows the preparation of data.
+    pub fn data(&mut self, progress: data::Progress) {
+        match progress {
+            data::Progress::Tokenizing { read_bytes, total_bytes, .. } => {
+                self.bytes("tokenizing:", read_bytes, total_bytes);
+            }
+            data::Progress::Note(text) => self.note(text),
+        }
     }
 
     /// Shows a download from the hub.

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use self::cache::Cache;
 use self::remote::{Fault, Remote};
+use crate::data::Tokenizer;
 use crate::hf::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
 use crate::{Error, Result};
 
@@ -57,6 +58,18 @@ pub struct Hub {
 /// otherwise one in the cache of the hub that the environment describes.
 pub fn folder(name: &str, part: Part, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
     Hub::from_environment().folder(name, part, progress)
+}
+
+/// The tokenizer that a user names: `bytes`, a `tokenizer.json`, a folder or a model on the hub.
+pub fn tokenizer(name: &str, progress: &mut dyn FnMut(Download)) -> Result<Tokenizer> {
+    let path = Path::new(name);
+    if name == "bytes" {
+        Ok(Tokenizer::bytes())
+    } else if path.is_file() || path.extension().is_some_and(|ending| ending == "json") {
+        Tokenizer::open(path)
+    } else {
+        Tokenizer::open(&folder(name, Part::Tokenizer, progress)?)
+    }
 }
 
 impl Hub {

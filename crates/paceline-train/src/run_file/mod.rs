@@ -9,7 +9,7 @@ mod parallel;
 mod recompute;
 mod sections;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -23,6 +23,7 @@ pub use self::sections::{
     CheckpointSettings, DeviceChoice, ModelSettings, OnNonFinite, Precision, RunSettings,
     TrainSettings,
 };
+use crate::data::Tokenizer;
 use crate::hf::{ConfigError, Json, ModelConfig, Positions, Weights};
 use crate::hub::{self, Download, Part};
 use crate::keys::{Checked, Problem, field_names, nearest, parse, require};
@@ -140,6 +141,16 @@ impl Run {
         folder.map(|folder| Weights::open(&folder, config)).transpose()
     }
 
+    /// The tokenizer that `data.tokenizer` names, or else the model's, if that has one.
+    pub fn tokenizer(&self, progress: &mut dyn FnMut(Download)) -> Result<Option<Tokenizer>> {
+        if let Some(name) = &self.data.tokenizer {
+            let tokenizer = hub::tokenizer(name, progress);
+            return tokenizer.map(Some).map_err(|error| self.placed("data.tokenizer", error));
+        }
+        let folder = self.model_folder(Part::Tokenizer, progress)?;
+        folder.map_or(Ok(None), |folder| Tokenizer::in_folder(&folder))
+    }
+
     /// Refuses a layout, a recompute policy or a sequence length that does not suit the model.
     pub fn check_model(&self, config: &ModelConfig) -> Result<()> {
         let check = || {
@@ -161,7 +172,7 @@ impl Run {
         &self,
         part: Part,
         progress: &mut dyn FnMut(Download),
-    ) -> Result<Option<std::path::PathBuf>> {
+    ) -> Result<Option<PathBuf>> {
         let folder = self.model.from.as_deref().map(|name| hub::folder(name, part, progress));
         folder.transpose().map_err(|error| self.placed("model.from", error))
     }
