@@ -1,0 +1,6 @@
+//! The crate's integration tests.
+
+mod backend;
+mod kernels;
+mod reference;
+mod table;

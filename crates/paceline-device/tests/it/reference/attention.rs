@@ -1,0 +1,107 @@
+//! Attention a whole row of weights at a time, and rotary positions.
+
+use paceline_device::kernel::*;
+
+use super::linear::dot;
+use super::{kept, read};
+
+pub fn rope(kernel: &Rope<'_>) -> Vec<f64> {
+    let Heads { sequence, heads, kv_heads, head_dim, .. } = kernel.heads;
+    let (mut qkv, table, positions) =
+        (read(kernel.qkv), read(kernel.table), kernel.positions.map(read));
+    let half = head_dim / 2;
+    for (token, row) in qkv.chunks_mut(kernel.heads.qkv_width()).enumerate() {
+        let position = positions.as_ref().map_or(token % sequence, |all| all[token] as usize);
+        let angles = &table[position.min(sequence - 1) * head_dim..];
+        for head in row.chunks_mut(head_dim).take(heads + kv_heads) {
+            for pair in 0..half {
+                let (cos, sin) =
+                    (angles[pair], angles[half + pair] * if kernel.inverse { -1.0 } else { 1.0 });
+                let (x, y) = (head[pair], head[half + pair]);
+                (head[pair], head[half + pair]) = (x * cos - y * sin, y * cos + x * sin);
+            }
+        }
+    }
+    qkv
+}
+
+/// A key that a query sees.
+struct Seen {
+    /// Where the key and its value start in `qkv`.
+    key: usize,
+    value: usize,
+    /// Before dropout.
+    weight: f64,
+    dropout: f64,
+}
+
+/// Calls `visit` with the start of each query in `qkv` and in `out`, and with the keys that it sees.
+fn each_query(kernel: &Attention<'_>, qkv: &[f64], mut visit: impl FnMut(usize, usize, &[Seen])) {
+    let Heads { sequence, heads, kv_heads, head_dim, .. } = kernel.heads;
+    let Visibility { causal, window, documents, bias } = kernel.visibility;
+    let (positions, bias) = (documents.map(|documents| read(documents.positions)), bias.map(read));
+    let start = |token: usize, slot: usize| token * kernel.heads.qkv_width() + slot * head_dim;
+    for index in 0..kernel.heads.tokens() * heads {
+        let (token, head) = (index / heads, index % heads);
+        let (sample, q, query) = (token / sequence, token % sequence, start(token, head));
+        let mut seen = Vec::new();
+        for k in 0..if causal { q + 1 } else { sequence } {
+            let bias = bias.as_ref().map_or(0.0, |bias| bias[(token * sequence + k) % bias.len()]);
+            if bias == f64::NEG_INFINITY
+                || window.is_some_and(|window| q - k >= window)
+                || positions.as_ref().is_some_and(|positions| (q - k) as f64 > positions[token])
+            {
+                continue;
+            }
+            let key = start(sample * sequence + k, heads + head * kv_heads / heads);
+            let score = dot(&qkv[query..][..head_dim], &qkv[key..]) / (head_dim as f64).sqrt();
+            let dropout = kernel.dropout.map_or(1.0, |WeightDropout { mask, sample_stride }| {
+                kept(
+                    mask,
+                    sample as u64 * sample_stride + ((head * sequence + q) * sequence + k) as u64,
+                )
+            });
+            seen.push(Seen {
+                key,
+                value: key + kv_heads * head_dim,
+                weight: (score + bias).exp(),
+                dropout,
+            });
+        }
+        let total: f64 = seen.iter().map(|seen| seen.weight).sum();
+        seen.iter_mut().for_each(|seen| seen.weight /= total);
+        visit(query, index * head_dim, &seen);
+    }
+}
+
+pub fn forward(kernel: &Attention<'_>) -> Vec<f64> {
+    let (qkv, mut out) = (read(kernel.qkv), vec![0.0; kernel.out.len()]);
+    each_query(kernel, &qkv, |_, at, seen| {
+        for seen in seen {
+            for element in 0..kernel.heads.head_dim {
+                out[at + element] += seen.weight * seen.dropout * qkv[seen.value + element];
+            }
+        }
+    });
+    out
+}
+
+/// By the softmax's Jacobian, without the forward's outputs.
+pub fn backward(kernel: &AttentionBackward<'_>) -> Vec<f64> {
+    let (qkv, gradient) = (read(kernel.forward.qkv), read(kernel.gradient));
+    let (head_dim, mut out) = (kernel.forward.heads.head_dim, vec![0.0; qkv.len()]);
+    each_query(&kernel.forward, &qkv, |query, at, seen| {
+        let gradient = &gradient[at..][..head_dim];
+        let of_weight = |seen: &Seen| seen.dropout * dot(gradient, &qkv[seen.value..]);
+        let mean: f64 = seen.iter().map(|seen| seen.weight * of_weight(seen)).sum();
+        for seen in seen {
+            let of_product = seen.weight * (of_weight(seen) - mean) / (head_dim as f64).sqrt();
+            for element in 0..head_dim {
+                out[query + element] += of_product * qkv[seen.key + element];
+                out[seen.key + element] += of_product * qkv[query + element];
+                out[seen.value + element] += seen.weight * seen.dropout * gradient[element];
+            }
+        }
+    });
+    out
+}

@@ -1,0 +1,132 @@
+//! Norms, products and embeddings.
+
+use std::ops::Range;
+
+use paceline_device::kernel::*;
+
+use super::{abs_max, read, read_or_zeros, round, slope};
+
+fn ranges(rows: Rows) -> impl Iterator<Item = Range<usize>> {
+    let starts = (0..rows.tokens).flat_map(move |token| {
+        (0..rows.groups).map(move |group| token * rows.stride + group * rows.width)
+    });
+    starts.map(move |start| start..start + rows.width)
+}
+
+fn maximum_of(rows: Rows, values: &[f64]) -> Vec<f64> {
+    abs_max(&ranges(rows).flatten().map(|index| values[index]).collect::<Vec<_>>())
+}
+
+fn normalized(kind: NormKind, epsilon: f32, row: &[f64]) -> impl Iterator<Item = f64> {
+    let len = row.len() as f64;
+    let mean = if kind == NormKind::Layer { row.iter().sum::<f64>() / len } else { 0.0 };
+    let variance = row.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / len;
+    let deviation = (variance + f64::from(epsilon)).sqrt();
+    row.iter().map(move |x| (x - mean) / deviation)
+}
+
+pub fn norm(kernel: &Norm<'_>) -> Vec<Vec<f64>> {
+    let (mut input, mut out) = (read(kernel.input), read(kernel.out));
+    let (weight, bias) = (read(kernel.weight), read_or_zeros(kernel.bias, kernel.rows.width));
+    let mut outputs = Vec::new();
+    if let Some((addend, sum)) = kernel.residual {
+        let (addend, mut sum) = (read(addend), read(sum));
+        for index in ranges(kernel.rows).flatten() {
+            input[index] = round(kernel.out.dtype(), input[index] + addend[index]);
+            sum[index] = input[index];
+        }
+        outputs.push(sum);
+    }
+    for range in ranges(kernel.rows) {
+        for (column, x) in
+            normalized(kernel.kind, kernel.epsilon, &input[range.clone()]).enumerate()
+        {
+            out[range.start + column] = x * weight[column] + bias[column];
+        }
+    }
+    let maximum = maximum_of(kernel.rows, &out);
+    outputs.extend([out, maximum]);
+    outputs
+}
+
+pub fn norm_backward(kernel: &NormBackward<'_>) -> Vec<Vec<f64>> {
+    let NormBackward { kind, epsilon, rows, .. } = *kernel;
+    let [input, weight, gradient] = [kernel.input, kernel.weight, kernel.gradient].map(read);
+    let (addend, mut out) = (read_or_zeros(kernel.addend, input.len()), read(kernel.out));
+    let mut weights = read_or_zeros(kernel.weight_gradient, rows.width);
+    let mut biases = read_or_zeros(kernel.bias_gradient, rows.width);
+    for range in ranges(rows) {
+        let (row, gradient) = (&input[range.clone()], &gradient[range.clone()]);
+        let mut moved = row.to_vec();
+        for (column, x) in normalized(kind, epsilon, row).enumerate() {
+            weights[column] += gradient[column] * x;
+            biases[column] += gradient[column];
+            let own = slope(row[column], |x| {
+                moved[column] = x;
+                let terms = normalized(kind, epsilon, &moved).zip(&weight).zip(gradient);
+                terms.map(|((x, weight), gradient)| x * weight * gradient).sum()
+            });
+            moved[column] = row[column];
+            out[range.start + column] =
+                round(kernel.out.dtype(), own) + addend[range.start + column];
+        }
+    }
+    let maximum = maximum_of(rows, &out);
+    let (weights, biases) =
+        (kernel.weight_gradient.map(|_| weights), kernel.bias_gradient.map(|_| biases));
+    [Some(out), weights, biases, Some(maximum)].into_iter().flatten().collect()
+}
+
+/// An operand's `outer` rows of `inner` elements.
+fn operand_rows(operand: &Operand<'_>, outer: usize, inner: usize) -> Vec<Vec<f64>> {
+    let (values, scale) = (read(operand.buffer), operand.scale.map_or(1.0, |scale| read(scale)[0]));
+    let at = |row: usize, k: usize| match operand.major {
+        Major::Inner => row * operand.stride + k,
+        Major::Outer => k * operand.stride + row,
+    };
+    (0..outer).map(|row| (0..inner).map(|k| values[at(row, k)] * scale).collect()).collect()
+}
+
+pub fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).map(|(left, right)| left * right).sum()
+}
+
+pub fn matmul(kernel: &Matmul<'_>) -> Vec<f64> {
+    let ([m, n, k], mut out) = (kernel.shape, read(kernel.out));
+    let (bias, addend) = (read_or_zeros(kernel.bias, n), read_or_zeros(kernel.addend, out.len()));
+    let rights = operand_rows(&kernel.right, n, k);
+    for (row, left) in operand_rows(&kernel.left, m, k).iter().enumerate() {
+        for (column, right) in rights.iter().enumerate() {
+            let at = row * kernel.out_stride + column;
+            out[at] = dot(left, right) + bias[column] + addend[at];
+        }
+    }
+    out
+}
+
+/// For each element of each token whose id is in the table: `(its place, the table's place)`.
+fn lookups(
+    ids: &[f64],
+    [rows, width, first_id]: [usize; 3],
+) -> impl Iterator<Item = (usize, usize)> {
+    (0..ids.len() * width).filter_map(move |index| {
+        let row = ids[index / width] - first_id as f64;
+        (0.0..rows as f64).contains(&row).then(|| (index, row as usize * width + index % width))
+    })
+}
+
+pub fn embedding(kernel: &Embedding<'_>) -> Vec<f64> {
+    let (table, mut out) = (read(kernel.table), vec![0.0; kernel.out.len()]);
+    for (token, entry) in lookups(&read(kernel.ids), [kernel.rows, kernel.width, kernel.first_id]) {
+        out[token] = table[entry];
+    }
+    out
+}
+
+pub fn embedding_backward(kernel: &EmbeddingBackward<'_>) -> Vec<f64> {
+    let (gradient, mut out) = (read(kernel.gradient), read(kernel.out));
+    for (token, entry) in lookups(&read(kernel.ids), [kernel.rows, kernel.width, kernel.first_id]) {
+        out[entry] += gradient[token];
+    }
+    out
+}

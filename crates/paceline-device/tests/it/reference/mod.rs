@@ -1,0 +1,105 @@
+//! Every kernel in plain `f64`, straight from the catalogue's words. Gradients come from finite
+//! differences, or from formulas other than the back ends'.
+
+mod attention;
+mod elementwise;
+mod linear;
+mod training;
+
+use paceline_device::kernel::{Kernel, Mask};
+use paceline_device::{Buffer, DType, random};
+
+use crate::table::number::{decode, spacing};
+
+/// A kernel's outputs, in the table's order, before they are rounded.
+pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
+    match kernel {
+        Kernel::Fill(kernel) => vec![vec![kernel.value.into(); kernel.out.len()]],
+        Kernel::Random(kernel) => vec![elementwise::random(kernel)],
+        Kernel::Convert(kernel) => vec![read(kernel.input)],
+        Kernel::Rearrange(kernel) => vec![elementwise::rearrange(kernel)],
+        Kernel::Map(kernel) => vec![elementwise::map(kernel)],
+        Kernel::MapBackward(kernel) => vec![elementwise::map_backward(kernel)],
+        Kernel::Binary(kernel) => vec![elementwise::binary(kernel)],
+        Kernel::Sum(kernel) => vec![elementwise::sum(kernel)],
+        Kernel::Dropout(kernel) => vec![elementwise::dropout(kernel)],
+        Kernel::SwiGlu(kernel) => with_maximum(elementwise::swiglu(kernel)),
+        Kernel::SwiGluBackward(kernel) => with_maximum(elementwise::swiglu_backward(kernel)),
+        Kernel::Norm(kernel) => linear::norm(kernel),
+        Kernel::NormBackward(kernel) => linear::norm_backward(kernel),
+        Kernel::Matmul(kernel) => vec![linear::matmul(kernel)],
+        Kernel::Rope(kernel) => vec![attention::rope(kernel)],
+        Kernel::Attention(kernel) => vec![attention::forward(kernel), read(kernel.log_sums)],
+        Kernel::AttentionBackward(kernel) => vec![attention::backward(kernel)],
+        Kernel::Embedding(kernel) => vec![linear::embedding(kernel)],
+        Kernel::EmbeddingBackward(kernel) => vec![linear::embedding_backward(kernel)],
+        Kernel::LogitSummary(kernel) => vec![training::summaries(&kernel.logits)],
+        Kernel::CrossEntropy(kernel) => training::cross_entropy(kernel),
+        Kernel::AbsMax(kernel) => vec![abs_max(&read(kernel.input))],
+        Kernel::Quantize(kernel) => training::quantize(kernel),
+        Kernel::Dequantize(kernel) => {
+            let scale = read(kernel.scale)[0];
+            vec![read(kernel.input).iter().map(|value| value * scale).collect()]
+        }
+        Kernel::SumSquares(kernel) => {
+            let square = |value: &f64| (value * f64::from(kernel.scale)).powi(2);
+            vec![vec![read(kernel.input).iter().map(square).sum()]]
+        }
+        Kernel::Adam(kernel) => training::adam(kernel),
+        Kernel::Sgd(kernel) => training::sgd(kernel),
+    }
+}
+
+/// Rounds as a kernel does: to `f32`, and then to nearest even in `dtype`. FP8 saturates.
+pub fn round(dtype: DType, value: f64) -> f64 {
+    if dtype == DType::I32 || value.is_nan() {
+        return value;
+    }
+    let single = f64::from(value as f32);
+    let step = if single.is_finite() { spacing(dtype, single) } else { 1.0 };
+    let rounded = (single / step).round_ties_even() * step;
+    match dtype.fp8_limit().map(f64::from) {
+        Some(limit) => rounded.clamp(-limit, limit),
+        None if dtype == DType::F16 && rounded.abs() > 65_504.0 => rounded * f64::INFINITY,
+        None => f64::from(rounded as f32),
+    }
+}
+
+fn read(buffer: &Buffer) -> Vec<f64> {
+    let bytes = buffer.read().unwrap();
+    (0..buffer.len()).map(|index| decode(buffer.dtype(), &bytes, index)).collect()
+}
+
+fn read_or_zeros(buffer: Option<&Buffer>, len: usize) -> Vec<f64> {
+    buffer.map_or_else(|| vec![0.0; len], read)
+}
+
+fn abs_max(values: &[f64]) -> Vec<f64> {
+    let larger =
+        |max: f64, value: &f64| if value.is_nan() || value.abs() > max { value.abs() } else { max };
+    vec![values.iter().fold(0.0, larger)]
+}
+
+fn with_maximum(out: Vec<f64>) -> Vec<Vec<f64>> {
+    let maximum = abs_max(&out);
+    vec![out, maximum]
+}
+
+/// The slope of `function` at `x`, by a central difference.
+fn slope(x: f64, mut function: impl FnMut(f64) -> f64) -> f64 {
+    let step = 1e-6 * x.abs().max(1.0);
+    (function(x + step) - function(x - step)) / (2.0 * step)
+}
+
+fn word(key: u64, index: u64) -> u32 {
+    random::block(key, index / 4)[index as usize % 4]
+}
+
+/// What dropout multiplies element `index` by.
+fn kept(mask: Mask, index: u64) -> f64 {
+    if word(mask.key, mask.first_index + index) >= mask.threshold() {
+        mask.scale().into()
+    } else {
+        0.0
+    }
+}

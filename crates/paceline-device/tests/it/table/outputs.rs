@@ -1,0 +1,140 @@
+//! What each kernel writes, and how closely that is fixed.
+
+use paceline_device::kernel::{Distribution, Function, Kernel, Matmul, Update};
+use paceline_device::{Buffer, DType};
+
+use super::compare::Agreement::{self, Each, Exact, Private};
+use super::number::spacing;
+
+pub struct Output {
+    pub name: &'static str,
+    pub buffer: Buffer,
+    pub agreement: Agreement,
+    /// `[width, stride]`, where what follows each row may hold anything.
+    pub rows: Option<[usize; 2]>,
+}
+
+/// One unit in the last place of a 16-bit type; for `f32`, room for a few dozen roundings.
+fn tolerance(buffer: &Buffer) -> f64 {
+    spacing(buffer.dtype(), 1.0).max(2e-6)
+}
+
+fn with(name: &'static str, buffer: &Buffer, agreement: Agreement) -> Option<Output> {
+    Some(Output { name, buffer: buffer.clone(), agreement, rows: None })
+}
+
+fn exact<'a>(name: &'static str, buffer: impl Into<Option<&'a Buffer>>) -> Option<Output> {
+    with(name, buffer.into()?, Exact)
+}
+
+fn close<'a>(name: &'static str, buffer: impl Into<Option<&'a Buffer>>) -> Option<Output> {
+    let buffer = buffer.into()?;
+    with(
+        name,
+        buffer,
+        Agreement::Norm { tolerance: tolerance(buffer), outliers: 8.0, on_gpu: 5e-6 },
+    )
+}
+
+fn maximum(maximum: Option<&Buffer>, of: &Buffer) -> Option<Output> {
+    with("maximum", maximum?, Each(tolerance(of)))
+}
+
+/// The first tokens' results are many times the typical size, and so are their errors.
+fn attention(out: &Buffer) -> Option<Output> {
+    with("out", out, Agreement::Norm { tolerance: tolerance(out), outliers: 32.0, on_gpu: 5e-6 })
+}
+
+fn product(kernel: &Matmul<'_>) -> Option<Output> {
+    let on_gpu = match kernel.left.buffer.dtype() {
+        DType::F32 => 1e-5,
+        DType::BF16 | DType::F16 => 5e-5,
+        _ if kernel.fast_accumulation => 8e-3,
+        _ => 1e-3,
+    };
+    with(
+        "out",
+        kernel.out,
+        Agreement::Norm { tolerance: tolerance(kernel.out), outliers: 8.0, on_gpu },
+    )
+}
+
+fn weights(update: &Update<'_>) -> Vec<Option<Output>> {
+    vec![close("master", update.master), close("working", update.working)]
+}
+
+pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
+    let outputs = match *kernel {
+        Kernel::Fill(kernel) => vec![exact("out", kernel.out)],
+        Kernel::Random(kernel) => match kernel.distribution {
+            Distribution::Uniform(_) => vec![exact("out", kernel.out)],
+            Distribution::Normal(_) => vec![close("out", kernel.out)],
+        },
+        Kernel::Convert(kernel) => vec![exact("out", kernel.out)],
+        Kernel::Rearrange(kernel) => vec![exact("out", kernel.out)],
+        Kernel::Map(kernel) => match kernel.function {
+            Function::Affine { .. } | Function::Relu | Function::Sqrt => {
+                vec![exact("out", kernel.out)]
+            }
+            _ => vec![close("out", kernel.out)],
+        },
+        Kernel::MapBackward(kernel) => vec![close("out", kernel.out)],
+        Kernel::Binary(kernel) => vec![exact("out", kernel.out)],
+        Kernel::Sum(kernel) => vec![close("out", kernel.out)],
+        Kernel::Dropout(kernel) => vec![exact("out", kernel.out)],
+        Kernel::SwiGlu(kernel) => {
+            vec![close("out", kernel.out), maximum(kernel.maximum, kernel.out)]
+        }
+        Kernel::SwiGluBackward(kernel) => {
+            vec![close("out", kernel.out), maximum(kernel.maximum, kernel.out)]
+        }
+        Kernel::Norm(kernel) => vec![
+            exact("sum", kernel.residual.map(|(_, sum)| sum)),
+            close("out", kernel.out),
+            maximum(kernel.maximum, kernel.out),
+        ],
+        Kernel::NormBackward(kernel) => vec![
+            close("out", kernel.out),
+            close("weight_gradient", kernel.weight_gradient),
+            close("bias_gradient", kernel.bias_gradient),
+            maximum(kernel.maximum, kernel.out),
+        ],
+        Kernel::Matmul(kernel) => vec![product(&kernel)],
+        Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
+        Kernel::Attention(kernel) => {
+            vec![attention(kernel.out), with("log_sums", kernel.log_sums, Private)]
+        }
+        Kernel::AttentionBackward(kernel) => vec![attention(kernel.out)],
+        Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
+        Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],
+        Kernel::LogitSummary(kernel) => vec![with("out", kernel.out, Each(1e-5))],
+        Kernel::CrossEntropy(kernel) => {
+            // The targets' gradients are so large that a norm would not see the others.
+            let logits = kernel.logits;
+            let gradient = kernel.gradient_scale.map(|_| Output {
+                name: "gradient",
+                buffer: logits.buffer.clone(),
+                agreement: Each(tolerance(logits.buffer).max(1e-5)),
+                rows: Some([logits.classes, logits.stride]),
+            });
+            vec![close("losses", kernel.losses), gradient]
+        }
+        Kernel::AbsMax(kernel) => vec![exact("out", kernel.out)],
+        Kernel::Quantize(kernel) => vec![
+            exact("out", kernel.out),
+            exact("transposed", kernel.transposed),
+            exact("scale", kernel.scale),
+        ],
+        Kernel::Dequantize(kernel) => vec![exact("out", kernel.out)],
+        Kernel::SumSquares(kernel) => vec![close("out", kernel.out)],
+        Kernel::Adam(kernel) => {
+            let state = [close("first", kernel.first), close("second", kernel.second)];
+            weights(&kernel.update).into_iter().chain(state).collect()
+        }
+        Kernel::Sgd(kernel) => {
+            let state = close("velocity", kernel.momentum.map(|(velocity, _)| velocity));
+            weights(&kernel.update).into_iter().chain([state]).collect()
+        }
+    };
+    outputs.into_iter().flatten().collect()
+}

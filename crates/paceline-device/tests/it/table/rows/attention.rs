@@ -1,0 +1,153 @@
+//! Attention with every kind of visibility, and rotary positions.
+//!
+//! cuDNN takes about a second to plan each new 16-bit shape whose heads are a multiple of 8, so
+//! such rows are few.
+
+use paceline_device::DType::{self, BF16, F16, F32};
+use paceline_device::kernel::*;
+use paceline_device::{Buffer, Result};
+
+use super::FLOATS;
+use crate::table::{Bench, Table};
+
+#[derive(Clone, Copy, Debug)]
+enum Extra {
+    Causal,
+    Window(usize),
+    /// Their lengths, repeated through the batch. Each sequence also starts a new one.
+    Packed(&'static [usize]),
+    /// A bias for all sequences, or for each; it hides some keys, and all from some queries.
+    Bias {
+        shared: bool,
+    },
+    Dropout,
+}
+use Extra::{Bias, Causal, Dropout, Packed, Window};
+
+/// From `[batch, sequence, heads, kv_heads, head_dim]`.
+fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
+    Heads { batch, sequence, heads, kv_heads, head_dim }
+}
+
+pub(super) fn small(table: &mut Table) {
+    const DOCUMENTS: Extra = Packed(&[1, 70, 3, 30]);
+    let options: [&[Extra]; 11] = [
+        &[],
+        &[Causal],
+        &[Causal, Window(1)],
+        &[Causal, Window(37)],
+        &[Causal, Window(usize::MAX)],
+        &[Causal, DOCUMENTS],
+        &[Bias { shared: true }],
+        &[Causal, Bias { shared: false }],
+        &[Dropout],
+        &[Causal, Dropout],
+        &[Causal, Window(20), DOCUMENTS, Bias { shared: false }, Dropout],
+    ];
+    for dtype in FLOATS {
+        options.into_iter().for_each(|extras| attention(table, dtype, [2, 139, 4, 2, 6], extras));
+        for shape in
+            [[0, 5, 2, 1, 6], [2, 0, 2, 1, 6], [3, 1, 2, 2, 3], [1, 9, 3, 1, 1], [1, 33, 1, 1, 260]]
+        {
+            attention(table, dtype, shape, &[Causal]);
+        }
+        attention(table, dtype, [1, 128, 2, 2, 64], &[Causal, Dropout]);
+        for shape in [[0, 4, 2, 1, 8], [2, 0, 2, 1, 8], [2, 7, 3, 1, 6], [2, 90, 3, 1, 64]] {
+            rope(table, dtype, shape);
+        }
+    }
+    attention(table, F32, [1, 300, 2, 1, 16], &[Causal, Window(200)]);
+    attention(table, BF16, [2, 203, 2, 1, 64], &[Causal]);
+    attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, DOCUMENTS]);
+}
+
+pub(super) fn large(table: &mut Table) {
+    const DOCUMENTS: Extra = Packed(&[300, 1, 17, 1024, 128, 2, 513]);
+    attention(table, BF16, [2, 1024, 9, 3, 64], &[Causal]);
+    attention(table, BF16, [1, 1024, 8, 2, 128], &[Causal]);
+    attention(table, BF16, [3, 203, 4, 4, 128], &[]);
+    attention(table, F16, [2, 1024, 4, 4, 64], &[Causal]);
+    attention(table, BF16, [2, 1024, 4, 1, 64], &[Causal, Window(300)]);
+    attention(table, BF16, [3, 1024, 4, 2, 128], &[Causal, DOCUMENTS]);
+    attention(table, F16, [3, 203, 4, 4, 64], &[Causal, Window(50), DOCUMENTS]);
+    attention(table, BF16, [2, 1024, 3, 3, 64], &[Causal, Dropout]);
+    attention(table, F16, [2, 203, 4, 2, 128], &[Bias { shared: false }]);
+    attention(table, F32, [1, 1024, 4, 2, 128], &[Causal]);
+    rope(table, BF16, [2, 1024, 9, 3, 64]);
+    rope(table, BF16, [1, 203, 32, 8, 128]);
+    rope(table, F16, [3, 203, 4, 4, 80]);
+}
+
+fn positions(Heads { batch, sequence, .. }: Heads, lengths: &[usize]) -> Vec<i32> {
+    let mut lengths = lengths.iter().cycle();
+    let mut one =
+        || lengths.by_ref().flat_map(|&len| 0..len as i32).take(sequence).collect::<Vec<_>>();
+    (0..batch).flat_map(|_| one()).collect()
+}
+
+fn bias(bench: &mut Bench, rows: usize, sequence: usize) -> Result<Buffer> {
+    let mut values = bench.numbers(rows * sequence, 2.0)?;
+    for (query, row) in values.chunks_mut(sequence).enumerate() {
+        row.iter_mut().filter(|value| **value < -1.0).for_each(|value| *value = f32::NEG_INFINITY);
+        match query % 7 {
+            3 => row.fill(f32::NEG_INFINITY),
+            5 => row[..sequence * 2 / 3].fill(f32::NEG_INFINITY),
+            _ => {}
+        }
+    }
+    bench.floats(F32, &values)
+}
+
+fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'static [Extra]) {
+    table.add(format!("attention {shape:?} x {dtype} {extras:?}"), move |bench| {
+        let heads = heads(shape);
+        let (tokens, sequence) = (heads.tokens(), heads.sequence);
+        let (mut visibility, mut dropout) = (Visibility::default(), None);
+        let (mut packing, mut biases) = (None, None);
+        for &extra in extras {
+            match extra {
+                Causal => visibility.causal = true,
+                Window(keys) => visibility.window = Some(keys),
+                Packed(lengths) => {
+                    let positions = positions(heads, lengths);
+                    let count = positions.iter().filter(|&&position| position == 0).count();
+                    packing = Some((bench.integers(positions)?, count));
+                }
+                Bias { shared } => {
+                    biases = Some(bias(bench, if shared { sequence } else { tokens }, sequence)?)
+                }
+                Dropout => {
+                    let mask = Mask { key: 11, first_index: (1 << 34) - 1001, probability: 0.2 };
+                    let sample_stride = (2 * heads.heads * sequence * sequence) as u64;
+                    dropout = Some(WeightDropout { mask, sample_stride });
+                }
+            }
+        }
+        visibility.bias = biases.as_ref();
+        visibility.documents =
+            packing.as_ref().map(|(positions, count)| Documents { positions, count: *count });
+
+        let qkv = &bench.input(dtype, tokens * heads.qkv_width())?;
+        let out = &bench.output(dtype, tokens * heads.out_width())?;
+        let log_sums = &bench.output(F32, tokens * heads.heads)?;
+        let forward = Attention { heads, visibility, dropout, qkv, out, log_sums };
+        bench.launch(forward)?;
+        let (gradient, out) = (&bench.input(dtype, out.len())?, &bench.output(dtype, qkv.len())?);
+        bench.launch(AttentionBackward { forward, gradient, out })
+    });
+}
+
+fn rope(table: &mut Table, dtype: DType, shape: [usize; 5]) {
+    table.add(format!("rope {shape:?} x {dtype}"), move |bench| {
+        let heads = heads(shape);
+        let table = &bench.within(F32, heads.sequence * heads.head_dim, 1.0)?;
+        // Some lie outside the table, on either side.
+        let position = |token: usize| (token * 5 % (heads.sequence + 4)) as i32 - 2;
+        let positions = &bench.integers((0..heads.tokens()).map(position))?;
+        for (positions, inverse) in [(None, false), (None, true), (Some(positions), false)] {
+            let qkv = &bench.input(dtype, heads.tokens() * heads.qkv_width())?;
+            bench.launch(Rope { heads, qkv, table, positions, inverse })?;
+        }
+        Ok(())
+    });
+}

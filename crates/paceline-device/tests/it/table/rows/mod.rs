@@ -1,0 +1,49 @@
+//! The rows, by kind of kernel. Small ones cover every option, odd shapes and empty ones, and reach
+//! past one task of the CPU. Large ones have the widths of real models, and their neighbours.
+
+mod attention;
+mod elementwise;
+mod fp8;
+mod layout;
+mod loss;
+mod matmul;
+mod norm;
+mod optimizer;
+
+use paceline_device::DType::{self, BF16, F16, F32};
+
+use super::Table;
+
+const FLOATS: [DType; 3] = [F32, BF16, F16];
+
+/// Numbers at which arithmetic changes its ways.
+const SPECIAL: [f32; 9] =
+    [0.0, -0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e-40, 3e-6, 65_520.0, -3.4e38];
+
+/// Empty, below a vector, whole vectors, and several tasks with an odd end.
+const LENGTHS: [usize; 4] = [0, 3, 2048, 70_001];
+
+/// More than one wave of a GPU's blocks, with an odd end.
+const LONG: usize = 3_000_003;
+
+pub(super) fn small(table: &mut Table) {
+    layout::small(table);
+    elementwise::small(table);
+    norm::small(table);
+    matmul::small(table);
+    attention::small(table);
+    loss::small(table);
+    fp8::small(table);
+    optimizer::small(table);
+}
+
+pub(super) fn large(table: &mut Table) {
+    layout::large(table);
+    elementwise::large(table);
+    norm::large(table);
+    matmul::large(table);
+    attention::large(table);
+    loss::large(table);
+    fp8::large(table);
+    optimizer::large(table);
+}
