@@ -1,16 +1,21 @@
 //! Opens a card, and sends each kernel to a library or to a kernel of ours.
 
+use std::sync::Arc;
+
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
 use paceline_device::kernel::Kernel;
 use paceline_device::{Address, Backend, Buffer, Device, Error, Info, Result, Target};
 use parking_lot::Mutex;
 
-use crate::background::{self, Compiling};
+use crate::attention::{self, Cudnn, FusedAttention, Operands};
+use crate::background::{self, Compiling, Starting};
 use crate::compiler::{self, Nvrtc};
-use crate::driver::{Context, Event, Hardware, Status};
+use crate::driver::{self, Context, Event, Hardware, Status};
 use crate::gpu::Gpu;
 use crate::kernels;
+use crate::matmul::{CublasLt, Products};
 use crate::memory::{GRANULE, Range};
+use crate::refusal::Warnings;
 use crate::report::Card;
 use crate::staging::Staging;
 
@@ -20,36 +25,50 @@ pub const RESERVE_BYTES: usize = 1536 << 20;
 
 /// The CUDA back end.
 pub(crate) struct Cuda {
+    products: Starting<Products>,
+    attention: Starting<FusedAttention>,
     pub gpu: Gpu,
     info: Info,
     range: Mutex<Range>,
     staging: Mutex<Staging>,
     timestamps: Mutex<Vec<Event>>,
-    fallbacks: Mutex<Vec<String>>,
+    warnings: Mutex<Warnings>,
     _compiling: Compiling,
 }
 
 /// Opens GPU `ordinal`. If `deterministic`, every kernel gives the same bits on every run.
 pub fn open(ordinal: usize, deterministic: bool) -> Result<Device> {
+    driver::version()?;
+    background::spawn(|| _ = load_libraries());
     let hardware = Hardware::new(ordinal)?;
     let card = supported_card(hardware)?;
-    Nvrtc::get()?;
     let mut variants = compiler::variants(card.architecture);
     variants.retain(|variant| variant.preload);
     let compiling = background::compile(variants, card.architecture);
 
     let context = Context::new(hardware)?;
+    load_libraries()?;
     let capacity = context.free_bytes()?.saturating_sub(RESERVE_BYTES) / GRANULE * GRANULE;
     let (label, fp8) = (format!("cuda:{ordinal}"), card.has_fp8());
+    let [for_products, for_attention] = [&context; 2].map(Arc::clone);
     Ok(Device::new(Cuda {
+        products: Starting::new(move || Products::new(&for_products, deterministic)),
+        attention: Starting::new(move || FusedAttention::new(&for_attention, deterministic)),
         info: Info { label, name: card.name, target: Target::Cuda, capacity, deterministic, fp8 },
         range: Mutex::new(Range::reserve(&context, capacity)?),
         staging: Mutex::new(Staging::new(&context)?),
         gpu: Gpu::new(context, card.architecture)?,
         timestamps: Mutex::default(),
-        fallbacks: Mutex::default(),
+        warnings: Mutex::default(),
         _compiling: compiling,
     }))
+}
+
+/// NVRTC comes first, since cuDNN then finds the same copy. The error names all that are missing.
+fn load_libraries() -> Result<()> {
+    let errors = [Nvrtc::get().err(), CublasLt::get().err(), Cudnn::usable().err()];
+    let lines: Vec<String> = errors.iter().flatten().map(Error::to_string).collect();
+    if lines.is_empty() { Ok(()) } else { Err(Error::Unavailable(lines.join("\n"))) }
 }
 
 fn supported_card(hardware: Hardware) -> Result<Card> {
@@ -71,7 +90,7 @@ fn supported_card(hardware: Hardware) -> Result<Card> {
 pub fn fallbacks(device: &Device) -> Vec<String> {
     device
         .backend_as::<Cuda>()
-        .map(|cuda| std::mem::take(&mut *cuda.fallbacks.lock()))
+        .map(|cuda| std::mem::take(&mut cuda.warnings.lock().unread))
         .unwrap_or_default()
 }
 
@@ -122,7 +141,20 @@ impl Backend for Cuda {
     }
 
     fn launch(&self, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
-        kernels::launch(self.bound()?, kernel, workspace)
+        let gpu = self.bound()?;
+        let attend = |operands| self.attention.lock()?.launch(gpu, operands, workspace);
+        let offer = match kernel {
+            Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
+            Kernel::Attention(call) if !attention::is_passing(call) => {
+                attend(Operands::forward(call))?
+            }
+            Kernel::AttentionBackward(call) => attend(Operands::backward(call))?,
+            _ => return kernels::launch(gpu, kernel, workspace),
+        };
+        offer.or_else(|refusal| {
+            self.warnings.lock().note(kernel, refusal);
+            kernels::launch(gpu, kernel, workspace)
+        })
     }
 
     fn synchronize(&self) -> Result<()> {

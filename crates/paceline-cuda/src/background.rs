@@ -1,10 +1,11 @@
 //! Start-up work on other threads.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
 
-use parking_lot::Mutex;
+use paceline_device::Result;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::compiler::{self, Variant};
 
@@ -28,6 +29,24 @@ pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) {
         threads.retain(|thread| !thread.is_finished());
         threads.extend(thread::Builder::new().name("cuda-start".into()).spawn(work));
     });
+}
+
+type Maker<T> = Box<dyn FnOnce() -> Result<Mutex<T>> + Send>;
+
+/// A value that another thread is making, and that one thread then uses at a time.
+pub(crate) struct Starting<T>(Arc<LazyLock<Result<Mutex<T>>, Maker<T>>>);
+
+impl<T: Send + 'static> Starting<T> {
+    pub fn new(make: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
+        let value = Arc::new(LazyLock::new(Box::new(|| make().map(Mutex::new)) as Maker<T>));
+        let shared = Arc::clone(&value);
+        spawn(move || _ = LazyLock::force(&shared));
+        Self(value)
+    }
+
+    pub fn lock(&self) -> Result<MutexGuard<'_, T>> {
+        LazyLock::force(&self.0).as_ref().map(Mutex::lock).map_err(Clone::clone)
+    }
 }
 
 /// Variants that wait to be compiled. Dropping it abandons them.

@@ -75,6 +75,7 @@ pub(crate) struct Variant {
 /// Every variant that runs on `architecture`.
 pub(crate) fn variants(architecture: u32) -> Vec<Variant> {
     let mut all = kernels::variants();
+    all.push(crate::attention::variant());
     all.retain(|variant| variant.oldest <= architecture);
     all
 }

@@ -76,6 +76,8 @@ api! {
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> Status;
     fn cuMemAlloc_v2(address: *mut Address, bytes: usize) -> Status;
     fn cuMemFree_v2(address: Address) -> Status;
+    fn cuMemAllocAsync(address: *mut Address, bytes: usize, stream: CUstream) -> Status;
+    fn cuMemFreeAsync(address: Address, stream: CUstream) -> Status;
     fn cuMemHostAlloc(pointer: *mut *mut u8, bytes: usize, flags: c_uint) -> Status;
     fn cuMemFreeHost(pointer: *mut u8) -> Status;
     fn cuMemAddressReserve(start: *mut Address, bytes: usize, alignment: usize, at: Address, flags: u64) -> Status;
@@ -86,6 +88,7 @@ api! {
     fn cuMemUnmap(start: Address, bytes: usize) -> Status;
     fn cuMemSetAccess(start: Address, bytes: usize, access: *const CUmemAccessDesc, count: usize) -> Status;
     fn cuMemsetD8Async(start: Address, value: u8, bytes: usize, stream: CUstream) -> Status;
+    fn cuMemsetD32Async(start: Address, value: u32, count: usize, stream: CUstream) -> Status;
     fn cuMemcpyHtoDAsync_v2(to: Address, from: *const u8, bytes: usize, stream: CUstream) -> Status;
     fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: Address, bytes: usize, stream: CUstream) -> Status;
     fn cuModuleLoadData(module: *mut CUmodule, image: *const u8) -> Status;

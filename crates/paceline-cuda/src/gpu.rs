@@ -11,18 +11,8 @@ use cudarc::driver::sys::{CUfunction, CUmodule};
 use paceline_device::{Address, Buffer, Error, Result};
 use parking_lot::Mutex;
 
-use crate::background;
 use crate::compiler::{self, Source};
-use crate::driver::{Context, Status, Stream};
-use crate::libraries::{DRIVER, api};
-
-api! {
-    /// What drivers have had since CUDA 12.4.
-    EagerLoading: DRIVER;
-    fn cuModuleGetFunctionCount(count: *mut c_uint, module: CUmodule) -> Status;
-    fn cuModuleEnumerateFunctions(functions: *mut CUfunction, count: c_uint, module: CUmodule) -> Status;
-    fn cuFuncLoad(function: CUfunction) -> Status;
-}
+use crate::driver::{Context, Stream};
 
 /// A kernel that is ready to launch, for as long as its [`Gpu`] lives.
 #[derive(Clone, Copy, Debug)]
@@ -101,9 +91,9 @@ struct Loaded {
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Loaded {}
 
-fn key(source: Source, defines: &[impl AsRef<str>], function: &str) -> String {
+fn key(source: Source, defines: &[&str], function: &str) -> String {
     let mut key = String::with_capacity(128);
-    for part in [function, source.name].into_iter().chain(defines.iter().map(AsRef::as_ref)) {
+    for part in [function, source.name].into_iter().chain(defines.iter().copied()) {
         key.extend([part, "\n"]);
     }
     key
@@ -169,7 +159,7 @@ impl Gpu {
         }
     }
 
-    fn module(&self, source: Source, defines: &[impl AsRef<str>]) -> Result<CUmodule> {
+    fn module(&self, source: Source, defines: &[&str]) -> Result<CUmodule> {
         let cubin = compiler::cubin(source, defines, self.architecture)?;
         let (key, mut loaded) = (key(source, defines, ""), self.loaded.lock());
         if let Some(&module) = loaded.modules.get(&key) {
@@ -181,31 +171,6 @@ impl Gpu {
             .check(&format!("load {}", source.name))?;
         loaded.modules.insert(key, module);
         Ok(module)
-    }
-
-    /// Compiles and loads every kernel of ours now. Loading one later may wait for all work on the
-    /// card, a transfer that waits for another rank included.
-    pub fn load_all_kernels(&self) -> Result<()> {
-        self.context.bind()?;
-        let variants = compiler::variants(self.architecture);
-        let _compiling = background::compile(variants.clone(), self.architecture);
-        for variant in variants {
-            let module = self.module(variant.source, &variant.defines)?;
-            let Ok(eager) = EagerLoading::get() else { continue };
-            let mut count = 0;
-            // SAFETY: the module is loaded, and `functions` has room for as many as it has.
-            unsafe {
-                eager.cuModuleGetFunctionCount(&mut count, module).check("count kernels")?;
-                let mut functions = vec![null_mut(); count as usize];
-                eager
-                    .cuModuleEnumerateFunctions(functions.as_mut_ptr(), count, module)
-                    .check("list kernels")?;
-                functions
-                    .into_iter()
-                    .try_for_each(|one| eager.cuFuncLoad(one).check("load a kernel"))?;
-            }
-        }
-        Ok(())
     }
 
     /// Enqueues a kernel, or nothing if the grid is empty.

@@ -4,6 +4,7 @@
 //!
 //! This crate is internal to Paceline, and its items may change in any release. Use `paceline`.
 
+mod attention;
 mod backend;
 mod background;
 mod cache;
@@ -12,9 +13,11 @@ mod driver;
 mod gpu;
 mod kernels;
 mod libraries;
+mod matmul;
 mod memory;
 pub mod nccl;
 mod peak;
+mod refusal;
 mod report;
 mod staging;
 

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 
 use paceline_device::{Bytes, Result};
 
+use crate::attention::Cudnn;
 use crate::compiler::Nvrtc;
 use crate::driver::{self, Driver, Hardware};
 use crate::libraries::{self, Library, api, file_at};
+use crate::matmul::CublasLt;
 
 api! {
     /// All that the report needs of NCCL.
@@ -130,6 +132,12 @@ pub fn report() -> Report {
     let libraries = vec![
         Component::new(libraries::NVRTC, || {
             Nvrtc::get().map(|nvrtc| (nvrtc.version(), nvrtc.nvrtcVersion as usize))
+        }),
+        Component::new(libraries::CUBLASLT, || {
+            CublasLt::get().map(|api| (dotted(api.version()), api.cublasLtCreate as usize))
+        }),
+        Component::new(libraries::CUDNN, || {
+            Cudnn::usable().map(|api| (dotted(api.version()), api.cudnnCreate as usize))
         }),
         Component::new(libraries::NCCL, || {
             let (nccl, mut version) = (NcclVersion::get()?, 0);
