@@ -23,12 +23,14 @@ fn heading(key: &str) -> Vec<u8> {
 }
 
 impl Cache {
-    /// The folder `name` in the user's cache.
+    /// The folder `name` in the user's cache. Machine code is never kept in a shared folder.
     pub fn new(name: &str) -> Self {
-        let folder = |variable| env::var_os(variable).filter(|value| !value.is_empty());
-        let root = (folder("XDG_CACHE_HOME").map(PathBuf::from))
-            .or_else(|| Some(PathBuf::from(folder("HOME")?).join(".cache")));
-        Self(root.map(|root| root.join("paceline").join(name)))
+        let roots =
+            [("PACELINE_CACHE", ""), ("XDG_CACHE_HOME", "paceline"), ("HOME", ".cache/paceline")];
+        Self(roots.into_iter().find_map(|(variable, below)| {
+            let root = env::var_os(variable).filter(|value| !value.is_empty())?;
+            Some(PathBuf::from(root).join(below).join(name))
+        }))
     }
 
     fn path(&self, key: &str) -> Option<PathBuf> {
