@@ -2,3 +2,4 @@
 
 mod doctor;
 mod sandbox;
+mod tokenize;

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::hash::Hasher;
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::{fs, io, thread};
 
@@ -61,6 +61,11 @@ pub fn tokenize(
     prefix: &Path,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Summary> {
+    if prefix.to_string_lossy().ends_with(path::is_separator) || prefix.file_name().is_none() {
+        let example = prefix.join("tokens");
+        let way_out = format!("add a name for the files, as in {}", example.display());
+        return Err(Error::reading(prefix, format!("the output is only a folder; {way_out}")));
+    }
     let earlier_output = fs::canonicalize(files::with_suffix(prefix, ".bin")).ok();
     let mut inputs = Vec::new();
     for path in files::find(patterns, progress)? {
@@ -83,10 +88,7 @@ pub(super) fn convert(
     prefix: &Path,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Summary> {
-    let sizes = (inputs.iter())
-        .map(|Input { path, .. }| fs::metadata(path).map_err(|cause| Error::reading(path, cause)))
-        .map(|metadata| Ok(metadata?.len()))
-        .collect::<Result<Vec<u64>>>()?;
+    let sizes = stored_sizes(inputs, progress)?;
     let total_bytes = sizes.iter().sum();
     let ids = (conversion.tokenizer.vocabulary_size()).max(conversion.end_of_document as usize + 1);
     let mut writer = megatron::Writer::create(prefix, ids)?;
@@ -115,6 +117,18 @@ pub(super) fn convert(
     writer.finish()?;
     report(&last.path, total_bytes, summary.tokens);
     Ok(Summary { digest: digest.finish(), ..summary })
+}
+
+/// The size of each file. An empty one is allowed, but is more likely a failed export.
+fn stored_sizes(inputs: &[Input], progress: &mut dyn FnMut(Progress)) -> Result<Vec<u64>> {
+    let size = |Input { path, .. }: &Input| {
+        let metadata = fs::metadata(path).map_err(|cause| Error::reading(path, cause))?;
+        if metadata.is_file() && metadata.len() == 0 {
+            progress(Progress::Note(&format!("warning: {} is empty", path.display())));
+        }
+        Ok(metadata.len())
+    };
+    inputs.iter().map(size).collect()
 }
 
 /// Some pieces of one file, as text or as ids, each with whether it ends a document.

@@ -128,6 +128,14 @@ fn broken_rows_are_named_by_line() {
 }
 
 #[test]
+fn text_with_no_end_of_a_word_is_refused_past_the_limit() {
+    let mut scratch = Scratch::new();
+    let definition = format!("{:#}", byte_vocabulary::definition());
+    scratch.tokenizer = Tokenizer::open(&scratch.write("t.json", definition)).unwrap();
+    assert_refused(scratch.tokenize_new("a.txt", "𝐚".repeat(9 << 18)), "limit of 8 MiB");
+}
+
+#[test]
 fn unreadable_files_are_refused_and_leave_the_earlier_output() {
     let row = b"{\"text\": \"a\"}\n".repeat(50);
     let table = |column, rows: &[_]| parquet(column, rows, Compression::SNAPPY);
@@ -205,6 +213,17 @@ proptest! {
             rows.iter().map(|row| Some(row.get("text")?.as_str()?.to_owned())).collect()
         });
         prop_assert_eq!(json_documents(content.as_bytes()).ok(), whole);
+    }
+
+    #[test]
+    fn a_damaged_table_keeps_its_rows_or_is_bad_input(at: prop::sample::Index, flip in 1..=255u8) {
+        let mut table = parquet("text", &DOCUMENTS.map(Some), Compression::UNCOMPRESSED);
+        let at = at.index(table.len());
+        table[at] ^= flip;
+        match Scratch::new().tokenize_new("a.parquet", table) {
+            Ok(ids) => prop_assert_eq!(ids.iter().filter(|&&id| id == 256).count(), 3),
+            Err(error) => prop_assert!(matches!(error, Error::Input(_)), "{}", error),
+        }
     }
 
     #[test]

@@ -1,0 +1,49 @@
+//! `paceline tokenize`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use paceline_train::data::{self, Conversion, Summary, Token};
+use paceline_train::{Error, Result, hub};
+
+use crate::output;
+use crate::progress::Progress;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Files, folders or globs of text, JSON Lines, JSON arrays or Parquet, also in gzip or zstd
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    /// A hub name, a folder, a tokenizer.json, or "bytes"
+    #[arg(long)]
+    tokenizer: String,
+    /// Where to write PREFIX.bin and PREFIX.idx
+    #[arg(long, value_name = "PREFIX")]
+    out: PathBuf,
+    /// The key or column that holds a row's text
+    #[arg(long, value_name = "NAME", default_value = "text")]
+    field: String,
+    /// The token, or its id, that follows each document [default: the tokenizer's EOS]
+    #[arg(long, value_name = "TOKEN")]
+    end_of_document: Option<Token>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { inputs, out, field, .. } = arguments;
+    let mut progress = Progress::default();
+    let tokenizer = hub::tokenizer(&arguments.tokenizer, &mut |it| progress.download(it))?;
+    let refuse = |cause: &str| Error::input(format!("--end-of-document: {cause}"));
+    let end_of_document = match &arguments.end_of_document {
+        Some(token) => tokenizer.id_of(token).map_err(|cause| refuse(&cause.to_string()))?,
+        None => (tokenizer.end_of_sequence())
+            .ok_or_else(|| refuse("no file beside the tokenizer names an EOS, so name a token"))?,
+    };
+    let conversion = Conversion { tokenizer: &tokenizer, field, end_of_document };
+    let Summary { documents, tokens, token_bytes, .. } =
+        data::tokenize(inputs, conversion, out, &mut |it| progress.data(it))?;
+    let (out, plural) = (out.display(), if documents == 1 { "" } else { "s" });
+    output::line(format_args!(
+        "wrote {out}.bin and {out}.idx: {documents} document{plural}, {tokens} tokens, \
+         {token_bytes} bytes a token"
+    ))
+}
