@@ -8,6 +8,7 @@ mod remote;
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use self::cache::Cache;
 use self::remote::{Fault, Remote};
@@ -52,6 +53,8 @@ pub struct Hub {
     pub token: Option<String>,
     /// Whether to use the cache alone.
     pub offline: bool,
+    /// How long the hub may stay silent in the middle of an answer.
+    pub timeout: Duration,
 }
 
 /// The folder that holds `part` of the model `name`: `name` itself if that is a folder, and
@@ -93,7 +96,9 @@ impl Hub {
         let token = text("HF_TOKEN").or_else(|| std::fs::read_to_string(token_file).ok());
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let is_true = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
         Self {
+            timeout: Duration::from_secs(seconds.unwrap_or(30).max(1).into()),
             endpoint: endpoint.trim().trim_end_matches('/').to_owned(),
             cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
@@ -137,7 +142,8 @@ impl Hub {
         let (commit, remote) = match (newest, cache.commit()) {
             (Ok(commit), _) => (commit, Ok(remote)),
             (Err(fault), Some(commit)) => (commit, Err(fault)),
-            (Err(fault), None) => return Err(fault.explain(self, name)),
+            // Even where the network is at fault: the name may as well be a mistyped folder.
+            (Err(fault), None) => return Err(Error::input(fault.explain(self, name))),
         };
         Ok(Snapshot { hub: self, name, cache, remote, commit, progress })
     }

@@ -15,7 +15,6 @@ use super::{CONFIG_FILE, Hub, TOKENIZER_FILE};
 use crate::Error;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const MOST_REDIRECTS: usize = 5;
 /// How often in a row a download may break off without having gained a byte.
 const ATTEMPTS: u32 = 3;
@@ -59,7 +58,7 @@ impl<'a> Remote<'a> {
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(STALL_TIMEOUT));
+            .timeout_per_read(Some(hub.timeout));
         Self { hub, model, agent: config.build().new_agent() }
     }
 

@@ -7,6 +7,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use paceline_train::hub::{Hub, Part};
 use paceline_train::{Error, Result};
@@ -43,7 +44,13 @@ impl Mock {
         let shared = Arc::clone(&state);
         thread::spawn(move || listener.incoming().for_each(|s| serve(s.unwrap(), &shared)));
         let cache = tempdir().unwrap();
-        let hub = Hub { endpoint, cache: cache.path().into(), token: None, offline: false };
+        let hub = Hub {
+            endpoint,
+            cache: cache.path().into(),
+            token: None,
+            offline: false,
+            timeout: Duration::from_secs(30),
+        };
         Self { hub, state, _cache: cache }
     }
 
@@ -164,7 +171,7 @@ fn the_cache_serves_when_the_hub_is_down_or_forbidden() {
     let folder = mock.fetch("a/b", Part::Config).unwrap();
     mock.state.lock().unwrap().down = true;
     assert_eq!(mock.fetch("a/b", Part::Config).unwrap(), folder);
-    assert!(matches!(mock.fetch("a/c", Part::Config), Err(Error::Failure(m)) if m.contains("503")));
+    assert_refused(mock.fetch("a/c", Part::Config), &["a/c is not a folder", "503"]);
 
     let asked = mock.requests("").len();
     mock.hub.offline = true;
