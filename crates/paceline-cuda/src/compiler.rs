@@ -101,7 +101,7 @@ fn options(defines: &[impl AsRef<str>], architecture: u32) -> Vec<String> {
     let suffix = if architecture >= 90 { "a" } else { "" };
     let target = format!("--gpu-architecture=sm_{architecture}{suffix}");
     // The kernels spell out each fused multiply-add, so that their bits never depend on inlining.
-    let fixed = [target, "--std=c++17".into(), "--fmad=false".into()];
+    let fixed = [target, "--std=c++17".into(), "--fmad=false".into(), "-default-device".into()];
     fixed.into_iter().chain(defines.iter().map(|define| format!("-D{}", define.as_ref()))).collect()
 }
 

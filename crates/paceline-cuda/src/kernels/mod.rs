@@ -1,20 +1,70 @@
-//! Our own kernels.
+//! Our own kernels: the `.cu` files, and for each kernel of the catalogue the launches that make it.
+//!
+//! A `#[repr(C)]` struct here mirrors the struct of the same name in the file that it is passed to.
+
+mod attention;
+mod elementwise;
+mod embedding;
+mod family;
+mod fp8;
+mod layout;
+mod loss;
+mod matmul;
+mod norm;
+mod optimizer;
+mod plan;
+mod sum;
 
 use paceline_device::kernel::Kernel;
-use paceline_device::{Buffer, Error, Result};
+use paceline_device::{Buffer, Result};
 
-use crate::compiler::{Source, Variant};
+pub(crate) use self::family::{HEADERS, variants};
+use self::plan::Plan;
 use crate::gpu::Gpu;
 
-/// What any source may `#include`.
-pub(crate) const HEADERS: &[Source] = &[];
-
-/// Every way in which a source is compiled.
-pub(crate) fn variants() -> Vec<Variant> {
-    Vec::new()
+/// Enqueues `kernel`, which its device has checked.
+pub(crate) fn launch(gpu: &Gpu, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
+    let mut plan = Plan::new(kernel.name());
+    add_steps(&mut plan, kernel, workspace, gpu.shared_bytes_limit)?;
+    // SAFETY: each step has its kernel's parameters, and stays within the shapes that the device
+    // checked the buffers against and within the workspace that those shapes were given.
+    unsafe { plan.enqueue(gpu) }
 }
 
-/// Enqueues `kernel`.
-pub(crate) fn launch(_: &Gpu, kernel: &Kernel<'_>, _: &Buffer) -> Result<()> {
-    Err(Error::Unavailable(format!("{} has no CUDA kernel", kernel.name())))
+fn add_steps(
+    plan: &mut Plan,
+    kernel: &Kernel<'_>,
+    workspace: &Buffer,
+    shared_bytes_limit: usize,
+) -> Result<()> {
+    match kernel {
+        Kernel::Fill(kernel) => elementwise::fill(plan, kernel),
+        Kernel::Random(kernel) => elementwise::random(plan, kernel),
+        Kernel::Convert(kernel) => layout::convert(plan, kernel),
+        Kernel::Rearrange(kernel) => layout::rearrange(plan, kernel),
+        Kernel::Map(kernel) => elementwise::map(plan, kernel),
+        Kernel::MapBackward(kernel) => elementwise::map_backward(plan, kernel),
+        Kernel::Binary(kernel) => elementwise::binary(plan, kernel),
+        Kernel::Sum(kernel) => sum::sum(plan, kernel, workspace)?,
+        Kernel::Dropout(kernel) => elementwise::dropout(plan, kernel),
+        Kernel::SwiGlu(kernel) => elementwise::swiglu(plan, kernel),
+        Kernel::SwiGluBackward(kernel) => elementwise::swiglu_backward(plan, kernel),
+        Kernel::Norm(kernel) => norm::forward(plan, kernel)?,
+        Kernel::NormBackward(kernel) => norm::backward(plan, kernel, workspace)?,
+        Kernel::Matmul(kernel) => matmul::matmul(plan, kernel),
+        Kernel::Rope(kernel) => attention::rope(plan, kernel)?,
+        Kernel::Attention(kernel) => attention::forward(plan, kernel)?,
+        Kernel::AttentionBackward(kernel) => attention::backward(plan, kernel, workspace)?,
+        Kernel::Embedding(kernel) => embedding::forward(plan, kernel),
+        Kernel::EmbeddingBackward(kernel) => embedding::backward(plan, kernel, workspace)?,
+        Kernel::LogitSummary(kernel) => loss::logit_summary(plan, kernel)?,
+        Kernel::CrossEntropy(kernel) => loss::cross_entropy(plan, kernel, shared_bytes_limit)?,
+        Kernel::AbsMax(kernel) => fp8::abs_max(plan, kernel),
+        Kernel::Quantize(kernel) => fp8::quantize(plan, kernel),
+        Kernel::Dequantize(kernel) => fp8::dequantize(plan, kernel),
+        Kernel::SumSquares(kernel) => optimizer::sum_squares(plan, kernel, workspace)?,
+        Kernel::Adam(kernel) => optimizer::adam(plan, kernel),
+        Kernel::Sgd(kernel) => optimizer::sgd(plan, kernel),
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@
 
 pub mod cpu;
 pub mod cuda;
+pub mod cuda_kernels;
 
 use crate::kernel::Kernel;
 use crate::{Info, Target};
@@ -13,6 +14,6 @@ use crate::{Info, Target};
 pub fn bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
     match info.target {
         Target::Cpu => cpu::bytes(kernel),
-        Target::Cuda => cuda::bytes(kernel, info.deterministic),
+        Target::Cuda => cuda::bytes(kernel, info.deterministic).max(cuda_kernels::bytes(kernel)),
     }
 }

@@ -1,0 +1,137 @@
+//! The `.cu` files, and the macros that each is compiled with.
+
+use paceline_device::DType;
+use paceline_device::kernel::NormKind;
+
+use crate::compiler::{Source, Variant, source};
+
+/// What any source may `#include`.
+pub(crate) const HEADERS: &[Source] =
+    &[source!("ptx.cuh"), source!("common.cuh"), source!("philox.cuh"), source!("tiles.cuh")];
+
+/// One file with its macros. A `DType` is the element type `T`, and a `bool` is `WHOLE`: whether
+/// all rows are whole numbers of aligned 16-byte runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Module {
+    Copy,
+    Matmul,
+    Optimizer,
+    Elementwise(DType),
+    Fp8(DType),
+    Map(DType),
+    Random(DType),
+    Embedding(DType, bool),
+    Loss(DType, bool),
+    Quantize(DType, bool),
+    Rope(DType, bool),
+    Sum(DType, bool),
+    SwiGlu(DType, bool),
+    Norm(DType, bool, NormKind),
+    /// With the elements of a head that a block takes at once: one of [`slices`].
+    Attention(DType, usize),
+}
+
+/// The sizes that attention is compiled for. A block's tiles must fit 99 KiB on every card.
+pub(super) fn slices(dtype: DType) -> &'static [usize] {
+    if dtype == DType::F32 { &[64] } else { &[64, 128] }
+}
+
+impl Module {
+    fn all() -> Vec<Self> {
+        let mut all = vec![Self::Copy, Self::Matmul, Self::Optimizer];
+        for dtype in [DType::BF16, DType::F32, DType::F16] {
+            all.extend([Self::Elementwise, Self::Fp8, Self::Map, Self::Random].map(|of| of(dtype)));
+            for whole in [true, false] {
+                all.extend(
+                    [NormKind::Rms, NormKind::Layer].map(|kind| Self::Norm(dtype, whole, kind)),
+                );
+                let files = [
+                    Self::Embedding,
+                    Self::Loss,
+                    Self::Quantize,
+                    Self::Rope,
+                    Self::Sum,
+                    Self::SwiGlu,
+                ];
+                all.extend(files.map(|of| of(dtype, whole)));
+            }
+            all.extend(slices(dtype).iter().map(|&slice| Self::Attention(dtype, slice)));
+        }
+        all
+    }
+
+    /// Whether training a Llama in `bf16` or FP8 needs it.
+    fn is_common(self) -> bool {
+        use DType::{BF16, F32};
+        matches!(
+            self,
+            Self::Copy
+                | Self::Optimizer
+                | Self::Elementwise(BF16 | F32)
+                | Self::Fp8(BF16)
+                | Self::Random(F32)
+                | Self::Embedding(BF16, true)
+                | Self::Loss(BF16, true)
+                | Self::Quantize(BF16, true)
+                | Self::Rope(BF16, true)
+                | Self::Sum(F32, _)
+                | Self::SwiGlu(BF16, true)
+                | Self::Norm(BF16, true, NormKind::Rms)
+        )
+    }
+
+    pub fn source(self) -> Source {
+        match self {
+            Self::Copy => source!("copy.cu"),
+            Self::Matmul => source!("matmul.cu"),
+            Self::Optimizer => source!("optimizer.cu"),
+            Self::Elementwise(_) => source!("elementwise.cu"),
+            Self::Fp8(_) => source!("fp8.cu"),
+            Self::Map(_) => source!("map.cu"),
+            Self::Random(_) => source!("random.cu"),
+            Self::Embedding(..) => source!("embedding.cu"),
+            Self::Loss(..) => source!("loss.cu"),
+            Self::Quantize(..) => source!("quantize.cu"),
+            Self::Rope(..) => source!("rope.cu"),
+            Self::Sum(..) => source!("sum.cu"),
+            Self::SwiGlu(..) => source!("swiglu.cu"),
+            Self::Norm(..) => source!("norm.cu"),
+            Self::Attention(..) => source!("attention.cu"),
+        }
+    }
+
+    pub fn defines(self) -> Vec<String> {
+        let element = |dtype: DType| format!("T={dtype}");
+        let flag = |name: &str, on: bool| format!("{name}={on}");
+        match self {
+            Self::Copy | Self::Matmul | Self::Optimizer => Vec::new(),
+            Self::Elementwise(dtype)
+            | Self::Fp8(dtype)
+            | Self::Map(dtype)
+            | Self::Random(dtype) => {
+                vec![element(dtype)]
+            }
+            Self::Embedding(dtype, whole)
+            | Self::Loss(dtype, whole)
+            | Self::Quantize(dtype, whole)
+            | Self::Rope(dtype, whole)
+            | Self::Sum(dtype, whole)
+            | Self::SwiGlu(dtype, whole) => vec![element(dtype), flag("WHOLE", whole)],
+            Self::Norm(dtype, whole, kind) => {
+                vec![element(dtype), flag("WHOLE", whole), flag("LAYER", kind == NormKind::Layer)]
+            }
+            Self::Attention(dtype, slice) => vec![element(dtype), format!("SLICE={slice}")],
+        }
+    }
+}
+
+/// Every way in which a source is compiled.
+pub(crate) fn variants() -> Vec<Variant> {
+    let variant = |module: Module| Variant {
+        source: module.source(),
+        defines: module.defines(),
+        preload: module.is_common(),
+        oldest: 80,
+    };
+    Module::all().into_iter().map(variant).collect()
+}

@@ -1,0 +1,59 @@
+//! Launches of the conversions to and from FP8.
+
+use paceline_device::Address;
+use paceline_device::kernel::{self, AbsMax, Dequantize};
+use paceline_device::workspace::cuda_kernels::THREADS;
+
+use super::elementwise::in_runs;
+use super::family::Module;
+use super::plan::{Plan, address, is_whole};
+use crate::gpu::{Argument, Geometry, arguments};
+
+/// The side of a thread's square, and of a block's.
+const PATCH: usize = 8;
+const TILE: usize = 128;
+
+pub(super) fn abs_max(plan: &mut Plan, &AbsMax { input, out }: &AbsMax<'_>) {
+    let arguments = arguments![input, out, input.len()];
+    plan.zero(out);
+    plan.run(Module::Fp8(input.dtype()), "abs_max", in_runs(input, 8), &arguments);
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Quantize {
+    input: Address,
+    maximum: Address,
+    out: Address,
+    transposed: Address,
+    scale: Address,
+    shape: [usize; 2],
+    padded: [usize; 2],
+    floor: f32,
+}
+
+pub(super) fn quantize(plan: &mut Plan, kernel: &kernel::Quantize<'_>) {
+    let Some(format) = kernel.out.or(kernel.transposed).map(|out| out.dtype()) else { return };
+    let job = Quantize {
+        input: kernel.input.address(),
+        maximum: kernel.maximum.address(),
+        out: address(kernel.out),
+        transposed: address(kernel.transposed),
+        scale: kernel.scale.address(),
+        shape: kernel.shape,
+        padded: kernel.shape.map(kernel::Quantize::padded),
+        floor: kernel::Quantize::FLOOR,
+    };
+    let dtype = kernel.input.dtype();
+    let whole =
+        job.shape[1] % PATCH == 0 && is_whole(dtype, &[job.input, job.out, job.transposed], &[]);
+    // Even an empty matrix has a scale to write.
+    let tiles = job.padded.map(|len| len.div_ceil(TILE)).iter().product::<usize>().max(1);
+    let (module, function) = (Module::Quantize(dtype, whole), format!("quantize_{format}"));
+    plan.run(module, &function, Geometry::new(tiles, THREADS), &[Argument::of(job)]);
+}
+
+pub(super) fn dequantize(plan: &mut Plan, &Dequantize { input, scale, out }: &Dequantize<'_>) {
+    let (module, function) = (Module::Fp8(out.dtype()), format!("dequantize_{}", input.dtype()));
+    plan.run(module, &function, in_runs(out, 1), &arguments![input, scale, out, out.len()]);
+}

@@ -1,0 +1,57 @@
+// The gated activation and its gradient. `len` is `rows * width`.
+#include "common.cuh"
+
+constexpr int N = WHOLE ? VECTOR<T> : 1, RUNS = 2;
+
+// Where one of a thread's runs lies in `[rows, width]`, and its gate and up in `[rows, 2 * width]`.
+struct Place {
+    Run<N> flat, gate, up;
+
+    DEVICE static Place of(int run, u64 len, u64 width) {
+        const u64 index = ((u64)blockIdx.x * RUNS + run) * THREADS + threadIdx.x;
+        const Run<N> flat = {index * N, index * N < len ? N : 0, true};
+        const u64 gate = flat.first + index / (width / N) * width;
+        return {flat, flat.at(gate), flat.at(gate + width)};
+    }
+};
+
+KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximum_out) {
+    Place places[RUNS];
+    Packed<T, N> gates[RUNS], ups[RUNS];
+    UNROLL for (int r = 0; r < RUNS; ++r) places[r] = Place::of(r, len, width);
+    UNROLL for (int r = 0; r < RUNS; ++r) {
+        gates[r] = places[r].gate.load(input);
+        ups[r] = places[r].up.load(input);
+    }
+    Maximum<T> maximum;
+    UNROLL for (int r = 0; r < RUNS; ++r) {
+        places[r].flat.store(out, generate<T, N>([&](int i) {
+            return maximum.note(gates[r][i] * sigmoid<T>(gates[r][i]) * ups[r][i]);
+        }));
+    }
+    maximum.publish(maximum_out);
+}
+
+KERNEL(THREADS) swiglu_backward(const T* input, const T* gradient, T* out, u64 len, u64 width,
+                                float* maximum_out) {
+    Place places[RUNS];
+    Packed<T, N> gates[RUNS], ups[RUNS], gradients[RUNS];
+    UNROLL for (int r = 0; r < RUNS; ++r) places[r] = Place::of(r, len, width);
+    UNROLL for (int r = 0; r < RUNS; ++r) {
+        gates[r] = places[r].gate.load(input);
+        ups[r] = places[r].up.load(input);
+        gradients[r] = places[r].flat.load(gradient);
+    }
+    Maximum<T> maximum;
+    UNROLL for (int r = 0; r < RUNS; ++r) {
+        Floats<N> of_gate, of_up;
+        UNROLL for (int i = 0; i < N; ++i) {
+            const float gate = gates[r][i], opening = sigmoid<T>(gate);
+            of_gate[i] = maximum.note(gradients[r][i] * ups[r][i] * silu_slope(gate, opening));
+            of_up[i] = maximum.note(gradients[r][i] * (gate * opening));
+        }
+        places[r].gate.store(out, pack<T>(of_gate));
+        places[r].up.store(out, pack<T>(of_up));
+    }
+    maximum.publish(maximum_out);
+}
