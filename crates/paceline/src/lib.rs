@@ -1,1 +1,70 @@
-//! Train neural networks with recomputation, FP8 and parallelism.
+//! Train neural networks on a CPU or an NVIDIA GPU, with activation recomputation, FP8, and
+//! pipeline, tensor and data parallelism.
+//!
+//! ```
+//! use paceline::nn::{Activation, Init, Layer, Linear, Module, Sequential};
+//! use paceline::{Context, Device, Optimizer, OptimizerConfig, Reduce, Tensor};
+//!
+//! let device = Device::cpu()?; // or Device::cuda(0)?
+//! let init = &mut Init::new(&device, 0);
+//! let model = Sequential::new()
+//!     .then(Linear::new(init, 4, 32)?)
+//!     .then(Activation::Relu)
+//!     .then(Linear::new(init, 32, 4)?);
+//! let mut optimizer = Optimizer::new(model.parameters(), OptimizerConfig::adam(0.01))?;
+//! let mut context = Context::training(0);
+//!
+//! let x = Tensor::normal(&device, &[64, 4], 1)?;
+//! let target = x.tanh()?;
+//! let mut losses = Vec::new();
+//! for _ in 0..100 {
+//!     let loss = model.forward(&x, &mut context)?.squared_error(&target, Reduce::Mean)?;
+//!     loss.backward()?;
+//!     optimizer.step()?;
+//!     losses.push(loss.item()?);
+//! }
+//! assert!(losses[99] < losses[0] / 20.0);
+//! # Ok::<(), paceline::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Build a model | [`nn`], [`Tensor`] |
+//! | Save memory | [`recompute`], [`nn::Recomputed`], [`nn::BlockRecompute`] |
+//! | Train in 16 or 8 bits | [`nn::Init::dtype`], [`OptimizerConfig::loss_scaling`], [`nn::Init::fp8`] |
+//! | Split layers or the batch over ranks | [`Mesh`], [`nn::Init::tensor_parallel`], [`Optimizer::distributed`] |
+//! | Save and load weights | [`StateDict`] |
+//! | Add an op | [`Op`] |
+//!
+//! Items that these pages do not show serve the `paceline` command, and may change in any release.
+
+mod context;
+mod device;
+mod mesh;
+pub mod nn;
+mod ops;
+mod optim;
+mod parameter;
+mod state_dict;
+mod tape;
+mod tensor;
+
+pub use context::Context;
+pub use device::Device;
+pub use mesh::{Layout, Mesh};
+pub use ops::Reduce;
+pub use optim::{Optimizer, OptimizerConfig, Step};
+pub use paceline_device::transport::Group;
+pub use paceline_device::{DType, Error, Result};
+pub use parameter::Parameter;
+pub use state_dict::StateDict;
+pub use tape::{Backward, Op, Outputs, Slot, apply, no_grad, recompute};
+pub use tensor::{Fp8Tensor, Tensor};
+
+/// What the `paceline` command needs beyond the library's interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::ops::after_backward;
+    pub use crate::optim::{LossScale, Member, Reducer, Tie};
+    pub use crate::parameter::{Part, Placement};
+}

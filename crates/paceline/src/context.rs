@@ -1,0 +1,106 @@
+//! What a forward pass needs to know beside its input.
+
+use paceline_device::kernel::Mask;
+use paceline_device::random;
+
+use crate::ops::TokenSplit;
+use crate::{Group, Tensor};
+
+/// The mode of a forward pass, and the random stream that dropout draws from.
+///
+/// The stream advances with each use, and a clone repeats it. A mask is a function of the stream
+/// and of each element's place in the whole batch, so recomputation needs no saved state, and
+/// cutting the model or the batch changes no mask.
+///
+/// ```
+/// use paceline::nn::{Dropout, Layer};
+/// use paceline::{Context, Device, Tensor};
+///
+/// let x = Tensor::full(&Device::cpu()?, &[4, 64], 1.0)?;
+/// let (dropout, mut context) = (Dropout::new(0.5), Context::training(7));
+/// let again = dropout.forward(&x, &mut context.clone())?.to_vec()?;
+/// assert_eq!(dropout.forward(&x, &mut context)?.to_vec()?, again);
+/// assert_ne!(dropout.forward(&x, &mut context)?.to_vec()?, again);
+/// assert_eq!(dropout.forward(&x, &mut Context::evaluation())?.to_vec()?, x.to_vec()?);
+/// # Ok::<(), paceline::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Context {
+    training: bool,
+    key: u64,
+    draws: u64,
+    first_sample: u64,
+    /// How sequence parallelism has split the tokens of this pass, if it has.
+    pub(crate) split: Option<TokenSplit>,
+    /// Each token's index within its document, and the number of documents.
+    pub(crate) documents: Option<(Tensor, usize)>,
+}
+
+impl Context {
+    /// Training mode, with the stream that `seed` selects.
+    pub fn training(seed: u64) -> Self {
+        let key = random::derive_named(seed, "dropout");
+        Self { training: true, key, draws: 0, first_sample: 0, split: None, documents: None }
+    }
+
+    /// Evaluation mode: dropout does nothing. To keep no tape either, add [`no_grad`](crate::no_grad).
+    pub fn evaluation() -> Self {
+        Self { training: false, ..Self::training(0) }
+    }
+
+    /// Whether this is training mode.
+    pub fn is_training(&self) -> bool {
+        self.training
+    }
+
+    /// Advances this stream once, and returns a new one that is independent of all it gives later.
+    pub fn advance(&mut self) -> Self {
+        self.draws += 1;
+        self.fork(u64::MAX)
+    }
+
+    /// The `index`th of many independent streams, such as one for each step or layer. It does not
+    /// advance this one, so a rank can take those of its own layers alone.
+    #[must_use]
+    pub fn fork(&self, index: u64) -> Self {
+        let key = random::derive(random::derive(self.key, self.draws), index);
+        Self { key, draws: 0, ..self.clone() }
+    }
+
+    /// The same stream, for a part of the batch that starts `sample` rows into the first axis.
+    #[must_use]
+    pub fn starting_at(&self, sample: usize) -> Self {
+        Self { first_sample: self.first_sample.wrapping_add(sample as u64), ..self.clone() }
+    }
+
+    /// The same stream, for layers that were made with
+    /// [`Init::sequence_parallel`](crate::nn::Init::sequence_parallel), in a pass over `batch`
+    /// sequences of `sequence` tokens. See [`Tensor::split_tokens`].
+    #[must_use]
+    pub fn sequence_parallel(&self, tensor: &Group, batch: usize, sequence: usize) -> Self {
+        let split =
+            (tensor.size() > 1).then(|| TokenSplit { group: tensor.clone(), batch, sequence });
+        Self { split, ..self.clone() }
+    }
+
+    /// Makes attention and rotary positions restart with each of `count` documents.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_documents(&self, positions: Tensor, count: usize) -> Self {
+        Self { documents: Some((positions, count)), ..self.clone() }
+    }
+
+    /// Draws the mask for elements that start `offset` into this part of a batch whose samples have
+    /// `sample_len` elements each. There is none in evaluation, or if nothing would be dropped.
+    pub(crate) fn mask(
+        &mut self,
+        probability: f32,
+        sample_len: usize,
+        offset: usize,
+    ) -> Option<Mask> {
+        let key = self.advance().key;
+        let first_index =
+            self.first_sample.wrapping_mul(sample_len as u64).wrapping_add(offset as u64);
+        (self.training && probability != 0.0).then_some(Mask { key, first_index, probability })
+    }
+}

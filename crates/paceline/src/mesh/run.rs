@@ -1,0 +1,248 @@
+//! Runs the same function on every rank, and stops all of them when one fails.
+
+use std::fmt::Display;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, thread};
+
+use paceline_device::transport::{Alarm, Group, Ranks, threads};
+use paceline_device::{Device, Error, Result, Target};
+
+use super::roll_call::{Folder, RollCall};
+use super::watch::Watch;
+use super::{Layout, Mesh, Process};
+
+/// How long a rank waits for another unless told otherwise.
+const TIMEOUT: Duration = Duration::from_secs(600);
+/// As much as a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Where the processes of a run find each other, and what they have to agree on.
+#[derive(Clone, Debug)]
+pub struct Meeting {
+    folder: Folder,
+    alarm: Alarm,
+    settings: String,
+}
+
+impl Meeting {
+    /// In `dir`, which every process can reach and no other run uses at the same time. Their files
+    /// go into a hidden folder there, which a run that ends well removes.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: Folder(dir.into().join(".ranks")),
+            alarm: Alarm::new(TIMEOUT),
+            settings: String::new(),
+        }
+    }
+
+    /// How long a rank waits for another: ten minutes by default.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { alarm: Alarm::new(timeout), ..self }
+    }
+
+    /// Text that has to be the same on all ranks. If it is not, they all fail and show the lines that differ.
+    #[must_use]
+    pub fn settings(self, settings: impl Into<String>) -> Self {
+        Self { settings: settings.into(), ..self }
+    }
+
+    /// What stops this process's part of the run.
+    #[doc(hidden)]
+    pub fn alarm(&self) -> &Alarm {
+        &self.alarm
+    }
+
+    /// Tells the others why this process will not come, if they turn up within a moment.
+    #[doc(hidden)]
+    pub fn excuse(&self, process: Process, reason: impl Display) {
+        let settings = Err(Error::Unavailable(reason.to_string()));
+        let _ = self.roll_call(process, settings).attend(|| Ok(String::new()));
+    }
+
+    fn roll_call(&self, process: Process, settings: Result<String>) -> RollCall<'_> {
+        RollCall { folder: &self.folder, process, alarm: &self.alarm, settings }
+    }
+}
+
+impl Mesh {
+    /// Runs `work` for each rank of `layout` on a thread of its own, and returns their results in
+    /// rank order. If one fails or panics the others stop at their next wait, and its error is returned.
+    ///
+    /// ```
+    /// use paceline::{Layout, Mesh, Result};
+    ///
+    /// let ranks = Mesh::on_threads(Layout::default().pipeline(2), |mesh| -> Result<_> {
+    ///     mesh.world().barrier()?;
+    ///     Ok(mesh.pipeline().rank())
+    /// })?;
+    /// assert_eq!(ranks, [0, 1]);
+    /// # Ok::<(), paceline::Error>(())
+    /// ```
+    pub fn on_threads<T, E>(
+        layout: Layout,
+        work: impl Fn(&Self) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + Display + Send,
+    {
+        Self::on_threads_within(layout, TIMEOUT, work)
+    }
+
+    /// Like [`Self::on_threads`], but a rank waits for another for `timeout` and not ten minutes.
+    pub fn on_threads_within<T, E>(
+        layout: Layout,
+        timeout: Duration,
+        work: impl Fn(&Self) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E>
+    where
+        T: Send,
+        E: From<Error> + Display + Send,
+    {
+        layout.check(layout.ranks())?;
+        let worlds = threads::world(layout.ranks(), timeout);
+        let alarm = worlds[0].alarm().clone();
+        let results = thread::scope(|scope| {
+            let work = &work;
+            let spawn = |world: Group| {
+                let builder = thread::Builder::new()
+                    .name(format!("rank {}", world.rank()))
+                    .stack_size(STACK_BYTES);
+                builder.spawn_scoped(scope, move || Self::run_rank(layout, &world, work)).map_err(
+                    |error| {
+                        let error = Error::Unavailable(format!(
+                            "cannot start a thread for each rank of {layout}: {error}"
+                        ));
+                        alarm.raise(&error);
+                        error
+                    },
+                )
+            };
+            let ranks = worlds.into_iter().map(spawn).collect::<Result<Vec<_>>>()?;
+            let join = |rank: thread::ScopedJoinHandle<'_, _>| {
+                rank.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+            };
+            Ok(ranks.into_iter().map(join).collect::<Vec<Result<T, E>>>())
+        })?;
+        first_cause(results, alarm.reason().unwrap_or_default())
+    }
+
+    /// Joins the other processes that a launcher has started, and runs `work` as one rank of them.
+    /// If it fails or panics, the others stop at their next wait.
+    ///
+    /// The ranks talk over NCCL if `device` is a GPU. Otherwise they need MPI: the cargo feature
+    /// `mpi`, and `mpirun` as their launcher. With MPI it can be called only once in a process.
+    pub fn on_processes<T, E>(
+        layout: Layout,
+        process: Process,
+        device: &Device,
+        meeting: &Meeting,
+        work: impl FnOnce(&Self) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        E: From<Error> + Display,
+    {
+        if process.world_size == 1 {
+            layout.check(1)?;
+            return work(&Self::single());
+        }
+        let target = device.info().target;
+        let settings =
+            layout.check(process.world_size).and_then(|()| check_transport(target)).map(|()| {
+                format!(
+                    "layout = {layout}\ndevice = {target:?}\nversion = {}\n{}",
+                    env!("CARGO_PKG_VERSION"),
+                    meeting.settings
+                )
+            });
+        let outcome = meeting.roll_call(process, settings).attend(|| secret(device))?;
+        let Meeting { folder, alarm, .. } = meeting;
+        let watch = Watch { folder, process, alarm, launch: &outcome.launch };
+        let result = watch.during(|| {
+            let world = connect(process, device, &outcome.secret, alarm).inspect_err(|error| {
+                alarm.raise(format_args!("rank {} failed: {error}", process.rank));
+            })?;
+            Self::run_rank(layout, &world, |mesh| {
+                let value = work(mesh)?;
+                world.barrier()?;
+                Ok(value)
+            })
+        });
+        match &result {
+            Ok(_) if process.rank == 0 => drop(fs::remove_dir_all(&folder.0)),
+            Ok(_) => {}
+            Err::<T, E>(error) => match watch.silent_ranks() {
+                silent if !silent.is_empty() && error.to_string().contains("was waiting for") => {
+                    return Err(Error::Transport(format!(
+                        "{error}; no sign of life from {}",
+                        Ranks(&silent)
+                    ))
+                    .into());
+                }
+                _ => {}
+            },
+        }
+        result
+    }
+
+    /// Raises the alarm while the groups still exist, so that the others learn why they are gone.
+    fn run_rank<T, E>(
+        layout: Layout,
+        world: &Group,
+        work: impl FnOnce(&Self) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        E: From<Error> + Display,
+    {
+        let mesh = Self::new(layout, world).inspect_err(|error| world.abort(error))?;
+        match panic::catch_unwind(AssertUnwindSafe(|| work(&mesh))) {
+            Ok(result) => result.inspect_err(|error| world.abort(error)),
+            Err(panic) => {
+                world.abort("it panicked");
+                panic::resume_unwind(panic)
+            }
+        }
+    }
+}
+
+/// All values, or the error that `reason` was raised for rather than one that it caused.
+fn first_cause<T, E: Display>(results: Vec<Result<T, E>>, reason: &str) -> Result<Vec<T>, E> {
+    let is_cause = |result: &Result<T, E>| {
+        result.as_ref().is_err_and(|error| reason.ends_with(&error.to_string()))
+    };
+    let cause = results.iter().position(is_cause).unwrap_or(0);
+    results.into_iter().skip(cause).collect()
+}
+
+fn check_transport(target: Target) -> Result<()> {
+    if target == Target::Cpu && !cfg!(feature = "mpi") {
+        return Err(Error::invalid(
+            "launch",
+            "several processes on the CPU need MPI, which this build lacks; start a single process, \
+             which runs its ranks as threads, or build with `--features mpi`",
+        ));
+    }
+    Ok(())
+}
+
+/// What rank 0 hands to the others so that they can connect.
+fn secret(device: &Device) -> Result<String> {
+    match device.info().target {
+        Target::Cpu => Ok(String::new()),
+        Target::Cuda => paceline_cuda::nccl::new_id(device),
+    }
+}
+
+fn connect(process: Process, device: &Device, secret: &str, alarm: &Alarm) -> Result<Group> {
+    let Process { rank, world_size, .. } = process;
+    match device.info().target {
+        #[cfg(feature = "mpi")]
+        Target::Cpu => paceline_device::transport::mpi::world(rank, world_size, alarm.clone()),
+        #[cfg(not(feature = "mpi"))]
+        Target::Cpu => check_transport(Target::Cpu).map(|()| Group::single()),
+        Target::Cuda => paceline_cuda::nccl::world(device, secret, rank, world_size, alarm.clone()),
+    }
+}

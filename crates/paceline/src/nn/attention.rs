@@ -1,0 +1,277 @@
+//! Multi-head self-attention.
+
+use paceline_device::kernel::{Heads, WeightDropout};
+
+use super::init::cannot_split;
+use super::linear::Outputs;
+use super::{Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
+use crate::ops::{Attend, NormalizeHeads, Rotate};
+use crate::tape::Call;
+use crate::{Context, DType, Device, Error, Result, Tensor};
+
+const NAME: &str = "attention";
+
+/// The angles of rotary positions, which rotate the two halves of each head. Layers share one.
+#[derive(Clone, Debug)]
+pub struct Rotary {
+    /// `[positions, head_dim]`: cosines, then sines.
+    table: Tensor,
+}
+
+impl Rotary {
+    /// For sequences of up to `positions` tokens, with `head_dim / 2` frequencies in radians for
+    /// each position. The usual ones are `10000^(-2 i / head_dim)`.
+    pub fn new(device: &Device, frequencies: &[f32], positions: usize) -> Result<Self> {
+        let table = Tensor::empty(device, DType::F32, &[positions, 2 * frequencies.len()])?;
+        let mut values = Vec::with_capacity(table.len());
+        for position in 0..positions {
+            // The angle is rounded to `f32`, as it was when the published models were trained.
+            let angles = frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
+            values.extend(
+                angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32),
+            );
+        }
+        table.buffer.write(&values)?;
+        Ok(Self { table })
+    }
+}
+
+/// The shape and options of [`Attention`]. Start from [`Self::new`], and set what differs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AttentionConfig {
+    /// The last axis of the input and the output.
+    pub width: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads, which must divide `heads`. By default as many.
+    pub kv_heads: usize,
+    /// Elements in a head. By default `width / heads`.
+    pub head_dim: usize,
+    /// Whether a token sees only itself and those before it, as by default.
+    pub causal: bool,
+    /// With `causal`: how many tokens it sees at most, itself included.
+    pub window: Option<usize>,
+    /// Dropout on the attention weights. By default none.
+    pub dropout: f32,
+    /// Whether queries, keys and values have a bias, as by default.
+    pub qkv_bias: bool,
+    /// Whether the output has a bias, as by default.
+    pub out_bias: bool,
+    /// The epsilon of an RMSNorm over each query head and each key head. By default there is none.
+    pub head_norm: Option<f32>,
+    /// Rotary positions. By default none.
+    pub rotary: Option<Rotary>,
+}
+
+impl AttentionConfig {
+    /// Causal attention with `heads` heads that share `width` out.
+    pub fn new(width: usize, heads: usize) -> Self {
+        Self {
+            width,
+            heads,
+            kv_heads: heads,
+            head_dim: width.checked_div(heads).unwrap_or(0),
+            causal: true,
+            window: None,
+            dropout: 0.0,
+            qkv_bias: true,
+            out_bias: true,
+            head_norm: None,
+            rotary: None,
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        Dropout::check(self.dropout)?;
+        let rotated = self.rotary.as_ref().map_or(head_dim, |rotary| rotary.table.shape()[1]);
+        let reason = if heads == 0 || head_dim == 0 || heads.checked_rem(kv_heads) != Some(0) {
+            format!("{heads} heads of size {head_dim} cannot share {kv_heads} key and value heads")
+        } else if self.window.is_some_and(|tokens| tokens == 0 || !self.causal) {
+            "a window needs causal attention, and at least one token".to_owned()
+        } else if rotated != head_dim {
+            format!("{} rotary frequencies do not fit heads of size {head_dim}", rotated / 2)
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(NAME, reason))
+    }
+
+    /// This rank's rows of the merged weight. Where there are fewer key and value heads than ranks,
+    /// several ranks hold each, and each of them sees only its own queries' part of the gradient.
+    fn outputs(&self, init: &Init) -> Result<Outputs> {
+        let (Self { heads, kv_heads, head_dim, .. }, (rank, ranks)) = (self, init.place());
+        let works = |ranks: usize| {
+            heads.is_multiple_of(ranks)
+                && (kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(*kv_heads))
+        };
+        if !works(ranks) {
+            let things = format!("heads with {kv_heads} key and value heads");
+            return Err(cannot_split(NAME, *heads, &things, ranks, works));
+        }
+        let (own_heads, own_kv_heads, copies) =
+            (heads / ranks, kv_heads.div_ceil(ranks), ranks.div_ceil(*kv_heads));
+        let run = |first_head: usize, count: usize| {
+            first_head * head_dim..(first_head + count) * head_dim
+        };
+        let first_key = heads + rank / copies * own_kv_heads;
+        Ok(Outputs {
+            all: (heads + 2 * kv_heads) * head_dim,
+            rows: vec![
+                run(rank * own_heads, own_heads),
+                run(first_key, own_kv_heads),
+                run(first_key + kv_heads, own_kv_heads),
+            ],
+            owned_rows: (own_heads
+                + if rank.is_multiple_of(copies) { 2 * own_kv_heads } else { 0 })
+                * head_dim,
+            partial: (copies > 1).then(|| run(*heads, 2 * kv_heads)),
+        })
+    }
+}
+
+/// Self-attention on `[batch, sequence, width]`, with its projections. It never holds all scores.
+///
+/// Its parameters are `qkv`, whose rows are all queries, all keys and all values, and `out`.
+/// Tensor ranks split it by heads.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    config: AttentionConfig,
+    /// `(rank, ranks)` of tensor parallelism.
+    place: (usize, usize),
+    qkv: Linear,
+    head_norms: Option<[Norm; 2]>,
+    pub(super) out: Linear,
+}
+
+impl Attention {
+    /// A layer with new weights.
+    pub fn new(init: &mut Init, config: &AttentionConfig) -> Result<Self> {
+        config.check()?;
+        let outputs = config.outputs(init)?;
+        let qkv = Linear::computing(init, config.width, &outputs)?.biased(config.qkv_bias);
+        let placement = init.replicated(&[config.head_dim], true);
+        let mut norm = |epsilon| Norm::placed(init, NormKind::Rms, placement.clone(), epsilon);
+        let head_norms = match config.head_norm {
+            Some(epsilon) => Some([norm(epsilon)?, norm(epsilon)?]),
+            None => None,
+        };
+        let out = Linear::row(init, config.heads * config.head_dim, config.width)?
+            .biased(config.out_bias);
+        Ok(Self { config: config.clone(), place: init.place(), qkv, head_norms, out })
+    }
+
+    /// Like [`Layer::forward`], with `mask` added to the scores of every head: 0 shows a key to a
+    /// query, and minus infinity hides it. It is `[queries, keys]` or `[batch, queries, keys]`, and
+    /// applies on top of `causal`. A query that sees no key gives zeros.
+    pub fn forward_masked(
+        &self,
+        input: &Tensor,
+        mask: &Tensor,
+        context: &mut Context,
+    ) -> Result<Tensor> {
+        self.out.project(self.mix(input.clone(), Some(mask), context)?, None, context)
+    }
+
+    /// Everything before the output projection.
+    pub(super) fn mix(
+        &self,
+        x: Tensor,
+        mask: Option<&Tensor>,
+        context: &mut Context,
+    ) -> Result<Tensor> {
+        x.expect_width(NAME, self.config.width)?;
+        let shape = x.shape().to_vec();
+        let mut qkv = self.qkv.project(x, None, context)?;
+        let heads = match *qkv.shape() {
+            [batch, sequence, _] if !qkv.is_empty() => self.heads(batch, sequence),
+            _ => {
+                return Err(Error::invalid(
+                    NAME,
+                    format!("needs [batch, sequence, width] with tokens, and got {shape:?}"),
+                ));
+            }
+        };
+        if let Some([query, key]) = &self.head_norms {
+            qkv = NormalizeHeads { heads, query: query.0.clone(), key: key.0.clone() }.run(qkv)?;
+        }
+        if let Some(Rotary { table }) = &self.config.rotary {
+            if heads.sequence > table.shape()[0] {
+                let reason = format!(
+                    "{} tokens exceed the {} rotary positions",
+                    heads.sequence,
+                    table.shape()[0]
+                );
+                return Err(Error::invalid(NAME, reason));
+            }
+            let positions = context.documents.as_ref().map(|(positions, _)| positions.clone());
+            qkv =
+                Call::new(Rotate { heads, table: table.clone(), positions }).run_one(vec![qkv])?;
+        }
+        let attend = Attend {
+            heads,
+            causal: self.config.causal,
+            window: self.config.window,
+            documents: context.documents.clone(),
+            mask: mask.map(|mask| checked_mask(mask, heads)).transpose()?,
+            dropout: self.dropout(heads, context),
+        };
+        Call::new(attend).run_one(vec![qkv])
+    }
+
+    fn heads(&self, batch: usize, sequence: usize) -> Heads {
+        let (AttentionConfig { heads, kv_heads, head_dim, .. }, (_, ranks)) =
+            (&self.config, self.place);
+        Heads {
+            batch,
+            sequence,
+            heads: heads / ranks,
+            kv_heads: kv_heads.div_ceil(ranks),
+            head_dim: *head_dim,
+        }
+    }
+
+    fn dropout(&self, heads: Heads, context: &mut Context) -> Option<WeightDropout> {
+        let ((rank, ranks), own_weights) =
+            (self.place, heads.heads * heads.sequence * heads.sequence);
+        let mask = context.mask(self.config.dropout, ranks * own_weights, rank * own_weights)?;
+        Some(WeightDropout { mask, sample_stride: (ranks * own_weights) as u64 })
+    }
+}
+
+fn checked_mask(mask: &Tensor, Heads { batch, sequence, .. }: Heads) -> Result<Tensor> {
+    mask.expect_float(NAME)?;
+    if mask.is_tracked() {
+        return Err(Error::invalid(NAME, "has no gradient for its mask; detach it"));
+    }
+    let shapes: [&[usize]; 2] = [&[sequence, sequence], &[batch, sequence, sequence]];
+    if !shapes.contains(&mask.shape()) {
+        let reason = format!(
+            "needs a mask of {:?} or {:?}, and got {:?}",
+            shapes[0],
+            shapes[1],
+            mask.shape()
+        );
+        return Err(Error::invalid(NAME, reason));
+    }
+    mask.converted(DType::F32)
+}
+
+impl Module for Attention {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.module("qkv", &mut self.qkv);
+        if let Some([query, key]) = &mut self.head_norms {
+            visitor.module("query_norm", query);
+            visitor.module("key_norm", key);
+        }
+        visitor.module("out", &mut self.out);
+        self.config.rotary.iter_mut().for_each(|rotary| visitor.constant(&mut rotary.table));
+    }
+}
+
+impl Layer for Attention {
+    fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
+        self.out.project(self.mix(input.clone(), None, context)?, None, context)
+    }
+}

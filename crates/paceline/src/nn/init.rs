@@ -1,0 +1,160 @@
+//! Making parameters.
+
+use std::ops::Range;
+
+use paceline_device::random;
+
+use crate::ops::TensorSplit;
+use crate::parameter::{Placement, Start};
+use crate::{DType, Device, Error, Group, Parameter, Result};
+
+/// Where and how layers make their parameters. They draw them as PyTorch's layers do.
+///
+/// A weight is a function of the seed, the [scope](Self::scope), the parameter's turn within the
+/// scope and the weight's index in the whole parameter. It does not depend on how a model is split.
+#[derive(Clone, Debug)]
+pub struct Init {
+    device: Device,
+    dtype: DType,
+    pub(super) fp8: bool,
+    pub(super) split: Option<TensorSplit>,
+    draws: bool,
+    key: u64,
+    turn: u64,
+}
+
+impl Init {
+    /// For layers that compute in `f32` on `device`.
+    pub fn new(device: &Device, seed: u64) -> Self {
+        let key = random::derive_named(seed, "weights");
+        Self {
+            device: device.clone(),
+            dtype: DType::F32,
+            fp8: false,
+            split: None,
+            draws: true,
+            key,
+            turn: 0,
+        }
+    }
+
+    /// Layers compute in `dtype`, from master weights in `f32`.
+    #[must_use]
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Linear layers run all three of their products in FP8: inputs and weights in E4M3, gradients
+    /// in E5M2. What goes in and comes out keeps the type of [`Self::dtype`].
+    #[must_use]
+    pub fn fp8(self, fp8: bool) -> Self {
+        Self { fp8, ..self }
+    }
+
+    /// Splits embeddings, attention, blocks, and column and row linear layers over the ranks of
+    /// `tensor`. Every rank must then make the same calls with the same inputs.
+    #[must_use]
+    pub fn tensor_parallel(self, tensor: &Group) -> Self {
+        self.split_over(tensor, false)
+    }
+
+    /// Like [`Self::tensor_parallel`], and between the split layers each rank works on its own
+    /// share of the tokens; see [`Context::sequence_parallel`](crate::Context::sequence_parallel).
+    ///
+    /// The gradient of every parameter that is not split is then summed over the ranks. So make a
+    /// layer that sees all tokens on every rank with another `Init`.
+    #[must_use]
+    pub fn sequence_parallel(self, tensor: &Group) -> Self {
+        self.split_over(tensor, true)
+    }
+
+    /// An `Init` whose weights depend on `name` and not on what was made before, so that a
+    /// pipeline rank can make its own layers alone.
+    #[must_use]
+    pub fn scope(&self, name: &str) -> Self {
+        Self { key: random::derive_named(self.key, name), turn: 0, ..self.clone() }
+    }
+
+    /// A parameter for a layer of your own.
+    pub fn parameter(&mut self, shape: &[usize], start: Start) -> Result<Parameter> {
+        self.make(self.whole(shape), start, false)
+    }
+
+    /// Leaves the weights unset, for a caller that sets them all.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unset(self) -> Self {
+        Self { draws: false, ..self }
+    }
+
+    fn split_over(self, group: &Group, sequence: bool) -> Self {
+        Self {
+            split: (group.size() > 1).then(|| TensorSplit { group: group.clone(), sequence }),
+            ..self
+        }
+    }
+
+    pub(super) fn make(
+        &mut self,
+        placement: Placement,
+        start: Start,
+        fp8: bool,
+    ) -> Result<Parameter> {
+        let parameter = Parameter::empty(&self.device, self.dtype, placement, fp8)?;
+        if self.draws {
+            parameter.draw(random::derive(self.key, self.turn), start)?;
+        }
+        self.turn += 1;
+        Ok(parameter)
+    }
+
+    /// `(rank, ranks)` of tensor parallelism.
+    pub(super) fn place(&self) -> (usize, usize) {
+        self.split.as_ref().map_or((0, 1), |split| (split.group.rank(), split.group.size()))
+    }
+
+    /// A parameter that each rank has all of, and applies to the tokens between the split layers.
+    pub(super) fn whole(&self, shape: &[usize]) -> Placement {
+        self.replicated(shape, self.split.as_ref().is_some_and(|split| split.sequence))
+    }
+
+    /// A parameter that each rank has all of. If `partial`, each sees only a part of its uses.
+    pub(super) fn replicated(&self, shape: &[usize], partial: bool) -> Placement {
+        let ((rank, ranks), whole) = (self.place(), Placement::whole(shape));
+        Placement {
+            owned_rows: if rank == 0 { whole.owned_rows } else { 0 },
+            partial: (partial && ranks > 1).then_some(0..whole.owned_rows),
+            ..whole
+        }
+    }
+
+    /// This rank's equal share of `count` things.
+    pub(super) fn share(&self, op: &str, count: usize, things: &str) -> Result<Range<usize>> {
+        let (rank, ranks) = self.place();
+        if !count.is_multiple_of(ranks) {
+            return Err(cannot_split(op, count, things, ranks, |ranks| {
+                count.is_multiple_of(ranks)
+            }));
+        }
+        Ok(rank * (count / ranks)..(rank + 1) * (count / ranks))
+    }
+}
+
+/// The error for a tensor degree that does not work, with those up to 64 that do.
+pub(super) fn cannot_split(
+    op: &str,
+    count: usize,
+    things: &str,
+    ranks: usize,
+    works: impl Fn(usize) -> bool,
+) -> Error {
+    let choices: Vec<String> =
+        (1..=64).filter(|&ranks| works(ranks)).map(|ranks| ranks.to_string()).collect();
+    Error::invalid(
+        op,
+        format!(
+            "{count} {things} cannot be split over tensor = {ranks}; use one of {}",
+            choices.join(", ")
+        ),
+    )
+}

@@ -1,0 +1,166 @@
+//! The linear layer: whole, or split over tensor ranks by its outputs or its inputs.
+
+use std::ops::Range;
+
+use super::{Init, Layer, Module, Start, Visitor};
+use crate::ops::{Project, TensorSplit};
+use crate::parameter::Placement;
+use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
+
+/// `y = x W^T + b` over the last axis, with `W` of shape `[outputs, inputs]`.
+///
+/// Made with [`Init::fp8`], it is an FP8 layer. Any shape works: what is no multiple of 16 is padded.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    weight: Parameter,
+    bias: Option<Parameter>,
+    role: Role,
+}
+
+#[derive(Clone, Debug)]
+enum Role {
+    Whole,
+    Column(TensorSplit),
+    Row(TensorSplit),
+}
+
+/// Which outputs of a column-parallel layer one rank computes; the fields are [`Placement`]'s.
+pub(super) struct Outputs {
+    pub all: usize,
+    pub rows: Vec<Range<usize>>,
+    pub owned_rows: usize,
+    pub partial: Option<Range<usize>>,
+}
+
+impl Outputs {
+    /// `share` of each of `sections` equal sections that lie one after the other.
+    pub fn of_sections(sections: usize, section: usize, share: Range<usize>) -> Self {
+        let rows =
+            (0..sections).map(|index| index * section + share.start..index * section + share.end);
+        Self {
+            all: sections * section,
+            rows: rows.collect(),
+            owned_rows: sections * share.len(),
+            partial: None,
+        }
+    }
+
+    fn placement(&self, shape: &[usize]) -> Placement {
+        let Self { rows, owned_rows, partial, .. } = self;
+        Placement {
+            rows: rows.clone(),
+            owned_rows: *owned_rows,
+            partial: partial.clone(),
+            ..Placement::whole(shape)
+        }
+    }
+}
+
+impl Linear {
+    /// A layer with a bias. Under tensor parallelism each rank holds all of it.
+    pub fn new(init: &mut Init, inputs: usize, outputs: usize) -> Result<Self> {
+        let placements = [init.whole(&[outputs, inputs]), init.whole(&[outputs])];
+        Self::placed(init, placements, Role::Whole)
+    }
+
+    /// A layer of which each tensor rank computes an equal share of the outputs, for a
+    /// [`Self::row`] layer to take. Without tensor parallelism it is [`Self::new`].
+    pub fn column(init: &mut Init, inputs: usize, outputs: usize) -> Result<Self> {
+        let share = init.share("linear", outputs, "outputs")?;
+        Self::computing(init, inputs, &Outputs::of_sections(1, outputs, share))
+    }
+
+    /// A layer of which each tensor rank takes an equal share of the inputs. All get the whole
+    /// output. Without tensor parallelism it is [`Self::new`].
+    pub fn row(init: &mut Init, inputs: usize, outputs: usize) -> Result<Self> {
+        let columns = init.share("linear", inputs, "inputs")?;
+        let placements = [
+            Placement { columns, ..Placement::whole(&[outputs, inputs]) },
+            init.replicated(&[outputs], false),
+        ];
+        let role = init.split.clone().map_or(Role::Whole, Role::Row);
+        Self::placed(init, placements, role)
+    }
+
+    /// The same layer without its bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        self.biased(false)
+    }
+
+    /// `[outputs, inputs]`, or this rank's share of that.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    /// `[outputs]`, or this rank's share of that.
+    pub fn bias(&self) -> Option<&Parameter> {
+        self.bias.as_ref()
+    }
+
+    /// Sets the weight to the values of an FP8 tensor. For floats, use [`Parameter::set`].
+    pub fn set_weight_fp8(&self, weight: &Fp8Tensor) -> Result<()> {
+        self.weight.set(&weight.to_tensor()?)
+    }
+
+    pub(super) fn computing(init: &mut Init, inputs: usize, outputs: &Outputs) -> Result<Self> {
+        let placements =
+            [outputs.placement(&[outputs.all, inputs]), outputs.placement(&[outputs.all])];
+        let role = init.split.clone().map_or(Role::Whole, Role::Column);
+        Self::placed(init, placements, role)
+    }
+
+    /// A layer without a bias on another layer's `[outputs, inputs]` weight, split by its rows.
+    pub(super) fn sharing(weight: Parameter, split: Option<TensorSplit>) -> Self {
+        Self { weight, bias: None, role: split.map_or(Role::Whole, Role::Column) }
+    }
+
+    pub(super) fn biased(self, bias: bool) -> Self {
+        Self { bias: self.bias.filter(|_| bias), ..self }
+    }
+
+    fn placed(init: &mut Init, [weight, bias]: [Placement; 2], role: Role) -> Result<Self> {
+        let start = Start::Uniform((weight.row_len().max(1) as f32).sqrt().recip());
+        Ok(Self {
+            weight: init.make(weight, start, init.fp8)?,
+            bias: Some(init.make(bias, start, false)?),
+            role,
+        })
+    }
+
+    /// Whether [`Self::project`] can add a residual within its product.
+    pub(super) fn takes_residual(&self) -> bool {
+        matches!(self.role, Role::Whole)
+    }
+
+    pub(super) fn project(
+        &self,
+        x: Tensor,
+        residual: Option<Tensor>,
+        context: &Context,
+    ) -> Result<Tensor> {
+        x.expect_width("linear", self.weight.shape()[1])?;
+        let input = x.to_dtype(self.weight.dtype())?;
+        drop(x);
+        let project =
+            |x, adds_bias| Project::run(&self.weight, self.bias.as_ref(), adds_bias, x, residual);
+        match &self.role {
+            Role::Whole => project(input, true),
+            Role::Column(split) => project(split.enter(input, context)?, true),
+            Role::Row(split) => split.leave(project(input, split.group.rank() == 0)?, context),
+        }
+    }
+}
+
+impl Module for Linear {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.parameter("weight", &mut self.weight);
+        self.bias.iter_mut().for_each(|bias| visitor.parameter("bias", bias));
+    }
+}
+
+impl Layer for Linear {
+    fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
+        self.project(input.clone(), None, context)
+    }
+}

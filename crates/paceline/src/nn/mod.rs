@@ -1,0 +1,28 @@
+//! Layers, and the traits that make a model of your own out of them.
+//!
+//! A layer converts a float input to the type that it computes in, so a model with `f16` or `bf16`
+//! parameters takes `f32` data as it is.
+
+mod attention;
+mod block;
+mod embedding;
+mod init;
+mod linear;
+mod module;
+mod norm;
+mod pointwise;
+mod sequential;
+
+pub use attention::{Attention, AttentionConfig, Rotary};
+pub use block::{Block, BlockConfig, BlockRecompute, Mlp};
+pub use embedding::Embedding;
+#[doc(hidden)]
+pub use embedding::Head;
+pub use init::Init;
+pub use linear::Linear;
+pub use module::{Layer, Module, Visitor};
+pub use norm::{Norm, NormKind};
+pub use pointwise::{Activation, Dropout};
+pub use sequential::{Recomputed, Sequential};
+
+pub use crate::parameter::Start;

@@ -1,0 +1,70 @@
+//! LayerNorm and RMSNorm.
+
+use paceline_device::kernel;
+
+use super::{Init, Layer, Module, Start, Visitor};
+use crate::ops::Normalize;
+use crate::parameter::Placement;
+use crate::{Context, Parameter, Result, Tensor};
+
+/// Which norm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NormKind {
+    /// LayerNorm, with a weight and a bias.
+    Layer,
+    /// RMSNorm, with a weight.
+    Rms,
+}
+
+/// LayerNorm or RMSNorm over the last axis.
+#[derive(Clone, Debug)]
+pub struct Norm(pub(super) Normalize);
+
+impl Norm {
+    /// A norm of `width` elements, with `epsilon` under its root.
+    pub fn new(init: &mut Init, kind: NormKind, width: usize, epsilon: f32) -> Result<Self> {
+        let placement = init.whole(&[width]);
+        Self::placed(init, kind, placement, epsilon)
+    }
+
+    /// `[width]`.
+    pub fn weight(&self) -> &Parameter {
+        &self.0.weight
+    }
+
+    /// `[width]`, in a LayerNorm.
+    pub fn bias(&self) -> Option<&Parameter> {
+        self.0.bias.as_ref()
+    }
+
+    pub(super) fn placed(
+        init: &mut Init,
+        kind: NormKind,
+        placement: Placement,
+        epsilon: f32,
+    ) -> Result<Self> {
+        let weight = init.make(placement.clone(), Start::Constant(1.0), false)?;
+        let (kind, bias) = match kind {
+            NormKind::Layer => {
+                (kernel::NormKind::Layer, Some(init.make(placement, Start::Constant(0.0), false)?))
+            }
+            NormKind::Rms => (kernel::NormKind::Rms, None),
+        };
+        Ok(Self(Normalize { kind, epsilon, weight, bias, measure: init.fp8 }))
+    }
+}
+
+impl Module for Norm {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.parameter("weight", &mut self.0.weight);
+        self.0.bias.iter_mut().for_each(|bias| visitor.parameter("bias", bias));
+    }
+}
+
+impl Layer for Norm {
+    fn forward(&self, input: &Tensor, _: &mut Context) -> Result<Tensor> {
+        input.expect_width("norm", self.weight().len())?;
+        self.0.run(input.to_dtype(self.weight().dtype())?)
+    }
+}

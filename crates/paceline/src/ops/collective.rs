@@ -1,0 +1,182 @@
+//! The paired collectives of tensor and sequence parallelism: each one's backward is its partner.
+
+use std::ops::Range;
+use std::slice;
+
+use paceline_device::kernel::{Convert, Fill};
+use paceline_device::transport::Reduction;
+
+use crate::tape::{Backward, Call, Op, Slot};
+use crate::{Context, Error, Group, Result, Tensor};
+
+/// The tokens of `[batch, sequence]`, laid end to end, padded, and dealt to the ranks in equal runs.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenSplit {
+    pub group: Group,
+    pub batch: usize,
+    pub sequence: usize,
+}
+
+impl TokenSplit {
+    fn tokens(&self) -> usize {
+        self.batch * self.sequence
+    }
+
+    /// Rows on each rank, padding included.
+    fn rows(&self) -> usize {
+        self.tokens().div_ceil(self.group.size())
+    }
+
+    /// This rank's elements among those of all rows.
+    pub fn own(&self, width: usize) -> Range<usize> {
+        let len = self.rows() * width;
+        self.group.rank() * len..(self.group.rank() + 1) * len
+    }
+
+    fn expect(&self, x: &Tensor, leading: &[usize]) -> Result<usize> {
+        match x.shape().split_last() {
+            Some((&width, rest)) if rest == leading && x.dtype().is_float() => Ok(width),
+            _ => Err(Error::invalid(
+                "sequence parallelism",
+                format!("needs floats of {leading:?} by a width, not {x:?}"),
+            )),
+        }
+    }
+
+    /// `[rows, width]` of each rank to `[batch, sequence, width]`, without the padding.
+    fn gather(&self, x: Tensor) -> Result<Tensor> {
+        let width = self.expect(&x, &[self.rows()])?;
+        let all = x.sibling(&[self.group.size(), self.rows(), width])?.buffer;
+        x.launch(Convert { input: &x.buffer, out: &all.slice(self.own(width))? })?;
+        self.group.all_gather(slice::from_ref(&all))?;
+        Ok(Tensor::from_buffer(
+            all.slice(0..self.tokens() * width)?,
+            &[self.batch, self.sequence, width],
+        ))
+    }
+
+    /// `[batch, sequence, width]`, or its sum over the ranks, to this rank's rows. Padding rows are
+    /// zeros, which is why as gradients they reach no parameter.
+    fn scatter(&self, x: Tensor, sum: bool) -> Result<Tensor> {
+        let width = self.expect(&x, &[self.batch, self.sequence])?;
+        let padded = self.group.size() * self.rows() * width;
+        let all = if padded == x.len() {
+            if sum { x.into_unique()? } else { x }
+        } else {
+            let all = x.sibling(&[padded])?;
+            x.launch(Convert { input: &x.buffer, out: &all.buffer.slice(0..x.len())? })?;
+            x.launch(Fill { out: &all.buffer.skip(x.len())?, value: 0.0 })?;
+            all
+        };
+        if sum {
+            self.group.reduce_scatter(slice::from_ref(&all.buffer))?;
+        }
+        // A copy, since a view would keep all the ranks' rows alive.
+        Tensor::from_buffer(all.buffer.slice(self.own(width))?, &[self.rows(), width])
+            .copied(all.dtype())
+    }
+}
+
+/// The ranks that a layer's weights are split over.
+#[derive(Clone, Debug)]
+pub(crate) struct TensorSplit {
+    pub group: Group,
+    /// Whether the tokens are split over them between such layers.
+    pub sequence: bool,
+}
+
+impl TensorSplit {
+    /// Gives every rank all of `x`, and sums their gradients of it.
+    pub fn enter(&self, x: Tensor, context: &Context) -> Result<Tensor> {
+        match self.tokens(context)? {
+            // Gathered again in backward, or each rank would keep all the tokens after all.
+            Some(split) => Call::new(Pair(Step::Gather(split.clone()), Step::SumScatter(split)))
+                .dropped_if(true),
+            None => Call::new(Pair(Step::Same, Step::Sum(self.group.clone())))
+                .dropped_if(x.is_dropped()),
+        }
+        .run_one(vec![x])
+    }
+
+    /// Sums the ranks' parts of `x`.
+    pub fn leave(&self, x: Tensor, context: &Context) -> Result<Tensor> {
+        let pair = match self.tokens(context)? {
+            Some(split) => Pair(Step::SumScatter(split.clone()), Step::Gather(split)),
+            None => Pair(Step::Sum(self.group.clone()), Step::Same),
+        };
+        Call::new(pair).run_one(vec![x])
+    }
+
+    fn tokens(&self, context: &Context) -> Result<Option<TokenSplit>> {
+        if self.sequence == context.split.is_some() {
+            return Ok(context.split.clone());
+        }
+        let reason =
+            "needs both Init::sequence_parallel and Context::sequence_parallel, or neither";
+        Err(Error::invalid("sequence parallelism", reason))
+    }
+}
+
+impl Tensor {
+    /// This rank's `[rows, width]` of a `[batch, sequence, width]` that all tensor ranks hold. Where
+    /// the tokens do not divide, the last rows are padding. Without
+    /// [`Context::sequence_parallel`] it changes nothing.
+    pub fn split_tokens(&self, context: &Context) -> Result<Self> {
+        let Some(split) = context.split.clone() else { return Ok(self.clone()) };
+        Call::new(Pair(Step::Scatter(split.clone()), Step::Gather(split)))
+            .run_one(vec![self.clone()])
+    }
+
+    /// Undoes [`Self::split_tokens`]. Every tensor rank must then compute the same loss from it.
+    pub fn join_tokens(&self, context: &Context) -> Result<Self> {
+        let Some(split) = context.split.clone() else { return Ok(self.clone()) };
+        Call::new(Pair(Step::Gather(split.clone()), Step::Scatter(split)))
+            .run_one(vec![self.clone()])
+    }
+}
+
+enum Step {
+    Same,
+    Sum(Group),
+    Gather(TokenSplit),
+    Scatter(TokenSplit),
+    SumScatter(TokenSplit),
+}
+
+impl Step {
+    fn apply(&self, x: Tensor) -> Result<Tensor> {
+        match self {
+            Self::Same => Ok(x),
+            Self::Sum(group) => {
+                let sum = x.into_unique()?;
+                group.all_reduce(slice::from_ref(&sum.buffer), Reduction::Sum)?;
+                Ok(sum)
+            }
+            Self::Gather(split) => split.gather(x),
+            Self::Scatter(split) => split.scatter(x, false),
+            Self::SumScatter(split) => split.scatter(x, true),
+        }
+    }
+}
+
+/// A forward step and its backward.
+struct Pair(Step, Step);
+
+impl Op for Pair {
+    fn name(&self) -> &str {
+        "tensor parallelism"
+    }
+
+    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        inputs.into_iter().map(|x| self.0.apply(x)).collect()
+    }
+
+    fn saves(&self, _: &[bool]) -> Vec<Slot> {
+        Vec::new()
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let gradient = self.1.apply(pass.take_gradient()?)?;
+        pass.give(0, gradient)
+    }
+}

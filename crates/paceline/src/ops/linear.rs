@@ -1,0 +1,297 @@
+//! The linear layer's three products, in floats or in FP8, and the product of two tensors.
+
+use paceline_device::Buffer;
+use paceline_device::kernel::{self, Convert, Matmul, Operand, Operator, Quantize};
+
+use super::layout::copy_rows;
+use crate::tape::{Backward, Call, Op, Saved, Slot, unpack};
+use crate::tensor::{Layouts, Quantized};
+use crate::{DType, Error, Parameter, Result, Tensor};
+
+/// `x W^T + bias`, plus a residual if it is given one as a second input.
+pub(crate) struct Project {
+    weight: Parameter,
+    bias: Option<Parameter>,
+    /// Of the ranks whose outputs are summed, only one adds the bias. All get its gradient.
+    adds_bias: bool,
+    fp8: bool,
+    trains_weight: bool,
+    trains_bias: bool,
+    /// Saves the input in FP8, as two more outputs. A dropped input is instead made again and
+    /// quantized then, to the same bits.
+    saves_fp8: bool,
+}
+
+impl Project {
+    /// `x` must have the weight's type and width, and `residual` the output's type and shape.
+    pub fn run(
+        weight: &Parameter,
+        bias: Option<&Parameter>,
+        adds_bias: bool,
+        x: Tensor,
+        residual: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let (fp8, trains_weight) = (weight.is_fp8(), weight.is_trainable());
+        let keeps = crate::tape::Mode::current() == crate::tape::Mode::Keep && !x.is_dropped();
+        let op = Self {
+            weight: weight.clone(),
+            bias: bias.cloned(),
+            adds_bias,
+            fp8,
+            trains_weight,
+            trains_bias: bias.is_some_and(Parameter::is_trainable),
+            saves_fp8: fp8 && trains_weight && keeps,
+        };
+        Call::new(op)
+            .using(bias.into_iter().chain([weight]))
+            .run_one([x].into_iter().chain(residual).collect())
+    }
+
+    /// `[outputs, inputs]`.
+    fn widths(&self) -> [usize; 2] {
+        [self.weight.shape()[0], self.weight.shape()[1]]
+    }
+
+    fn backward_float(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+        let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
+        if pass.needs(0) {
+            let (out, weight) =
+                (gradient.sibling(&gradient.shape_ending(inputs))?, self.weight.working()?);
+            let (left, right) =
+                (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
+            out.launch(Matmul::new([rows, inputs, outputs], left, right, &out.buffer))?;
+            pass.give(0, out)?;
+        }
+        if self.trains_weight {
+            let (weight, x, gradient) =
+                (self.weight.clone(), pass.take(Slot::Input(0))?, gradient.clone());
+            pass.defer(move || {
+                add_weight_gradient(
+                    &weight,
+                    Operand::outer(&gradient.buffer, outputs),
+                    &x.read()?.buffer,
+                    rows,
+                )
+            });
+        }
+        Ok(())
+    }
+
+    fn backward_fp8(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+        let layouts = Layouts { rows: pass.needs(0), columns: self.trains_weight };
+        if !layouts.rows && !layouts.columns {
+            return Ok(());
+        }
+        let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
+        let mut quantized = Quantized::new(gradient, DType::F8E5M2, layouts)?;
+        if layouts.rows {
+            let (out, weight) =
+                (gradient.sibling(&gradient.shape_ending(inputs))?, self.weight.quantized()?);
+            fp8_product(Matmul::new(
+                [rows, inputs, outputs],
+                quantized.rows()?,
+                weight.columns()?,
+                &out.buffer,
+            ))?;
+            pass.give(0, out)?;
+            quantized.rows = None;
+        }
+        if layouts.columns {
+            let (weight, x) = (self.weight.clone(), self.take_fp8_input(pass)?);
+            pass.defer(move || {
+                let x = x.read()?;
+                weight.contribute(|out, present| {
+                    let product = Matmul::new(
+                        [outputs, inputs, rows],
+                        quantized.columns()?,
+                        x.columns()?,
+                        out,
+                    );
+                    fp8_product(Matmul { addend: present.then_some(out), ..product })
+                })
+            });
+        }
+        Ok(())
+    }
+
+    fn take_fp8_input(&self, pass: &mut Backward<'_>) -> Result<Fp8Input> {
+        if !self.saves_fp8 {
+            return Ok(Fp8Input::Float(pass.take(Slot::Input(0))?));
+        }
+        let (columns, scale) =
+            (pass.take(Slot::Output(1))?.read()?, pass.take(Slot::Output(2))?.read()?);
+        Ok(Fp8Input::Quantized(Quantized {
+            rows: None,
+            columns: Some(columns),
+            scale: scale.buffer,
+        }))
+    }
+}
+
+enum Fp8Input {
+    Float(Saved),
+    Quantized(Quantized),
+}
+
+impl Fp8Input {
+    fn read(self) -> Result<Quantized> {
+        match self {
+            Self::Float(x) => {
+                Quantized::new(&x.read()?, DType::F8E4M3, Layouts { rows: false, columns: true })
+            }
+            Self::Quantized(x) => Ok(x),
+        }
+    }
+}
+
+impl Op for Project {
+    fn name(&self) -> &str {
+        "linear"
+    }
+
+    fn forward(&self, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let (x, addend) = (&tensors[0], tensors.get(1).map(Tensor::buffer));
+        let ([rows, _], [outputs, inputs]) = (x.matrix(), self.widths());
+        let bias =
+            self.bias.as_ref().filter(|_| self.adds_bias).map(Parameter::working).transpose()?;
+        let out = Tensor::empty(self.weight.device(), x.dtype(), &x.shape_ending(outputs))?;
+        let product = |left, right| Matmul {
+            bias: bias.as_ref(),
+            addend,
+            fast_accumulation: self.fp8,
+            ..Matmul::new([rows, outputs, inputs], left, right, &out.buffer)
+        };
+        if !self.fp8 {
+            let weight = self.weight.working()?;
+            out.launch(product(
+                Operand::inner(&x.buffer, inputs),
+                Operand::inner(&weight, inputs),
+            ))?;
+            return Ok(vec![out]);
+        }
+        let weight = self.weight.quantized()?;
+        let x = Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })?;
+        fp8_product(product(x.rows()?, weight.rows()?))?;
+        let saved = x.columns.map(|columns| [columns, Tensor::from_buffer(x.scale, &[])]);
+        Ok([out].into_iter().chain(saved.into_iter().flatten()).collect())
+    }
+
+    fn saves(&self, _: &[bool]) -> Vec<Slot> {
+        match (self.trains_weight, self.saves_fp8) {
+            (false, _) => Vec::new(),
+            (true, false) => vec![Slot::Input(0)],
+            (true, true) => vec![Slot::Output(1), Slot::Output(2)],
+        }
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let gradient = pass.take_gradient()?;
+        if let Some(bias) = self.bias.as_ref().filter(|_| self.trains_bias) {
+            bias.add_gradient(&gradient.buffer)?;
+        }
+        if self.fp8 {
+            self.backward_fp8(pass, &gradient)?;
+        } else {
+            self.backward_float(pass, &gradient)?;
+        }
+        if pass.needs(1) { pass.give(1, gradient) } else { Ok(()) }
+    }
+}
+
+/// Adds `gradient^T x`, summed over `rows`, straight into the weight's `f32` gradient.
+pub(super) fn add_weight_gradient(
+    weight: &Parameter,
+    gradient: Operand<'_>,
+    x: &Buffer,
+    rows: usize,
+) -> Result<()> {
+    let (outputs, inputs) = (weight.shape()[0], weight.shape()[1]);
+    weight.contribute(|out, present| {
+        let product =
+            Matmul::new([outputs, inputs, rows], gradient, Operand::outer(x, inputs), out);
+        out.device().launch(Matmul { addend: present.then_some(out), ..product })
+    })
+}
+
+/// Runs a product of padded FP8 operands that is stated in its true shape, into a dense output.
+fn fp8_product(product: Matmul<'_>) -> Result<()> {
+    let Matmul { shape: [m, n, k], out, bias, addend, .. } = product;
+    let (device, width) = (out.device(), Quantize::padded(n));
+    let shape = [m, width, Quantize::padded(k)];
+    if width == n {
+        return device.launch(Matmul { shape, ..product });
+    }
+    let padded = |bias: &Buffer| {
+        let wide = device.allocate(out.dtype(), width)?;
+        device.launch(kernel::Fill { out: &wide.skip(n)?, value: 0.0 })?;
+        device.launch(Convert { input: bias, out: &wide.slice(0..n)? }).map(|()| wide)
+    };
+    let (wide, bias) = (device.allocate(out.dtype(), m * width)?, bias.map(padded).transpose()?);
+    device.launch(Matmul {
+        shape,
+        bias: bias.as_ref(),
+        addend: None,
+        out: &wide,
+        out_stride: width,
+        ..product
+    })?;
+    let Some(addend) = addend else { return copy_rows([m, n], (&wide, width), (out, n)) };
+    let dense = device.allocate(out.dtype(), m * n)?;
+    copy_rows([m, n], (&wide, width), (&dense, n))?;
+    device.launch(kernel::Binary { operator: Operator::Add, left: addend, right: &dense, out })
+}
+
+impl Tensor {
+    /// The matrix product of `[.., k]` and `[k, n]`, which is `[.., n]`.
+    pub fn matmul(&self, right: &Self) -> Result<Self> {
+        self.expect_float("matmul")?;
+        if !matches!(right.shape(), [k, _] if self.shape().last() == Some(k))
+            || self.dtype() != right.dtype()
+        {
+            return Err(Error::invalid("matmul", format!("cannot multiply {self:?} by {right:?}")));
+        }
+        Call::new(Multiply).run_one(vec![self.clone(), right.clone()])
+    }
+}
+
+struct Multiply;
+
+impl Op for Multiply {
+    fn name(&self) -> &str {
+        "matmul"
+    }
+
+    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let [left, right] = unpack(self, inputs)?;
+        let ([m, k], [_, n]) = (left.matrix(), right.matrix());
+        let out = left.sibling(&left.shape_ending(n))?;
+        let (left, right) = (Operand::inner(&left.buffer, k), Operand::outer(&right.buffer, n));
+        out.launch(Matmul::new([m, n, k], left, right, &out.buffer))?;
+        Ok(vec![out])
+    }
+
+    fn saves(&self, needs: &[bool]) -> Vec<Slot> {
+        (0..2).filter(|&input| needs[1 - input]).map(Slot::Input).collect()
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let gradient = pass.take_gradient()?;
+        let [m, n] = gradient.matrix();
+        if pass.needs(0) {
+            let (right, out) = (pass.input(1)?, gradient.sibling(&pass.input_shape(0))?);
+            let (left, right) =
+                (Operand::inner(&gradient.buffer, n), Operand::inner(&right.buffer, n));
+            out.launch(Matmul::new([m, out.matrix()[1], n], left, right, &out.buffer))?;
+            pass.give(0, out)?;
+        }
+        if pass.needs(1) {
+            let (left, out) = (pass.input(0)?, gradient.sibling(&pass.input_shape(1))?);
+            let k = left.matrix()[1];
+            let (left, right) =
+                (Operand::outer(&left.buffer, k), Operand::outer(&gradient.buffer, n));
+            out.launch(Matmul::new([k, n, m], left, right, &out.buffer))?;
+            pass.give(1, out)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! The built-in ops, each with its forward and its backward side by side.
+
+mod attention;
+mod collective;
+mod elementwise;
+mod embedding;
+mod head;
+mod layout;
+mod linear;
+mod loss;
+mod norm;
+mod reduce;
+
+pub(crate) use attention::{Attend, Rotate};
+pub(crate) use collective::{TensorSplit, TokenSplit};
+pub(crate) use elementwise::{combine, dropout, swiglu};
+pub(crate) use embedding::Lookup;
+pub(crate) use head::HeadLoss;
+pub use layout::after_backward;
+pub(crate) use linear::Project;
+pub use loss::Reduce;
+pub(crate) use norm::{Normalize, NormalizeHeads};

@@ -1,0 +1,189 @@
+//! LayerNorm and RMSNorm, of whole rows or of attention heads.
+
+use paceline_device::Buffer;
+use paceline_device::kernel::{self, Heads, NormKind, Rows};
+
+use super::layout::copy_rows;
+use crate::tape::{Backward, Call, Op, Slot, dropping_if, unpack};
+use crate::{Parameter, Result, Tensor};
+
+/// A norm over the last axis. It saves only its input, so it can be replayed alone.
+#[derive(Clone, Debug)]
+pub(crate) struct Normalize {
+    pub kind: NormKind,
+    pub epsilon: f32,
+    pub weight: Parameter,
+    pub bias: Option<Parameter>,
+    /// Both passes also find their output's maximum, for the FP8 product that follows.
+    pub measure: bool,
+}
+
+impl Normalize {
+    /// `x` must have the weight's type and width.
+    pub fn run(&self, x: Tensor) -> Result<Tensor> {
+        self.call().run_one(vec![x])
+    }
+
+    /// `(x + branch, norm(x + branch))` from one kernel. The tape sees two ops, so that a dropped
+    /// norm is replayed from the sum and does not pin both addends.
+    pub fn run_on_sum(
+        &self,
+        x: Tensor,
+        branch: Tensor,
+        drop_norm: bool,
+    ) -> Result<(Tensor, Tensor)> {
+        let (sum, out) = (branch.reused()?, x.sibling(x.shape())?.measured(self.measure)?);
+        let residual = Some((&branch.buffer, &sum.buffer));
+        self.launch(dense(&x), &x.buffer, residual, &out.buffer, out.maximum.as_ref())?;
+        let sum = x.adopt_sum(branch, sum)?;
+        let out = dropping_if(drop_norm, || self.call().adopt(vec![sum.clone()], out))?;
+        Ok((sum, out))
+    }
+
+    fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        self.bias.iter().chain([&self.weight])
+    }
+
+    fn call(&self) -> Call {
+        Call::new(self.clone()).using(self.parameters())
+    }
+
+    fn launch(
+        &self,
+        rows: Rows,
+        input: &Buffer,
+        residual: Option<(&Buffer, &Buffer)>,
+        out: &Buffer,
+        maximum: Option<&Buffer>,
+    ) -> Result<()> {
+        let (weight, bias) =
+            (self.weight.working()?, self.bias.as_ref().map(Parameter::working).transpose()?);
+        let Self { kind, epsilon, .. } = *self;
+        let (weight, bias) = (&weight, bias.as_ref());
+        out.device().launch(kernel::Norm {
+            kind,
+            rows,
+            epsilon,
+            input,
+            residual,
+            weight,
+            bias,
+            out,
+            maximum,
+        })
+    }
+
+    fn launch_backward(
+        &self,
+        rows: Rows,
+        [input, gradient, out]: [&Buffer; 3],
+        addend: Option<&Buffer>,
+        maximum: Option<&Buffer>,
+    ) -> Result<()> {
+        let gradient_of = |parameter: Option<&Parameter>| {
+            parameter
+                .filter(|parameter| parameter.is_trainable())
+                .map(Parameter::gradient_or_zeros)
+                .transpose()
+        };
+        out.device().launch(kernel::NormBackward {
+            kind: self.kind,
+            rows,
+            epsilon: self.epsilon,
+            input,
+            weight: &self.weight.working()?,
+            gradient,
+            addend,
+            out,
+            weight_gradient: gradient_of(Some(&self.weight))?.as_ref(),
+            bias_gradient: gradient_of(self.bias.as_ref())?.as_ref(),
+            maximum,
+        })
+    }
+}
+
+fn dense(x: &Tensor) -> Rows {
+    let [tokens, width] = x.matrix();
+    Rows::dense(tokens, width)
+}
+
+impl Op for Normalize {
+    fn name(&self) -> &str {
+        "norm"
+    }
+
+    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let [x] = unpack(self, inputs)?;
+        let out = x.sibling(x.shape())?.measured(self.measure)?;
+        self.launch(dense(&x), &x.buffer, None, &out.buffer, out.maximum.as_ref())?;
+        Ok(vec![out])
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let (x, gradient, residual) = (pass.input(0)?, pass.take_gradient()?, pass.take_sum(0));
+        let out = gradient.reused()?.measured(self.measure)?;
+        let buffers = [&x.buffer, &gradient.buffer, &out.buffer];
+        self.launch_backward(
+            dense(&x),
+            buffers,
+            residual.as_ref().map(Tensor::buffer),
+            out.maximum.as_ref(),
+        )?;
+        pass.give(0, out)
+    }
+}
+
+/// Normalizes each query head and each key head of a merged buffer, and passes the values on.
+pub(crate) struct NormalizeHeads {
+    pub heads: Heads,
+    pub query: Normalize,
+    pub key: Normalize,
+}
+
+impl NormalizeHeads {
+    pub fn run(self, qkv: Tensor) -> Result<Tensor> {
+        let parameters: Vec<Parameter> =
+            self.query.parameters().chain(self.key.parameters()).cloned().collect();
+        Call::new(self).using(&parameters).run_one(vec![qkv])
+    }
+
+    /// Each norm, with its rows and the offset of the first.
+    fn parts(&self) -> [(&Normalize, Rows, usize); 2] {
+        let Heads { heads, kv_heads, head_dim, .. } = self.heads;
+        let rows = |groups| Rows {
+            tokens: self.heads.tokens(),
+            groups,
+            width: head_dim,
+            stride: self.heads.qkv_width(),
+        };
+        [(&self.query, rows(heads), 0), (&self.key, rows(kv_heads), heads * head_dim)]
+    }
+}
+
+impl Op for NormalizeHeads {
+    fn name(&self) -> &str {
+        "head_norm"
+    }
+
+    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let [qkv] = unpack(self, inputs)?;
+        let out = qkv.sibling(qkv.shape())?;
+        for (norm, rows, start) in self.parts() {
+            norm.launch(rows, &qkv.buffer.skip(start)?, None, &out.buffer.skip(start)?, None)?;
+        }
+        let (stride, width) = (self.heads.qkv_width(), self.heads.kv_heads * self.heads.head_dim);
+        let (values, copy) = (qkv.buffer.skip(stride - width)?, out.buffer.skip(stride - width)?);
+        copy_rows([self.heads.tokens(), width], (&values, stride), (&copy, stride))?;
+        Ok(vec![out])
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let (qkv, gradient) =
+            (pass.take(Slot::Input(0))?.read()?, pass.take_gradient()?.into_unique()?);
+        for (norm, rows, start) in self.parts() {
+            let part = gradient.buffer.skip(start)?;
+            norm.launch_backward(rows, [&qkv.buffer.skip(start)?, &part, &part], None, None)?;
+        }
+        pass.give(0, gradient)
+    }
+}

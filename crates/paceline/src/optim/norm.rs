@@ -1,0 +1,62 @@
+//! The norm of the whole model's gradient, which stays on the devices.
+
+use std::slice;
+
+use paceline_device::Buffer;
+use paceline_device::kernel::{Fill, SumSquares};
+use paceline_device::transport::Reduction;
+
+use super::{Member, Tie};
+use crate::{DType, Device, Error, Mesh, Result, Tensor};
+
+/// The squared norm, once on each device that has parameters.
+pub(super) struct SquaredNorm(Vec<Tensor>);
+
+impl SquaredNorm {
+    /// Each parameter's sum has a slot of its own, in which all other pipeline ranks and devices put
+    /// zero. Adding those is exact, so the total has the same bits however the model is cut.
+    pub fn of(
+        members: &[&Member],
+        devices: &[Device],
+        slots: usize,
+        scale: f32,
+        mesh: &Mesh,
+    ) -> Result<Self> {
+        let mut all: Option<Tensor> = None;
+        for device in devices {
+            let sums = Tensor::empty(device, DType::F32, &[slots])?;
+            device.0.launch(Fill { out: &sums.buffer, value: 0.0 })?;
+            for member in members.iter().filter(|member| member.parameter.device() == device) {
+                let out = &sums.buffer.slice(member.slot..member.slot + 1)?;
+                device.0.launch(SumSquares { input: &counted(member)?, scale, out })?;
+            }
+            all = Some(match all {
+                Some(all) => all.add(&sums.to_device(&all.device())?)?,
+                None => sums,
+            });
+        }
+        let all = all.ok_or_else(|| Error::invalid("optimizer", "has no parameters"))?;
+        for group in [mesh.tensor(), mesh.data(), mesh.pipeline()] {
+            group.all_reduce(slice::from_ref(&all.buffer), Reduction::Sum)?;
+        }
+        let total = all.sum()?;
+        devices.iter().map(|device| total.to_device(device)).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn on(&self, device: &Device) -> &Buffer {
+        &self.0.iter().find(|total| total.device() == *device).unwrap_or(&self.0[0]).buffer
+    }
+
+    /// The norm. It waits for the device.
+    pub fn read(&self) -> Result<f32> {
+        Ok(self.0[0].item()?.sqrt())
+    }
+}
+
+/// The part of a gradient that this rank counts: what it updates, less what is a copy of weights
+/// that another rank counts.
+fn counted(member: &Member) -> Result<Buffer> {
+    let (shard, owned) = (member.parameter.shard()?.range, member.parameter.placement().owned());
+    let end = if matches!(member.tie, Tie::Copy) { 0 } else { owned.end };
+    member.parameter.gradient_room()?.slice(shard.start..end.clamp(shard.start, shard.end))
+}

@@ -1,0 +1,146 @@
+//! Completes gradients that several ranks or several uses have each seen a part of.
+
+use std::collections::HashSet;
+use std::slice;
+use std::sync::Arc;
+
+use paceline_device::Buffer;
+use paceline_device::kernel::{Binary, Convert, Fill, Operator};
+use paceline_device::transport::{Operation, Pending, Reduction};
+use parking_lot::Mutex;
+
+use super::{Member, Tie};
+use crate::{DType, Group, Mesh, Parameter, Result};
+
+/// A bucket closes once it has this many elements: enough to fill the links, and few enough that
+/// most buckets are under way before backward ends.
+const BUCKET_ELEMENTS: usize = 1 << 24;
+
+/// Makes `gradient`, which is `member`'s or a copy of it, complete on this data-parallel rank.
+pub(super) fn complete(member: &Member, gradient: &Buffer, mesh: &Mesh) -> Result<()> {
+    match &member.tie {
+        Tie::None => {}
+        Tie::Twin(twin) => {
+            let right = &twin.gradient_or_zeros()?;
+            gradient.device().launch(Binary {
+                operator: Operator::Add,
+                left: gradient,
+                right,
+                out: gradient,
+            })?;
+        }
+        Tie::Original | Tie::Copy => {
+            mesh.embedding().all_reduce(slice::from_ref(gradient), Reduction::Sum)?
+        }
+    }
+    sum_partial_rows(&member.parameter, gradient, mesh.tensor())
+}
+
+/// Sums the rows that several tensor ranks hold, by way of a buffer with room for all such rows.
+fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) -> Result<()> {
+    let placement = parameter.placement();
+    let Some(section) = &placement.partial else { return Ok(()) };
+    if placement.rows == slice::from_ref(section) {
+        return tensor.all_reduce(slice::from_ref(gradient), Reduction::Sum);
+    }
+    let (device, width) = (gradient.device(), placement.columns.len());
+    let sums = device.allocate(DType::F32, section.len() * width)?;
+    let mut pairs = Vec::new();
+    for part in placement.parts().filter(|part| section.contains(&part.rows.start)) {
+        let start = (part.rows.start - section.start) * width;
+        pairs.push((
+            sums.slice(start..start + part.elements.len())?,
+            gradient.slice(part.elements)?,
+        ));
+    }
+    device.launch(Fill { out: &sums, value: 0.0 })?;
+    pairs.iter().try_for_each(|(sum, own)| device.launch(Convert { input: own, out: sum }))?;
+    tensor.all_reduce(slice::from_ref(&sums), Reduction::Sum)?;
+    pairs.iter().try_for_each(|(sum, own)| device.launch(Convert { input: sum, out: own }))
+}
+
+/// Reduce-scatters gradients over the data-parallel ranks, in buckets that every rank forms and
+/// starts in the same order. Clones share it.
+#[derive(Clone)]
+pub struct Reducer(Arc<Mutex<Buckets>>);
+
+struct Buckets {
+    data: Group,
+    /// In the order in which backward finishes them.
+    buckets: Vec<Vec<Parameter>>,
+    /// How many of the first may start before the step. The others hold gradients that must
+    /// first be [completed](complete).
+    early: usize,
+    finished: HashSet<usize>,
+    started: Vec<Pending>,
+}
+
+fn buckets<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<Parameter>> {
+    let (mut buckets, mut filled) = (Vec::<Vec<Parameter>>::new(), 0);
+    for Member { parameter, .. } in members {
+        match buckets.last_mut() {
+            Some(bucket) if filled < BUCKET_ELEMENTS => bucket.push(parameter.clone()),
+            _ => {
+                buckets.push(vec![parameter.clone()]);
+                filled = 0;
+            }
+        }
+        filled += parameter.len();
+    }
+    buckets
+}
+
+impl Reducer {
+    pub(super) fn new(members: &[Member], data: &Group) -> Self {
+        let members = members.iter().rev().filter(|_| data.size() > 1);
+        let mut all = buckets(members.clone().filter(|member| !member.is_incomplete()));
+        let early = all.len();
+        all.extend(buckets(members.filter(|member| member.is_incomplete())));
+        let (data, finished, started) = (data.clone(), HashSet::new(), Vec::new());
+        Self(Arc::new(Mutex::new(Buckets { data, buckets: all, early, finished, started })))
+    }
+
+    /// Notes that this step will add no more to these gradients, and starts the buckets that are
+    /// thereby full. All data-parallel ranks must call it at the same points of their schedule.
+    pub fn finished(&self, parameters: &[Parameter]) -> Result<()> {
+        let mut state = self.0.lock();
+        state.finished.extend(parameters.iter().map(Parameter::identity));
+        let is_full = |bucket: &&Vec<Parameter>| {
+            bucket.iter().all(|parameter| state.finished.contains(&parameter.identity()))
+        };
+        let full = state.buckets[..state.early].iter().take_while(is_full).count();
+        state.start_up_to(full)
+    }
+
+    /// Starts the remaining buckets, and waits for all.
+    pub(super) fn finish(&self) -> Result<()> {
+        let mut state = self.0.lock();
+        let all = state.buckets.len();
+        state.start_up_to(all)?;
+        state.finished.clear();
+        state.started.drain(..).try_for_each(Pending::wait)
+    }
+
+    /// Gives every rank the working weights that the others have updated.
+    pub(super) fn gather_weights(&self) -> Result<()> {
+        let state = self.0.lock();
+        state.buckets.iter().rev().try_for_each(|bucket| {
+            let working = bucket.iter().map(|parameter| Ok(parameter.shard()?.working));
+            state.data.all_gather(&working.collect::<Result<Vec<_>>>()?)
+        })
+    }
+}
+
+impl Buckets {
+    fn start_up_to(&mut self, end: usize) -> Result<()> {
+        for bucket in self.buckets.iter().take(end).skip(self.started.len()) {
+            // A rank that had no sample has no gradient, and adds zeros.
+            let padded = |parameter: &Parameter| {
+                parameter.gradient_or_zeros().and_then(|_| parameter.gradient_room())
+            };
+            let gradients = bucket.iter().map(padded).collect::<Result<Vec<_>>>()?;
+            self.started.push(self.data.start(Operation::ReduceScatter, &gradients)?);
+        }
+        Ok(())
+    }
+}

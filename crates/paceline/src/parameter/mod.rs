@@ -1,0 +1,300 @@
+//! Trainable weights. They live outside the tape, in flat buffers that kernels update in place.
+
+mod placement;
+mod storage;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use paceline_device::Buffer;
+use paceline_device::kernel::{Distribution, Fill, Random, Sum};
+use parking_lot::Mutex;
+pub use placement::{Part, Placement};
+pub(crate) use storage::Shard;
+use storage::{Gradient, Weights};
+
+use crate::tape::{Backward, Call, Op};
+use crate::tensor::{Quantized, elements};
+use crate::{DType, Device, Error, Group, Result, Tensor};
+
+/// Weights with their gradient. A clone is a handle to the same ones, which is how layers are tied.
+///
+/// The master weights and the gradient are always `f32`. Layers compute with a working copy in
+/// [`Self::dtype`], so `f16` and `bf16` mean mixed precision.
+#[derive(Clone)]
+pub struct Parameter {
+    shared: Arc<Shared>,
+    gradient: Arc<Mutex<Gradient>>,
+}
+
+struct Shared {
+    placement: Placement,
+    shape: Vec<usize>,
+    device: Device,
+    dtype: DType,
+    trainable: AtomicBool,
+    weights: Mutex<Weights>,
+}
+
+/// How new weights are drawn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Start {
+    /// All the same.
+    Constant(f32),
+    /// Normal around zero, with this standard deviation.
+    Normal(f32),
+    /// Uniform between minus and plus this bound.
+    Uniform(f32),
+}
+
+impl Parameter {
+    /// A parameter with any contents. `fp8` also keeps the quantized copies that FP8 products read.
+    pub(crate) fn empty(
+        device: &Device,
+        dtype: DType,
+        placement: Placement,
+        fp8: bool,
+    ) -> Result<Self> {
+        if !dtype.is_float() {
+            let reason =
+                format!("computes in f32, bf16 or f16, not {dtype}; for FP8 see Init::fp8");
+            return Err(Error::invalid("parameter", reason));
+        }
+        let shape = placement.local_shape();
+        let weights = Mutex::new(Weights::new(device, dtype, &shape, fp8)?);
+        let (device, trainable) = (device.clone(), AtomicBool::new(true));
+        let shared = Arc::new(Shared { placement, shape, device, dtype, trainable, weights });
+        Ok(Self { shared, gradient: Arc::default() })
+    }
+
+    /// The shape of what this rank holds.
+    pub fn shape(&self) -> &[usize] {
+        &self.shared.shape
+    }
+
+    /// The type that layers compute in.
+    pub fn dtype(&self) -> DType {
+        self.shared.dtype
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.shared.device
+    }
+
+    /// Whether backward computes its gradient.
+    pub fn is_trainable(&self) -> bool {
+        self.shared.trainable.load(Ordering::Relaxed)
+    }
+
+    /// Freezes it or lets it train, from the next forward on.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.shared.trainable.store(trainable, Ordering::Relaxed);
+    }
+
+    /// The weights in [`Self::dtype`], for use in any op: their gradient comes back to this parameter.
+    pub fn tensor(&self) -> Result<Tensor> {
+        Call::new(Read(self.clone())).using([self]).run_one(Vec::new())
+    }
+
+    /// A copy of the master weights. Under data parallelism they are sharded, and all its ranks must
+    /// call this together.
+    pub fn weights(&self) -> Result<Tensor> {
+        Ok(Tensor::from_buffer(self.shared.weights.lock().gathered()?, self.shape()))
+    }
+
+    /// Overwrites the weights with a float tensor of the same shape, from any device.
+    pub fn set(&self, values: &Tensor) -> Result<()> {
+        if values.shape() != self.shape() || !values.dtype().is_float() {
+            let reason = format!("cannot set weights of shape {:?} from {values:?}", self.shape());
+            return Err(Error::invalid("parameter", reason));
+        }
+        let values = values.detach().to_device(self.device())?;
+        self.shared.weights.lock().assign(&values.buffer)
+    }
+
+    /// A copy of the gradient. It is absent, which is not zero, until a backward has reached it.
+    pub fn gradient(&self) -> Result<Option<Tensor>> {
+        let Some(buffer) = self.gradient.lock().present() else { return Ok(None) };
+        Tensor::from_buffer(buffer.slice(0..self.len())?, self.shape()).copied(DType::F32).map(Some)
+    }
+
+    /// Makes the gradient absent.
+    pub fn clear_gradient(&self) {
+        self.gradient.lock().clear();
+    }
+
+    /// Which part of the whole parameter this rank holds.
+    #[doc(hidden)]
+    pub fn placement(&self) -> &Placement {
+        &self.shared.placement
+    }
+
+    /// Overwrites the weights from the host, with no copy on the device beside them.
+    #[doc(hidden)]
+    pub fn load(&self, values: &[f32]) -> Result<()> {
+        self.shared.weights.lock().rewrite(|master| master.write(values))
+    }
+
+    /// Draws the weights from the stream `key`, each by its index in the whole parameter.
+    #[doc(hidden)]
+    pub fn draw(&self, key: u64, start: Start) -> Result<()> {
+        let (device, placement) = (&self.device().0, self.placement());
+        self.shared.weights.lock().rewrite(|master| {
+            let distribution = match start {
+                Start::Constant(value) => return device.launch(Fill { out: master, value }),
+                Start::Normal(deviation) => Distribution::Normal(deviation),
+                Start::Uniform(bound) => Distribution::Uniform(bound),
+            };
+            placement.parts().try_for_each(|part| {
+                device.launch(Random {
+                    out: &master.slice(part.elements)?,
+                    rows: part.rows.len(),
+                    columns: placement.columns.len(),
+                    key,
+                    first_index: (part.rows.start * placement.row_len() + placement.columns.start)
+                        as u64,
+                    index_stride: placement.row_len() as u64,
+                    distribution,
+                })
+            })
+        })
+    }
+
+    /// The same weights with a gradient of their own. A tied embedding and head collect theirs
+    /// apart, so that the sum has the same bits on one pipeline stage as on two.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn twin(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), gradient: Arc::default() }
+    }
+
+    /// A parameter of its own with the same weights, and no gradient.
+    pub(crate) fn copied(&self, device: &Device, dtype: DType) -> Result<Self> {
+        let copy = Self::empty(device, dtype, self.placement().clone(), self.is_fp8())?;
+        copy.set(&self.weights()?)?;
+        copy.set_trainable(self.is_trainable());
+        Ok(copy)
+    }
+
+    /// The same for all handles to these weights.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        elements(self.shape())
+    }
+
+    pub(crate) fn is_fp8(&self) -> bool {
+        self.shared.weights.lock().is_fp8()
+    }
+
+    /// The copy that kernels read.
+    pub(crate) fn working(&self) -> Result<Buffer> {
+        self.shared.weights.lock().working()
+    }
+
+    /// The working copy in E4M3, quantized at most once for each change.
+    pub(crate) fn quantized(&self) -> Result<Quantized> {
+        self.shared.weights.lock().quantized(self.shape())
+    }
+
+    /// Keeps only this rank's share of the master weights.
+    pub(crate) fn shard_over(&self, data: &Group) -> Result<()> {
+        self.shared.weights.lock().shard_over(data)
+    }
+
+    /// What this rank updates.
+    pub(crate) fn shard(&self) -> Result<Shard> {
+        self.shared.weights.lock().shard()
+    }
+
+    /// Notes that a kernel has written the [`Shard`].
+    pub(crate) fn touch(&self) {
+        self.shared.weights.lock().version += 1;
+    }
+
+    pub(crate) fn has_gradient(&self) -> bool {
+        self.gradient.lock().present().is_some()
+    }
+
+    /// The gradient's memory, padded like the working copy, whether or not it holds a gradient.
+    pub(crate) fn gradient_room(&self) -> Result<Buffer> {
+        let padded = self.shared.weights.lock().padded_len();
+        self.gradient.lock().room(self.device(), self.len(), padded)
+    }
+
+    /// Lets `write` contribute to the gradient: it must add to the buffer if it is told that the
+    /// gradient is present, and otherwise overwrite it. That spares a pass of zeroing.
+    pub(crate) fn contribute(&self, write: impl FnOnce(&Buffer, bool) -> Result<()>) -> Result<()> {
+        let buffer = self.gradient_room()?.slice(0..self.len())?;
+        self.gradient.lock().contribute(|present| write(&buffer, present))
+    }
+
+    /// The gradient for a kernel that can only add to it: zeros if it was absent.
+    pub(crate) fn gradient_or_zeros(&self) -> Result<Buffer> {
+        self.contribute(|out, present| {
+            if present { Ok(()) } else { self.device().0.launch(Fill { out, value: 0.0 }) }
+        })?;
+        self.gradient_room()?.slice(0..self.len())
+    }
+
+    /// Adds to the gradient each run of [`Self::len`] elements in `rows`.
+    pub(crate) fn add_gradient(&self, rows: &Buffer) -> Result<()> {
+        let shape = [1, rows.len().checked_div(self.len()).unwrap_or(0), self.len()];
+        self.contribute(|out, accumulate| {
+            self.device().0.launch(Sum { input: rows, out, shape, scale: 1.0, accumulate })
+        })
+    }
+
+    pub(crate) fn stamp(&self) -> Stamp {
+        Stamp { shared: Arc::clone(&self.shared), version: self.shared.weights.lock().version }
+    }
+}
+
+impl fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "parameter {} {:?} on {}", self.dtype(), self.shape(), self.device())
+    }
+}
+
+/// Which weights a forward read. Backward reads them again, so they must not have changed.
+#[derive(Clone)]
+pub(crate) struct Stamp {
+    shared: Arc<Shared>,
+    version: u64,
+}
+
+impl Stamp {
+    pub fn check_all(stamps: &[Self], op: &str) -> Result<()> {
+        if stamps.iter().all(|stamp| stamp.shared.weights.lock().version == stamp.version) {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            op,
+            "its weights changed between forward and backward; step after backward",
+        ))
+    }
+}
+
+/// Brings a parameter onto the tape. It copies, since a tensor's elements never change.
+struct Read(Parameter);
+
+impl Op for Read {
+    fn name(&self) -> &str {
+        "parameter"
+    }
+
+    fn forward(&self, _: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        Ok(vec![Tensor::from_buffer(self.0.working()?, self.0.shape()).into_unique()?])
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let (parameter, gradient) = (self.0.clone(), pass.take_gradient()?);
+        pass.defer(move || parameter.add_gradient(&gradient.buffer));
+        Ok(())
+    }
+}

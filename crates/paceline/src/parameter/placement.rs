@@ -1,0 +1,94 @@
+//! Which part of a whole parameter one tensor-parallel rank holds.
+
+use std::ops::Range;
+
+use crate::tensor::elements;
+
+/// Some rows and columns of a logical tensor, seen as a matrix with its first axis as the rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// The logical tensor's shape.
+    pub shape: Vec<usize>,
+    /// The runs of its rows that are held here, one after the other.
+    pub rows: Vec<Range<usize>>,
+    /// The columns that are held of each of those rows.
+    pub columns: Range<usize>,
+    /// How many of the first local rows this rank answers for, in the gradient's norm and in
+    /// checkpoints. The rest are copies of rows that another rank answers for.
+    pub owned_rows: usize,
+    /// Logical rows whose copies each see a part of the work, so that their gradients must be summed
+    /// over the tensor ranks. Each run of `rows` lies wholly inside or outside them.
+    pub partial: Option<Range<usize>>,
+}
+
+/// A run of local elements that is also a run in each of some logical rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// The logical rows.
+    pub rows: Range<usize>,
+    /// The local elements.
+    pub elements: Range<usize>,
+}
+
+impl Placement {
+    /// All of a tensor.
+    pub fn whole(shape: &[usize]) -> Self {
+        let (&rows, rest) = shape.split_first().unwrap_or((&1, &[]));
+        let (shape, columns) = (shape.to_vec(), 0..elements(rest));
+        Self {
+            shape,
+            rows: std::iter::once(0..rows).collect(),
+            columns,
+            owned_rows: rows,
+            partial: None,
+        }
+    }
+
+    /// Elements in a logical row.
+    pub fn row_len(&self) -> usize {
+        elements(self.shape.get(1..).unwrap_or_default())
+    }
+
+    /// The shape of what is held here.
+    pub fn local_shape(&self) -> Vec<usize> {
+        let mut shape = self.shape.clone();
+        if let Some(rows) = shape.first_mut() {
+            *rows = self.rows.iter().map(Range::len).sum();
+        }
+        if let [_, columns] = &mut shape[..] {
+            *columns = self.columns.len();
+        }
+        shape
+    }
+
+    /// Each run of `rows`, with where it lies locally.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
+        self.rows.iter().scan(0, |end, rows| {
+            let start = std::mem::replace(end, *end + rows.len() * self.columns.len());
+            Some(Part { rows: rows.clone(), elements: start..*end })
+        })
+    }
+
+    /// The local elements that this rank answers for.
+    pub fn owned(&self) -> Range<usize> {
+        0..self.owned_rows * self.columns.len()
+    }
+
+    /// Picks what is held here out of the logical rows that `read` returns.
+    pub fn gather<E>(
+        &self,
+        mut read: impl FnMut(Range<usize>) -> Result<Vec<f32>, E>,
+    ) -> Result<Vec<f32>, E> {
+        let row_len = self.row_len();
+        if let ([rows], true) = (&self.rows[..], self.columns.len() == row_len) {
+            return read(rows.clone());
+        }
+        let mut local = Vec::with_capacity(elements(&self.local_shape()));
+        for rows in &self.rows {
+            for row in read(rows.clone())?.chunks_exact(row_len.max(1)) {
+                local.extend_from_slice(&row[self.columns.clone()]);
+            }
+        }
+        Ok(local)
+    }
+}
