@@ -21,6 +21,7 @@ pub struct Outcome {
     pub bytes: Vec<u8>,
     pub agreement: Agreement,
     /// The reference's values, if one was given.
+    #[allow(dead_code, reason = "the GPU's tests have no reference")]
     pub expected: Vec<f64>,
 }
 

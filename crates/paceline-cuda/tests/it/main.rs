@@ -1,0 +1,5 @@
+//! The crate's integration tests, which need a GPU: `cargo test -p paceline-cuda -- --ignored`.
+
+mod kernels;
+#[path = "../../../paceline-device/tests/it/table/mod.rs"]
+mod table;
