@@ -33,6 +33,7 @@
 //! | Save memory | [`recompute`], [`nn::Recomputed`], [`nn::BlockRecompute`] |
 //! | Train in 16 or 8 bits | [`nn::Init::dtype`], [`OptimizerConfig::loss_scaling`], [`nn::Init::fp8`] |
 //! | Split layers or the batch over ranks | [`Mesh`], [`nn::Init::tensor_parallel`], [`Optimizer::distributed`] |
+//! | Cut a model into stages | [`pipeline::Pipe`], [`pipeline::Pipeline`] |
 //! | Save and load weights | [`StateDict`] |
 //! | Add an op | [`Op`] |
 //!
@@ -45,13 +46,14 @@ pub mod nn;
 mod ops;
 mod optim;
 mod parameter;
+pub mod pipeline;
 mod state_dict;
 mod tape;
 mod tensor;
 
 pub use context::Context;
 pub use device::Device;
-pub use mesh::{Layout, Mesh};
+pub use mesh::{Layout, Meeting, Mesh, Process};
 pub use ops::Reduce;
 pub use optim::{Optimizer, OptimizerConfig, Step};
 pub use paceline_device::transport::Group;

@@ -3,6 +3,7 @@
 mod process;
 mod roll_call;
 mod run;
+mod threads;
 mod watch;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use paceline_device::transport::{Group, Movements};
 use paceline_device::{Error, Result};
 pub use process::Process;
 pub use run::Meeting;
+pub(crate) use threads::{guarded, on_own_threads};
 
 /// How many ranks lie along each axis. By default one.
 ///

@@ -1,22 +1,20 @@
 //! Runs the same function on every rank, and stops all of them when one fails.
 
 use std::fmt::Display;
-use std::panic::{self, AssertUnwindSafe};
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, thread};
 
+use paceline_device::Target;
 use paceline_device::transport::{Alarm, Group, Ranks, threads};
-use paceline_device::{Device, Error, Result, Target};
 
 use super::roll_call::{Folder, RollCall};
 use super::watch::Watch;
-use super::{Layout, Mesh, Process};
+use super::{Layout, Mesh, Process, guarded, on_own_threads};
+use crate::{Device, Error, Result};
 
 /// How long a rank waits for another unless told otherwise.
 const TIMEOUT: Duration = Duration::from_secs(600);
-/// As much as a main thread has.
-const STACK_BYTES: usize = 8 << 20;
 
 /// Where the processes of a run find each other, and what they have to agree on.
 #[derive(Clone, Debug)]
@@ -105,29 +103,7 @@ impl Mesh {
         layout.check(layout.ranks())?;
         let worlds = threads::world(layout.ranks(), timeout);
         let alarm = worlds[0].alarm().clone();
-        let results = thread::scope(|scope| {
-            let work = &work;
-            let spawn = |world: Group| {
-                let builder = thread::Builder::new()
-                    .name(format!("rank {}", world.rank()))
-                    .stack_size(STACK_BYTES);
-                builder.spawn_scoped(scope, move || Self::run_rank(layout, &world, work)).map_err(
-                    |error| {
-                        let error = Error::Unavailable(format!(
-                            "cannot start a thread for each rank of {layout}: {error}"
-                        ));
-                        alarm.raise(&error);
-                        error
-                    },
-                )
-            };
-            let ranks = worlds.into_iter().map(spawn).collect::<Result<Vec<_>>>()?;
-            let join = |rank: thread::ScopedJoinHandle<'_, _>| {
-                rank.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
-            };
-            Ok(ranks.into_iter().map(join).collect::<Vec<Result<T, E>>>())
-        })?;
-        first_cause(results, alarm.reason().unwrap_or_default())
+        on_own_threads(worlds, &alarm, |world| Self::run_rank(layout, &world, &work))
     }
 
     /// Joins the other processes that a launcher has started, and runs `work` as one rank of them.
@@ -149,7 +125,7 @@ impl Mesh {
             layout.check(1)?;
             return work(&Self::single());
         }
-        let target = device.info().target;
+        let target = device.0.info().target;
         let settings =
             layout.check(process.world_size).and_then(|()| check_transport(target)).map(|()| {
                 format!(
@@ -198,23 +174,8 @@ impl Mesh {
         E: From<Error> + Display,
     {
         let mesh = Self::new(layout, world).inspect_err(|error| world.abort(error))?;
-        match panic::catch_unwind(AssertUnwindSafe(|| work(&mesh))) {
-            Ok(result) => result.inspect_err(|error| world.abort(error)),
-            Err(panic) => {
-                world.abort("it panicked");
-                panic::resume_unwind(panic)
-            }
-        }
+        guarded(world, || work(&mesh))
     }
-}
-
-/// All values, or the error that `reason` was raised for rather than one that it caused.
-fn first_cause<T, E: Display>(results: Vec<Result<T, E>>, reason: &str) -> Result<Vec<T>, E> {
-    let is_cause = |result: &Result<T, E>| {
-        result.as_ref().is_err_and(|error| reason.ends_with(&error.to_string()))
-    };
-    let cause = results.iter().position(is_cause).unwrap_or(0);
-    results.into_iter().skip(cause).collect()
 }
 
 fn check_transport(target: Target) -> Result<()> {
@@ -230,19 +191,21 @@ fn check_transport(target: Target) -> Result<()> {
 
 /// What rank 0 hands to the others so that they can connect.
 fn secret(device: &Device) -> Result<String> {
-    match device.info().target {
+    match device.0.info().target {
         Target::Cpu => Ok(String::new()),
-        Target::Cuda => paceline_cuda::nccl::new_id(device),
+        Target::Cuda => paceline_cuda::nccl::new_id(&device.0),
     }
 }
 
 fn connect(process: Process, device: &Device, secret: &str, alarm: &Alarm) -> Result<Group> {
     let Process { rank, world_size, .. } = process;
-    match device.info().target {
+    match device.0.info().target {
         #[cfg(feature = "mpi")]
         Target::Cpu => paceline_device::transport::mpi::world(rank, world_size, alarm.clone()),
         #[cfg(not(feature = "mpi"))]
         Target::Cpu => check_transport(Target::Cpu).map(|()| Group::single()),
-        Target::Cuda => paceline_cuda::nccl::world(device, secret, rank, world_size, alarm.clone()),
+        Target::Cuda => {
+            paceline_cuda::nccl::world(&device.0, secret, rank, world_size, alarm.clone())
+        }
     }
 }

@@ -118,7 +118,8 @@ fn visit(
 
 /// Makes again the first dropped values that a backward from `outputs` will read, so that a
 /// pipeline stage can do it while it waits for their gradients. Only these, since they bring back
-/// one region, and all of them would undo the saving.
+/// one region, and all of them would undo the saving. And none if backward would first free
+/// something that was kept, since replaying beside that would raise the peak.
 pub(crate) fn replay_ahead(outputs: &[Tensor]) -> Result<()> {
     let entry = |edge: &Edge| (edge.node.number, Arc::clone(&edge.node));
     let mut nodes: BTreeMap<_, _> =
@@ -128,6 +129,9 @@ pub(crate) fn replay_ahead(outputs: &[Tensor]) -> Result<()> {
         let mut absent = step.saved.iter().filter(|(_, saved)| saved.absent().is_some()).peekable();
         if absent.peek().is_some() {
             return absent.try_for_each(|(_, saved)| saved.clone().read().map(drop));
+        }
+        if step.saved.iter().any(|(_, saved)| matches!(saved, Saved::Kept(_))) {
+            break;
         }
         nodes.extend(step.edges.iter().flatten().map(entry));
     }
@@ -177,6 +181,16 @@ impl Backward<'_> {
         };
         self.owed[input] = false;
         edge.as_ref().map_or(Ok(()), |edge| self.frontier.add(self.step.op.name(), edge, gradient))
+    }
+
+    /// Whether the loss depends on an output.
+    pub(crate) fn has_gradient(&self, output: usize) -> bool {
+        matches!(self.gradients.get(output), Some(Some(_)))
+    }
+
+    /// Leaves an input's gradient absent, because no output that has one depends on it.
+    pub(crate) fn withhold(&mut self, input: usize) {
+        self.owed[input] = false;
     }
 
     /// Takes the first output's gradient, so that it can be overwritten if nothing else holds it.

@@ -1,0 +1,63 @@
+//! Models that are cut into stages along their depth.
+//!
+//! [`Pipe`] spreads a [`Sequential`](crate::nn::Sequential) over the devices of one process, and is
+//! used as the model was. [`Pipeline`] is one rank of many, and runs a whole step under any
+//! [`Schedule`]. No schedule, cut or recomputation changes a bit of the result.
+
+mod balance;
+mod batch;
+mod boundary;
+mod executor;
+mod links;
+mod pipe;
+mod step;
+
+pub use balance::{balance_by_size, balance_by_time};
+#[doc(hidden)]
+pub use boundary::Boundary;
+#[doc(hidden)]
+pub use executor::{Stages, execute};
+#[doc(hidden)]
+pub use paceline_schedule::{Action, MicroBatch, Program, Work};
+pub use paceline_schedule::{Rank, Schedule, Stage, StageMap};
+pub use pipe::Pipe;
+pub use step::Pipeline;
+
+use crate::{Error, Result, Tensor};
+
+/// For which micro-batches a stage keeps only its inputs, and computes the rest again in backward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recompute {
+    /// For all of them: the least memory.
+    Always,
+    /// For all but the last, which costs the memory of one micro-batch and spares its replay.
+    ExceptLast,
+    /// For none: the least work.
+    Never,
+}
+
+impl Recompute {
+    /// Whether it applies to `micro_batch`, in a step of `micro_batches`.
+    #[doc(hidden)]
+    pub fn applies(self, micro_batch: MicroBatch, micro_batches: usize) -> bool {
+        match self {
+            Self::Always => true,
+            Self::ExceptLast => micro_batch.0 + 1 < micro_batches,
+            Self::Never => false,
+        }
+    }
+
+    fn run(
+        self,
+        micro_batch: MicroBatch,
+        micro_batches: usize,
+        stage: impl FnOnce() -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        if self.applies(micro_batch, micro_batches) { crate::recompute(stage) } else { stage() }
+    }
+}
+
+fn refused(error: paceline_schedule::Error) -> Error {
+    Error::invalid("pipeline", error)
+}
