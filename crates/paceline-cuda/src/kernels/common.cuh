@@ -168,6 +168,25 @@ DEVICE void store_one(Element* buffer, u64 index, float value) {
     Run<1>{index, 1, true}.store(buffer, pack<Element>(Floats<1>{{value}}));
 }
 
+// For buffers whose type is known only at run time.
+enum Type : u32 { F32, BF16, F16, E4M3, E5M2 };
+
+DEVICE float load_as(Type type, const void* buffer, u64 index) {
+    switch (type) {
+        case F32: return load_one((const f32*)buffer, index);
+        case BF16: return load_one((const bf16*)buffer, index);
+        case F16: return load_one((const f16*)buffer, index);
+        case E4M3: return load_one((const e4m3*)buffer, index);
+        default: return load_one((const e5m2*)buffer, index);
+    }
+}
+
+DEVICE void store_as(Type type, void* buffer, u64 index, float value) {
+    if (type == F32) store_one((f32*)buffer, index, value);
+    else if (type == BF16) store_one((bf16*)buffer, index, value);
+    else store_one((f16*)buffer, index, value);
+}
+
 // Null pointers count as aligned.
 template <class... Elements>
 DEVICE bool aligned(const Elements*... buffers) {

@@ -1,11 +1,11 @@
 //! The launch of `matmul.cu`, the general product.
 
+use paceline_device::Address;
 use paceline_device::kernel::{self, Major, Matmul};
 use paceline_device::workspace::cuda_kernels::THREADS;
-use paceline_device::{Address, Buffer, DType};
 
 use super::family::Module;
-use super::plan::{Plan, address};
+use super::plan::{Plan, address, type_of};
 use crate::gpu::{Argument, Geometry, arguments};
 
 /// The side of a block's square of the output.
@@ -30,17 +30,6 @@ struct Output {
     addend: Address,
     stride: usize,
     dtype: u32,
-}
-
-/// The kernel's `Type`. A product's buffers have no other types than these five.
-fn type_of(buffer: &Buffer) -> u32 {
-    match buffer.dtype() {
-        DType::F32 => 0,
-        DType::BF16 => 1,
-        DType::F16 => 2,
-        DType::F8E4M3 => 3,
-        _ => 4,
-    }
 }
 
 fn operand(operand: kernel::Operand<'_>, outer: usize) -> Argument {

@@ -96,3 +96,14 @@ pub(super) fn is_whole(dtype: DType, addresses: &[Address], sizes: &[usize]) -> 
     addresses.iter().all(|address| address % VECTOR_BYTES as Address == 0)
         && sizes.iter().all(|size| size % vector(dtype) == 0)
 }
+
+/// The kernels' `Type` of a buffer of floats or FP8.
+pub(super) fn type_of(buffer: &Buffer) -> u32 {
+    match buffer.dtype() {
+        DType::F32 => 0,
+        DType::BF16 => 1,
+        DType::F16 => 2,
+        DType::F8E4M3 => 3,
+        _ => 4,
+    }
+}

@@ -14,17 +14,16 @@ struct Cut {
 };
 
 struct Output {
+    void* buffer;
+    Type type;
     float scale;
     bool accumulate;
-    // The output is `f32`, not `T`.
-    bool wide;
-};
 
-template <class Out>
-DEVICE void finish(Out* out, u64 index, float sum, Output output) {
-    const float scaled = sum * output.scale;
-    store_one(out, index, output.accumulate ? load_one(out, index) + scaled : scaled);
-}
+    DEVICE void write(u64 index, float sum) const {
+        const float scaled = sum * scale;
+        store_as(type, buffer, index, accumulate ? load_as(type, buffer, index) + scaled : scaled);
+    }
+};
 
 // Adds the rows from `row` to `end`, `step` apart.
 DEVICE Floats<N> add_rows(const T* input, u64 inner, u64 row, u64 end, u32 step) {
@@ -43,9 +42,10 @@ DEVICE Floats<N> add_rows(const T* input, u64 inner, u64 row, u64 end, u32 step)
     return sums;
 }
 
-KERNEL(THREADS) sum(const T* input, void* out, Cut cut, Output output) {
+KERNEL(THREADS) sum(const T* input, Cut cut, Output out) {
     const u32 lane = threadIdx.x % cut.lanes, level = threadIdx.x / cut.lanes % cut.depth;
-    const u64 team = thread_in_grid() / (cut.lanes * cut.depth);
+    const u32 team_size = cut.lanes * cut.depth;
+    const u64 team = thread_in_grid() / team_size;
     const u64 tiles = (cut.inner - 1) / (cut.lanes * N) + 1;
     const u64 column = (team % tiles * cut.lanes + lane) * N, out_row = team / tiles;
     const u64 outer = out_row / cut.splits, split = out_row % cut.splits;
@@ -65,10 +65,13 @@ KERNEL(THREADS) sum(const T* input, void* out, Cut cut, Output output) {
             UNROLL for (int i = 0; i < N; ++i) sums[i] += others[i];
         }
     }
-    if (!active || level > 0) return;
-    UNROLL for (int i = 0; i < N; ++i) {
-        const u64 index = out_row * cut.inner + column + i;
-        if (output.wide) finish((float*)out, index, sums[i], output);
-        else finish((T*)out, index, sums[i], output);
+    if (level == 0) of_thread[threadIdx.x] = sums;
+    __syncthreads();
+    // The team writes its columns side by side.
+    const u64 first = column - lane * N;
+    const Floats<N>* totals = of_thread + (threadIdx.x & -team_size);
+    if (outer >= cut.outer) return;
+    DO_NOT_UNROLL for (u32 i = threadIdx.x % team_size; i < cut.lanes * N; i += team_size) {
+        if (first + i < cut.inner) out.write(out_row * cut.inner + first + i, totals[i / N][i % N]);
     }
 }

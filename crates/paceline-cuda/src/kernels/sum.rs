@@ -2,10 +2,10 @@
 
 use paceline_device::kernel::Sum;
 use paceline_device::workspace::cuda_kernels::{SumCut, THREADS, power_of_two};
-use paceline_device::{Buffer, DType, Result};
+use paceline_device::{Address, Buffer, Result};
 
 use super::family::Module;
-use super::plan::{Plan, covering, is_whole, run_len};
+use super::plan::{Plan, covering, is_whole, run_len, type_of};
 use crate::gpu::{Argument, arguments};
 
 #[derive(Clone, Copy)]
@@ -20,9 +20,10 @@ struct Cut {
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Output {
+    buffer: Address,
+    dtype: u32,
     scale: f32,
     accumulate: bool,
-    wide: bool,
 }
 
 pub(super) fn sum(plan: &mut Plan, kernel: &Sum<'_>, workspace: &Buffer) -> Result<()> {
@@ -49,7 +50,7 @@ fn stage(plan: &mut Plan, &Sum { input, out, shape, scale, accumulate }: &Sum<'_
     let lanes = power_of_two(runs, THREADS / depth);
     let threads = outer * runs.next_multiple_of(lanes) * splits * depth;
     let cut = Cut { shape, splits, depth: depth as u32, lanes: lanes as u32 };
-    let output = Output { scale, accumulate, wide: out.dtype() == DType::F32 };
-    let arguments = arguments![input, out, Argument::of(cut), Argument::of(output)];
+    let output = Output { buffer: out.address(), dtype: type_of(out), scale, accumulate };
+    let arguments = arguments![input, Argument::of(cut), Argument::of(output)];
     plan.run(Module::Sum(dtype, whole), "sum", covering(threads, 1), &arguments);
 }
