@@ -4,7 +4,7 @@
 # Usage: gpu-pack/run.sh [STEP...]    (default: tests sanitize bench)
 #   tests[=FILTER]        the tests that need a GPU, or those whose names contain FILTER
 #   sanitize[=FILTER]     paceline-cuda's tests on small inputs, under compute-sanitizer's memcheck
-#   'example=NAME ARGS'   an example, such as the timings `libraries` and `bandwidth`
+#   'example=NAME ARGS'   an example, such as the timings `libraries` and `kernel_speed`
 #   'bench[=ARGS]'        bench/compare.py, such as 'bench=llama-1b:fp8 --no-peer'
 #   'paceline=ARGS'       the packed binary
 # TIMEOUT is the limit for each program in seconds (default: 600). The log goes to OUT/gpu.log, with
