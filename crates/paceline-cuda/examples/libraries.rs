@@ -23,11 +23,20 @@ const REPEATS: usize = 10;
 fn normal(device: &Device, dtype: DType, columns: usize) -> Result<Buffer> {
     let (input, out) = (&device.allocate(F32, columns)?, device.allocate(dtype, columns)?);
     let distribution = Distribution::Normal(1.0);
-    device.launch(Random { out: input, rows: 1, columns, key: 1, first_index: 0, index_stride: 0, distribution })?;
+    device.launch(Random {
+        out: input,
+        rows: 1,
+        columns,
+        key: 1,
+        first_index: 0,
+        index_stride: 0,
+        distribution,
+    })?;
     if dtype.is_float() {
         return device.launch(Convert { input, out: &out }).map(|()| out);
     }
-    let (maximum, scale, shape) = (&device.allocate(F32, 1)?, &device.allocate(F32, 1)?, [16, columns / 16]);
+    let (maximum, scale, shape) =
+        (&device.allocate(F32, 1)?, &device.allocate(F32, 1)?, [16, columns / 16]);
     device.launch(AbsMax { input, out: maximum })?;
     device.launch(Quantize { input, shape, maximum, out: Some(&out), transposed: None, scale })?;
     Ok(out)
@@ -62,8 +71,14 @@ fn time<'a>(device: &Device, label: &str, kernel: impl Into<Kernel<'a>>) -> Resu
 }
 
 /// The seconds of a linear layer's three products.
-fn linear(device: &Device, name: &str, [tokens, outputs, inputs]: [usize; 3], fp8: bool) -> Result<f64> {
-    let (value, gradient, across) = if fp8 { (F8E4M3, F8E5M2, Major::Inner) } else { (BF16, BF16, Major::Outer) };
+fn linear(
+    device: &Device,
+    name: &str,
+    [tokens, outputs, inputs]: [usize; 3],
+    fp8: bool,
+) -> Result<f64> {
+    let (value, gradient, across) =
+        if fp8 { (F8E4M3, F8E5M2, Major::Inner) } else { (BF16, BF16, Major::Outer) };
     let products = [
         ("forward", [tokens, outputs, inputs], value, [Major::Inner; 2], BF16),
         ("input", [tokens, inputs, outputs], gradient, [Major::Inner, across], BF16),
@@ -76,10 +91,16 @@ fn linear(device: &Device, name: &str, [tokens, outputs, inputs]: [usize; 3], fp
         let buffers = [normal(device, left, m * k)?, normal(device, value, n * k)?];
         let [left, right] = [0, 1].map(|side| {
             let stride = if majors[side] == Major::Inner { k } else { shape[side] };
-            Operand { buffer: &buffers[side], major: majors[side], stride, scale: fp8.then_some(&scale) }
+            Operand {
+                buffer: &buffers[side],
+                major: majors[side],
+                stride,
+                scale: fp8.then_some(&scale),
+            }
         });
         let out = &normal(device, out, m * n)?;
-        let (addend, fast_accumulation) = ((pass == "weight").then_some(out), fp8 && pass == "forward");
+        let (addend, fast_accumulation) =
+            ((pass == "weight").then_some(out), fp8 && pass == "forward");
         let product = Matmul { addend, fast_accumulation, ..Matmul::new(shape, left, right, out) };
         total += time(device, &format!("  {value} {name} {pass} {shape:?}"), product)?;
     }
@@ -88,27 +109,48 @@ fn linear(device: &Device, name: &str, [tokens, outputs, inputs]: [usize; 3], fp
 
 fn products(device: &Device, heads: Heads, mlp: usize, vocabulary: usize) -> Result<()> {
     let hidden = heads.out_width();
-    let layers = [("qkv", heads.qkv_width(), hidden), ("out", hidden, hidden), ("gate_up", 2 * mlp, hidden), ("down", hidden, mlp)];
+    let layers = [
+        ("qkv", heads.qkv_width(), hidden),
+        ("out", hidden, hidden),
+        ("gate_up", 2 * mlp, hidden),
+        ("down", hidden, mlp),
+    ];
     for fp8 in [false, true].into_iter().filter(|&fp8| !fp8 || device.info().fp8) {
-        let each = layers.map(|(name, outputs, inputs)| linear(device, name, [heads.tokens(), outputs, inputs], fp8));
+        let each = layers.map(|(name, outputs, inputs)| {
+            linear(device, name, [heads.tokens(), outputs, inputs], fp8)
+        });
         println!("  a block's products: {:.3} ms", each.into_iter().sum::<Result<f64>>()? * 1e3);
     }
     linear(device, "head", [SLICE, vocabulary, hidden], false).map(drop)
 }
 
 fn attention(device: &Device, heads: Heads) -> Result<()> {
-    let (tokens, mode) = (heads.tokens(), if device.info().deterministic { "repeatable" } else { "fastest" });
-    let (qkv, gradient) = (&normal(device, BF16, tokens * heads.qkv_width())?, &normal(device, BF16, tokens * heads.out_width())?);
-    let (out, qkv_gradient) = (&device.allocate(BF16, gradient.len())?, &device.allocate(BF16, qkv.len())?);
-    let (log_sums, positions) = (&device.allocate(F32, tokens * heads.heads)?, &device.allocate(DType::I32, tokens)?);
+    let (tokens, mode) =
+        (heads.tokens(), if device.info().deterministic { "repeatable" } else { "fastest" });
+    let (qkv, gradient) = (
+        &normal(device, BF16, tokens * heads.qkv_width())?,
+        &normal(device, BF16, tokens * heads.out_width())?,
+    );
+    let (out, qkv_gradient) =
+        (&device.allocate(BF16, gradient.len())?, &device.allocate(BF16, qkv.len())?);
+    let (log_sums, positions) =
+        (&device.allocate(F32, tokens * heads.heads)?, &device.allocate(DType::I32, tokens)?);
     let values: Vec<i32> = (0..tokens).map(|token| (token % heads.sequence % 700) as i32).collect();
     positions.write(&values)?;
     let packed = Documents { positions, count: heads.batch * heads.sequence.div_ceil(700) };
-    for (name, window, documents) in [("causal", None, None), ("window of 512", Some(512), None), ("documents of 700", None, Some(packed))] {
+    for (name, window, documents) in [
+        ("causal", None, None),
+        ("window of 512", Some(512), None),
+        ("documents of 700", None, Some(packed)),
+    ] {
         let visibility = Visibility { causal: true, window, documents, bias: None };
         let forward = Attention { heads, visibility, dropout: None, qkv, out, log_sums };
         time(device, &format!("  attention, {name}"), forward)?;
-        time(device, &format!("  its {mode} backward"), AttentionBackward { forward, gradient, out: qkv_gradient })?;
+        time(
+            device,
+            &format!("  its {mode} backward"),
+            AttentionBackward { forward, gradient, out: qkv_gradient },
+        )?;
     }
     Ok(())
 }
@@ -120,9 +162,15 @@ fn copies(device: &Device) -> Result<()> {
     println!("mapping 2 GiB: {:.1?}", began.elapsed());
     let rate = |seconds: f64| buffer.bytes() as f64 / seconds / 1e9;
     for pages in ["fresh", "used"] {
-        println!("reading into {pages} pages: {:.1} GB/s", rate(seconds(|| buffer.read_into(&mut host))?));
+        println!(
+            "reading into {pages} pages: {:.1} GB/s",
+            rate(seconds(|| buffer.read_into(&mut host))?)
+        );
     }
-    println!("writing: {:.1} GB/s", rate(seconds(|| buffer.write(&host).and_then(|()| device.synchronize()))?));
+    println!(
+        "writing: {:.1} GB/s",
+        rate(seconds(|| buffer.write(&host).and_then(|()| device.synchronize()))?)
+    );
     Ok(())
 }
 
@@ -144,7 +192,8 @@ fn main() -> Result<()> {
         }
     }
     let free = paceline_cuda::open(0, false)?.info().capacity;
-    let outside = device.info().capacity.saturating_sub(free + device.peak_bytes() + repeatable.peak_bytes());
+    let outside =
+        device.info().capacity.saturating_sub(free + device.peak_bytes() + repeatable.peak_bytes());
     println!("taken outside the arenas since opening: about {} MiB", outside >> 20);
     if everything { copies(&paceline_cuda::open(0, false)?) } else { Ok(()) }
 }

@@ -18,7 +18,15 @@ fn filled(device: &Device, dtype: DType, len: usize, value: f32) -> Result<Buffe
 
 fn normal(device: &Device, columns: usize, key: u64) -> Result<Buffer> {
     let (out, distribution) = (&device.allocate(F32, columns)?, Distribution::Normal(1.0));
-    device.launch(Random { out, rows: 1, columns, key, first_index: 0, index_stride: 0, distribution })?;
+    device.launch(Random {
+        out,
+        rows: 1,
+        columns,
+        key,
+        first_index: 0,
+        index_stride: 0,
+        distribution,
+    })?;
     converted(out, BF16)
 }
 
@@ -34,11 +42,20 @@ fn relative_error(got: &Buffer, expected: &Buffer) -> Result<f32> {
 }
 
 /// The output, the logarithmic sums and the gradient.
-fn attend(heads: Heads, visibility: Visibility<'_>, device: &Device, dtype: DType) -> Result<[Buffer; 3]> {
+fn attend(
+    heads: Heads,
+    visibility: Visibility<'_>,
+    device: &Device,
+    dtype: DType,
+) -> Result<[Buffer; 3]> {
     let input = |width, key| converted(&normal(device, heads.tokens() * width, key)?, dtype);
     let output = |dtype, width| filled(device, dtype, heads.tokens() * width, f32::NAN);
     let (qkv, gradient) = (&input(heads.qkv_width(), 1)?, &input(heads.out_width(), 2)?);
-    let results = [output(dtype, heads.out_width())?, output(F32, heads.heads)?, output(dtype, heads.qkv_width())?];
+    let results = [
+        output(dtype, heads.out_width())?,
+        output(F32, heads.heads)?,
+        output(dtype, heads.qkv_width())?,
+    ];
     let [out, log_sums, qkv_gradient] = &results;
     let forward = Attention { heads, visibility, dropout: None, qkv, out, log_sums };
     device.launch(forward)?;
@@ -47,7 +64,12 @@ fn attend(heads: Heads, visibility: Visibility<'_>, device: &Device, dtype: DTyp
 }
 
 /// Documents have the `lengths` in turn; none means no masking.
-fn check_attention(deterministic: bool, shape: [usize; 5], window: Option<usize>, lengths: &[i32]) -> Result<()> {
+fn check_attention(
+    deterministic: bool,
+    shape: [usize; 5],
+    window: Option<usize>,
+    lengths: &[i32],
+) -> Result<()> {
     let device = &paceline_cuda::open(0, deterministic)?;
     let [batch, sequence, heads, kv_heads, head_dim] = shape;
     let heads = Heads { batch, sequence, heads, kv_heads, head_dim };

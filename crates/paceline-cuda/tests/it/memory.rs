@@ -63,7 +63,10 @@ fn a_trace_times_each_kernel() {
     let launches = device.take_trace().unwrap();
     assert_eq!(launches.len(), 3);
     // No card writes 20 TB a second.
-    assert!(launches.iter().all(|launch| launch.seconds > out.bytes() as f64 / 20e12), "{launches:?}");
+    assert!(
+        launches.iter().all(|launch| launch.seconds > out.bytes() as f64 / 20e12),
+        "{launches:?}"
+    );
 }
 
 #[test]
