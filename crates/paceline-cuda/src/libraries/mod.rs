@@ -164,7 +164,8 @@ macro_rules! api {
             $(pub $name: unsafe extern "C" fn($($kind),*) $(-> $result)?,)+
         }
 
-        #[allow(non_snake_case, clippy::too_many_arguments)]
+        // A function that is only passed around leaves its method unused.
+        #[allow(non_snake_case, dead_code, clippy::too_many_arguments)]
         impl $table {
             pub fn get() -> paceline_device::Result<&'static Self> {
                 static TABLE: std::sync::LazyLock<paceline_device::Result<$table>> =

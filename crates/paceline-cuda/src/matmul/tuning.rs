@@ -47,7 +47,7 @@ impl Tuner {
     /// How many algorithms are worth timing. An odd number of rows is seldom seen twice: it is
     /// text being generated, or a last batch.
     pub fn candidates_for(&self, product: &Matmul<'_>) -> usize {
-        let lasting = product.shape[0] % 64 == 0;
+        let lasting = product.shape[0].is_multiple_of(64);
         if self.enabled && lasting && work(product) >= LEAST_WORK { CANDIDATES } else { 1 }
     }
 

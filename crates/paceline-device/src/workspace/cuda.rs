@@ -43,7 +43,7 @@ fn product(factors: &[usize]) -> usize {
 
 /// The largest divisor of `whole` that is at most `limit`, and at least one.
 fn largest_part(whole: usize, limit: usize) -> usize {
-    (1..=limit.min(whole)).rev().find(|part| whole % part == 0).unwrap_or(1)
+    (1..=limit.min(whole)).rev().find(|&part| whole.is_multiple_of(part)).unwrap_or(1)
 }
 
 /// One of cuDNN's fused attention kernels.
