@@ -1,8 +1,8 @@
 // General attention, for what cuDNN refuses: dropout, a bias, `f32`, and any head size.
 //
-// A block owns a tile of one head's tokens and walks over the tiles on the other side, so nothing is
-// summed across blocks. The backward therefore runs twice: owning queries, then owning keys. A head
-// larger than `SLICE` takes a block for each slice of its output, each making the scores again.
+// A block owns a tile of one head's tokens and walks over the tiles on the other side, so nothing
+// is summed across blocks. The backward therefore runs twice: owning queries, then owning keys. A
+// head larger than `SLICE` takes a block for each slice of its output, each making the scores anew.
 #include "philox.cuh"
 #include "tiles.cuh"
 
@@ -28,7 +28,8 @@ struct Problem {
 
     DEVICE Head head_in(T* buffer, int width, u64 sample, int head) const {
         const u64 stride = (u64)width * head_dim;
-        return {buffer + sample * sequence * stride + (u64)head * head_dim, stride, sequence, head_dim, whole};
+        T* first = buffer + sample * sequence * stride + (u64)head * head_dim;
+        return {first, stride, sequence, head_dim, whole};
     }
     // In a buffer shaped like `qkv`.
     DEVICE Head queries(T* merged, u64 sample, int head) const {
@@ -112,7 +113,9 @@ struct Meeting {
         if (problem.positions) {
             reach = max(min(reach, problem.positions[sample * problem.sequence + query]), 0);
         }
-        const auto keys_below = [&](int key) { return (u32)((1ull << min(max(key - word_key(), 0), 32)) - 1); };
+        const auto keys_below = [&](int key) {
+            return (u32)((1ull << min(max(key - word_key(), 0), 32)) - 1);
+        };
         if (!problem.causal) return keys_below(problem.sequence);
         return keys_below(query + 1) & ~keys_below(query - reach);
     }
@@ -128,8 +131,8 @@ struct Meeting {
     DEVICE void draw_mask() const {
         if (problem.mask.threshold == 0 || visible.own_word() == 0) return;
         const u64 row = (u64)head * problem.sequence + word_query();
-        kept.own_word() =
-            problem.mask.template kept<32>(sample * problem.sample_stride + row * problem.sequence + word_key());
+        const u64 first = sample * problem.sample_stride + row * problem.sequence + word_key();
+        kept.own_word() = problem.mask.template kept<32>(first);
     }
 
     // Calls `load(slice)` and then `multiply()` for each slice of the head, ending with the block's
@@ -180,7 +183,9 @@ struct Softmax {
     // Turns scores into weights, and rescales what `mixed` holds so far to match them.
     DEVICE void absorb(Fragment<TILE>& scores, Fragment<SLICE>& mixed) {
         Floats<2> larger = largest, shifts, shrink;
-        scores.for_each([&](float& score, int half, int) { larger[half] = max_or_nan(larger[half], score); });
+        scores.for_each([&](float& score, int half, int) {
+            larger[half] = max_or_nan(larger[half], score);
+        });
         larger = reduce(larger, 4, Larger{});
         UNROLL for (int half = 0; half < 2; ++half) {
             shifts[half] = softmax_shift(larger[half]);
@@ -203,6 +208,7 @@ constexpr int BACKWARD_BLOCKS = SLICE * sizeof(T) <= 128 ? 3 : 2;
 KERNEL(TILE_THREADS, FORWARD_BLOCKS) attention(Problem problem) {
     const Walk<false> walk(problem);
     const Tile queries(0), keys(1), values(2);
+    const Head query_head = problem.queries(problem.qkv, walk.sample, walk.head);
     Softmax softmax;
     Fragment<SLICE> mixed;
     bool holds_own = false;
@@ -212,7 +218,7 @@ KERNEL(TILE_THREADS, FORWARD_BLOCKS) attention(Problem problem) {
         Fragment<TILE> scores;
         values.start_load(problem.values(problem.qkv, walk.sample, walk.head), other, blockIdx.y);
         const auto load = [&](int slice) {
-            if (!holds_own) queries.start_load(problem.queries(problem.qkv, walk.sample, walk.head), walk.own, slice);
+            if (!holds_own) queries.start_load(query_head, walk.own, slice);
             keys.start_load(problem.keys(problem.qkv, walk.sample, walk.head), other, slice);
         };
         // All slices of the output sum their scores in one order, and so share one softmax.
@@ -234,7 +240,8 @@ KERNEL(TILE_THREADS, FORWARD_BLOCKS) attention(Problem problem) {
                 softmax.largest[half] + logf(sums[half]);
         }
     }
-    problem.outputs(problem.out, walk.sample, walk.head).store(walk.own, blockIdx.y, mixed, factors);
+    const Head out = problem.outputs(problem.out, walk.sample, walk.head);
+    out.store(walk.own, blockIdx.y, mixed, factors);
 }
 
 struct Gradients {
@@ -266,8 +273,8 @@ DEVICE void project(const Problem& problem, const Gradients& gradients, const Wa
     if (present && blockIdx.y == 0) gradients.projections[index] = sum;
 }
 
-DEVICE void load_statistics(const Problem& problem, const Gradients& gradients, u64 sample, int head,
-                            int first_query) {
+DEVICE void load_statistics(const Problem& problem, const Gradients& gradients, u64 sample,
+                            int head, int first_query) {
     if (threadIdx.x >= TILE) return;
     const int query = first_query + threadIdx.x;
     const u64 index = problem.statistics(sample, head) + query;
@@ -303,14 +310,16 @@ DEVICE void backward(const Problem& problem, const Gradients& gradients) {
             const Meeting<OWNS_KEYS> meeting(problem, walk, head, other);
             if (!meeting.begin()) continue;
             Fragment<TILE> weights, slopes;
+            const int query = meeting.first_query, key = meeting.first_key;
             const auto load = [&](int slice) {
                 if (OWNS_KEYS || !holds_own) {
-                    queries.start_load(problem.queries(problem.qkv, sample, head), meeting.first_query, slice);
-                    of_outs.start_load(problem.outputs(gradients.of_out, sample, head), meeting.first_query, slice);
+                    queries.start_load(problem.queries(problem.qkv, sample, head), query, slice);
+                    const Head of_out = problem.outputs(gradients.of_out, sample, head);
+                    of_outs.start_load(of_out, query, slice);
                 }
                 if (!OWNS_KEYS || !holds_own) {
-                    keys.start_load(problem.keys(problem.qkv, sample, walk.head), meeting.first_key, slice);
-                    values.start_load(problem.values(problem.qkv, sample, walk.head), meeting.first_key, slice);
+                    keys.start_load(problem.keys(problem.qkv, sample, walk.head), key, slice);
+                    values.start_load(problem.values(problem.qkv, sample, walk.head), key, slice);
                 }
                 if (OWNS_KEYS) load_statistics(problem, gradients, sample, head, other);
             };
@@ -339,7 +348,8 @@ DEVICE void backward(const Problem& problem, const Gradients& gradients) {
     }
 }
 
-KERNEL(TILE_THREADS, BACKWARD_BLOCKS) attention_backward_queries(Problem problem, Gradients gradients) {
+KERNEL(TILE_THREADS, BACKWARD_BLOCKS)
+attention_backward_queries(Problem problem, Gradients gradients) {
     backward<false>(problem, gradients);
 }
 

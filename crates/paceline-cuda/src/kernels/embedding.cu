@@ -1,4 +1,4 @@
-// The embedding's gradient, without atomics: tokens are sorted by row, and equal rows added in order.
+// The embedding's gradient, without atomics: tokens are sorted by row, and added in that order.
 //
 // Text repeats a few ids thousands of times, so the work is cut by position in the sorted list, not
 // by row. A row belongs to the chunk where it starts; later chunks leave their part as a carry.
@@ -38,7 +38,7 @@ KERNEL(TILE) sort_tiles(const int* ids, u64* tiles, u32 tokens, u64 rows, u64 fi
     tiles[token] = key;
 }
 
-// Puts each key at its rank: the count of smaller keys, which `SEARCHERS` threads find in the tiles.
+// Puts each key at its rank: the count of smaller keys, which `SEARCHERS` threads search for.
 KERNEL(THREADS) merge_tiles(const u64* tiles, u64* sorted, u32 len) {
     constexpr int AT_ONCE = 4;
     const u32 searcher = threadIdx.x % SEARCHERS;
@@ -109,7 +109,8 @@ KERNEL(THREADS) add_chunks(Scatter scatter) {
             rows[k] = row_of(key);
             const u32 next = first + k + 1 < CHUNK ? row_of(keys[first + k + 1]) : NO_ROW;
             ends[k] = next != rows[k];
-            gradients[k] = work.in_row(token_of(key), width, rows[k] != NO_ROW).load(scatter.gradient);
+            gradients[k] =
+                work.in_row(token_of(key), width, rows[k] != NO_ROW).load(scatter.gradient);
             old[k] = work.in_row(rows[k], width, ends[k] && rows[k] != carried).load(scatter.out);
         }
         UNROLL for (int k = 0; k < AT_ONCE; ++k) {
@@ -124,7 +125,7 @@ KERNEL(THREADS) add_chunks(Scatter scatter) {
 }
 
 // The first chunk that carries a row adds all of that row's carries.
-KERNEL(THREADS) add_carries(Scatter scatter) {
+KERNEL(THREADS, 3) add_carries(Scatter scatter) {
     constexpr int N = WHOLE ? 4 : 1, AT_ONCE = 16;
     const u64 width = scatter.width;
     const Work<N> work(width);

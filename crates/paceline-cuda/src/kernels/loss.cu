@@ -1,7 +1,7 @@
 // Cross-entropy, with a block for each row of logits.
 //
 // The gradient needs the row twice. Between the passes a thread keeps its first `kept` runs in
-// shared memory, and the second pass goes backwards, so that it finds the others still in the cache.
+// shared memory, and the second pass goes backwards, so that it finds the others in the cache.
 #include "common.cuh"
 
 constexpr int N = VECTOR<T>;
@@ -69,7 +69,8 @@ struct Row {
                 float largest = own.largest;
                 UNROLL for (int i = 0; i < N; ++i) largest = max_or_nan(largest, x[i]);
                 own = {largest, own.sum_below(largest)};
-                UNROLL for (int i = 0; i < N; ++i) own.sum += fast_exp(x[i] - softmax_shift(largest));
+                const float shift = softmax_shift(largest);
+                UNROLL for (int i = 0; i < N; ++i) own.sum += fast_exp(x[i] - shift);
             }
         }
         const float largest = reduce(own.largest, blockDim.x, Larger{});
@@ -81,7 +82,8 @@ struct Row {
         for (int first = (runs(stride) - 1) / RUNS * RUNS; first >= 0; first -= RUNS) {
             Packed<T> loaded[RUNS];
             UNROLL for (int r = 0; r < RUNS; ++r) {
-                loaded[r] = first + r < kept ? stash(first + r) : run(first + r, classes).load(logits);
+                loaded[r] =
+                    first + r < kept ? stash(first + r) : run(first + r, classes).load(logits);
             }
             UNROLL for (int r = 0; r < RUNS; ++r) {
                 if (column(first + r) >= stride) break;

@@ -73,8 +73,11 @@ KERNEL(THREADS, 6) map(const T* input, T* out, u64 len, Function function) {
     for_each_run<N, 1>(blockIdx.x, len, aligned(input, out), read, write);
 }
 
-KERNEL(THREADS) map_backward(const T* input, const T* gradient, T* out, u64 len, Function function) {
+KERNEL(THREADS) map_backward(const T* input, const T* gradient, T* out, u64 len,
+                             Function function) {
     const auto read = [&](Run<N> run) { return several(run.load(input), run.load(gradient)); };
-    const auto write = [&](Run<N> run, auto x) { run.store(out, apply_slope(function, x[0], x[1])); };
+    const auto write = [&](Run<N> run, auto x) {
+        run.store(out, apply_slope(function, x[0], x[1]));
+    };
     for_each_run<N, 1>(blockIdx.x, len, aligned(input, gradient, out), read, write);
 }

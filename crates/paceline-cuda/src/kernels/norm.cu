@@ -1,8 +1,8 @@
 // RMSNorm, or with `LAYER` LayerNorm, and its gradients.
 //
-// A team of `lanes` threads shares a row, and a thread takes every `lanes`-th run of it. With `WHOLE`
-// it holds its runs in registers. Without, it reads them again in each pass, element by element,
-// and so takes any width and alignment; the sums have the same order.
+// A team of `lanes` threads shares a row, and a thread takes every `lanes`-th run of it. With
+// `WHOLE` it holds its runs in registers. Without, it reads them again in each pass, element by
+// element, and so takes any width and alignment; the sums have the same order.
 #include "common.cuh"
 
 constexpr int N = VECTOR<T>;
@@ -154,7 +154,8 @@ struct ColumnSums {
     Floats<N>* scratch;
 
     DEVICE ColumnSums(const Shape& shape, Floats<N>* all, int parameter) {
-        scratch = all + parameter * shape.runs() * threads() + blockIdx.x * blockDim.x + threadIdx.x;
+        const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+        scratch = all + parameter * shape.runs() * threads() + thread;
         Share(shape, true).for_each([&](int r, Run<N>) { (*this)[r] = {}; });
     }
 
@@ -174,8 +175,8 @@ struct ColumnSums {
             const int columns = min(share.step, shape.width - r * share.step);
             DO_NOT_UNROLL for (int column = threadIdx.x; column < columns; column += blockDim.x) {
                 float sum = 0.0f;
-                DO_NOT_UNROLL for (u32 thread = column / N; thread < blockDim.x; thread += shape.lanes) {
-                    sum += of_thread[thread].values[column % N];
+                DO_NOT_UNROLL for (u32 first = 0; first < blockDim.x; first += shape.lanes) {
+                    sum += of_thread[first + column / N].values[column % N];
                 }
                 partials[r * share.step + column] = sum;
             }
@@ -205,7 +206,8 @@ DEVICE Statistics statistics_of(Row& row, Row& gradients, const T* weights,
     });
     sums = reduce(sums, shape.lanes, Add{});
     const float inverse = inverse_deviation(sums[0], shape);
-    return {mean, inverse, LAYER ? sums[LAST] / shape.width : 0.0f, sums[1] / shape.width * inverse};
+    const float mean_gradient = LAYER ? sums[LAST] / shape.width : 0.0f;
+    return {mean, inverse, mean_gradient, sums[1] / shape.width * inverse};
 }
 
 // A block takes every `gridDim.x`-th group of rows. `WHOLE` RMSNorm has no bias gradient.
@@ -229,7 +231,8 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
             UNROLL for (int i = 0; i < N; ++i) {
                 const float normalized = centered(x, i, run, of_row.mean) * of_row.inverse;
                 const float g = fmaf(gradient[i], weight[i], -of_row.mean_gradient);
-                out[i] = run.has(i) ? of_row.inverse * fmaf(-normalized, of_row.projection, g) : 0.0f;
+                const float across = fmaf(-normalized, of_row.projection, g);
+                out[i] = run.has(i) ? of_row.inverse * across : 0.0f;
                 weight_sums[r][i] = fmaf(gradient[i], normalized, weight_sums[r][i]);
                 if (BIAS) bias_sums[r][i] += gradient[i];
             }
@@ -237,7 +240,8 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
                 const Packed<T> rounded = pack<T>(out), addend = addends(r, run);
                 UNROLL for (int i = 0; i < N; ++i) out[i] = rounded[i] + addend[i];
             }
-            run.store(buffers.out + offset, generate<T>([&](int i) { return maximum.note(out[i]); }));
+            UNROLL for (int i = 0; i < N; ++i) maximum.note(out[i]);
+            run.store(buffers.out + offset, pack<T>(out));
         });
     }
     weight_sums.publish(shape, buffers.weight_partials);

@@ -33,7 +33,8 @@ struct Update {
     DEVICE void apply(bool state_aligned, Read read_state, Step step) const {
         const float total = *sum_squares;
         const auto read = [&](Run<N> run) {
-            return Loaded<decltype(read_state(run))>{run.load(master), run.load(gradient), read_state(run)};
+            typedef decltype(read_state(run)) State;
+            return Loaded<State>{run.load(master), run.load(gradient), read_state(run)};
         };
         const bool is_aligned = state_aligned && aligned(master, gradient) && (u64)working % 8 == 0;
         for_each_run<N, 1>(blockIdx.x, len, is_aligned, read, [&](Run<N> run, auto loaded) {
@@ -67,7 +68,9 @@ struct Adam {
 };
 
 KERNEL(THREADS) adam(Update update, Adam adam) {
-    const auto read = [&](Run<N> run) { return several(run.load(adam.first), run.load(adam.second)); };
+    const auto read = [&](Run<N> run) {
+        return several(run.load(adam.first), run.load(adam.second));
+    };
     const auto step = [&](Run<N> run, auto state, const Floats<N>& gradients, Floats<N>& weights) {
         Floats<N> first = state[0].unpack(), second = state[1].unpack();
         UNROLL for (int i = 0; i < N; ++i) {

@@ -97,7 +97,7 @@ DEVICE void start_copy(void* shared, const void* global, bool present) {
 
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Loads four 8 by 8 matrices of 16-bit elements. Lanes `8i` to `8i + 7` name the rows of matrix `i`.
+// Loads four 8 by 8 matrices of 16-bit elements. Lanes `8i` to `8i + 7` name matrix `i`'s rows.
 DEVICE void load_matrices(u32 (&out)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])

@@ -31,7 +31,8 @@ DEVICE void write_transposed(const Quantize& job, const Bytes (&patch)[PATCH], u
     const int across = threadIdx.x % PATCHES, down = threadIdx.x / PATCHES;
     Bytes turned[PATCH];
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
-        transpose_quarter(patch + quarter / 2 * 4, quarter % 2, turned + quarter % 2 * 4, quarter / 2);
+        const int lower = quarter / 2, right = quarter % 2;
+        transpose_quarter(patch + 4 * lower, right, turned + 4 * right, lower);
     }
     // The exclusive or spreads a half warp over all banks.
     __shared__ Bytes tile[TILE][PATCHES];
@@ -41,7 +42,8 @@ DEVICE void write_transposed(const Quantize& job, const Bytes (&patch)[PATCH], u
     UNROLL for (int i = 0; i < PATCH; ++i) {
         const int column = i * PATCHES + down;
         const bool present = row < job.padded_rows && left + column < job.padded_columns;
-        const Run<PATCH> run = {(left + column) * job.padded_rows + row, present ? PATCH : 0, WHOLE};
+        const Run<PATCH> run =
+            {(left + column) * job.padded_rows + row, present ? PATCH : 0, WHOLE};
         run.store(job.transposed, tile[column][across ^ column / PATCH]);
     }
 }
@@ -51,8 +53,10 @@ DEVICE void quantize(const Quantize& job) {
     const u32 tiles_across = max((job.padded_columns + TILE - 1) / TILE, 1ull);
     const u64 top = (u64)(blockIdx.x / tiles_across) * TILE;
     const u64 left = (u64)(blockIdx.x % tiles_across) * TILE;
-    const u64 row = top + threadIdx.x / PATCHES * PATCH, column = left + threadIdx.x % PATCHES * PATCH;
-    const int rows = remaining<PATCH>(row, job.rows), columns = remaining<PATCH>(column, job.columns);
+    const u64 row = top + threadIdx.x / PATCHES * PATCH;
+    const u64 column = left + threadIdx.x % PATCHES * PATCH;
+    const int rows = remaining<PATCH>(row, job.rows);
+    const int columns = remaining<PATCH>(column, job.columns);
     const auto source = [&](int r) {
         return Run<PATCH>{(row + r) * job.columns + column, r < rows ? columns : 0, WHOLE};
     };
@@ -72,7 +76,8 @@ DEVICE void quantize(const Quantize& job) {
             return loaded[r][i] * (source(r).has(i) ? multiplier : 0.0f);
         });
         patch[r] = {{bytes.words[0], bytes.words[1]}};
-        const Run<PATCH> run = {(row + r) * job.padded_columns + column, present ? PATCH : 0, WHOLE};
+        const Run<PATCH> run =
+            {(row + r) * job.padded_columns + column, present ? PATCH : 0, WHOLE};
         run.store(job.out, patch[r]);
     }
     if (job.transposed) write_transposed(job, patch, top, left);

@@ -26,6 +26,7 @@ KERNEL(THREADS) dropout(const T* input, T* out, u64 len, Mask mask) {
     const auto read = [&](Run<N> run) { return run.load(input); };
     for_each_run<N, 2>(blockIdx.x, len, aligned(input, out), read, [&](Run<N> run, auto x) {
         const u32 kept = mask.kept<N>(run.first);
-        run.store(out, generate<T>([&](int i) { return kept >> i & 1 ? x[i] * mask.scale : 0.0f; }));
+        const auto value = [&](int i) { return kept >> i & 1 ? x[i] * mask.scale : 0.0f; };
+        run.store(out, generate<T>(value));
     });
 }

@@ -12,7 +12,8 @@ struct Shape {
 };
 
 // `direction` is 1, or -1 for the inverse.
-KERNEL(THREADS) rope(T* qkv, const float* table, const int* positions, Shape shape, float direction) {
+KERNEL(THREADS, 3) rope(T* qkv, const float* table, const int* positions, Shape shape,
+                        float direction) {
     const u32 runs = shape.half / N, teams = (shape.heads - 1) / HEADS_PER_THREAD + 1;
     const u64 token = thread_in_grid() / (runs * teams);
     if (token >= shape.tokens) return;

@@ -32,8 +32,8 @@ KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximu
     maximum.publish(maximum_out);
 }
 
-KERNEL(THREADS) swiglu_backward(const T* input, const T* gradient, T* out, u64 len, u64 width,
-                                float* maximum_out) {
+KERNEL(THREADS, 4) swiglu_backward(const T* input, const T* gradient, T* out, u64 len, u64 width,
+                                   float* maximum_out) {
     Place places[RUNS];
     Packed<T, N> gates[RUNS], ups[RUNS], gradients[RUNS];
     UNROLL for (int r = 0; r < RUNS; ++r) places[r] = Place::of(r, len, width);

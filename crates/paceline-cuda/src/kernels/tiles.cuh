@@ -49,7 +49,8 @@ struct Head {
     DEVICE void store(int first_token, int slice, Fragment<SLICE>& sums, Floats<2> factors) const {
         UNROLL for (int half = 0; half < 2; ++half) {
             UNROLL for (int column = 0; column < SLICE; column += 8) {
-                const Run<N> at = run(first_token + own_row(half), slice * SLICE + column + own_column());
+                const Run<N> at =
+                    run(first_token + own_row(half), slice * SLICE + column + own_column());
                 Run<2>{at.first, at.count, whole}.store(first, generate<T, 2>([&](int i) {
                     return sums.at(half, column + i) * factors[half];
                 }));
@@ -72,7 +73,9 @@ struct Tile {
         u32 thread = threadIdx.x;
         forget_origin(thread);
         const int top = thread / RUNS, column = thread % RUNS * N;
-        const auto source = [&](int row) { return head.run(first_token + row, slice * SLICE + column); };
+        const auto source = [&](int row) {
+            return head.run(first_token + row, slice * SLICE + column);
+        };
         if (head.whole) {
             UNROLL for (int row = 0; row < TILE; row += ROWS) {
                 const Run<N> run = source(top + row);
@@ -104,9 +107,12 @@ DEVICE void multiply_rows(Fragment<TILE>& sums, Tile left, Tile right) {
         }
     } else {
         DO_NOT_UNROLL for (int k = 0; k < SLICE; k += 4) {
-            const auto four = [&](Tile tile, int row) { return *(const Floats<4>*)tile.at(row, k); };
+            const auto four = [&](Tile tile, int row) {
+                return *(const Floats<4>*)tile.at(row, k);
+            };
             sums.for_each([&](float& sum, int half, int column) {
-                const Floats<4> x = four(left, own_row(half)), y = four(right, own_column() + column);
+                const Floats<4> x = four(left, own_row(half));
+                const Floats<4> y = four(right, own_column() + column);
                 UNROLL for (int i = 0; i < 4; ++i) sum = fmaf(x[i], y[i], sum);
             });
         }
