@@ -7,6 +7,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -234,6 +235,6 @@ fn give_up(error: &Error) -> ! {
         /// Unlike `exit` it runs no handlers, and the driver's would wait for the GPU.
         safe fn _exit(status: c_int) -> !;
     }
-    eprintln!("error: {error}");
+    let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
     _exit(1)
 }

@@ -1,6 +1,7 @@
 //! The ranks of a run, arranged along the axes of parallelism.
 
 mod process;
+mod pulse;
 mod roll_call;
 mod run;
 mod threads;

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use paceline_device::Target;
-use paceline_device::transport::{Alarm, Group, Ranks, threads};
+use paceline_device::transport::{Alarm, Group, threads};
 
+use super::pulse::Pulse;
 use super::roll_call::{Folder, RollCall};
 use super::watch::Watch;
 use super::{Layout, Mesh, Process, guarded, on_own_threads};
@@ -134,8 +135,9 @@ impl Mesh {
                     meeting.settings
                 )
             });
-        let outcome = meeting.roll_call(process, settings).attend(|| secret(device))?;
         let Meeting { folder, alarm, .. } = meeting;
+        let _pulse = Pulse::start(folder, process.rank);
+        let outcome = meeting.roll_call(process, settings).attend(|| secret(device))?;
         let watch = Watch { folder, process, alarm, launch: &outcome.launch };
         let result = watch.during(|| {
             let world = connect(process, device, &outcome.secret, alarm).inspect_err(|error| {
@@ -147,21 +149,10 @@ impl Mesh {
                 Ok(value)
             })
         });
-        match &result {
-            Ok(_) if process.rank == 0 => drop(fs::remove_dir_all(&folder.0)),
-            Ok(_) => {}
-            Err::<T, E>(error) => match watch.silent_ranks() {
-                silent if !silent.is_empty() && error.to_string().contains("was waiting for") => {
-                    return Err(Error::Transport(format!(
-                        "{error}; no sign of life from {}",
-                        Ranks(&silent)
-                    ))
-                    .into());
-                }
-                _ => {}
-            },
+        if result.is_ok() && process.rank == 0 {
+            let _ = fs::remove_dir_all(&folder.0);
         }
-        result
+        result.map_err(|error| watch.explain(error))
     }
 
     /// Raises the alarm while the groups still exist, so that the others learn why they are gone.

@@ -4,14 +4,17 @@
 //! that finds a note raises its own. Whoever then leaves no note is dead or frozen, which is more
 //! than a collective can tell about the rank that it waits for.
 
+use std::fmt::Display;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use paceline_device::transport::Alarm;
+use paceline_device::transport::{Alarm, Ranks};
 
 use super::Process;
+use super::pulse::Neighbours;
 use super::roll_call::{Folder, pause};
+use crate::Error;
 
 pub(super) struct Watch<'a> {
     pub folder: &'a Folder,
@@ -25,17 +28,14 @@ impl Watch<'_> {
     /// Runs `work` while a second thread keeps watch.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         let (working, done) = mpsc::channel::<()>();
+        let neighbours = Neighbours::find(self.folder, self.process);
         thread::scope(|scope| {
             scope.spawn(move || {
                 while self.alarm.reason().is_none()
                     && done.recv_timeout(self.interval()) == Err(RecvTimeoutError::Timeout)
                 {
-                    if let Some(note) = self
-                        .notes()
-                        .first()
-                        .and_then(|&rank| self.folder.read(&self.note_name(rank)))
-                    {
-                        self.alarm.raise(note);
+                    if let Some(news) = self.news(&neighbours) {
+                        self.alarm.raise(news);
                     }
                 }
                 if let Some(reason) = self.alarm.reason() {
@@ -48,9 +48,28 @@ impl Watch<'_> {
         })
     }
 
+    /// Why another rank has stopped, if one has.
+    fn news(&self, neighbours: &Neighbours) -> Option<String> {
+        // A rank leaves its note before it ends, so its own words are found if it had any.
+        let death = neighbours.dead().map(|rank| format!("rank {rank} has died"));
+        self.notes().first().and_then(|&rank| self.folder.read(&self.note_name(rank))).or(death)
+    }
+
+    /// Adds the ranks that show no sign of life to an error that this rank met in a wait.
+    pub fn explain<E: From<Error> + Display>(&self, error: E) -> E {
+        let silent = self.silent_ranks();
+        let own_failure = format!("rank {} failed", self.process.rank);
+        if silent.is_empty()
+            || self.alarm.reason().is_some_and(|reason| reason.starts_with(&own_failure))
+        {
+            return error;
+        }
+        Error::Transport(format!("{error}; no sign of life from {}", Ranks(&silent))).into()
+    }
+
     /// After the alarm: the ranks that show no sign of life. Waiting for the others also lets them
     /// say what they were doing, before a launcher sees this process end and kills them.
-    pub fn silent_ranks(&self) -> Vec<usize> {
+    fn silent_ranks(&self) -> Vec<usize> {
         let began = Instant::now();
         loop {
             let notes = self.notes();
