@@ -2,7 +2,6 @@
 
 use paceline_device::kernel::{Heads, WeightDropout};
 
-use super::init::cannot_split;
 use super::linear::Outputs;
 use super::{Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
 use crate::ops::{Attend, NormalizeHeads, Rotate};
@@ -107,8 +106,14 @@ impl AttentionConfig {
                 && (kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(*kv_heads))
         };
         if !works(ranks) {
-            let things = format!("heads with {kv_heads} key and value heads");
-            return Err(cannot_split(NAME, *heads, &things, ranks, works));
+            let choices: Vec<String> =
+                (1..=*heads).filter(|&ranks| works(ranks)).map(|ranks| ranks.to_string()).collect();
+            let (what, choices) =
+                (format!("{heads} heads with {kv_heads} key and value heads"), choices.join(", "));
+            return Err(Error::invalid(
+                NAME,
+                format!("{what} cannot be split over tensor = {ranks}; use one of {choices}"),
+            ));
         }
         let (own_heads, own_kv_heads, copies) =
             (heads / ranks, kv_heads.div_ceil(ranks), ranks.div_ceil(*kv_heads));

@@ -14,29 +14,27 @@ use crate::{Context, Error, Parameter, Result, Tensor};
 pub struct Embedding {
     weight: Parameter,
     split: Option<TensorSplit>,
+    padding_row: Option<usize>,
 }
 
 impl Embedding {
     /// A table of `vocabulary` standard normal rows.
     pub fn new(init: &mut Init, vocabulary: usize, width: usize) -> Result<Self> {
-        let (rank, ranks) = init.place();
-        if vocabulary < ranks {
-            return Err(Error::invalid(
-                "embedding",
-                format!("{vocabulary} rows are too few for {ranks} ranks"),
-            ));
-        }
-        let cut = |rank: usize| (vocabulary as u128 * rank as u128 / ranks as u128) as usize;
-        let rows = cut(rank)..cut(rank + 1);
+        let rows = init.share("embedding", vocabulary, "rows")?;
         let placement = Placement {
             owned_rows: rows.len(),
             rows: vec![rows],
             ..Placement::whole(&[vocabulary, width])
         };
-        Ok(Self {
-            weight: init.make(placement, Start::Normal(1.0), false)?,
-            split: init.split.clone(),
-        })
+        let weight = init.make(placement, Start::Normal(1.0), false)?;
+        Ok(Self { weight, split: init.split.clone(), padding_row: None })
+    }
+
+    /// The same layer, in which looking `row` up sends it no gradient, as with PyTorch's
+    /// `padding_idx`.
+    #[must_use]
+    pub fn with_padding_row(self, row: usize) -> Self {
+        Self { padding_row: Some(row), ..self }
     }
 
     /// `[vocabulary, width]`, or this rank's rows of that.
@@ -63,7 +61,7 @@ impl Module for Embedding {
 impl Layer for Embedding {
     fn forward(&self, ids: &Tensor, context: &mut Context) -> Result<Tensor> {
         ids.expect_ids_within("embedding", 0..=self.vocabulary() - 1)?;
-        let rows = Call::new(Lookup(self.weight.clone()))
+        let rows = Call::new(Lookup { table: self.weight.clone(), padding_row: self.padding_row })
             .using([&self.weight])
             .run_one(vec![ids.clone()])?;
         match &self.split {
@@ -85,7 +83,7 @@ impl Head {
 
     /// A head on the [twin](Parameter::twin) of an embedding's weights.
     pub fn tied(embedding: &Embedding) -> Self {
-        Self(Embedding { weight: embedding.weight.twin(), split: embedding.split.clone() })
+        Self(Embedding { weight: embedding.weight.twin(), ..embedding.clone() })
     }
 
     /// `[vocabulary, width]`, or this rank's rows of that.

@@ -128,33 +128,16 @@ impl Init {
         }
     }
 
-    /// This rank's equal share of `count` things.
+    /// This rank's share of `count` things. The shares differ by at most one.
     pub(super) fn share(&self, op: &str, count: usize, things: &str) -> Result<Range<usize>> {
         let (rank, ranks) = self.place();
-        if !count.is_multiple_of(ranks) {
-            return Err(cannot_split(op, count, things, ranks, |ranks| {
-                count.is_multiple_of(ranks)
-            }));
+        if ranks > count.max(1) {
+            return Err(Error::invalid(
+                op,
+                format!("{count} {things} are too few for tensor = {ranks}"),
+            ));
         }
-        Ok(rank * (count / ranks)..(rank + 1) * (count / ranks))
+        let cut = |rank: usize| (count as u128 * rank as u128 / ranks as u128) as usize;
+        Ok(cut(rank)..cut(rank + 1))
     }
-}
-
-/// The error for a tensor degree that does not work, with those up to 64 that do.
-pub(super) fn cannot_split(
-    op: &str,
-    count: usize,
-    things: &str,
-    ranks: usize,
-    works: impl Fn(usize) -> bool,
-) -> Error {
-    let choices: Vec<String> =
-        (1..=64).filter(|&ranks| works(ranks)).map(|ranks| ranks.to_string()).collect();
-    Error::invalid(
-        op,
-        format!(
-            "{count} {things} cannot be split over tensor = {ranks}; use one of {}",
-            choices.join(", ")
-        ),
-    )
 }

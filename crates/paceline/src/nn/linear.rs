@@ -63,14 +63,14 @@ impl Linear {
         Self::placed(init, placements, Role::Whole)
     }
 
-    /// A layer of which each tensor rank computes an equal share of the outputs, for a
+    /// A layer of which each tensor rank computes a share of the outputs, for a
     /// [`Self::row`] layer to take. Without tensor parallelism it is [`Self::new`].
     pub fn column(init: &mut Init, inputs: usize, outputs: usize) -> Result<Self> {
         let share = init.share("linear", outputs, "outputs")?;
         Self::computing(init, inputs, &Outputs::of_sections(1, outputs, share))
     }
 
-    /// A layer of which each tensor rank takes an equal share of the inputs. All get the whole
+    /// A layer of which each tensor rank takes a share of the inputs. All get the whole
     /// output. Without tensor parallelism it is [`Self::new`].
     pub fn row(init: &mut Init, inputs: usize, outputs: usize) -> Result<Self> {
         let columns = init.share("linear", inputs, "inputs")?;

@@ -6,7 +6,11 @@ use crate::tape::{Backward, Op, unpack};
 use crate::{Parameter, Result, Tensor};
 
 /// The table's row for each id, and zeros for ids whose rows another rank holds.
-pub(crate) struct Lookup(pub Parameter);
+pub(crate) struct Lookup {
+    pub table: Parameter,
+    /// A row that gets no gradient.
+    pub padding_row: Option<usize>,
+}
 
 /// `(rows, width, first id)` of the part of a table that is held here.
 pub(super) fn extent(table: &Parameter) -> (usize, usize, usize) {
@@ -20,10 +24,13 @@ impl Op for Lookup {
     }
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let ([ids], (rows, width, first_id)) = (unpack(self, inputs)?, extent(&self.0));
-        let out =
-            Tensor::empty(self.0.device(), self.0.dtype(), &[ids.shape(), &[width]].concat())?;
-        let table = &self.0.working()?;
+        let ([ids], (rows, width, first_id)) = (unpack(self, inputs)?, extent(&self.table));
+        let out = Tensor::empty(
+            self.table.device(),
+            self.table.dtype(),
+            &[ids.shape(), &[width]].concat(),
+        )?;
+        let table = &self.table.working()?;
         out.launch(kernel::Embedding {
             table,
             ids: &ids.buffer,
@@ -36,18 +43,24 @@ impl Op for Lookup {
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        let (table, ids, gradient) = (self.0.clone(), pass.input(0)?, pass.take_gradient()?);
+        let (table, ids, gradient) = (self.table.clone(), pass.input(0)?, pass.take_gradient()?);
+        let (rows, width, first_id) = extent(&table);
+        let gap =
+            self.padding_row.and_then(|row| row.checked_sub(first_id)).unwrap_or(rows).min(rows);
         pass.defer(move || {
-            let ((rows, width, first_id), out) = (extent(&table), &table.gradient_or_zeros()?);
-            let (gradient, ids) = (&gradient.buffer, &ids.buffer);
-            out.device().launch(kernel::EmbeddingBackward {
-                gradient,
-                ids,
-                out,
-                rows,
-                width,
-                first_id,
-            })
+            let all = table.gradient_or_zeros()?;
+            [0..gap, gap + 1..rows].into_iter().filter(|part| !part.is_empty()).try_for_each(
+                |part| {
+                    all.device().launch(kernel::EmbeddingBackward {
+                        gradient: &gradient.buffer,
+                        ids: &ids.buffer,
+                        out: &all.slice(part.start * width..part.end * width)?,
+                        rows: part.len(),
+                        width,
+                        first_id: first_id + part.start,
+                    })
+                },
+            )
         });
         Ok(())
     }
