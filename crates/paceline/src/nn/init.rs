@@ -102,7 +102,7 @@ impl Init {
     ) -> Result<Parameter> {
         let parameter = Parameter::empty(&self.device, self.dtype, placement, fp8)?;
         if self.draws {
-            parameter.draw(random::derive(self.key, self.turn), start)?;
+            parameter.draw(random::derive(self.key, self.turn), start, None)?;
         }
         self.turn += 1;
         Ok(parameter)

@@ -139,8 +139,9 @@ impl Parameter {
     }
 
     /// Draws the weights from the stream `key`, each by its index in the whole parameter.
+    /// `zero_row` of the whole parameter is zeros instead.
     #[doc(hidden)]
-    pub fn draw(&self, key: u64, start: Start) -> Result<()> {
+    pub fn draw(&self, key: u64, start: Start, zero_row: Option<usize>) -> Result<()> {
         let (device, placement) = (&self.device().0, self.placement());
         self.shared.weights.lock().rewrite(|master| {
             let distribution = match start {
@@ -149,16 +150,20 @@ impl Parameter {
                 Start::Uniform(bound) => Distribution::Uniform(bound),
             };
             placement.parts().try_for_each(|part| {
+                let (out, width) = (&master.slice(part.elements)?, placement.columns.len());
                 device.launch(Random {
-                    out: &master.slice(part.elements)?,
+                    out,
                     rows: part.rows.len(),
-                    columns: placement.columns.len(),
+                    columns: width,
                     key,
                     first_index: (part.rows.start * placement.row_len() + placement.columns.start)
                         as u64,
                     index_stride: placement.row_len() as u64,
                     distribution,
-                })
+                })?;
+                let Some(row) = zero_row.filter(|row| part.rows.contains(row)) else { return Ok(()) };
+                let start = (row - part.rows.start) * width;
+                device.launch(Fill { out: &out.slice(start..start + width)?, value: 0.0 })
             })
         })
     }

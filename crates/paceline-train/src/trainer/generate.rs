@@ -1,0 +1,152 @@
+//! Sampling text, to see what a model has learned.
+//!
+//! Each token runs the whole text through the training kernels again. That is slow for long
+//! samples, and needs no second implementation of any model.
+
+use std::path::Path;
+
+use paceline::pipeline::Stage;
+use paceline::{Context, Device, Mesh, Tensor, no_grad};
+use paceline_device::{Target, random};
+
+use super::{Event, Report};
+use crate::data::Tokenizer;
+use crate::hf::{ModelConfig, Weights};
+use crate::hub::{self, Part};
+use crate::model::{Arithmetic, Model, Pass, Structure, Tokens};
+use crate::run_file::{ParallelSettings, Precision};
+use crate::{Error, Result};
+
+/// On a GPU the text is padded to a multiple of this, since each new length needs a new plan.
+const GPU_LENGTH_MULTIPLE: usize = 256;
+
+/// How tokens are chosen.
+#[derive(Clone, Debug)]
+pub struct Sampling {
+    /// The most tokens to add.
+    pub max_tokens: usize,
+    /// Divides the logits; 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// How many of the likeliest tokens can be taken; 0 is all.
+    pub top_k: usize,
+    /// Decides the draws.
+    pub seed: u64,
+}
+
+impl Sampling {
+    fn choose(&self, logits: &[f32], turn: usize) -> Result<u32> {
+        if logits.iter().any(|logit| !logit.is_finite()) {
+            return Err(Error::failure("the model's logits are not finite; its weights are damaged or it has diverged"));
+        }
+        let mut ranked: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let (best, largest) = *ranked.first().ok_or_else(|| Error::input("the tokenizer has no tokens"))?;
+        if self.temperature == 0.0 {
+            return Ok(best);
+        }
+        ranked.truncate(if self.top_k == 0 { usize::MAX } else { self.top_k });
+        let weight = |&(_, logit): &(u32, f32)| (f64::from(logit - largest) / f64::from(self.temperature)).exp();
+        let [word, ..] = random::block(random::derive_named(self.seed, "sampling"), turn as u64);
+        let mut rest = f64::from(random::unit(word)) * ranked.iter().map(weight).sum::<f64>();
+        let chosen = ranked.iter().find(|entry| {
+            rest -= weight(entry);
+            rest <= 0.0
+        });
+        Ok(chosen.map_or(best, |&(id, _)| id))
+    }
+}
+
+/// The whole model on one device, for texts of up to `length` tokens.
+fn load(config: ModelConfig, folder: &Path, length: usize, device: &Device) -> Result<Model> {
+    let weights = Weights::open(folder, &config)?;
+    let structure = Structure::new(config, length, &ParallelSettings::default())?;
+    let model = Model::new(&structure, Arithmetic::of(Precision::Auto, device)?, device, &Mesh::single())?;
+    model.load(&weights).map(|()| model)
+}
+
+/// The residual stream after the last block, for `ids` padded to `length`.
+fn residual(model: &Model, ids: &[u32], length: usize) -> paceline::Result<Tensor> {
+    let mut inputs: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
+    inputs.resize(length, 0);
+    let (tokens, context) = (Tokens { shape: [1, length], inputs: &inputs, positions: None }, Context::evaluation());
+    model.run_blocks(Stage(0), model.embed(tokens, &context)?, tokens, Pass::default(), &context)
+}
+
+/// The logits `[ids, vocabulary]` that the model in `folder` gives, in `f32` on the CPU.
+pub fn logits(folder: &Path, ids: &[u32]) -> Result<Vec<f32>> {
+    let model = load(ModelConfig::open(folder)?, folder, ids.len(), &Device::cpu()?)?;
+    Ok(no_grad(|| model.logits(&residual(&model, ids, ids.len())?)?.to_vec())?)
+}
+
+/// Continues `prompt` with the model of a hub name or a folder, and gives `write` the new text piece
+/// by piece. It ends at an end-of-text token. A text longer than the model's positions loses its start.
+pub fn generate(
+    name: &str,
+    prompt: &str,
+    sampling: &Sampling,
+    device: &Device,
+    report: Report<'_>,
+    write: &mut dyn FnMut(&str) -> Result<()>,
+) -> Result<()> {
+    let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
+    let config = ModelConfig::open(&hub::folder(name, Part::Config, progress)?)?;
+    let tokenizer = hub::tokenizer(name, progress)?;
+    let stops: Vec<u32> = config.stop_tokens().into_iter().chain(tokenizer.end_of_sequence()).collect();
+    let mut ids = tokenizer.encode(prompt)?;
+    if ids.is_empty() {
+        // In training, each document but the first follows the end of another.
+        ids.push(*stops.first().ok_or_else(|| Error::input("the prompt is empty, and the model has no token to start from"))?);
+    }
+    let multiple = if device.raw().info().target == Target::Cuda { GPU_LENGTH_MULTIPLE } else { 1 };
+    let longest = ids.len().saturating_add(sampling.max_tokens).saturating_add(multiple).min(config.max_positions);
+    let model = load(config, &hub::folder(name, Part::Weights, progress)?, longest, device)?;
+
+    let mut text = Text { tokenizer: &tokenizer, written: tokenizer.decode(&ids)?.len() };
+    for turn in 0..sampling.max_tokens {
+        let seen = &ids[ids.len().saturating_sub(longest)..];
+        let length = seen.len().next_multiple_of(multiple).min(longest);
+        let mut logits = no_grad(|| model.logits(&residual(&model, seen, length)?.narrow(1, seen.len() - 1..seen.len())?)?.to_vec())?;
+        // Rows that pad the vocabulary stand for no text.
+        logits.truncate(tokenizer.vocabulary_size());
+        match sampling.choose(&logits, turn)? {
+            id if stops.contains(&id) => break,
+            id => ids.push(id),
+        }
+        write(&text.news(&ids, false)?)?;
+    }
+    write(&text.news(&ids, true)?)
+}
+
+/// Decodes a growing text. A token may end within a character, and its text may depend on those before.
+struct Text<'a> {
+    tokenizer: &'a Tokenizer,
+    written: usize,
+}
+
+impl Text<'_> {
+    fn news(&mut self, ids: &[u32], is_last: bool) -> Result<String> {
+        let all = self.tokenizer.decode(ids)?;
+        let whole = if is_last { &all } else { all.trim_end_matches(char::REPLACEMENT_CHARACTER) };
+        let news = whole.get(self.written..).unwrap_or_default();
+        self.written += news.len();
+        Ok(news.to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_are_drawn_by_their_probability_among_the_top_k() {
+        let logits = [1_f32, 6.0, 0.5, 3.0].map(f32::ln);
+        let share = |temperature, top_k, id| {
+            let sampling = Sampling { max_tokens: 0, temperature, top_k, seed: 1 };
+            (0..4000).filter(|&turn| sampling.choose(&logits, turn).unwrap() == id).count() as f64 / 4000.0
+        };
+        assert_eq!(share(0.0, 0, 1), 1.0);
+        assert_eq!(share(1.0, 3, 2), 0.0);
+        assert!((share(1.0, 3, 3) - 0.3).abs() < 0.03);
+        assert!((share(0.5, 2, 1) - 0.8).abs() < 0.03);
+    }
+}

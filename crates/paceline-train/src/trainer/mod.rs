@@ -1,0 +1,53 @@
+//! Training, evaluation and sampling.
+
+mod evaluate;
+mod generate;
+mod memory;
+mod profile;
+mod setup;
+mod step;
+mod train;
+
+pub use evaluate::{Evaluation, evaluate};
+pub use generate::{Sampling, generate, logits};
+pub use profile::Profile;
+pub use step::{Runner, StepResult, Trainer};
+pub use train::{Options, Outcome, train};
+
+use crate::data;
+use crate::hub::Download;
+use crate::record::StepMetrics;
+
+/// Something that the user should see. Only the run's first rank reports.
+#[derive(Debug)]
+pub enum Event<'a> {
+    /// A file is coming from the hub.
+    Download(Download<'a>),
+    /// The data is being prepared.
+    Data(data::Progress<'a>),
+    /// A line for the log.
+    Note(&'a str),
+    /// All is ready for the next step.
+    Started {
+        /// Steps that earlier runs have taken.
+        steps_done: u64,
+        /// The model's operations for one token, forward and backward.
+        flops_per_token: f64,
+        /// What all the run's cards together can do in a second, where that is known.
+        peak_flops: Option<f64>,
+    },
+    /// A step is done.
+    Step(&'a StepMetrics),
+    /// A validation is done.
+    Validation {
+        /// The step that it followed.
+        step: u64,
+        /// The mean over all validation tokens.
+        loss: f64,
+    },
+    /// Where a step's time went.
+    Profile(&'a Profile),
+}
+
+/// Takes the events of a run.
+pub type Report<'a> = &'a (dyn Fn(Event<'_>) + Sync);

@@ -1,0 +1,215 @@
+//! One rank's work in a training step or a validation. The dry back end runs this same code.
+
+use std::ops::Range;
+
+use paceline::internal::Reducer;
+use paceline::pipeline::{Boundary, MicroBatch, Program, Recompute, Stage, Stages, execute};
+use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor};
+
+use crate::data::Batch;
+use crate::model::{Arithmetic, Model, Pass, Structure, Tokens};
+use crate::run_file::{OptimizerKind, RecomputeMicroBatches, Run};
+use crate::{Error, Result};
+
+const INITIAL_LOSS_SCALE: f32 = 65536.0;
+
+/// A rank's model, and the means to pass samples through it.
+pub struct Runner<'a> {
+    /// The settings.
+    pub run: &'a Run,
+    /// The whole model, and how it is cut.
+    pub structure: &'a Structure,
+    /// This rank's place.
+    pub mesh: &'a Mesh,
+    /// This rank's layers.
+    pub model: Model,
+}
+
+impl<'a> Runner<'a> {
+    /// Makes this rank's layers, with their weights not yet set.
+    pub fn new(run: &'a Run, structure: &'a Structure, device: &Device, mesh: &'a Mesh) -> Result<Self> {
+        let model = Model::new(structure, Arithmetic::of(run.train.precision, device)?, device, mesh)?;
+        Ok(Self { run, structure, mesh, model })
+    }
+
+    /// Which of a batch's `samples` this data-parallel rank takes. It may be none.
+    pub fn share(&self, samples: usize) -> Range<usize> {
+        share(samples, self.mesh.data().rank(), self.mesh.data().size())
+    }
+
+    /// The summed loss of this rank's share of a batch, without dropout and without gradients.
+    /// Only one rank of those that see the same samples counts it; the others return zero.
+    pub fn evaluate(&self, batch: &Batch) -> Result<f64> {
+        let work = Work { runner: self, batch, context: Context::evaluation(), training: None };
+        self.sum(&work.run()?)
+    }
+
+    fn sum(&self, losses: &[Tensor]) -> Result<f64> {
+        let counted = losses.iter().filter(|_| self.mesh.tensor().rank() == 0);
+        counted.map(|loss| Ok(f64::from(loss.item()?))).sum()
+    }
+}
+
+fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
+    let (each, rest) = (samples / ranks, samples % ranks);
+    let start = |rank: usize| rank * each + rank.min(rest);
+    start(rank)..start(rank + 1)
+}
+
+/// What one rank knows after a step.
+#[derive(Clone, Copy, Debug)]
+pub struct StepResult {
+    /// As [`Runner::evaluate`] counts it, before the update.
+    pub loss_sum: f64,
+    /// The whole model's, before clipping.
+    pub gradient_norm: f32,
+    /// What the loss was multiplied by, in `f16`.
+    pub loss_scale: Option<f32>,
+    /// Whether the gradient was not finite, so that no rank changed anything.
+    pub skipped: bool,
+}
+
+/// A rank's model with its optimizer.
+pub struct Trainer<'a> {
+    /// The model.
+    pub runner: Runner<'a>,
+    /// Its optimizer, whose members are the model's [held](Model::held) parameters, in order.
+    pub optimizer: Optimizer,
+}
+
+impl<'a> Trainer<'a> {
+    /// Gives a model its gradients and its optimizer's state. Set its weights first.
+    pub fn new(runner: Runner<'a>) -> Result<Self> {
+        let (settings, model) = (&runner.run.optimizer, &runner.model);
+        let [first, second] = settings.betas;
+        let mut config = match settings.name {
+            OptimizerKind::AdamW => OptimizerConfig::adamw(0.0).betas(first, second).epsilon(settings.epsilon),
+            OptimizerKind::Sgd => OptimizerConfig::sgd(0.0),
+        };
+        config = config.weight_decay(settings.weight_decay).decay_vectors(false).skip_non_finite(true);
+        if settings.clip_norm > 0.0 {
+            config = config.clip_norm(settings.clip_norm);
+        }
+        if model.dtype() == DType::F16 {
+            config = config.loss_scaling(INITIAL_LOSS_SCALE);
+        }
+        let members = model.held().iter().map(|held| held.member.clone()).collect();
+        let slots = model.config().tensors().len();
+        let optimizer = Optimizer::of_members(members, slots, config, runner.mesh, model.device())?;
+        Ok(Self { runner, optimizer })
+    }
+
+    /// Takes step number `step`, from 1, on this rank's [share](Runner::share) of its batch.
+    pub fn step(&mut self, step: u64, batch: &Batch) -> Result<StepResult> {
+        let Runner { run, mesh, model, .. } = &self.runner;
+        let (samples, ranks) = (run.train.batch_size, mesh.data().size());
+        let loss_scale = self.optimizer.loss_scale();
+        // The reductions can only start within the schedule if all replicas run the same one.
+        let micro_batches = |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
+        let overlaps = ranks > 1 && micro_batches(0) == micro_batches(ranks - 1);
+        let training = Training {
+            gradient_scale: (f64::from(loss_scale) / (samples as f64 * run.data.sequence_length as f64)) as f32,
+            reducer: overlaps.then(|| self.optimizer.reducer()),
+        };
+        let context = Context::training(run.run.seed).fork(step).starting_at(self.runner.share(samples).start);
+        let losses = Work { runner: &self.runner, batch, context, training: Some(training) }.run()?;
+
+        self.optimizer.set_learning_rate(run.learning_rate(step))?;
+        let outcome = self.optimizer.step()?;
+        Ok(StepResult {
+            loss_sum: self.runner.sum(&losses)?,
+            gradient_norm: outcome.gradient_norm,
+            loss_scale: (model.dtype() == DType::F16).then_some(loss_scale),
+            skipped: outcome.skipped,
+        })
+    }
+}
+
+struct Training<'a> {
+    /// The loss scale over the step's count of tokens on all ranks: never a mean of means.
+    gradient_scale: f32,
+    reducer: Option<&'a Reducer>,
+}
+
+/// One rank's samples, on their way through its stages.
+struct Work<'a> {
+    runner: &'a Runner<'a>,
+    batch: &'a Batch,
+    context: Context,
+    training: Option<Training<'a>>,
+}
+
+impl Work<'_> {
+    /// Each micro-batch's summed loss, on the last stage's rank.
+    fn run(mut self) -> Result<Vec<Tensor>> {
+        let Runner { run, structure, mesh, model } = self.runner;
+        let program = match (self.micro_batches(), &self.training) {
+            (0, _) => return Ok(Vec::new()),
+            (count, Some(_)) => Program::new(run.parallel.schedule, structure.stage_map, count),
+            (count, None) => Program::forward_only(structure.stage_map, count),
+        };
+        Ok(execute(&program.map_err(Error::input)?, mesh.pipeline(), model.device(), &mut self)?)
+    }
+
+    fn length(&self) -> usize {
+        self.runner.structure.sequence_length
+    }
+
+    fn micro_batches(&self) -> usize {
+        (self.batch.inputs.len() / self.length()).div_ceil(self.runner.run.micro_batch_size())
+    }
+
+    fn samples(&self, micro_batch: MicroBatch) -> Range<usize> {
+        let size = self.runner.run.micro_batch_size();
+        micro_batch.0 * size..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
+    }
+
+    fn pass(&self, micro_batch: MicroBatch) -> Pass<'_> {
+        let Some(training) = &self.training else { return Pass::default() };
+        let (settings, count) = (&self.runner.run.recompute, self.micro_batches());
+        let when = match settings.micro_batches {
+            RecomputeMicroBatches::Always => Recompute::Always,
+            RecomputeMicroBatches::ExceptLast => Recompute::ExceptLast,
+            RecomputeMicroBatches::Never => Recompute::Never,
+        };
+        Pass {
+            recompute: when.applies(micro_batch, count).then_some(settings),
+            reducer: training.reducer.filter(|_| micro_batch.0 + 1 == count),
+        }
+    }
+}
+
+impl Stages for Work<'_> {
+    fn forward(&mut self, stage: Stage, micro_batch: MicroBatch, mut inputs: Vec<Tensor>) -> paceline::Result<Vec<Tensor>> {
+        let (Runner { structure, mesh, model, .. }, length) = (self.runner, self.length());
+        let (samples, pass) = (self.samples(micro_batch), self.pass(micro_batch));
+        let span = samples.start * length..samples.end * length;
+        let tokens = Tokens {
+            shape: [samples.len(), length],
+            inputs: &self.batch.inputs[span.clone()],
+            positions: self.batch.positions.as_ref().map(|positions| &positions[span.clone()]),
+        };
+        let mut context = self.context.starting_at(samples.start);
+        if structure.sequence_parallel {
+            context = context.sequence_parallel(mesh.tensor(), samples.len(), length);
+        }
+
+        let x = inputs.pop().map_or_else(|| model.embed(tokens, &context), Ok)?;
+        let x = model.run_blocks(stage, x, tokens, pass, &context)?;
+        if stage != structure.stage_map.last() {
+            return Ok(vec![x]);
+        }
+        let gradient_scale = self.training.as_ref().map_or(0.0, |training| training.gradient_scale);
+        Ok(vec![model.loss(x, &self.batch.targets[span], gradient_scale, pass, &context)?])
+    }
+
+    fn boundary(&self, _: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
+        let Runner { structure, mesh, model, .. } = self.runner;
+        let (samples, hidden, ranks) = (self.samples(micro_batch).len(), structure.config.hidden, mesh.tensor().size());
+        let shape = match structure.sequence_parallel && ranks > 1 {
+            true => vec![(samples * self.length()).div_ceil(ranks), hidden],
+            false => vec![samples, self.length(), hidden],
+        };
+        Some(vec![Boundary { shape, dtype: model.dtype(), tracked: true }])
+    }
+}
