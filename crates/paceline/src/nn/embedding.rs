@@ -107,7 +107,7 @@ impl Head {
         gradient_scale: f32,
         context: &Context,
     ) -> Result<Tensor> {
-        let Embedding { weight, split } = &self.0;
+        let Embedding { weight, split, .. } = &self.0;
         x.expect_width("head", weight.shape()[1])?;
         targets.expect_ids_within("head", i64::MIN..=self.0.vocabulary() - 1)?;
         let x = match split {
