@@ -7,8 +7,10 @@ mod error;
 pub mod hf;
 pub mod hub;
 mod keys;
+pub mod model;
 pub mod record;
 pub mod run_file;
 pub mod text;
+pub mod trainer;
 
 pub use error::{Error, Result};
