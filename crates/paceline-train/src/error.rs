@@ -38,3 +38,12 @@ impl Error {
         Self::Failure(format!("cannot write {}: {cause}", path.display()))
     }
 }
+
+impl From<paceline::Error> for Error {
+    fn from(error: paceline::Error) -> Self {
+        match error {
+            paceline::Error::Invalid { .. } | paceline::Error::Unavailable(_) => Self::input(error),
+            _ => Self::failure(error),
+        }
+    }
+}

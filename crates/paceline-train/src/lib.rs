@@ -7,6 +7,7 @@ mod error;
 pub mod hf;
 pub mod hub;
 mod keys;
+pub mod launch;
 pub mod model;
 pub mod record;
 pub mod run_file;

@@ -177,7 +177,7 @@ fn datatrove(path: &Path, bare_type: Option<IdType>) -> Result<Option<Format>> {
     let stated_size = companion(path, ".index").map(|index| {
         let tokens = last_document_end(&index).map_err(|cause| Error::reading(&index, cause))?;
         let bytes = tokens.saturating_mul(id_type.bytes() as u64);
-        Ok((bytes, index.display().to_string()))
+        Result::<_>::Ok((bytes, index.display().to_string()))
     });
     Ok(Some(Format { id_type, header_bytes: 0, stated_size: stated_size.transpose()? }))
 }

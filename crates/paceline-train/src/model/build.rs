@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use paceline::internal::{Member, Tie};
-use paceline::nn::{self, Block, BlockConfig, Dropout, Embedding, Head, Init, Module, NormKind, Rotary};
+use paceline::nn::{
+    self, Block, BlockConfig, Dropout, Embedding, Head, Init, Module, NormKind, Rotary,
+};
 use paceline::pipeline::{Rank, Stage, StageMap};
 use paceline::{DType, Device, Mesh, Parameter};
 use paceline_device::Target;
@@ -61,15 +63,31 @@ pub struct Structure {
 
 impl Structure {
     /// Cuts the model as `parallel` says, or else into stages of equal cost.
-    pub fn new(config: ModelConfig, sequence_length: usize, parallel: &ParallelSettings) -> Result<Self> {
+    pub fn new(
+        config: ModelConfig,
+        sequence_length: usize,
+        parallel: &ParallelSettings,
+    ) -> Result<Self> {
         let stage_map = parallel.stage_map().map_err(Error::input)?;
-        let mut structure = Self { config, sequence_length, stage_map, balance: Vec::new(), sequence_parallel: parallel.sequence };
+        let mut structure = Self {
+            config,
+            sequence_length,
+            stage_map,
+            balance: Vec::new(),
+            sequence_parallel: parallel.sequence,
+        };
         structure.balance = match &parallel.balance {
             Some(counts) => counts.clone(),
             None => {
                 // A look-up moves one row for each token, where a product does arithmetic with a matrix.
                 let embedding = structure.config.hidden as f64;
-                balance_layers(embedding, &structure.layer_flops(), structure.head_flops(), stage_map.stages()).map_err(Error::input)?
+                balance_layers(
+                    embedding,
+                    &structure.layer_flops(),
+                    structure.head_flops(),
+                    stage_map.stages(),
+                )
+                .map_err(Error::input)?
             }
         };
         Ok(structure)
@@ -90,7 +108,8 @@ impl Structure {
     fn layer_flops(&self) -> Vec<f64> {
         let ModelConfig { hidden, heads, kv_heads, head_dim, ffn, mlp, .. } = self.config;
         let mlp_matrices = if mlp == Mlp::SwiGlu { 3.0 } else { 2.0 };
-        let weights = hidden as f64 * (2.0 * ((heads + kv_heads) * head_dim) as f64 + mlp_matrices * ffn as f64);
+        let weights = hidden as f64
+            * (2.0 * ((heads + kv_heads) * head_dim) as f64 + mlp_matrices * ffn as f64);
         let length = self.sequence_length as f64;
         let layer = |window: &Option<usize>| {
             let reach = window.map_or(length, |tokens| length.min(tokens as f64));
@@ -135,14 +154,21 @@ impl Structure {
 
 impl Model {
     /// This rank's layers, with their weights not yet set.
-    pub fn new(structure: &Structure, arithmetic: Arithmetic, device: &Device, mesh: &Mesh) -> Result<Self> {
-        let (config, map, rank) = (&structure.config, structure.stage_map, Rank(mesh.pipeline().rank()));
+    pub fn new(
+        structure: &Structure,
+        arithmetic: Arithmetic,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> Result<Self> {
+        let (config, map, rank) =
+            (&structure.config, structure.stage_map, Rank(mesh.pipeline().rank()));
         let init = Init::new(device, 0).dtype(arithmetic.dtype).fp8(arithmetic.fp8).unset();
         let init = &mut match structure.sequence_parallel {
             true => init.sequence_parallel(mesh.tensor()),
             false => init.tensor_parallel(mesh.tensor()),
         };
-        let input = (map.rank_of(map.first()) == rank).then(|| Input::new(init, config)).transpose()?;
+        let input =
+            (map.rank_of(map.first()) == rank).then(|| Input::new(init, config)).transpose()?;
 
         let (mut stages, mut block) = (BTreeMap::new(), structure.block_config(device)?);
         for stage in map.stages_of(rank) {
@@ -177,7 +203,8 @@ impl Model {
         for (layer, block) in self.stages.values().flatten() {
             modules.push((format!("blocks.{layer}"), block));
         }
-        modules.extend(self.output.iter().map(|output| ("final_norm".to_owned(), &output.norm as _)));
+        modules
+            .extend(self.output.iter().map(|output| ("final_norm".to_owned(), &output.norm as _)));
         let mut all = HashMap::new();
         for (prefix, module) in modules {
             let entry = |(name, parameter)| (format!("{prefix}.{name}"), (parameter, Tie::None));
@@ -187,7 +214,9 @@ impl Model {
         let embedding = self.input.as_ref().map(|input| input.embedding.weight().clone());
         let head = self.output.as_ref().map(|output| output.head.weight().clone());
         let (name, entry) = match (self.config.tied, embedding, head) {
-            (true, Some(embedding), Some(head)) => ("embedding.weight", (embedding, Tie::Twin(head))),
+            (true, Some(embedding), Some(head)) => {
+                ("embedding.weight", (embedding, Tie::Twin(head)))
+            }
             (true, Some(embedding), None) => ("embedding.weight", (embedding, Tie::Original)),
             (true, None, Some(head)) => ("embedding.weight", (head, Tie::Copy)),
             (false, _, Some(head)) => ("head.weight", (head, Tie::None)),

@@ -101,7 +101,8 @@ impl Model {
 
     /// The residual stream before the first block.
     pub fn embed(&self, tokens: Tokens<'_>, context: &Context) -> Result<Tensor> {
-        let Input { embedding, positions, dropout } = self.input.as_ref().ok_or_else(|| elsewhere("embedding"))?;
+        let Input { embedding, positions, dropout } =
+            self.input.as_ref().ok_or_else(|| elsewhere("embedding"))?;
         let context = &mut context.fork(0);
         let mut x = embedding.forward(&self.ids(tokens.shape, tokens.inputs)?, context)?;
         if let Some(table) = positions {
@@ -114,7 +115,14 @@ impl Model {
     }
 
     /// The residual stream after the blocks of `stage`.
-    pub fn run_blocks(&self, stage: Stage, mut x: Tensor, tokens: Tokens<'_>, pass: Pass<'_>, context: &Context) -> Result<Tensor> {
+    pub fn run_blocks(
+        &self,
+        stage: Stage,
+        mut x: Tensor,
+        tokens: Tokens<'_>,
+        pass: Pass<'_>,
+        context: &Context,
+    ) -> Result<Tensor> {
         let context = match tokens.positions {
             Some(positions) => {
                 let documents = positions.iter().filter(|&&position| position == 0).count();
@@ -122,8 +130,11 @@ impl Model {
             }
             None => context.clone(),
         };
-        for (index, (layer, block)) in self.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?.iter().enumerate() {
-            let policy = pass.recompute.map(|settings| settings.layer(stage.0, index)).unwrap_or_default();
+        for (index, (layer, block)) in
+            self.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?.iter().enumerate()
+        {
+            let policy =
+                pass.recompute.map(|settings| settings.layer(stage.0, index)).unwrap_or_default();
             let mut block = block.clone();
             (block.recompute.norms, block.recompute.activation) = (policy.norms, policy.activation);
             let input = pass.entering(x, || block.parameters())?;
@@ -134,7 +145,14 @@ impl Model {
     }
 
     /// The sum of the tokens' losses, with the gradients of `gradient_scale` times that.
-    pub fn loss(&self, x: Tensor, targets: &[i32], gradient_scale: f32, pass: Pass<'_>, context: &Context) -> Result<Tensor> {
+    pub fn loss(
+        &self,
+        x: Tensor,
+        targets: &[i32],
+        gradient_scale: f32,
+        pass: Pass<'_>,
+        context: &Context,
+    ) -> Result<Tensor> {
         let Output { norm, head } = self.output.as_ref().ok_or_else(|| elsewhere("head"))?;
         let x = pass.entering(x, || [norm.parameters(), vec![head.weight().clone()]].concat())?;
         let normed = norm.forward(&x, &mut context.clone())?;

@@ -25,7 +25,8 @@ impl Model {
     /// Reads this rank's part of the weights, and no more.
     pub fn load(&self, source: &dyn WeightSource) -> Result<()> {
         self.held.iter().try_for_each(|Held { tensor, member }| {
-            let values = member.parameter.placement().gather(|rows| source.read(&tensor.name, rows))?;
+            let values =
+                member.parameter.placement().gather(|rows| source.read(&tensor.name, rows))?;
             Ok(member.parameter.load(&values)?)
         })
     }

@@ -26,7 +26,10 @@ pub struct Evaluation {
 /// Evaluates the run's model, on the run's layout. Only the first rank's process gets the result.
 pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<Evaluation>> {
     if run.data.validation.is_empty() {
-        return Err(run.error_at("data.validation", "there is nothing to evaluate on; name the held-out data"));
+        return Err(run.error_at(
+            "data.validation",
+            "there is nothing to evaluate on; name the held-out data",
+        ));
     }
     let structure = setup::structure(run, speaking(launch::is_first_process(), report))?;
     let (data, weights) = (Shared::default(), Shared::default());

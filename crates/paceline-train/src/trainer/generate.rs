@@ -36,16 +36,21 @@ pub struct Sampling {
 impl Sampling {
     fn choose(&self, logits: &[f32], turn: usize) -> Result<u32> {
         if logits.iter().any(|logit| !logit.is_finite()) {
-            return Err(Error::failure("the model's logits are not finite; its weights are damaged or it has diverged"));
+            return Err(Error::failure(
+                "the model's logits are not finite; its weights are damaged or it has diverged",
+            ));
         }
         let mut ranked: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let (best, largest) = *ranked.first().ok_or_else(|| Error::input("the tokenizer has no tokens"))?;
+        let (best, largest) =
+            *ranked.first().ok_or_else(|| Error::input("the tokenizer has no tokens"))?;
         if self.temperature == 0.0 {
             return Ok(best);
         }
         ranked.truncate(if self.top_k == 0 { usize::MAX } else { self.top_k });
-        let weight = |&(_, logit): &(u32, f32)| (f64::from(logit - largest) / f64::from(self.temperature)).exp();
+        let weight = |&(_, logit): &(u32, f32)| {
+            (f64::from(logit - largest) / f64::from(self.temperature)).exp()
+        };
         let [word, ..] = random::block(random::derive_named(self.seed, "sampling"), turn as u64);
         let mut rest = f64::from(random::unit(word)) * ranked.iter().map(weight).sum::<f64>();
         let chosen = ranked.iter().find(|entry| {
@@ -60,7 +65,8 @@ impl Sampling {
 fn load(config: ModelConfig, folder: &Path, length: usize, device: &Device) -> Result<Model> {
     let weights = Weights::open(folder, &config)?;
     let structure = Structure::new(config, length, &ParallelSettings::default())?;
-    let model = Model::new(&structure, Arithmetic::of(Precision::Auto, device)?, device, &Mesh::single())?;
+    let model =
+        Model::new(&structure, Arithmetic::of(Precision::Auto, device)?, device, &Mesh::single())?;
     model.load(&weights).map(|()| model)
 }
 
@@ -68,7 +74,8 @@ fn load(config: ModelConfig, folder: &Path, length: usize, device: &Device) -> R
 fn residual(model: &Model, ids: &[u32], length: usize) -> paceline::Result<Tensor> {
     let mut inputs: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
     inputs.resize(length, 0);
-    let (tokens, context) = (Tokens { shape: [1, length], inputs: &inputs, positions: None }, Context::evaluation());
+    let (tokens, context) =
+        (Tokens { shape: [1, length], inputs: &inputs, positions: None }, Context::evaluation());
     model.run_blocks(Stage(0), model.embed(tokens, &context)?, tokens, Pass::default(), &context)
 }
 
@@ -91,21 +98,32 @@ pub fn generate(
     let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
     let config = ModelConfig::open(&hub::folder(name, Part::Config, progress)?)?;
     let tokenizer = hub::tokenizer(name, progress)?;
-    let stops: Vec<u32> = config.stop_tokens().into_iter().chain(tokenizer.end_of_sequence()).collect();
+    let stops: Vec<u32> =
+        config.stop_tokens().into_iter().chain(tokenizer.end_of_sequence()).collect();
     let mut ids = tokenizer.encode(prompt)?;
     if ids.is_empty() {
         // In training, each document but the first follows the end of another.
-        ids.push(*stops.first().ok_or_else(|| Error::input("the prompt is empty, and the model has no token to start from"))?);
+        ids.push(*stops.first().ok_or_else(|| {
+            Error::input("the prompt is empty, and the model has no token to start from")
+        })?);
     }
     let multiple = if device.raw().info().target == Target::Cuda { GPU_LENGTH_MULTIPLE } else { 1 };
-    let longest = ids.len().saturating_add(sampling.max_tokens).saturating_add(multiple).min(config.max_positions);
+    let longest = ids
+        .len()
+        .saturating_add(sampling.max_tokens)
+        .saturating_add(multiple)
+        .min(config.max_positions);
     let model = load(config, &hub::folder(name, Part::Weights, progress)?, longest, device)?;
 
     let mut text = Text { tokenizer: &tokenizer, written: tokenizer.decode(&ids)?.len() };
     for turn in 0..sampling.max_tokens {
         let seen = &ids[ids.len().saturating_sub(longest)..];
         let length = seen.len().next_multiple_of(multiple).min(longest);
-        let mut logits = no_grad(|| model.logits(&residual(&model, seen, length)?.narrow(1, seen.len() - 1..seen.len())?)?.to_vec())?;
+        let mut logits = no_grad(|| {
+            model
+                .logits(&residual(&model, seen, length)?.narrow(1, seen.len() - 1..seen.len())?)?
+                .to_vec()
+        })?;
         // Rows that pad the vocabulary stand for no text.
         logits.truncate(tokenizer.vocabulary_size());
         match sampling.choose(&logits, turn)? {
@@ -142,7 +160,8 @@ mod tests {
         let logits = [1_f32, 6.0, 0.5, 3.0].map(f32::ln);
         let share = |temperature, top_k, id| {
             let sampling = Sampling { max_tokens: 0, temperature, top_k, seed: 1 };
-            (0..4000).filter(|&turn| sampling.choose(&logits, turn).unwrap() == id).count() as f64 / 4000.0
+            (0..4000).filter(|&turn| sampling.choose(&logits, turn).unwrap() == id).count() as f64
+                / 4000.0
         };
         assert_eq!(share(0.0, 0, 1), 1.0);
         assert_eq!(share(1.0, 3, 2), 0.0);

@@ -17,7 +17,13 @@ pub(super) enum Task {
 }
 
 /// The arena's peak, found by doing the task's first step on the dry back end.
-fn peak_bytes(run: &Run, structure: &Structure, task: Task, info: &Info, mesh: &Mesh) -> Result<usize> {
+fn peak_bytes(
+    run: &Run,
+    structure: &Structure,
+    task: Task,
+    info: &Info,
+    mesh: &Mesh,
+) -> Result<usize> {
     // Beyond this the run cannot fit, and the tokens and angles on the host would be too many.
     let config = &structure.config;
     let width = config.hidden.max(config.head_dim) as f64;
@@ -25,16 +31,21 @@ fn peak_bytes(run: &Run, structure: &Structure, task: Task, info: &Info, mesh: &
     if one_activation > info.capacity as f64 {
         return Ok(one_activation as usize);
     }
-    let device = Device::from_raw(paceline_device::Device::new(Dry(Info { capacity: usize::MAX / 2, ..info.clone() })));
+    let device = Device::from_raw(paceline_device::Device::new(Dry(Info {
+        capacity: usize::MAX / 2,
+        ..info.clone()
+    })));
     let (mesh, _) = Mesh::dry(mesh.layout(), mesh.world().rank())?;
     let runner = Runner::new(run, structure, &device, &mesh)?;
     let tokens = runner.share(run.train.batch_size).len() * structure.sequence_length;
     if tokens > MOST_TOKENS {
-        let message = format!("gives one rank {tokens} tokens in a step, and the limit is {MOST_TOKENS}");
+        let message =
+            format!("gives one rank {tokens} tokens in a step, and the limit is {MOST_TOKENS}");
         return Err(run.error_at("train.batch_size", message));
     }
     let zeros = || vec![0; tokens];
-    let batch = Batch { inputs: zeros(), targets: zeros(), positions: run.data.mask_documents.then(zeros) };
+    let batch =
+        Batch { inputs: zeros(), targets: zeros(), positions: run.data.mask_documents.then(zeros) };
     match task {
         Task::Train => Trainer::new(runner)?.step(1, &batch).map(drop),
         Task::Evaluate => runner.evaluate(&batch).map(drop),
@@ -46,17 +57,32 @@ fn peak_bytes(run: &Run, structure: &Structure, task: Task, info: &Info, mesh: &
 const MOST_TOKENS: usize = 1 << 28;
 
 /// Refuses a run that would not fit, counting together the ranks that share a memory.
-pub(super) fn check(run: &Run, structure: &Structure, task: Task, device: &Device, mesh: &Mesh) -> Result<()> {
+pub(super) fn check(
+    run: &Run,
+    structure: &Structure,
+    task: Task,
+    device: &Device,
+    mesh: &Mesh,
+) -> Result<()> {
     let info = device.raw().info();
     let own = peak_bytes(run, structure, task, info, mesh)?;
     let place = memory_name(run, info);
     let all = mesh.world().exchange(&[&(own as u64).to_le_bytes(), place.as_bytes()].concat())?;
-    let sharing = all.iter().filter_map(|message| message.split_first_chunk()).filter(|(_, name)| *name == place.as_bytes());
-    let (ranks, needed) = sharing.fold((0, 0_usize), |(ranks, sum), (bytes, _)| (ranks + 1, sum.saturating_add(u64::from_le_bytes(*bytes) as usize)));
+    let sharing = all
+        .iter()
+        .filter_map(|message| message.split_first_chunk())
+        .filter(|(_, name)| *name == place.as_bytes());
+    let (ranks, needed) = sharing.fold((0, 0_usize), |(ranks, sum), (bytes, _)| {
+        (ranks + 1, sum.saturating_add(u64::from_le_bytes(*bytes) as usize))
+    });
     if needed <= info.capacity {
         return Ok(());
     }
-    let who = if ranks > 1 { format!("{ranks} ranks of this run need") } else { "this run needs".to_owned() };
+    let who = if ranks > 1 {
+        format!("{ranks} ranks of this run need")
+    } else {
+        "this run needs".to_owned()
+    };
     Err(Error::input(format!(
         "{who} {} of memory on {} ({}), which has {} free; lower train.micro_batch_size or data.sequence_length, \
          set recompute.blocks = \"all\", or spread the model over more GPUs in [parallel]",

@@ -37,8 +37,14 @@ impl Profile {
         let mut rows: HashMap<String, Row> = HashMap::new();
         for Launch { name, cost, seconds } in device.raw().take_trace()? {
             let [first, second, third] = cost.shape;
-            let label = cost.operands.map_or(name.to_owned(), |dtype| format!("{name} {dtype} {first}x{second}x{third}"));
-            let row = rows.entry(label.clone()).or_insert(Row { label, operands: cost.operands, ..Row::default() });
+            let label = cost.operands.map_or(name.to_owned(), |dtype| {
+                format!("{name} {dtype} {first}x{second}x{third}")
+            });
+            let row = rows.entry(label.clone()).or_insert(Row {
+                label,
+                operands: cost.operands,
+                ..Row::default()
+            });
             (row.launches, row.seconds) = (row.launches + 1, row.seconds + seconds);
             (row.bytes, row.flops) = (row.bytes + cost.bytes as f64, row.flops + cost.flops);
         }
@@ -68,7 +74,10 @@ fn rate(
     device.start_trace();
     let outcome = (0..repeats).try_for_each(|_| work());
     let launches = device.take_trace()?;
-    outcome.map(|()| launches.iter().map(amount).sum::<f64>() / launches.iter().map(|launch| launch.seconds).sum::<f64>())
+    outcome.map(|()| {
+        launches.iter().map(amount).sum::<f64>()
+            / launches.iter().map(|launch| launch.seconds).sum::<f64>()
+    })
 }
 
 fn side(device: &paceline_device::Device) -> usize {
@@ -78,41 +87,76 @@ fn side(device: &paceline_device::Device) -> usize {
 fn copy_rate(device: &paceline_device::Device) -> paceline::Result<f64> {
     let input = paceline::Tensor::normal(&Device::from_raw(device.clone()), &[8192, 8192], 0)?;
     let out = device.allocate(DType::F32, input.len())?;
-    rate(device, |launch| launch.cost.bytes as f64, || device.launch(Convert { input: input.buffer(), out: &out }))
+    rate(
+        device,
+        |launch| launch.cost.bytes as f64,
+        || device.launch(Convert { input: input.buffer(), out: &out }),
+    )
 }
 
 fn product_rate(device: &paceline_device::Device, dtype: DType) -> paceline::Result<f64> {
     let (side, is_fp8) = (side(device), !dtype.is_float());
     let float = if is_fp8 { DType::BF16 } else { dtype };
-    let matrix = paceline::Tensor::normal(&Device::from_raw(device.clone()), &[side, side], 0)?.to_dtype(float)?;
+    let matrix = paceline::Tensor::normal(&Device::from_raw(device.clone()), &[side, side], 0)?
+        .to_dtype(float)?;
     let (out, scale) = (device.allocate(float, matrix.len())?, device.allocate(DType::F32, 1)?);
     let small = device.allocate(DType::F8E4M3, if is_fp8 { matrix.len() } else { 0 })?;
     let mut operand = Operand::inner(matrix.buffer(), side);
     if is_fp8 {
         let maximum = paceline::Tensor::full(&matrix.device(), &[], 6.0)?;
         let (input, maximum) = (matrix.buffer(), maximum.buffer());
-        device.launch(Quantize { input, shape: [side; 2], maximum, out: Some(&small), transposed: None, scale: &scale })?;
+        device.launch(Quantize {
+            input,
+            shape: [side; 2],
+            maximum,
+            out: Some(&small),
+            transposed: None,
+            scale: &scale,
+        })?;
         operand = Operand { buffer: &small, scale: Some(&scale), ..operand };
     }
-    rate(device, |launch| launch.cost.flops, || device.launch(Matmul::new([side; 3], operand, operand, &out)))
+    rate(
+        device,
+        |launch| launch.cost.flops,
+        || device.launch(Matmul::new([side; 3], operand, operand, &out)),
+    )
 }
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:<44} {:>8} {:>9} {:>7} {:>15} {:>10}", "kernel", "launches", "ms", "of step", "rate", "of ceiling")?;
+        writeln!(
+            f,
+            "{:<44} {:>8} {:>9} {:>7} {:>15} {:>10}",
+            "kernel", "launches", "ms", "of step", "rate", "of ceiling"
+        )?;
         for row in &self.rows {
             let (rate, ceiling, unit) = match row.operands {
-                Some(dtype) => (row.flops / row.seconds, self.rates.get(&dtype).copied(), "GFLOP/s"),
+                Some(dtype) => {
+                    (row.flops / row.seconds, self.rates.get(&dtype).copied(), "GFLOP/s")
+                }
                 None => (row.bytes / row.seconds, self.bandwidth, "GB/s"),
             };
-            let share = ceiling.map_or("-".to_owned(), |ceiling| format!("{:.0}%", 100.0 * rate / ceiling));
+            let share =
+                ceiling.map_or("-".to_owned(), |ceiling| format!("{:.0}%", 100.0 * rate / ceiling));
             let (label, launches, ms) = (&row.label, row.launches, 1e3 * row.seconds);
             let (of_step, rate) = (100.0 * row.seconds / self.step_seconds, rate / 1e9);
-            writeln!(f, "{label:<44} {launches:>8} {ms:>9.2} {of_step:>6.1}% {rate:>7.0} {unit:<7} {share:>10}")?;
+            writeln!(
+                f,
+                "{label:<44} {launches:>8} {ms:>9.2} {of_step:>6.1}% {rate:>7.0} {unit:<7} {share:>10}"
+            )?;
         }
         let busy: f64 = self.rows.iter().map(|row| row.seconds).sum();
-        write!(f, "kernels {:.1} ms of the step's {:.1} ms; measured ceilings:", 1e3 * busy, 1e3 * self.step_seconds)?;
-        let mut ceilings: Vec<String> = self.rates.iter().map(|(dtype, rate)| format!(" {dtype} {:.0} GFLOP/s", rate / 1e9)).collect();
+        write!(
+            f,
+            "kernels {:.1} ms of the step's {:.1} ms; measured ceilings:",
+            1e3 * busy,
+            1e3 * self.step_seconds
+        )?;
+        let mut ceilings: Vec<String> = self
+            .rates
+            .iter()
+            .map(|(dtype, rate)| format!(" {dtype} {:.0} GFLOP/s", rate / 1e9))
+            .collect();
         ceilings.sort();
         ceilings.extend(self.bandwidth.map(|rate| format!(" copy {:.0} GB/s", rate / 1e9)));
         f.write_str(&ceilings.join(","))

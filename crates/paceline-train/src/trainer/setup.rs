@@ -60,7 +60,12 @@ impl<T> Shared<T> {
 }
 
 /// Gives `model` the weights of `model.from`, or fresh ones.
-pub(super) fn start_weights(run: &Run, model: &Model, weights: &Shared<Option<Weights>>, report: Report<'_>) -> Result<()> {
+pub(super) fn start_weights(
+    run: &Run,
+    model: &Model,
+    weights: &Shared<Option<Weights>>,
+    report: Report<'_>,
+) -> Result<()> {
     let open = || run.weights(model.config(), &mut |download| report(Event::Download(download)));
     match &*weights.get(open)? {
         Some(weights) => model.load(weights),
@@ -74,11 +79,17 @@ pub(super) fn speaking<'a>(speaks: bool, report: Report<'a>) -> Report<'a> {
 }
 
 /// Every rank's `values`, in the order of the ranks.
-pub(super) fn gather<const N: usize>(mesh: &paceline::Mesh, values: [f64; N]) -> Result<Vec<[f64; N]>> {
+pub(super) fn gather<const N: usize>(
+    mesh: &paceline::Mesh,
+    values: [f64; N],
+) -> Result<Vec<[f64; N]>> {
     let messages = mesh.world().exchange(bytemuck::cast_slice(&values))?;
     let decode = |message: Vec<u8>| {
         let mut values = [0.0; N];
-        values.iter_mut().zip(message.as_chunks().0).for_each(|(value, bytes)| *value = f64::from_ne_bytes(*bytes));
+        values
+            .iter_mut()
+            .zip(message.as_chunks().0)
+            .for_each(|(value, bytes)| *value = f64::from_ne_bytes(*bytes));
         values
     };
     Ok(messages.into_iter().map(decode).collect())

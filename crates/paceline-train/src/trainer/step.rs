@@ -27,8 +27,14 @@ pub struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     /// Makes this rank's layers, with their weights not yet set.
-    pub fn new(run: &'a Run, structure: &'a Structure, device: &Device, mesh: &'a Mesh) -> Result<Self> {
-        let model = Model::new(structure, Arithmetic::of(run.train.precision, device)?, device, mesh)?;
+    pub fn new(
+        run: &'a Run,
+        structure: &'a Structure,
+        device: &Device,
+        mesh: &'a Mesh,
+    ) -> Result<Self> {
+        let model =
+            Model::new(structure, Arithmetic::of(run.train.precision, device)?, device, mesh)?;
         Ok(Self { run, structure, mesh, model })
     }
 
@@ -83,10 +89,13 @@ impl<'a> Trainer<'a> {
         let (settings, model) = (&runner.run.optimizer, &runner.model);
         let [first, second] = settings.betas;
         let mut config = match settings.name {
-            OptimizerKind::AdamW => OptimizerConfig::adamw(0.0).betas(first, second).epsilon(settings.epsilon),
+            OptimizerKind::AdamW => {
+                OptimizerConfig::adamw(0.0).betas(first, second).epsilon(settings.epsilon)
+            }
             OptimizerKind::Sgd => OptimizerConfig::sgd(0.0),
         };
-        config = config.weight_decay(settings.weight_decay).decay_vectors(false).skip_non_finite(true);
+        config =
+            config.weight_decay(settings.weight_decay).decay_vectors(false).skip_non_finite(true);
         if settings.clip_norm > 0.0 {
             config = config.clip_norm(settings.clip_norm);
         }
@@ -105,14 +114,20 @@ impl<'a> Trainer<'a> {
         let (samples, ranks) = (run.train.batch_size, mesh.data().size());
         let loss_scale = self.optimizer.loss_scale();
         // The reductions can only start within the schedule if all replicas run the same one.
-        let micro_batches = |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
+        let micro_batches =
+            |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
         let overlaps = ranks > 1 && micro_batches(0) == micro_batches(ranks - 1);
         let training = Training {
-            gradient_scale: (f64::from(loss_scale) / (samples as f64 * run.data.sequence_length as f64)) as f32,
+            gradient_scale: (f64::from(loss_scale)
+                / (samples as f64 * run.data.sequence_length as f64))
+                as f32,
             reducer: overlaps.then(|| self.optimizer.reducer()),
         };
-        let context = Context::training(run.run.seed).fork(step).starting_at(self.runner.share(samples).start);
-        let losses = Work { runner: &self.runner, batch, context, training: Some(training) }.run()?;
+        let context = Context::training(run.run.seed)
+            .fork(step)
+            .starting_at(self.runner.share(samples).start);
+        let losses =
+            Work { runner: &self.runner, batch, context, training: Some(training) }.run()?;
 
         self.optimizer.set_learning_rate(run.learning_rate(step))?;
         let outcome = self.optimizer.step()?;
@@ -161,7 +176,8 @@ impl Work<'_> {
 
     fn samples(&self, micro_batch: MicroBatch) -> Range<usize> {
         let size = self.runner.run.micro_batch_size();
-        micro_batch.0 * size..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
+        micro_batch.0 * size
+            ..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
     }
 
     fn pass(&self, micro_batch: MicroBatch) -> Pass<'_> {
@@ -180,7 +196,12 @@ impl Work<'_> {
 }
 
 impl Stages for Work<'_> {
-    fn forward(&mut self, stage: Stage, micro_batch: MicroBatch, mut inputs: Vec<Tensor>) -> paceline::Result<Vec<Tensor>> {
+    fn forward(
+        &mut self,
+        stage: Stage,
+        micro_batch: MicroBatch,
+        mut inputs: Vec<Tensor>,
+    ) -> paceline::Result<Vec<Tensor>> {
         let (Runner { structure, mesh, model, .. }, length) = (self.runner, self.length());
         let (samples, pass) = (self.samples(micro_batch), self.pass(micro_batch));
         let span = samples.start * length..samples.end * length;
@@ -205,7 +226,8 @@ impl Stages for Work<'_> {
 
     fn boundary(&self, _: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
         let Runner { structure, mesh, model, .. } = self.runner;
-        let (samples, hidden, ranks) = (self.samples(micro_batch).len(), structure.config.hidden, mesh.tensor().size());
+        let (samples, hidden, ranks) =
+            (self.samples(micro_batch).len(), structure.config.hidden, mesh.tensor().size());
         let shape = match structure.sequence_parallel && ranks > 1 {
             true => vec![(samples * self.length()).div_ceil(ranks), hidden],
             false => vec![samples, self.length(), hidden],

@@ -39,7 +39,10 @@ pub struct Outcome {
 /// Trains, as every rank that falls to this process. Only the first rank's process gets the outcome.
 pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<Outcome>> {
     let structure = setup::structure(run, speaking(launch::is_first_process(), report))?;
-    let export = run.run.save.then(|| Export::new(run.run.dir.join("model"), FloatType::F32, Existing::ReplaceOwn));
+    let export = run
+        .run
+        .save
+        .then(|| Export::new(run.run.dir.join("model"), FloatType::F32, Existing::ReplaceOwn));
     export.iter().try_for_each(Export::check)?;
     let (data, weights) = (Shared::default(), Shared::default());
     launch::run(run, &|line| report(Event::Note(line)), |device, mesh| {
@@ -53,7 +56,9 @@ pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<
             trainer: Trainer::new(runner)?,
             data: &data,
             position: Position::default(),
-            recorder: is_first.then(|| Recorder::open(&run.run.dir, 0, &settings_text(run))).transpose()?,
+            recorder: is_first
+                .then(|| Recorder::open(&run.run.dir, 0, &settings_text(run)))
+                .transpose()?,
             options,
             report,
         };
@@ -70,9 +75,18 @@ fn settings_text(run: &Run) -> String {
     toml::to_string(run).unwrap_or_else(|_| format!("{:#}", serde_json::json!(run)))
 }
 
-fn started(run: &Run, structure: &Structure, device: &Device, mesh: &Mesh, steps_done: u64) -> Result<Event<'static>> {
+fn started(
+    run: &Run,
+    structure: &Structure,
+    device: &Device,
+    mesh: &Mesh,
+    steps_done: u64,
+) -> Result<Event<'static>> {
     let Arithmetic { dtype, fp8 } = Arithmetic::of(run.train.precision, device)?;
-    let peak = paceline_cuda::peak_flops(&device.raw().info().name, if fp8 { paceline::DType::F8E4M3 } else { dtype });
+    let peak = paceline_cuda::peak_flops(
+        &device.raw().info().name,
+        if fp8 { paceline::DType::F8E4M3 } else { dtype },
+    );
     Ok(Event::Started {
         steps_done,
         flops_per_token: structure.flops_per_token(),
@@ -108,12 +122,18 @@ impl Rank<'_> {
             let position = self.position.clone();
             next = thread::scope(|scope| {
                 let reader = scope.spawn(|| read(position));
-                self.step(step, &batch, self.options.profile && step == run.train.steps.min(first + PROFILED_STEP - 1))?;
+                self.step(
+                    step,
+                    &batch,
+                    self.options.profile && step == run.train.steps.min(first + PROFILED_STEP - 1),
+                )?;
                 reader.join().map_err(|_| Error::failure("reading the next batch failed"))
             })?;
             if step == first {
                 let device = self.trainer.runner.model.device().raw();
-                paceline_cuda::fallbacks(device).iter().for_each(|warning| (self.report)(Event::Note(warning)));
+                paceline_cuda::fallbacks(device)
+                    .iter()
+                    .for_each(|warning| (self.report)(Event::Note(warning)));
             }
             if step == run.train.steps || step.checked_rem(run.train.validate_every) == Some(0) {
                 self.validate(step)?;
@@ -129,9 +149,13 @@ impl Rank<'_> {
             device.raw().start_trace();
         }
         let began = Instant::now();
-        let StepResult { loss_sum, gradient_norm, loss_scale, skipped } = self.trainer.step(step, batch)?;
+        let StepResult { loss_sum, gradient_norm, loss_scale, skipped } =
+            self.trainer.step(step, batch)?;
         let ranks = gather(mesh, [loss_sum, device.peak_bytes() as f64])?;
-        let (seconds, tokens) = (began.elapsed().as_secs_f64(), (run.train.batch_size * run.data.sequence_length) as f64);
+        let (seconds, tokens) = (
+            began.elapsed().as_secs_f64(),
+            (run.train.batch_size * run.data.sequence_length) as f64,
+        );
         let metrics = StepMetrics {
             step,
             loss: ranks.iter().map(|[loss, _]| loss).sum::<f64>() / tokens,
@@ -163,7 +187,9 @@ impl Rank<'_> {
             return Ok(());
         }
         let evaluation = validate(&self.trainer.runner, &self.data.corpus)?;
-        self.recorder.iter_mut().try_for_each(|recorder| recorder.validation(step, evaluation.loss, &evaluation.sources))?;
+        self.recorder.iter_mut().try_for_each(|recorder| {
+            recorder.validation(step, evaluation.loss, &evaluation.sources)
+        })?;
         (self.report)(Event::Validation { step, loss: evaluation.loss });
         Ok(())
     }
@@ -171,14 +197,20 @@ impl Rank<'_> {
     fn export(&self, export: &Export) -> Result<()> {
         let model = &self.trainer.runner.model;
         let mut config = model.config().clone();
-        if self.trainer.runner.run.model.from.is_none() && !self.trainer.runner.run.states("model.config.eos_token_id") {
+        if self.trainer.runner.run.model.from.is_none()
+            && !self.trainer.runner.run.states("model.config.eos_token_id")
+        {
             config.eos = self.data.corpus.end_of_document().into_iter().collect();
         }
         let mut held = model.held().iter();
         let source = &mut |tensor: &crate::hf::LogicalTensor| {
-            let held = held.next().ok_or_else(|| Error::failure(format!("{} is on another rank", tensor.name)))?;
+            let held = held
+                .next()
+                .ok_or_else(|| Error::failure(format!("{} is on another rank", tensor.name)))?;
             Ok(held.member.parameter.weights()?.to_vec()?)
         };
-        export.write(&config, source, |folder| self.data.tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder)))
+        export.write(&config, source, |folder| {
+            self.data.tokenizer.iter().try_for_each(|tokenizer| tokenizer.save(folder))
+        })
     }
 }

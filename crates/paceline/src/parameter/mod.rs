@@ -161,7 +161,9 @@ impl Parameter {
                     index_stride: placement.row_len() as u64,
                     distribution,
                 })?;
-                let Some(row) = zero_row.filter(|row| part.rows.contains(row)) else { return Ok(()) };
+                let Some(row) = zero_row.filter(|row| part.rows.contains(row)) else {
+                    return Ok(());
+                };
                 let start = (row - part.rows.start) * width;
                 device.launch(Fill { out: &out.slice(start..start + width)?, value: 0.0 })
             })

@@ -1,0 +1,195 @@
+//! Starts the ranks of a run, or joins those that a launcher has started.
+//!
+//! Alone, the command runs CPU ranks as threads, and for GPUs starts itself again, once for each.
+//! Under torchrun, srun or mpirun it is one rank.
+
+mod devices;
+mod supervisor;
+
+use std::process::Command;
+use std::sync::OnceLock;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use paceline::{Device, Layout, Meeting, Mesh, Process};
+use paceline_device::transport::Alarm;
+use serde_json::Value;
+
+use self::devices::{Hardware, Seat};
+use crate::run_file::Run;
+use crate::{Error, Result};
+
+/// Set for the processes that this command starts. Their standard input then comes from it.
+const SUPERVISED: &str = "PACELINE_SUPERVISED";
+/// How long a thread has to come back once the run has stopped.
+const THREAD_GRACE: Duration = Duration::from_secs(2);
+/// The same for a process, which may have NCCL to abort first.
+const PROCESS_GRACE: Duration = Duration::from_secs(7);
+
+/// Takes a line for the user.
+pub type Note<'a> = &'a (dyn Fn(&str) + Sync);
+
+/// Whether this process should speak for the run before the ranks have met. Exactly one does.
+pub fn is_first_process() -> bool {
+    let is_first =
+        Process::from_environment().ok().flatten().is_none_or(|process| process.rank == 0);
+    is_first && !is_supervised()
+}
+
+fn is_supervised() -> bool {
+    env::var_os(SUPERVISED).is_some()
+}
+
+/// The device for a command that runs as one rank, whatever the layout.
+pub fn single_device(run: &Run, note: Note<'_>) -> Result<Device> {
+    Hardware::choose(&run.run, 1, note)?.open(&run.run, Seat::local(0, 1))
+}
+
+/// Runs `work` as every rank of `run` that falls to this process, and returns what it gave on
+/// world rank 0, if that was one of them. When a rank fails, the others stop too.
+///
+/// It may start the program again with the same arguments, and it may set environment variables, so
+/// call it before any other thread runs that could read them. If a rank does not come back after the
+/// run has stopped, it ends the process.
+pub fn run<T: Send>(
+    run: &Run,
+    note: Note<'_>,
+    work: impl Fn(&Device, &Mesh) -> Result<T> + Sync,
+) -> Result<Option<T>> {
+    let parallel = &run.parallel;
+    let layout =
+        Layout::default().tensor(parallel.tensor).data(parallel.data).pipeline(parallel.pipeline);
+    let ranks = layout.ranks();
+    // A world of one is no launcher's world: srun often starts one task to use all GPUs of a node.
+    if let Some(process) = Process::from_environment()?.filter(|process| process.world_size > 1) {
+        let value = as_one_rank(run, layout, process, note, work)?;
+        return Ok((process.rank == 0).then_some(value));
+    }
+    match Hardware::choose(&run.run, ranks, note)? {
+        hardware if ranks == 1 => {
+            work(&hardware.open(&run.run, Seat::local(0, 1))?, &Mesh::single()).map(Some)
+        }
+        Hardware::Cpu => on_threads(run, layout, note, work),
+        hardware @ Hardware::Gpus(_) => start_processes(run, hardware, ranks).map(|()| None),
+    }
+}
+
+fn timeout(run: &Run) -> Duration {
+    Duration::from_secs(run.run.timeout_seconds)
+}
+
+fn on_threads<T: Send>(
+    run: &Run,
+    layout: Layout,
+    note: Note<'_>,
+    work: impl Fn(&Device, &Mesh) -> Result<T> + Sync,
+) -> Result<Option<T>> {
+    let alarm = OnceLock::new();
+    let values = exiting_if_stuck(&alarm, THREAD_GRACE, note, || {
+        Mesh::on_threads_within(layout, timeout(run), |mesh| {
+            alarm.get_or_init(|| mesh.world().alarm().clone());
+            work(
+                &Hardware::Cpu.open(&run.run, Seat::local(mesh.world().rank(), layout.ranks()))?,
+                mesh,
+            )
+        })
+    })?;
+    Ok(values.into_iter().next())
+}
+
+fn start_processes(run: &Run, hardware: Hardware, ranks: usize) -> Result<()> {
+    (0..ranks).try_for_each(|rank| hardware.gpu(&run.run, Seat::local(rank, ranks)).map(drop))?;
+    let program = env::current_exe()
+        .map_err(|error| Error::failure(format!("cannot find this program: {error}")))?;
+    let command = |rank: usize| {
+        let mut command = Command::new(&program);
+        command
+            .args(env::args_os().skip(1))
+            .env(SUPERVISED, "1")
+            .envs(devices::sharing_variables(&run.run, rank, ranks));
+        let places = [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", ranks)];
+        command.envs(places.map(|(name, value)| (name, value.to_string())));
+        command
+    };
+    let stop_requests = supervisor::stop_requests()?;
+    supervisor::supervise((0..ranks).map(command), PROCESS_GRACE, &stop_requests)
+}
+
+fn as_one_rank<T>(
+    run: &Run,
+    layout: Layout,
+    process: Process,
+    note: Note<'_>,
+    work: impl Fn(&Device, &Mesh) -> Result<T>,
+) -> Result<T> {
+    for (name, value) in devices::sharing_variables(&run.run, process.rank, process.world_size) {
+        // SAFETY: the caller has no other thread that reads the environment, and no GPU is open yet.
+        unsafe { env::set_var(name, value) };
+    }
+    let meeting = Meeting::new(&run.run.dir).timeout(timeout(run)).settings(settings(run));
+    if is_supervised() {
+        listen_to_supervisor(meeting.alarm().clone());
+    }
+    let quiet = |_: &str| {};
+    let device = Hardware::choose(
+        &run.run,
+        process.world_size,
+        if is_first_process() { note } else { &quiet },
+    )
+    .and_then(|hardware| hardware.open(&run.run, Seat::launched(process)))
+    .inspect_err(|error| meeting.excuse(process, error))?;
+    exiting_if_stuck(&OnceLock::from(meeting.alarm().clone()), PROCESS_GRACE, note, || {
+        Mesh::on_processes(layout, process, &device, &meeting, |mesh| work(&device, mesh))
+    })
+}
+
+/// The supervisor writes a line when a rank has died, and closes the pipe if it dies itself.
+fn listen_to_supervisor(alarm: Alarm) {
+    thread::spawn(move || {
+        let line = io::stdin().lines().next().and_then(Result::ok);
+        alarm.raise(line.as_deref().unwrap_or("the process that started the ranks has ended"));
+    });
+}
+
+/// Runs `work`, and ends the process if it is still running `grace` after the alarm: a rank that
+/// is stuck outside any wait, as on a file system that hangs, cannot be stopped in another way.
+fn exiting_if_stuck<T>(
+    alarm: &OnceLock<Alarm>,
+    grace: Duration,
+    note: Note<'_>,
+    work: impl FnOnce() -> T,
+) -> T {
+    let (working, done) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            let goes_on = |time| done.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
+            while goes_on(Duration::from_millis(100)) {
+                if let Some(reason) = alarm.get().and_then(Alarm::reason)
+                    && goes_on(grace)
+                {
+                    note(&format!("error: {reason}"));
+                    std::process::exit(1);
+                }
+            }
+        });
+        let _working = working;
+        work()
+    })
+}
+
+/// Every setting of the run, as a line `section.key = value`.
+fn settings(run: &Run) -> String {
+    fn flatten(key: &str, value: &Value, lines: &mut Vec<String>) {
+        match value {
+            Value::Object(table) => table
+                .iter()
+                .for_each(|(name, value)| flatten(&format!("{key}.{name}"), value, lines)),
+            _ => lines.push(format!("{} = {value}", key.trim_start_matches('.'))),
+        }
+    }
+    let mut lines = Vec::new();
+    flatten("", &serde_json::to_value(run).unwrap_or_default(), &mut lines);
+    lines.sort();
+    lines.join("\n")
+}
