@@ -9,6 +9,9 @@ use super::files::{Layout, extension};
 use super::{compression, json_rows, parquet_rows};
 use crate::text::TextReader;
 
+/// The deepest that the values of a row may be nested.
+pub(super) const MAX_NESTING: usize = 100;
+
 /// Takes documents, each in any number of parts.
 pub(super) trait Sink {
     /// More of the present document.

@@ -10,10 +10,9 @@ use serde::Deserializer;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
-use super::documents::missing_field;
+use super::documents::{MAX_NESTING, missing_field};
 
 const MAX_ROW_BYTES: usize = 128 << 20;
-const MAX_NESTING: usize = 100;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Calls `row` with the text of `field` in each row of `source`.

@@ -14,6 +14,7 @@ mod fingerprint;
 mod json_rows;
 mod megatron;
 mod order;
+mod parquet_footer;
 mod parquet_rows;
 mod pieces;
 mod settings;

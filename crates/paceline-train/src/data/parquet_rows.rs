@@ -5,13 +5,14 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io;
 
-use parquet::basic::Type;
+use parquet::basic::{Compression, Type};
 use parquet::column::reader::get_typed_column_reader;
 use parquet::data_type::ByteArrayType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::SchemaDescriptor;
 
 use super::documents::missing_field;
+use super::parquet_footer;
 
 /// Each value keeps its whole page alive, so few are held at once.
 const ROWS_AT_A_TIME: usize = 64;
@@ -23,6 +24,7 @@ pub(super) fn read(
     read_bytes: &Cell<u64>,
     row: &mut dyn FnMut(&str) -> io::Result<()>,
 ) -> io::Result<()> {
+    parquet_footer::check(&file)?;
     let file_bytes = file.metadata()?.len();
     let reader = SerializedFileReader::new(file).map_err(|cause| {
         io::Error::other(format!("not a Parquet file, or a cut-off one: {cause}"))
@@ -33,6 +35,10 @@ pub(super) fn read(
     let (mut values, mut levels) = (Vec::new(), Vec::new());
     let mut rows = 0;
     for group in 0..reader.num_row_groups() {
+        let compression = reader.metadata().row_group(group).column(column).compression();
+        if matches!(compression, Compression::BROTLI(_) | Compression::LZO) {
+            return Err(after(rows, "compressed with Brotli or LZO; save it with snappy or zstd"));
+        }
         let pages = (reader.get_row_group(group))
             .and_then(|group| group.get_column_reader(column))
             .map_err(|cause| after(rows, cause))?;

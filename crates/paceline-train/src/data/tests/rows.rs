@@ -136,6 +136,24 @@ fn text_with_no_end_of_a_word_is_refused_past_the_limit() {
 }
 
 #[test]
+fn a_table_may_be_wide_but_not_deep() {
+    let empty_table = |columns: String| {
+        let schema = parse_message_type(&format!("message m {{ {columns} }}")).unwrap();
+        let file = SerializedFileWriter::new(Vec::new(), schema.into(), Default::default());
+        file.unwrap().into_inner().unwrap()
+    };
+    let nested = |name: &str, levels: usize| {
+        let opening = format!("optional group {name} {{").repeat(levels - 1);
+        format!("{opening} optional binary a (STRING); {}", "}".repeat(levels - 1))
+    };
+    let scratch = Scratch::new();
+    let wide = empty_table(["a", "b", "c"].map(|name| nested(name, 100)).concat());
+    assert_refused(scratch.tokenize_new("a.parquet", wide), r#"present are ["a", "b", "c"]"#);
+    let deep = empty_table(nested("a", 3) + &nested("b", 101));
+    assert_refused(scratch.tokenize_new("a.parquet", deep), "deeper than the limit of 100");
+}
+
+#[test]
 fn unreadable_files_are_refused_and_leave_the_earlier_output() {
     let row = b"{\"text\": \"a\"}\n".repeat(50);
     let table = |column, rows: &[_]| parquet(column, rows, Compression::SNAPPY);
