@@ -3,6 +3,7 @@
 mod commands;
 mod output;
 mod progress;
+mod reporter;
 
 use std::panic;
 use std::process::ExitCode;

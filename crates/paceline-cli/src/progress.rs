@@ -27,9 +27,14 @@ struct Task {
 impl Progress {
     /// Prints a line that stays.
     pub fn note(&self, text: impl Display) {
+        self.aside(|| output::note(text));
+    }
+
+    /// Takes the bar off the terminal while `print` runs.
+    pub fn aside<T>(&self, print: impl FnOnce() -> T) -> T {
         match &self.task {
-            Some(task) => task.bar.suspend(|| output::note(text)),
-            None => output::note(text),
+            Some(task) => task.bar.suspend(print),
+            None => print(),
         }
     }
 

@@ -1,13 +1,23 @@
 //! One file for each command: its arguments, and what it prints.
 
 mod doctor;
+mod eval;
+mod generate;
+mod run_file;
 mod tokenize;
+mod train;
 
 use clap::Subcommand;
 use paceline_train::Result;
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Train a model, as a run file describes
+    Train(train::Arguments),
+    /// Measure loss and perplexity on the run's validation data
+    Eval(eval::Arguments),
+    /// Continue a text, to see what a model has learned
+    Generate(generate::Arguments),
     /// Tokenize text into Megatron's format
     Tokenize(tokenize::Arguments),
     /// Show the devices and libraries found, and how to get what is missing
@@ -17,6 +27,9 @@ pub enum Command {
 impl Command {
     pub fn run(self) -> Result<()> {
         match self {
+            Self::Train(arguments) => train::run(&arguments),
+            Self::Eval(arguments) => eval::run(&arguments),
+            Self::Generate(arguments) => generate::run(&arguments),
             Self::Tokenize(arguments) => tokenize::run(&arguments),
             Self::Doctor => doctor::run(),
         }

@@ -26,7 +26,9 @@ impl Sandbox {
 
     /// The binary with `arguments`, which are split at white space.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_paceline"));
+        // Tests that were packed for a machine with a GPU are told where the binary went.
+        let binary = std::env::var_os("PACELINE_BINARY");
+        let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_paceline").into()));
         command.args(arguments.split_whitespace()).current_dir(self.folder.path()).env_clear();
         command.env("HOME", self.path("home")).env("HF_HUB_OFFLINE", "1");
         command.env("CUDA_VISIBLE_DEVICES", "");

@@ -17,7 +17,7 @@ use paceline_device::transport::Alarm;
 use serde_json::Value;
 
 use self::devices::{Hardware, Seat};
-use crate::run_file::Run;
+use crate::run_file::{Run, RunSettings};
 use crate::{Error, Result};
 
 /// Set for the processes that this command starts. Their standard input then comes from it.
@@ -42,8 +42,8 @@ fn is_supervised() -> bool {
 }
 
 /// The device for a command that runs as one rank, whatever the layout.
-pub fn single_device(run: &Run, note: Note<'_>) -> Result<Device> {
-    Hardware::choose(&run.run, 1, note)?.open(&run.run, Seat::local(0, 1))
+pub fn single_device(settings: &RunSettings, note: Note<'_>) -> Result<Device> {
+    Hardware::choose(settings, 1, note)?.open(settings, Seat::local(0, 1))
 }
 
 /// Runs `work` as every rank of `run` that falls to this process, and returns what it gave on

@@ -32,6 +32,8 @@ pub struct RunSettings {
     pub timeout_seconds: u64,
     /// Whether checkpoints and the model are written.
     pub save: bool,
+    /// A prompt that the trained model continues, after the last step.
+    pub sample: Option<String>,
 }
 
 impl Default for RunSettings {
@@ -45,6 +47,7 @@ impl Default for RunSettings {
             deterministic: false,
             timeout_seconds: 600,
             save: true,
+            sample: None,
         }
     }
 }

@@ -11,10 +11,24 @@ pub const MODELS: [&str; 6] = ["llama-tied", "llama-biased", "gpt2", "qwen2", "q
 pub struct Expected {
     pub parameters: usize,
     pub inverse_frequencies: Vec<f32>,
+    /// The steps of `run.toml`.
+    pub steps: Vec<Step>,
+    /// After those steps, over all samples.
+    pub trained_loss: f64,
+    pub prompt: Vec<u32>,
+    /// `[prompt, vocabulary]`, after those steps.
+    pub trained_logits: Vec<f32>,
+}
+
+#[derive(Deserialize)]
+pub struct Step {
+    pub loss: f64,
+    pub grad_norm: f64,
+    pub learning_rate: f64,
 }
 
 pub fn path(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(name)
+    std::path::absolute(Path::new("tests/fixtures/models").join(name)).unwrap()
 }
 
 pub fn expected(model: &str) -> Expected {

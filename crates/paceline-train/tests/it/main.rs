@@ -5,3 +5,4 @@ mod hub;
 mod model_config;
 mod model_files;
 mod run_file;
+mod transformers;

@@ -40,7 +40,7 @@ fn defaults_are_the_documented_ones() {
     let run = json!(with(""));
     let expected = json!({
         "run": {"dir": "runs/small", "seed": 0, "device": "auto", "gpus": [], "threads": 0,
-            "deterministic": false, "timeout_seconds": 600, "save": true},
+            "deterministic": false, "timeout_seconds": 600, "save": true, "sample": null},
         "train": {"steps": 10, "batch_size": 4, "micro_batch_size": null, "precision": "auto",
             "validate_every": 0, "validation_samples": 0, "on_non_finite": "stop"},
         "optimizer": {"name": "adamw", "learning_rate": 3e-4, "betas": [0.9, 0.95], "epsilon": 1e-8,

@@ -1,0 +1,117 @@
+//! Puts the trainer's events into words.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use indicatif::FormattedDuration;
+use paceline_train::record::StepMetrics;
+use paceline_train::run_file::Run;
+use paceline_train::trainer::Event;
+
+use crate::output;
+use crate::progress::Progress;
+
+/// The weight of the newest step in the running mean of step times.
+const SMOOTHING: f64 = 0.1;
+
+/// Shows the events of one command, from whichever thread they come.
+#[derive(Default)]
+pub struct Reporter(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    progress: Progress,
+    pace: Pace,
+}
+
+/// How fast a run goes.
+#[derive(Default)]
+struct Pace {
+    steps: u64,
+    tokens_per_step: f64,
+    /// The speed at which the model's operations would be the cards' peak.
+    peak_tokens_per_second: Option<f64>,
+    steps_seen: u64,
+    step_seconds: f64,
+}
+
+impl Reporter {
+    /// A reporter that can also show the steps of `run`.
+    pub fn for_run(run: &Run) -> Self {
+        let tokens_per_step = run.train.batch_size as f64 * run.data.sequence_length as f64;
+        let pace = Pace { steps: run.train.steps, tokens_per_step, ..Pace::default() };
+        Self(Mutex::new(State { progress: Progress::default(), pace }))
+    }
+
+    pub fn report(&self, event: Event) {
+        let State { progress, pace } = &mut *self.state();
+        match event {
+            Event::Download(download) => progress.download(download),
+            Event::Data(data) => progress.data(data),
+            Event::Note(text) => progress.note(text),
+            Event::Started { flops_per_token, peak_flops, .. } => {
+                pace.peak_tokens_per_second = peak_flops.map(|peak| peak / flops_per_token);
+            }
+            Event::Step(metrics) => {
+                let detail = pace.describe(metrics);
+                progress.advance("step", metrics.step, pace.steps, detail);
+            }
+            Event::Validation { step, loss } => {
+                progress
+                    .note(format_args!("step {step}/{}  validation loss {loss:.4}", pace.steps));
+            }
+            Event::Profile(profile) => {
+                if let Err(error) = progress.aside(|| output::line(profile)) {
+                    progress.note(format_args!("warning: {error}"));
+                }
+            }
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pace {
+    /// Takes the step into the running mean, and gives its line.
+    fn describe(&mut self, metrics: &StepMetrics) -> String {
+        let StepMetrics { step, loss, tokens_per_second, skipped, .. } = *metrics;
+        // The first step also compiles kernels and picks algorithms, so the second replaces it.
+        let weight = (1.0 / self.steps_seen.max(1) as f64).max(SMOOTHING);
+        self.step_seconds +=
+            weight * (self.tokens_per_step / tokens_per_second - self.step_seconds);
+        self.steps_seen += 1;
+
+        let speed = self.tokens_per_step / self.step_seconds;
+        let skipped = if skipped { " (skipped)" } else { "" };
+        let mut line =
+            format!("{step}/{}  loss {loss:.4}{skipped}  {speed:.0} tokens/s", self.steps);
+        if let Some(peak) = self.peak_tokens_per_second {
+            line += &format!("  {:.0}% of peak", 100.0 * speed / peak);
+        }
+        let seconds_left = self.steps.saturating_sub(step) as f64 * self.step_seconds;
+        if let (Ok(left), true) = (Duration::try_from_secs_f64(seconds_left), step < self.steps) {
+            line += &format!("  {} left", FormattedDuration(left));
+        }
+        line
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_slow_first_step_does_not_spoil_the_estimates() {
+        let peak_tokens_per_second = Some(1000.0);
+        let mut pace =
+            Pace { steps: 47, tokens_per_step: 800.0, peak_tokens_per_second, ..Pace::default() };
+        let mut step = |step, tokens_per_second| {
+            pace.describe(&StepMetrics { step, loss: 2.5, tokens_per_second, ..Default::default() })
+        };
+        step(1, 10.0);
+        assert_eq!(step(2, 400.0), "2/47  loss 2.5000  400 tokens/s  40% of peak  00:01:30 left");
+        assert_eq!(step(47, 400.0), "47/47  loss 2.5000  400 tokens/s  40% of peak");
+    }
+}

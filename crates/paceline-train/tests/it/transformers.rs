@@ -1,0 +1,79 @@
+//! Training each family gives what transformers and PyTorch gave.
+
+use std::sync::Mutex;
+
+use paceline_train::run_file::Run;
+use paceline_train::trainer::{self, Event, Options};
+
+use crate::fixtures::{self, Step};
+
+#[track_caller]
+fn assert_close(what: &str, ours: f64, theirs: f64, tolerance: f64) {
+    assert!((ours - theirs).abs() <= tolerance * theirs.abs(), "{what}: {ours}, and not {theirs}");
+}
+
+fn trains_as_transformers_does(model: &str) {
+    let (folder, expected) = (tempfile::tempdir().unwrap(), fixtures::expected(model));
+    let tokens = fixtures::path("tokens.bin");
+    let sets = [
+        format!("model.from={}", fixtures::path(model).display()),
+        format!("data.train={}", tokens.display()),
+        format!("data.validation={}", tokens.display()),
+        format!("run.dir={}", folder.path().display()),
+    ];
+    let run = Run::load(&fixtures::path("run.toml"), &sets).unwrap();
+    let (steps, validations) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
+    let report = |event: Event| match event {
+        Event::Step(metrics) => steps.lock().unwrap().push(metrics.clone()),
+        Event::Validation { loss, .. } => validations.lock().unwrap().push(loss),
+        _ => {}
+    };
+    trainer::train(&run, &Options::default(), &report).unwrap();
+
+    let steps = steps.into_inner().unwrap();
+    assert_eq!(steps.len(), expected.steps.len());
+    for (ours, &Step { loss, grad_norm, learning_rate }) in steps.iter().zip(&expected.steps) {
+        let step = ours.step;
+        assert_close(&format!("loss {step}"), ours.loss, loss, 2e-5);
+        assert_close(&format!("gradient norm {step}"), ours.grad_norm, grad_norm, 1e-4);
+        assert_close(&format!("learning rate {step}"), ours.learning_rate, learning_rate, 1e-12);
+    }
+    let validation = validations.into_inner().unwrap()[0];
+    assert_close("validation loss", validation, expected.trained_loss, 2e-5);
+
+    let logits = trainer::logits(&folder.path().join("model"), &expected.prompt).unwrap();
+    assert_eq!(logits.len(), expected.trained_logits.len());
+    for (ours, theirs) in logits.iter().zip(&expected.trained_logits) {
+        assert!((ours - theirs).abs() < 1e-4, "a logit is {ours}, and not {theirs}");
+    }
+}
+
+#[test]
+fn llama_tied_with_llama3_scaling() {
+    trains_as_transformers_does("llama-tied");
+}
+
+#[test]
+fn llama_with_biases_linear_scaling_and_a_padding_row() {
+    trains_as_transformers_does("llama-biased");
+}
+
+#[test]
+fn gpt2() {
+    trains_as_transformers_does("gpt2");
+}
+
+#[test]
+fn qwen2_with_windows_in_its_last_layers() {
+    trains_as_transformers_does("qwen2");
+}
+
+#[test]
+fn qwen3() {
+    trains_as_transformers_does("qwen3");
+}
+
+#[test]
+fn mistral_with_a_short_window() {
+    trains_as_transformers_does("mistral");
+}
