@@ -39,11 +39,13 @@ attempt() {
 
 # Like cargo, it runs each program in its crate's folder. The compile tests need no GPU.
 tests() {
-    local program name
+    local program name listed selection=(--ignored --skip nvrtc_ "$1") before=${#summary[@]}
     for program in "$programs"/tests/*; do
         name=${program##*/}
-        attempt "$name $1" "crates/${name%%.*}" "$program" --ignored --nocapture --skip nvrtc_ "$1"
+        if listed=$("$program" --list "${selection[@]}") && [[ $listed != *': test'* ]]; then continue; fi
+        attempt "$name $1" "crates/${name%%.*}" "$program" --nocapture "${selection[@]}"
     done
+    [ ${#summary[@]} -gt "$before" ] || { summary+=("NO TESTS          match '$1'") failed=1; }
 }
 
 sanitize() {

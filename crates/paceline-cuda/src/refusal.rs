@@ -34,8 +34,9 @@ impl Warnings {
         };
         let work: f64 = sizes.iter().map(|&size| size as f64).product();
         if work > NEGLIGIBLE && self.seen.insert(Arc::clone(&reason)) {
-            self.unread
-                .push(format!("{what} runs on a general kernel, many times more slowly: {reason}"));
+            self.unread.push(format!(
+                "{what} runs on a general kernel, several times more slowly: {reason}"
+            ));
         }
     }
 }

@@ -49,8 +49,10 @@ pub(super) struct Problem {
     left: Matrix,
     right: Matrix,
     out: Matrix,
-    /// The alignments of the addend and the bias, where they exist.
-    addend: Option<u32>,
+    /// The addend's alignment, or else the output's: a weight gradient that overwrites and one that
+    /// adds share an algorithm, which is timed once.
+    addend: u32,
+    /// The alignment of the bias.
     bias: Option<u32>,
     /// For FP8: the scales' alignment, and whether partial sums may lose precision.
     fp8: Option<(u32, bool)>,
@@ -64,7 +66,7 @@ impl Problem {
             left: Matrix::new(product.left),
             right: Matrix::new(product.right),
             out: Matrix::new(Operand::inner(product.out, product.out_stride)),
-            addend: product.addend.map(alignment),
+            addend: alignment(product.addend.unwrap_or(product.out)),
             bias: product.bias.map(alignment),
             fp8: scales.map(|(left, right)| {
                 (alignment(left).min(alignment(right)), product.fast_accumulation)
@@ -197,10 +199,7 @@ fn preference(api: &'static CublasLt, problem: &Problem) -> Result<Settings> {
         (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, splits),
         (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.right.alignment),
         (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.left.alignment),
-        (
-            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-            problem.addend.unwrap_or(problem.out.alignment),
-        ),
+        (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.addend),
         (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment),
     ] {
         preference.set(name as u32, value)?;
