@@ -27,13 +27,14 @@ struct Output {
 
 // Adds the rows from `row` to `end`, `step` apart.
 DEVICE Floats<N> add_rows(const T* input, u64 inner, u64 row, u64 end, u32 step) {
-    constexpr int RUNS = WHOLE ? 4 : 8;
+    constexpr int RUNS = 8;
     Floats<N> sums = {};
+    input += row * inner;
     for (; row < end; row += RUNS * step) {
+        const u32 rows = min(end - row, (u64)RUNS * step);
         Packed<T, N> loaded[RUNS];
-        UNROLL for (int r = 0; r < RUNS; ++r) {
-            const u64 next = row + r * step;
-            loaded[r] = Run<N>{next * inner, next < end ? N : 0, true}.load(input);
+        UNROLL for (int r = 0; r < RUNS; ++r, input += step * inner) {
+            loaded[r] = Run<N>{0, r * step < rows ? N : 0, true}.load(input);
         }
         UNROLL for (int r = 0; r < RUNS; ++r) {
             UNROLL for (int i = 0; i < N; ++i) sums[i] += loaded[r][i];
@@ -42,7 +43,7 @@ DEVICE Floats<N> add_rows(const T* input, u64 inner, u64 row, u64 end, u32 step)
     return sums;
 }
 
-KERNEL(THREADS) sum(const T* input, Cut cut, Output out) {
+KERNEL(THREADS, 4) sum(const T* input, Cut cut, Output out) {
     const u32 lane = threadIdx.x % cut.lanes, level = threadIdx.x / cut.lanes % cut.depth;
     const u32 team_size = cut.lanes * cut.depth;
     const u64 team = thread_in_grid() / team_size;

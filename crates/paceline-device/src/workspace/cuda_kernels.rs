@@ -52,7 +52,7 @@ pub struct SumCut {
 impl SumCut {
     /// Splits only where there would be too few threads to keep the memory busy.
     pub fn new([outer, summed, inner]: [usize; 3]) -> Self {
-        const BUSY_THREADS: usize = 1 << 18;
+        const BUSY_THREADS: usize = 1 << 17;
         const LEAST_ROWS_PER_THREAD: usize = 16;
         let depth = power_of_two(summed.div_ceil(4), THREADS / power_of_two(inner, 8));
         let threads = outer.saturating_mul(inner.div_ceil(8)).saturating_mul(depth);
@@ -154,7 +154,7 @@ mod tests {
 
     #[test]
     fn only_a_long_sum_with_few_outputs_is_split() {
-        let bias_gradient = SumCut { depth: 32, splits: 64, partials: 64 * 768 };
+        let bias_gradient = SumCut { depth: 32, splits: 42, partials: 42 * 768 };
         assert_eq!(SumCut::new([1, 32768, 768]), bias_gradient);
         for shape in [[1 << 20, 4096, 1], [1, 100, 768], [3, 0, 5], [0, 0, 0]] {
             assert_eq!(SumCut::new(shape).partials, 0, "{shape:?}");
