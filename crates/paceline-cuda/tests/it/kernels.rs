@@ -87,3 +87,19 @@ fn deterministic_attention_agrees_with_the_cpu() {
 fn fastest_attention_agrees_with_the_cpu() {
     check_kind(Some("attention"), false);
 }
+
+/// A parameter's place in its flat buffer may change with the pipeline's depth, and must not show.
+#[test]
+#[ignore = "needs a GPU"]
+fn alignment_changes_no_bit_of_a_memory_bound_kernel() {
+    let gpu = paceline_cuda::open(0, true).unwrap_or_else(|error| panic!("{error}"));
+    let mut rows = table::rows();
+    rows.retain(|row| !row.large && !PLANNED.iter().any(|kind| row.name.starts_with(kind)));
+    check_each(&rows, |row, placement| {
+        if placement == Placement::Aligned {
+            return Ok(());
+        }
+        let aligned = row.run(&gpu, Placement::Aligned, None)?;
+        compare::same_bits(&aligned, &row.run(&gpu, placement, None)?, None)
+    });
+}
