@@ -1,7 +1,7 @@
 //! The run file: read once, with `--set` applied, into a validated [`Run`].
 //!
 //! Each section is a struct with its defaults and its checks. A check blames a key, and
-//! [`Origins`] turns that into the file and line, or the `--set` argument, that gave it.
+//! `Origins` turns that into the file and line, or the `--set` argument, that gave it.
 
 mod document;
 mod optimizer;
