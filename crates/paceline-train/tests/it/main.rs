@@ -2,6 +2,7 @@
 
 mod fixtures;
 mod hub;
+mod layouts;
 mod model_config;
 mod model_files;
 mod run_file;
