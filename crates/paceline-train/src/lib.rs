@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
+pub mod checkpoint;
 pub mod data;
 mod error;
 pub mod hf;

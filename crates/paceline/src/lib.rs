@@ -67,6 +67,6 @@ pub use tensor::{Fp8Tensor, Tensor};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::ops::after_backward;
-    pub use crate::optim::{LossScale, Member, Reducer, Tie};
+    pub use crate::optim::{LossScale, Member, Reducer, ShardState, Tie};
     pub use crate::parameter::{Part, Placement};
 }

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod eval;
+mod export;
 mod generate;
 mod run_file;
 mod tokenize;
@@ -16,6 +17,8 @@ pub enum Command {
     Train(train::Arguments),
     /// Measure loss and perplexity on the run's validation data
     Eval(eval::Arguments),
+    /// Write a checkpoint as a Hugging Face folder
+    Export(export::Arguments),
     /// Continue a text, to see what a model has learned
     Generate(generate::Arguments),
     /// Tokenize text into Megatron's format
@@ -29,6 +32,7 @@ impl Command {
         match self {
             Self::Train(arguments) => train::run(&arguments),
             Self::Eval(arguments) => eval::run(&arguments),
+            Self::Export(arguments) => export::run(&arguments),
             Self::Generate(arguments) => generate::run(&arguments),
             Self::Tokenize(arguments) => tokenize::run(&arguments),
             Self::Doctor => doctor::run(),

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::Args;
 use paceline_train::run_file::Run;
-use paceline_train::trainer::{self, Options, Outcome, Sampling};
+use paceline_train::trainer::{self, Ending, Options, Outcome, Sampling};
 use paceline_train::{Result, launch};
 
 use super::generate;
@@ -16,6 +16,12 @@ use crate::reporter::Reporter;
 pub struct Arguments {
     #[command(flatten)]
     run_file: RunFile,
+    /// Save and exit after this step
+    #[arg(long, value_name = "STEP", value_parser = clap::value_parser!(u64).range(1..))]
+    stop_after: Option<u64>,
+    /// Resume although the model, data, optimizer, batch size, precision or seed have changed
+    #[arg(long)]
+    accept_changes: bool,
     /// Print where the time of the third step goes, by kernel
     #[arg(long)]
     profile: bool,
@@ -23,13 +29,25 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let run = arguments.run_file.load()?;
-    let options = Options { profile: arguments.profile };
+    let Arguments { stop_after, accept_changes, profile, .. } = *arguments;
+    let options = Options { stop_after, accept_changes, profile };
     let reporter = Reporter::for_run(&run);
     let outcome = trainer::train(&run, &options, &|event| reporter.report(event))?;
     drop(reporter);
-    let Some(Outcome { step, model }) = outcome else { return Ok(()) };
-    let Some(model) = model else { return output::line(format_args!("Trained to step {step}.")) };
-    output::line(format_args!("Trained to step {step}. The model is in {}", model.display()))?;
+    let Some(Outcome { step, ending, model }) = outcome else { return Ok(()) };
+    let news = match ending {
+        Ending::Finished => format!("Trained to step {step}."),
+        Ending::AlreadyFinished => format!("The run is already finished, at step {step}."),
+        Ending::Stopped if run.run.save && step > 0 => {
+            format!("Stopped after step {step}, which is saved. Train again to resume.")
+        }
+        Ending::Stopped => format!("Stopped after step {step}, with nothing saved."),
+    };
+    let Some(model) = model else { return output::line(news) };
+    output::line(format_args!("{news} The model is in {}", model.display()))?;
+    if ending == Ending::AlreadyFinished {
+        return Ok(());
+    }
     // The model is safe by now, so a sample that fails does not fail the run.
     if let Err(error) = print_sample(&run, &model) {
         output::note(format_args!("warning: there is no sample: {error}"));

@@ -153,6 +153,11 @@ impl Corpus {
         self.training.iter().map(|(source, _)| source.tokens).sum()
     }
 
+    /// Each training source's share of the samples.
+    pub(crate) fn shares(&self) -> Vec<f64> {
+        self.training.iter().map(|(_, share)| *share).collect()
+    }
+
     /// What the training sources hold, to be kept with a checkpoint.
     pub fn fingerprint(&self) -> Fingerprint {
         Fingerprint { sources: self.training.iter().map(|(it, _)| it.clone()).collect() }

@@ -30,6 +30,9 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// The names that [`Self::files`] may give.
+    pub(crate) const FILE_NAMES: [&str; 3] = [DEFINITION, CONFIGURATION, CHAT_TEMPLATE];
+
     /// Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document.
     pub fn bytes() -> Self {
         Self {
@@ -146,6 +149,14 @@ impl Tokenizer {
 
     /// Writes the files that transformers' `AutoTokenizer` loads into an existing folder.
     pub fn save(&self, folder: &Path) -> Result<()> {
+        self.files().into_iter().try_for_each(|(name, text)| {
+            let path = folder.join(name);
+            fs::write(&path, text).map_err(|cause| Error::writing(&path, cause))
+        })
+    }
+
+    /// The name and text of each file that [`Self::save`] writes.
+    pub(crate) fn files(&self) -> Vec<(&'static str, String)> {
         let mut configuration = self.configuration.clone();
         // Without a class transformers would pick the model family's, which may cut text otherwise.
         (configuration.entry("tokenizer_class")).or_insert("PreTrainedTokenizerFast".into());
@@ -153,13 +164,10 @@ impl Tokenizer {
         if let Some(text) = (self.end_of_sequence).and_then(|id| library?.id_to_token(id)) {
             configuration.entry("eos_token").or_insert(text.into());
         }
-        let write = |name: &str, text: &str| {
-            let path = folder.join(name);
-            fs::write(&path, text).map_err(|cause| Error::writing(&path, cause))
-        };
-        write(DEFINITION, &self.definition)?;
-        write(CONFIGURATION, &format!("{:#}\n", Value::from(configuration)))?;
-        (self.chat_template.iter()).try_for_each(|template| write(CHAT_TEMPLATE, template))
+        let configuration = format!("{:#}\n", Value::from(configuration));
+        let mut files = vec![(DEFINITION, self.definition.clone()), (CONFIGURATION, configuration)];
+        files.extend(self.chat_template.clone().map(|template| (CHAT_TEMPLATE, template)));
+        files
     }
 
     pub(super) fn library(&self) -> Option<&tokenizers::Tokenizer> {

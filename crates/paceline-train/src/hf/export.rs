@@ -169,22 +169,6 @@ impl Export {
         shards
     }
 
-    /// The `safetensors` crate's writer sorts the tensors and cannot report a source's failure.
-    fn header(&self, config: &ModelConfig, tensors: &[LogicalTensor]) -> Vec<u8> {
-        let mut header = json!({ "__metadata__": { "format": "pt" } });
-        let mut end = 0;
-        for stored in tensors.iter().flat_map(|tensor| config.stored(tensor)) {
-            let start = end;
-            end += self.float_type.bytes(stored.shape.iter().product());
-            header[stored.name] = json!({
-                "dtype": self.float_type.dtype(), "shape": stored.shape, "data_offsets": [start, end],
-            });
-        }
-        let mut text = header.to_string().into_bytes();
-        text.resize(text.len().next_multiple_of(8), b' ');
-        [(text.len() as u64).to_le_bytes().to_vec(), text].concat()
-    }
-
     fn write_shard(
         &self,
         path: &Path,
@@ -195,7 +179,9 @@ impl Export {
         const VALUES_AT_ONCE: usize = 1 << 18;
         let failed = |error| Error::writing(path, error);
         let mut file = BufWriter::new(File::create(path).map_err(failed)?);
-        file.write_all(&self.header(config, tensors)).map_err(failed)?;
+        let stored = tensors.iter().flat_map(|tensor| config.stored(tensor));
+        let header = safetensors_header(self.float_type, stored.map(|it| (it.name, it.shape)));
+        file.write_all(&header).map_err(failed)?;
         for tensor in tensors {
             let mut values = source(tensor)?;
             self.check_values(tensor, &values)?;
@@ -226,6 +212,25 @@ impl Export {
         }
         Ok(())
     }
+}
+
+/// The start of a file that goes on with tensors of these names and shapes, in this order. The
+/// `safetensors` crate's writer sorts the tensors and cannot report a source's failure.
+pub(crate) fn safetensors_header(
+    float_type: FloatType,
+    tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+) -> Vec<u8> {
+    let mut header = json!({ "__metadata__": { "format": "pt" } });
+    let mut end = 0;
+    for (name, shape) in tensors {
+        let start = end;
+        end += float_type.bytes(shape.iter().product());
+        header[name] =
+            json!({ "dtype": float_type.dtype(), "shape": shape, "data_offsets": [start, end] });
+    }
+    let mut text = header.to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [(text.len() as u64).to_le_bytes().to_vec(), text].concat()
 }
 
 fn write_json(path: &Path, json: &impl serde::Serialize) -> Result<()> {

@@ -13,6 +13,7 @@ mod weights;
 
 pub(crate) use config::ConfigError;
 pub use config::{Activation, Biases, Dropout, Mlp, ModelConfig, Norm, Positions};
+pub(crate) use export::safetensors_header;
 pub use export::{Existing, Export, FloatType};
 pub use rotary::{Rotary, RotaryScaling};
 pub use tensors::{Initial, LogicalTensor, Role};

@@ -9,6 +9,17 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result};
 
+pub(super) const FILE: &str = "metrics.jsonl";
+
+/// Whether a file that starts with `text` is a run's, though a failure may have torn its first line.
+pub(super) fn is_own(text: &str) -> bool {
+    const START: &str = r#"{"step": 1, "loss": "#;
+    match text.split_once('\n') {
+        Some((line, _)) => serde_json::from_str::<Line>(line).is_ok(),
+        None => text.starts_with(START) || START.starts_with(text),
+    }
+}
+
 /// One optimizer step. A number that is not finite is written as null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepMetrics {
@@ -91,7 +102,7 @@ impl MetricsFile {
         resumed_step: u64,
         replay: impl FnMut(Line),
     ) -> Result<Self> {
-        let path = run_dir.join("metrics.jsonl");
+        let path = run_dir.join(FILE);
         let file = (File::options().read(true).append(true).create(true).open(&path))
             .and_then(|file| cut_after(&file, resumed_step, replay).map(|()| file))
             .map_err(|cause| Error::writing(&path, cause))?;

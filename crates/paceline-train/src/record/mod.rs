@@ -10,8 +10,9 @@ mod tensorboard;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use metrics::StepMetrics;
@@ -23,6 +24,18 @@ use crate::{Error, Result};
 
 /// The least time between two rewrites of the report by steps.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+
+/// A file in `run_dir` that a [`Recorder`] would overwrite, and that none has written.
+pub(crate) fn foreign_file(run_dir: &Path) -> Option<PathBuf> {
+    const LOOKED_AT_BYTES: u64 = 1 << 20;
+    let foreign = |name: &str, is_own: fn(&str) -> bool| {
+        let (path, mut start) = (run_dir.join(name), Vec::new());
+        let file = File::open(&path).ok().filter(|_| path.is_file())?;
+        file.take(LOOKED_AT_BYTES).read_to_end(&mut start).ok()?;
+        (!start.is_empty() && !is_own(&String::from_utf8_lossy(&start))).then_some(path)
+    };
+    foreign(metrics::FILE, metrics::is_own).or_else(|| foreign(report::FILE, report::is_own))
+}
 
 /// Records one run. Only one rank has one.
 pub struct Recorder {

@@ -10,6 +10,12 @@ use super::metrics::Line;
 use crate::{Error, Result};
 
 const STYLE: &str = include_str!("report.css");
+pub(super) const FILE: &str = "report.html";
+
+/// Whether a page that starts with `text` is a run's report.
+pub(super) fn is_own(text: &str) -> bool {
+    text.contains(" · Paceline</title>")
+}
 const RELOAD: &str = "<meta http-equiv=\"refresh\" content=\"15\">\n";
 
 #[derive(Default)]
@@ -59,7 +65,7 @@ impl Report {
     /// Replaces the file in one move, so that a browser never loads half of it. While the run is
     /// `live`, the page reloads itself.
     pub(super) fn write(&self, live: bool) -> Result<()> {
-        let path = self.run_dir.join("report.html");
+        let path = self.run_dir.join(FILE);
         let partial = self.run_dir.join(".report.html.partial");
         (fs::write(&partial, self.page(live)).and_then(|()| fs::rename(&partial, &path)))
             .map_err(|cause| Error::writing(&path, cause))

@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::memory::{self, Task};
 use super::setup::{self, Data, Shared, gather, speaking};
 use super::{Event, Report, Runner};
+use crate::checkpoint::{self, Store};
 use crate::data::Corpus;
 use crate::run_file::Run;
 use crate::{Result, launch};
@@ -23,7 +24,8 @@ pub struct Evaluation {
     pub sources: Vec<(String, f64)>,
 }
 
-/// Evaluates the run's model, on the run's layout. Only the first rank's process gets the result.
+/// Evaluates the run's newest checkpoint, or else the model that it starts from, on the run's
+/// layout. Only the first rank's process gets the result.
 pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<Evaluation>> {
     if run.data.validation.is_empty() {
         return Err(run.error_at(
@@ -33,24 +35,40 @@ pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<Evaluation>> {
     }
     let structure = setup::structure(run, speaking(launch::is_first_process(), report))?;
     let (data, weights) = (Shared::default(), Shared::default());
-    launch::run(run, &|line| report(Event::Note(line)), |device, mesh| {
+    let evaluation = launch::run(run, &|line| report(Event::Note(line)), |device, mesh| {
         let report = speaking(mesh.world().rank() == 0, report);
         memory::check(run, &structure, Task::Evaluate, device, mesh)?;
         let data = data.get(|| Data::open(run, &structure, Task::Evaluate, report))?;
         let runner = Runner::new(run, &structure, device, mesh)?;
-        setup::start_weights(run, &runner.model, &weights, report)?;
-        validate(&runner, &data.corpus)
-    })
+        let note = &|line: &str| report(Event::Note(line));
+        match checkpoint::newest(&Store::of(&run.run.dir), mesh.world(), note)?.checkpoint {
+            Some(checkpoint) => {
+                checkpoint.check_shape(&structure.config)?;
+                note(&format!("Evaluating {}.", checkpoint.folder().display()));
+                runner.model.load(&checkpoint)?;
+            }
+            None => setup::start_weights(run, &runner.model, &weights, report)?,
+        }
+        validate(&runner, &data.corpus, &mut || Ok(false))
+    });
+    evaluation.map(Option::flatten)
 }
 
 /// Takes the validation samples in batches no larger than a training step's, so that it needs no
-/// more memory than one.
-pub(super) fn validate(runner: &Runner<'_>, corpus: &Corpus) -> Result<Evaluation> {
+/// more memory than one. It gives up, with `None`, if `stops` says so before some batch.
+pub(super) fn validate(
+    runner: &Runner<'_>,
+    corpus: &Corpus,
+    stops: &mut dyn FnMut() -> Result<bool>,
+) -> Result<Option<Evaluation>> {
     let (train, length) = (&runner.run.train, runner.structure.sequence_length as u64);
     let (mut total, mut tokens, mut sources) = (0.0, 0, Vec::new());
     for set in corpus.validation(usize::try_from(train.validation_samples).unwrap_or(usize::MAX)) {
         let mut sum = 0.0;
         for samples in set.samples.chunks(train.batch_size) {
+            if stops()? {
+                return Ok(None);
+            }
             let own = runner.evaluate(&corpus.read(&samples[runner.share(samples.len())])?)?;
             sum += gather(runner.mesh, [own])?.iter().map(|[loss]| loss).sum::<f64>();
         }
@@ -59,5 +77,5 @@ pub(super) fn validate(runner: &Runner<'_>, corpus: &Corpus) -> Result<Evaluatio
         sources.push((set.name, sum / count as f64));
     }
     let loss = total / tokens as f64;
-    Ok(Evaluation { loss, perplexity: loss.exp(), tokens, sources })
+    Ok(Some(Evaluation { loss, perplexity: loss.exp(), tokens, sources }))
 }

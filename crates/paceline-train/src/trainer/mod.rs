@@ -4,6 +4,7 @@ mod evaluate;
 mod generate;
 mod memory;
 mod profile;
+mod rank;
 mod setup;
 mod step;
 mod train;
@@ -12,7 +13,7 @@ pub use evaluate::{Evaluation, evaluate};
 pub use generate::{Sampling, generate, logits};
 pub use profile::Profile;
 pub use step::{Runner, StepResult, Trainer};
-pub use train::{Options, Outcome, train};
+pub use train::{Ending, Options, Outcome, train};
 
 use crate::data;
 use crate::hub::Download;

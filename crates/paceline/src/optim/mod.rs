@@ -4,6 +4,7 @@ mod config;
 mod loss_scale;
 mod norm;
 mod reduce;
+mod snapshot;
 
 use std::collections::HashSet;
 use std::slice;
@@ -16,6 +17,7 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{Adam, Sgd, Update};
 use paceline_device::transport::Reduction;
 pub use reduce::Reducer;
+pub use snapshot::ShardState;
 
 use crate::parameter::Shard;
 use crate::{DType, Device, Error, Mesh, Parameter, Result, Tensor, no_grad};

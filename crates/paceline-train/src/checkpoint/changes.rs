@@ -1,0 +1,165 @@
+//! What makes a run the same run, and the list of what differs.
+
+use std::path::{Component, Path, PathBuf};
+
+use paceline::{DType, Device};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Checkpoint;
+use crate::data::{Corpus, Fingerprint};
+use crate::hf::{FloatType, Json, ModelConfig};
+use crate::model::Arithmetic;
+use crate::run_file::{Precision, Run};
+use crate::{Error, Result};
+
+/// All that decides a run's course, and none of its layout, schedule or device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    /// The model's `config.json`.
+    config: Json,
+    generation_config: Json,
+    /// The step that the run is to end with.
+    steps: u64,
+    precision: Precision,
+    /// What `precision` meant on the run's device.
+    arithmetic: Precision,
+    /// Values by their key in the run file. Sources are known by their content instead, so that
+    /// files can move.
+    settings: Json,
+    data: Fingerprint,
+}
+
+impl Identity {
+    pub fn of(run: &Run, config: &ModelConfig, corpus: &Corpus, device: &Device) -> Result<Self> {
+        let mut config = config.clone();
+        if run.model.from.is_none() && !run.states("model.config.eos_token_id") {
+            config.eos = corpus.end_of_document().into_iter().collect();
+        }
+        let arithmetic = match Arithmetic::of(run.train.precision, device)? {
+            Arithmetic { fp8: true, .. } => Precision::Fp8,
+            Arithmetic { dtype: DType::F32, .. } => Precision::F32,
+            Arithmetic { dtype: DType::F16, .. } => Precision::F16,
+            Arithmetic { .. } => Precision::Bf16,
+        };
+        Ok(Self {
+            config: config.config_json(FloatType::F32),
+            generation_config: config.generation,
+            steps: run.train.steps,
+            precision: run.train.precision,
+            arithmetic,
+            settings: settings(run, corpus),
+            data: corpus.fingerprint(),
+        })
+    }
+
+    pub(super) fn model_config(&self) -> Result<ModelConfig> {
+        let mut config = ModelConfig::from_json(&self.config)?;
+        config.generation.clone_from(&self.generation_config);
+        Ok(config)
+    }
+
+    /// Whether this run may carry on from `checkpoint`. It returns the differences that it accepts.
+    pub fn may_follow(&self, checkpoint: &Checkpoint, accepts: bool) -> Result<Vec<String>> {
+        let (config, earlier) = (self.model_config()?, &checkpoint.manifest.run);
+        let (folder, step) = (checkpoint.folder().display(), checkpoint.step());
+        checkpoint.check_shape(&config)?;
+        if step > self.steps {
+            return Err(Error::input(format!(
+                "{folder} is at step {step}, past train.steps = {}; raise that, or choose another \
+                 run.dir",
+                self.steps
+            )));
+        }
+        let mut lines = config_differences(checkpoint.config(), &config);
+        lines.extend(differences("", &earlier.settings, &self.settings));
+        if self.precision != earlier.precision && self.arithmetic != earlier.arithmetic {
+            lines.push(line("train.precision", &json!(earlier.precision), &json!(self.precision)));
+        }
+        if self.steps < earlier.steps {
+            lines.push(line("train.steps", &json!(earlier.steps), &json!(self.steps)));
+        }
+        lines.extend(self.data.differences(&earlier.data));
+        if accepts || lines.is_empty() {
+            return Ok(lines);
+        }
+        Err(Error::input(format!(
+            "the run differs from the one that saved {folder}:\n  {}\n\
+             Undo the changes, carry on with them by --accept-changes, or choose another run.dir",
+            lines.join("\n  ")
+        )))
+    }
+}
+
+impl Checkpoint {
+    /// Refuses a model that its weights do not fit.
+    pub(crate) fn check_shape(&self, config: &ModelConfig) -> Result<()> {
+        let shape = |config: &ModelConfig| {
+            let tensors = config.tensors().into_iter().map(|tensor| (tensor.name, tensor.shape));
+            (tensors.collect::<Vec<_>>(), config.heads, config.kv_heads, config.head_dim)
+        };
+        if shape(config) == shape(self.config()) {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "{} holds a model of another shape:\n  {}\nUndo the changes, or choose another run.dir",
+            self.folder().display(),
+            config_differences(self.config(), config).join("\n  ")
+        )))
+    }
+}
+
+fn settings(run: &Run, corpus: &Corpus) -> Json {
+    let plain = |path: &String| -> PathBuf {
+        Path::new(path).components().filter(|part| *part != Component::CurDir).collect()
+    };
+    let masks = run.data.mask_documents;
+    let stated = [
+        ("run.seed", json!(run.run.seed)),
+        ("model.from", json!(run.model.from.as_ref().map(plain))),
+        ("model.fresh", json!(run.model.fresh || run.model.from.is_none())),
+        ("data.train (shares of the sources)", json!(corpus.shares())),
+        ("data.sequence_length", json!(run.data.sequence_length)),
+        ("data.shuffle", json!(run.data.shuffle)),
+        ("data.mask_documents", json!(masks)),
+        ("train.batch_size", json!(run.train.batch_size)),
+    ];
+    let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();
+    if masks {
+        // Otherwise it matters only as far as it changes the tokens.
+        settings.insert("data.end_of_document".into(), json!(corpus.end_of_document()));
+    }
+    if let Value::Object(optimizer) = json!(run.optimizer) {
+        let named = optimizer.into_iter().map(|(key, value)| (format!("optimizer.{key}"), value));
+        settings.extend(named);
+    }
+    settings
+}
+
+/// The keys that differ, unless the two models compute the same.
+fn config_differences(earlier: &ModelConfig, now: &ModelConfig) -> Vec<String> {
+    if json!(earlier) == json!(now) {
+        return Vec::new();
+    }
+    let [mut earlier, mut now] = [earlier, now].map(|config| config.config_json(FloatType::F32));
+    for key in earlier.keys().chain(now.keys()).cloned().collect::<Vec<_>>() {
+        earlier.entry(&key).or_insert(Value::Null);
+        now.entry(key).or_insert(Value::Null);
+    }
+    differences("model.config.", &earlier, &now)
+}
+
+/// Only keys that both have count, since another release may know more of them.
+fn differences(prefix: &str, earlier: &Json, now: &Json) -> Vec<String> {
+    let changed = now.iter().filter_map(|(key, is)| {
+        let was = earlier.get(key).filter(|&was| was != is)?;
+        Some(line(&format!("{prefix}{key}"), was, is))
+    });
+    changed.collect()
+}
+
+fn line(key: &str, was: &Value, is: &Value) -> String {
+    let [was, is] =
+        [was, is].map(|it| if it.is_null() { "not set".into() } else { it.to_string() });
+    format!("{key}: was {was}, is {is}")
+}

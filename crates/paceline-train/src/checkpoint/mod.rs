@@ -1,0 +1,44 @@
+//! Checkpoints: saving them beside the next steps, resuming from them on any layout, and export.
+//!
+//! A checkpoint holds rectangles of logical tensors, so it says nothing of the layout that wrote
+//! it. `docs/checkpoints.md` has the format.
+
+mod changes;
+mod export;
+mod job;
+mod manifest;
+mod piece;
+mod read;
+mod resume;
+mod run_dir;
+mod save;
+mod signals;
+mod snapshot;
+mod store;
+mod write;
+
+use paceline::Group;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::changes::Identity;
+pub use self::export::export;
+pub use self::piece::Kind;
+pub use self::read::Checkpoint;
+pub(crate) use self::resume::{Search, newest};
+pub(crate) use self::run_dir::RunDir;
+pub(crate) use self::save::Saver;
+pub(crate) use self::signals::StopRequest;
+pub(crate) use self::store::Store;
+use crate::{Error, Result};
+
+/// Every rank's `value`, in the order of the ranks.
+fn from_all<T: Serialize + DeserializeOwned>(world: &Group, value: &T) -> Result<Vec<T>> {
+    let messages = world.exchange(&serde_json::to_vec(value).map_err(Error::failure)?)?;
+    messages.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::failure)).collect()
+}
+
+/// Whether `condition` holds on any rank. Every rank has to ask.
+pub(crate) fn on_any_rank(world: &Group, condition: bool) -> Result<bool> {
+    Ok(from_all(world, &condition)?.contains(&true))
+}

@@ -1,0 +1,217 @@
+//! Saving beside the next steps: each rank copies its part and writes it on another thread, and the
+//! first rank publishes the checkpoint once it has heard from all.
+
+use std::fs;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use paceline::Group;
+use paceline_device::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::job::Job;
+use super::manifest::{self, LossScale, Manifest, Seal};
+use super::snapshot::Snapshot;
+use super::store::part_name;
+use super::write::SealedFile;
+use super::{Identity, Store};
+use crate::data::{Position, Tokenizer};
+use crate::launch::Note;
+use crate::run_file::{CheckpointSettings, OptimizerKind};
+use crate::trainer::Trainer;
+use crate::{Error, Result};
+
+/// How often a rank that waits for its disk tells the others so, or they would take it for dead.
+const HEARTBEAT: Duration = Duration::from_millis(200);
+
+/// One rank's side of saving. All ranks make the same calls at the same points of the run.
+pub(crate) struct Saver<'a> {
+    world: Group,
+    note: Note<'a>,
+    identity: Identity,
+    publisher: Arc<Publisher>,
+    snapshot: Arc<Mutex<Snapshot>>,
+    /// Faults the snapshot's pages in, during the first steps.
+    preparation: Job<()>,
+    pending: Option<Save>,
+}
+
+struct Save {
+    step: u64,
+    began: Instant,
+    stage: Stage,
+}
+
+enum Stage {
+    Writing(Job<Part>, Box<Manifest>),
+    /// With the checkpoint's size, and the longest that a rank's training waited.
+    Publishing(Job<Warning>, Bytes, Duration),
+}
+
+/// Why older checkpoints could not be pruned, which does not end the run.
+type Warning = Option<String>;
+
+/// What a rank says of its file.
+#[derive(Serialize, Deserialize)]
+struct Part {
+    seal: Seal,
+    values: usize,
+    held_up: Duration,
+}
+
+/// What the first rank needs to turn the ranks' files into a checkpoint.
+struct Publisher {
+    store: Store,
+    settings: CheckpointSettings,
+    tokenizer: Vec<(&'static str, String)>,
+    /// How many values the ranks' files must hold together.
+    values: usize,
+}
+
+fn locked(snapshot: &Mutex<Snapshot>) -> MutexGuard<'_, Snapshot> {
+    snapshot.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn has_moments(trainer: &Trainer<'_>) -> bool {
+    trainer.runner.run.optimizer.name == OptimizerKind::AdamW
+}
+
+impl<'a> Saver<'a> {
+    pub fn new(
+        trainer: &Trainer<'_>,
+        identity: Identity,
+        tokenizer: Option<&Tokenizer>,
+        note: Note<'a>,
+    ) -> Result<Self> {
+        let (run, world) = (trainer.runner.run, trainer.runner.mesh.world().clone());
+        let kinds = if has_moments(trainer) { 3 } else { 1 };
+        let tokenizer = tokenizer.filter(|_| world.rank() == 0);
+        let publisher = Arc::new(Publisher {
+            store: Store::of(&run.run.dir),
+            settings: run.checkpoint.clone(),
+            tokenizer: tokenizer.map(Tokenizer::files).unwrap_or_default(),
+            values: kinds * trainer.runner.model.config().parameters(),
+        });
+        let snapshot = Arc::new(Mutex::new(Snapshot::of(trainer)?));
+        let shared = Arc::clone(&snapshot);
+        let preparation = Job::start(move || {
+            locked(&shared).fault_in();
+            Ok(())
+        });
+        Ok(Self { world, note, identity, publisher, snapshot, preparation, pending: None })
+    }
+
+    /// Starts to save the state after `step`, once the save before it is done.
+    pub fn save(&mut self, step: u64, trainer: &Trainer<'_>, position: &Position) -> Result<()> {
+        let began = Instant::now();
+        self.finish()?;
+        self.preparation.wait(Duration::MAX);
+        locked(&self.snapshot).take()?;
+        let scale = trainer.optimizer.loss_scale_state();
+        let manifest = Manifest {
+            step,
+            updates: trainer.optimizer.updates(),
+            loss_scale: scale
+                .map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps }),
+            has_moments: has_moments(trainer),
+            position: position.clone(),
+            run: self.identity.clone(),
+            files: Default::default(),
+        };
+        let (folder, snapshot) = (self.publisher.store.partial(step), Arc::clone(&self.snapshot));
+        let (name, held_up) = (part_name(self.world.rank()), began.elapsed());
+        let job = Job::start(move || {
+            fs::create_dir_all(&folder).map_err(|cause| Error::writing(&folder, cause))?;
+            let snapshot = locked(&snapshot);
+            Ok(Part {
+                seal: snapshot.write(&folder.join(name))?,
+                values: snapshot.values(),
+                held_up,
+            })
+        });
+        self.pending = Some(Save { step, began, stage: Stage::Writing(job, Box::new(manifest)) });
+        Ok(())
+    }
+
+    /// Takes a save that is under way as far as it can go without waiting.
+    pub fn poll(&mut self) -> Result<()> {
+        self.advance(Duration::ZERO)
+    }
+
+    /// Returns once the last save is published.
+    pub fn finish(&mut self) -> Result<()> {
+        while self.pending.is_some() {
+            self.advance(HEARTBEAT)?;
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, patience: Duration) -> Result<()> {
+        let Some(mut save) = self.pending.take() else { return Ok(()) };
+        let is_done = self.is_done(&mut save, patience).map_err(|cause| {
+            if self.world.rank() == 0 {
+                // It frees the disk. The next start does the same, so a failure changes nothing.
+                let _ = self.publisher.store.sweep();
+            }
+            let step = save.step;
+            Error::failure(format!(
+                "step {step} was not saved, and earlier checkpoints stand: {cause}"
+            ))
+        })?;
+        self.pending = (!is_done).then_some(save);
+        Ok(())
+    }
+
+    fn is_done(&self, save: &mut Save, patience: Duration) -> Result<bool> {
+        match &mut save.stage {
+            Stage::Writing(job, manifest) => {
+                let Some(parts) = job.agreed(&self.world, patience)? else { return Ok(false) };
+                let bytes = Bytes(parts.iter().map(|part| part.seal.bytes as usize).sum());
+                let held_up = parts.iter().map(|part| part.held_up).max().unwrap_or_default();
+                let publisher = (self.world.rank() == 0).then(|| Arc::clone(&self.publisher));
+                let manifest = Manifest::clone(manifest);
+                let publish = move || publisher.map_or(Ok(None), |it| it.publish(manifest, &parts));
+                save.stage = Stage::Publishing(Job::start(publish), bytes, held_up);
+                Ok(false)
+            }
+            Stage::Publishing(job, bytes, held_up) => {
+                let Some(warnings) = job.agreed(&self.world, patience)? else { return Ok(false) };
+                (self.note)(&format!(
+                    "Saved {} ({bytes}) in {:.1} s; it held training up for {:.2} s.",
+                    self.publisher.store.folder(save.step).display(),
+                    save.began.elapsed().as_secs_f64(),
+                    held_up.as_secs_f64(),
+                ));
+                warnings.iter().flatten().for_each(|it| (self.note)(&format!("warning: {it}")));
+                Ok(true)
+            }
+        }
+    }
+}
+
+impl Publisher {
+    fn publish(&self, mut manifest: Manifest, parts: &[Part]) -> Result<Warning> {
+        let (step, folder) = (manifest.step, self.store.partial(manifest.step));
+        let values: usize = parts.iter().map(|part| part.values).sum();
+        if values != self.values {
+            return Err(Error::failure(format!(
+                "the ranks wrote {values} of {} values",
+                self.values
+            )));
+        }
+        for (rank, part) in parts.iter().enumerate() {
+            let path = folder.join(part_name(rank));
+            // Opening it also makes a network file system ask its server.
+            fs::File::open(&path).map_err(|cause| {
+                Error::reading(&path, format!("{cause}; all ranks must share run.dir"))
+            })?;
+            manifest.files.insert(part_name(rank), part.seal);
+        }
+        for &(name, ref text) in &self.tokenizer {
+            manifest.files.insert(name.into(), SealedFile::holding(&folder.join(name), text)?);
+        }
+        SealedFile::holding(&folder.join(manifest::FILE), &manifest.text())?;
+        self.store.publish(step)?;
+        Ok(self.store.prune(step, &self.settings).err().map(|error| error.to_string()))
+    }
+}

@@ -1,0 +1,99 @@
+//! The one host copy of what a rank saves, laid out as its file is.
+
+use std::ops::Range;
+use std::path::Path;
+
+use memmap2::MmapMut;
+use paceline::internal::Tie;
+use paceline_device::{Buffer, Bytes};
+use rayon::prelude::*;
+
+use super::manifest::Seal;
+use super::piece::{Kind, Rectangle, overlap};
+use super::write::SealedFile;
+use crate::hf::{FloatType, safetensors_header};
+use crate::trainer::Trainer;
+use crate::{Error, Result};
+
+/// No system has smaller pages.
+const PAGE_BYTES: usize = 4096;
+/// Few enough values to stay in the cache from their check to their write.
+const CHUNK_VALUES: usize = 1 << 18;
+
+pub(super) struct Snapshot {
+    header: Vec<u8>,
+    runs: Vec<Run>,
+    /// Kept between saves, since faulting its pages in takes longer than the copy itself.
+    memory: MmapMut,
+}
+
+/// What the rank answers for of one kind of one tensor.
+struct Run {
+    name: String,
+    source: Buffer,
+    /// Its bytes in the host's copy.
+    place: Range<usize>,
+}
+
+impl Snapshot {
+    /// Takes address space for this rank's part, and no pages yet.
+    pub fn of(trainer: &Trainer<'_>) -> Result<Self> {
+        let (mut runs, mut stored, mut end) = (Vec::new(), Vec::new(), 0);
+        let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
+        for (held, state) in held.filter(|(held, _)| !matches!(held.member.tie, Tie::Copy)) {
+            let placement = held.member.parameter.placement();
+            // What a rank owns starts with its first element, so this starts as its shard does.
+            let own = overlap(&state.range, &placement.owned());
+            let rectangles = Rectangle::covering(placement, &own);
+            for (kind, buffer) in Kind::ALL.iter().zip([state.master].iter().chain(&state.moments))
+            {
+                let (name, source) = (kind.of(&held.tensor.name), buffer.slice(0..own.len())?);
+                let shape = &held.tensor.shape;
+                stored.extend(rectangles.iter().map(|it| it.stored_as(name.clone(), shape)));
+                let place = end..end + source.bytes();
+                end = place.end;
+                runs.push(Run { name, source, place });
+            }
+        }
+        let memory = MmapMut::map_anon(end).map_err(|cause| {
+            Error::failure(format!("cannot take {} of host memory for saving: {cause}", Bytes(end)))
+        })?;
+        #[cfg(target_os = "linux")]
+        let _ = memory.advise(memmap2::Advice::HugePage);
+        Ok(Self { header: safetensors_header(FloatType::F32, stored), runs, memory })
+    }
+
+    /// The number of values in it.
+    pub fn values(&self) -> usize {
+        self.memory.len() / size_of::<f32>()
+    }
+
+    pub fn fault_in(&mut self) {
+        self.memory.par_chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 1);
+    }
+
+    /// Copies the device's state. This is all that training has to wait for.
+    pub fn take(&mut self) -> Result<()> {
+        let copy = |run: &Run| run.source.read_into(&mut self.memory[run.place.clone()]);
+        Ok(self.runs.iter().try_for_each(copy)?)
+    }
+
+    /// Writes the copy to `path`, unless some value in it is infinite or NaN.
+    pub fn write(&self, path: &Path) -> Result<Seal> {
+        let mut file = SealedFile::create(path)?;
+        file.append(&self.header)?;
+        for Run { name, place, .. } in &self.runs {
+            for bytes in self.memory[place.clone()].chunks(CHUNK_VALUES * size_of::<f32>()) {
+                // Without an early exit the loop is vectorized.
+                let values: &[f32] = bytemuck::cast_slice(bytes);
+                if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                    return Err(Error::failure(format!(
+                        "{name} is no longer finite; lower optimizer.learning_rate"
+                    )));
+                }
+                file.append(bytes)?;
+            }
+        }
+        file.finish()
+    }
+}

@@ -1,0 +1,162 @@
+//! The `checkpoints/` folder. A checkpoint gains and loses its name `step-…` by one rename each, so
+//! that a folder of that name is always whole.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::manifest;
+use crate::data::Tokenizer;
+use crate::run_file::CheckpointSettings;
+use crate::{Error, Result};
+
+/// Prefixes of a checkpoint's name while it is written, while it is removed, and once set aside.
+const PARTIAL: &str = ".partial-";
+const PRUNED: &str = "pruned-";
+const DAMAGED: &str = "damaged-";
+
+/// A run's checkpoints.
+#[derive(Clone, Debug)]
+pub(crate) struct Store {
+    root: PathBuf,
+}
+
+fn name(step: u64) -> String {
+    format!("step-{step:08}")
+}
+
+fn step_named(text: &str) -> Option<u64> {
+    text.strip_prefix("step-")?.parse().ok().filter(|&step| name(step) == text)
+}
+
+/// The name of the file with a rank's tensors.
+pub(super) fn part_name(rank: usize) -> String {
+    format!("rank-{rank:05}.safetensors")
+}
+
+pub(super) fn is_part(path: &Path) -> bool {
+    let rank = || {
+        let name = path.file_name()?.to_str()?;
+        name.strip_prefix("rank-")?.strip_suffix(".safetensors")?.parse::<usize>().ok()
+    };
+    rank().is_some()
+}
+
+impl Store {
+    pub fn of(run_dir: &Path) -> Self {
+        Self { root: run_dir.join("checkpoints") }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The step of the checkpoint that `folder` is by its name.
+    pub(super) fn step_of(folder: &Path) -> Option<u64> {
+        step_named(folder.file_name()?.to_str()?)
+    }
+
+    pub fn folder(&self, step: u64) -> PathBuf {
+        self.root.join(name(step))
+    }
+
+    /// Where the ranks write the checkpoint of `step`.
+    pub(super) fn partial(&self, step: u64) -> PathBuf {
+        self.root.join(format!("{PARTIAL}{}", name(step)))
+    }
+
+    /// The steps that have a checkpoint, oldest first.
+    pub(super) fn steps(&self) -> Result<Vec<u64>> {
+        self.steps_after("")
+    }
+
+    fn steps_after(&self, prefix: &str) -> Result<Vec<u64>> {
+        let entries = match fs::read_dir(&self.root).and_then(Iterator::collect) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
+            entries => entries.map_err(|cause| Error::reading(&self.root, cause))?,
+        };
+        let step =
+            |entry: fs::DirEntry| step_named(entry.file_name().to_str()?.strip_prefix(prefix)?);
+        let mut steps: Vec<u64> = entries.into_iter().filter_map(step).collect();
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    /// Gives the checkpoint of `step`, whose files are all synced, its name for good.
+    pub(super) fn publish(&self, step: u64) -> Result<()> {
+        let (partial, folder) = (self.partial(step), self.folder(step));
+        sync_folder(&partial)?;
+        fs::rename(&partial, &folder).map_err(|cause| Error::writing(&folder, cause))?;
+        sync_folder(&self.root)?;
+        sync_folder(self.root.parent().unwrap_or(&self.root))
+    }
+
+    /// Removes what `settings` does not keep, given that the checkpoint of step `good` is sound.
+    pub fn prune(&self, good: u64, settings: &CheckpointSettings) -> Result<()> {
+        let steps = self.steps()?.into_iter().rev().filter(|&step| step <= good);
+        let is_kept = |step: &u64| step.checked_rem(settings.keep_every) == Some(0);
+        for step in steps.skip(settings.keep).filter(|step| !is_kept(step)) {
+            remove(&self.rename(step, PRUNED)?)?;
+        }
+        Ok(())
+    }
+
+    /// Moves a checkpoint that does not verify out of the run's way, and says where to.
+    pub fn set_aside(&self, step: u64) -> Result<PathBuf> {
+        self.rename(step, DAMAGED)
+    }
+
+    fn rename(&self, step: u64, prefix: &str) -> Result<PathBuf> {
+        let first = self.root.join(format!("{prefix}{}", name(step)));
+        let (mut target, mut count) = (first.clone(), 1);
+        while target.symlink_metadata().is_ok() {
+            count += 1;
+            target = first.with_extension(count.to_string());
+        }
+        fs::rename(self.folder(step), &target).map_err(|cause| Error::writing(&target, cause))?;
+        Ok(target)
+    }
+
+    /// Removes what a run that was killed or failed had half written or half removed.
+    pub fn sweep(&self) -> Result<()> {
+        for prefix in [PARTIAL, PRUNED] {
+            for step in self.steps_after(prefix)? {
+                remove(&self.root.join(format!("{prefix}{}", name(step))))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes a checkpoint's own files, and its folder unless the user has put others there. Of a
+/// link to another run's checkpoint, only the link goes.
+fn remove(folder: &Path) -> Result<()> {
+    let is_own = |path: &Path| {
+        let mut names = Tokenizer::FILE_NAMES.into_iter().chain([manifest::FILE]);
+        is_part(path) || names.any(|name| path.ends_with(name))
+    };
+    let attempt = || {
+        if folder.is_symlink() {
+            return fs::remove_file(folder);
+        }
+        for entry in fs::read_dir(folder)? {
+            Some(entry?.path()).filter(|path| is_own(path)).map_or(Ok(()), fs::remove_file)?;
+        }
+        fs::remove_dir(folder)
+    };
+    match attempt() {
+        Err(cause) if cause.kind() != io::ErrorKind::DirectoryNotEmpty => {
+            Err(Error::failure(format!("cannot remove {}: {cause}", folder.display())))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn sync_folder(folder: &Path) -> Result<()> {
+    use io::ErrorKind::{InvalidInput, Unsupported};
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        // Some network file systems have no such call, and store a rename before they answer.
+        Err(cause) if matches!(cause.kind(), InvalidInput | Unsupported) => Ok(()),
+        synced => synced.map_err(|cause| Error::writing(folder, cause)),
+    }
+}
