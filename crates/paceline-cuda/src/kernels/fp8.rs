@@ -45,8 +45,8 @@ pub(super) fn quantize(plan: &mut Plan, kernel: &kernel::Quantize<'_>) {
         floor: kernel::Quantize::FLOOR,
     };
     let dtype = kernel.input.dtype();
-    let whole =
-        job.shape[1] % PATCH == 0 && is_whole(dtype, &[job.input, job.out, job.transposed], &[]);
+    let whole = job.shape[1].is_multiple_of(PATCH)
+        && is_whole(dtype, &[job.input, job.out, job.transposed], &[]);
     // Even an empty matrix has a scale to write.
     let tiles = job.padded.map(|len| len.div_ceil(TILE)).iter().product::<usize>().max(1);
     let (module, function) = (Module::Quantize(dtype, whole), format!("quantize_{format}"));

@@ -210,16 +210,6 @@ DEVICE Statistics statistics_of(Row& row, Row& gradients, const T* weights,
     return {mean, inverse, mean_gradient, sums[1] / shape.width * inverse};
 }
 
-// The registers leave room for few teams, so each has its next row brought to the cache meanwhile.
-DEVICE void prefetch_row(const Backward& buffers, const Shape& shape, u64 index) {
-    const int column = (threadIdx.x & (shape.lanes - 1)) * 4 * N;
-    if (!WHOLE || index >= shape.rows || column >= shape.width) return;
-    const u64 offset = shape.offset(index) + column;
-    prefetch(buffers.input + offset);
-    prefetch(buffers.gradient + offset);
-    if (buffers.addend) prefetch(buffers.addend + offset);
-}
-
 // A block takes every `gridDim.x`-th group of rows. `WHOLE` RMSNorm has no bias gradient.
 KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
     constexpr bool BIAS = LAYER || !WHOLE;
@@ -232,7 +222,6 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
         const Share share(shape, present);
         Row row(share, buffers.input + offset), gradients(share, buffers.gradient + offset);
         Row addends(Share(shape, present && buffers.addend), buffers.addend + offset);
-        prefetch_row(buffers, shape, first + team + gridDim.x * teams);
         const Statistics of_row = statistics_of(row, gradients, buffers.weight, share, shape);
 
         share.for_each_present([&](int r, Run<N> run) {

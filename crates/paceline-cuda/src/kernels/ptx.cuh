@@ -85,11 +85,6 @@ DEVICE void store_vector(void* global, const u32* words) {
                  : "memory");
 }
 
-// Asks for the 64 bytes around an address, without waiting and without a register to hold them.
-DEVICE void prefetch(const void* global) {
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
-}
-
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // Starts copying 16 aligned bytes to shared memory, or zeros unless `present`.
