@@ -3,6 +3,9 @@
 use crate::error::checked_cost;
 use crate::{Error, Result};
 
+/// What the dearest part costs once costs are whole numbers.
+const UNIT: f64 = 1e9;
+
 /// How many consecutive parts each of `stages` takes, at least one each.
 ///
 /// The dearest stage is as cheap as it can be, and within that the stages are as even as they can
@@ -18,9 +21,11 @@ pub fn balance(costs: &[f64], stages: usize) -> Result<Vec<usize>> {
     // Whole numbers, so that equal layers tie exactly and every rank breaks the tie the same way.
     let mut before = vec![0u128];
     for cost in costs {
-        before.push(before[before.len() - 1] + (cost / dearest * 1e9) as u128 + 1);
+        before.push(before[before.len() - 1] + (cost / dearest * UNIT) as u128 + 1);
     }
-    let (bottleneck, _) = best_cuts(&before, stages, u128::MAX, u128::max);
+    // Some cut keeps every stage within the mean and one part more, which narrows the search.
+    let bound = before[costs.len()] / stages as u128 + UNIT as u128 + 2;
+    let (bottleneck, _) = best_cuts(&before, stages, bound, u128::max);
     let (_, counts) = best_cuts(&before, stages, bottleneck, |total, cost| total + cost * cost);
     Ok(counts)
 }
@@ -38,7 +43,12 @@ fn best_cuts(
     let mut best = vec![vec![None::<(u128, usize)>; parts + 1]; stages + 1];
     best[0][0] = Some((0, 0));
     for stage in 1..=stages {
-        for end in stage..=parts - (stages - stage) {
+        let later = stages - stage;
+        let can_end = |end: usize| {
+            before[end] <= limit * stage as u128
+                && before[parts] - before[end] <= limit * later as u128
+        };
+        for end in (stage..=parts - later).filter(|&end| can_end(end)) {
             let starts =
                 (stage - 1..end).rev().take_while(|&start| before[end] - before[start] <= limit);
             let scores = starts.filter_map(|start| {

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod doctor;
+mod ranks;
 mod sandbox;
 mod tokenize;
 mod train;

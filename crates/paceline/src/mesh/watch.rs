@@ -16,6 +16,8 @@ use super::pulse::Neighbours;
 use super::roll_call::{Folder, pause};
 use crate::Error;
 
+const DIED: &str = "has died";
+
 pub(super) struct Watch<'a> {
     pub folder: &'a Folder,
     pub process: Process,
@@ -51,7 +53,7 @@ impl Watch<'_> {
     /// Why another rank has stopped, if one has.
     fn news(&self, neighbours: &Neighbours) -> Option<String> {
         // A rank leaves its note before it ends, so its own words are found if it had any.
-        let death = neighbours.dead().map(|rank| format!("rank {rank} has died"));
+        let death = neighbours.dead().map(|rank| format!("rank {rank} {DIED}"));
         self.notes().first().and_then(|&rank| self.folder.read(&self.note_name(rank))).or(death)
     }
 
@@ -70,18 +72,20 @@ impl Watch<'_> {
     /// After the alarm: the ranks that show no sign of life. Waiting for the others also lets them
     /// say what they were doing, before a launcher sees this process end and kills them.
     fn silent_ranks(&self) -> Vec<usize> {
-        let began = Instant::now();
+        let (began, Process { rank: own, world_size, .. }) = (Instant::now(), self.process);
+        let known_dead =
+            usize::from(self.alarm.reason().is_some_and(|reason| reason.ends_with(DIED)));
         loop {
             let notes = self.notes();
-            let silent: Vec<usize> = (0..self.process.world_size)
-                .filter(|rank| notes.binary_search(rank).is_err())
-                .collect();
-            if silent.is_empty()
-                || began.elapsed() > Duration::from_millis(500) + 2 * self.interval()
-            {
-                return silent.into_iter().filter(|&rank| rank != self.process.rank).collect();
+            let is_silent = |rank: &usize| *rank != own && notes.binary_search(rank).is_err();
+            let silent: Vec<usize> = (0..world_size).filter(is_silent).collect();
+            if silent.len() <= known_dead {
+                return Vec::new();
             }
-            thread::sleep(pause(self.process.world_size));
+            if began.elapsed() > Duration::from_millis(500) + 2 * self.interval() {
+                return silent;
+            }
+            thread::sleep(pause(world_size));
         }
     }
 

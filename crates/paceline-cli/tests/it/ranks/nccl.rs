@@ -1,0 +1,98 @@
+//! NCCL ranks that share the first GPU. `PACELINE_TORCHRUN` replaces the command `torchrun`.
+
+use super::*;
+
+const WAITING: &str = "rank 0 was waiting for rank 1 (";
+
+fn on_one_gpu(schedule: &str, depth: usize) -> String {
+    format!("run.device=cuda run.gpus=[{}] {}", vec!["0"; depth].join(","), layout(schedule, depth))
+}
+
+fn assert_every_schedule_trains_like_one_rank(model: &str, depth: usize) {
+    let project = Project::new(model);
+    let one_rank = project.train(&[], "run.device=cuda");
+    for (schedule, policy) in SCHEDULES.into_iter().zip(POLICIES.into_iter().cycle().skip(depth)) {
+        project.assert_trains_like(
+            &one_rank,
+            &[],
+            &format!("{} {policy}", on_one_gpu(schedule, depth)),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_ranks_give_the_bits_of_one_under_every_schedule() {
+    assert_every_schedule_trains_like_one_rank(GPT2, 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn four_ranks_give_the_bits_of_one_under_every_schedule() {
+    assert_every_schedule_trains_like_one_rank(LLAMA, 4);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn torchrun_can_start_the_ranks() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let torchrun = env::var("PACELINE_TORCHRUN").unwrap_or("torchrun".to_owned());
+    let launcher = format!(
+        "{torchrun} --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 2 --no-python"
+    );
+    let launcher: Vec<String> = launcher.split_whitespace().map(str::to_owned).collect();
+    let project = Project::new(LLAMA);
+    project.assert_trains_like(
+        &project.train(&[], "run.device=cuda"),
+        &launcher,
+        &on_one_gpu("zb-v", 2),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn mpirun_can_start_the_ranks() {
+    let project = Project::new(LLAMA);
+    project.assert_trains_like(
+        &project.train(&[], "run.device=cuda"),
+        &mpirun(2),
+        &on_one_gpu("interleaved", 2),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_is_killed_stops_the_others_at_once() {
+    let project = Project::new(LLAMA);
+    let running = project.start_endless(&[], &on_one_gpu("1f1b", 2));
+    let parts = [WAITING, "the run stopped: rank 1 was killed by signal 9"];
+    assert_fault_ends_the_run(running, "RANK", "KILL", Duration::from_secs(15), &parts);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_freezes_stops_the_others_at_the_timeout() {
+    let project = Project::new(LLAMA);
+    // A first run fills the caches of compiled kernels, which would take longer than the timeout.
+    project.train(&[], "run.device=cuda");
+    let running =
+        project.start_endless(&[], &format!("{} run.timeout_seconds=15", on_one_gpu("1f1b", 2)));
+    let parts = [
+        WAITING,
+        "no answer within the timeout of 15 s",
+        "rank 1 did not stop and had to be killed",
+    ];
+    assert_fault_ends_the_run(running, "RANK", "STOP", Duration::from_secs(40), &parts);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_ranks_do_not_outlive_the_command() {
+    let project = Project::new(LLAMA);
+    let mut running = project.start_endless(&[], &on_one_gpu("1f1b", 2));
+    let ranks = running.ranks("RANK");
+    running.child.kill().unwrap();
+    wait_until("the end of all ranks", || {
+        ranks.len() == 2 && ranks.iter().all(RankProcess::is_gone)
+    });
+}
