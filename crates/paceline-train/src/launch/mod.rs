@@ -75,6 +75,14 @@ pub fn run<T: Send>(
     }
 }
 
+/// Tells the other ranks under a launcher why this one will not get as far as [`run`], so that they
+/// do not wait for it.
+pub fn excuse(run: &Run, error: &Error) {
+    if let Ok(Some(process @ Process { world_size: 2.., .. })) = Process::from_environment() {
+        Meeting::new(&run.run.dir).excuse(process, error);
+    }
+}
+
 fn timeout(run: &Run) -> Duration {
     Duration::from_secs(run.run.timeout_seconds)
 }

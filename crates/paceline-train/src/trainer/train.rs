@@ -56,7 +56,8 @@ pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<
     let note = &|line: &str| report(Event::Note(line));
     let is_first = launch::is_first_process();
     let structure = setup::structure(run, speaking(is_first, report))?;
-    let _run_dir = is_first.then(|| RunDir::take(&run.run.dir, note)).transpose()?;
+    let take = || RunDir::take(&run.run.dir, note).inspect_err(|error| launch::excuse(run, error));
+    let _run_dir = is_first.then(take).transpose()?;
     let (data, weights) = (Shared::default(), Shared::default());
     let process = Process { run, options, structure, data, weights };
     let mut outcome = launch::run(run, note, |device, mesh| {

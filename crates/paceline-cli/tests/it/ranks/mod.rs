@@ -148,7 +148,7 @@ impl Project {
         let mut running = self.start(self.command(
             launcher,
             "endless",
-            &format!("{sets} train.steps=10000000 run.save=false"),
+            &format!("train.steps=10000000 run.save=false {sets}"),
         ));
         wait_until("the first step", || {
             assert!(running.child.try_wait().unwrap().is_none(), "{}", running.log());

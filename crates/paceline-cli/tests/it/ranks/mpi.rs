@@ -37,6 +37,17 @@ fn ranks_that_were_started_differently_are_refused() {
 }
 
 #[test]
+fn a_folder_that_only_the_first_rank_refuses_stops_the_others_too() {
+    let project = Project::new(LLAMA);
+    fs::create_dir_all(project.path("run/model")).unwrap();
+    fs::write(project.path("run/model/notes.txt"), "mine").unwrap();
+    let [mut second, mut first] =
+        [1, 0].map(|rank| start_rank(&project, rank, 2, "parallel.pipeline=2"));
+    first.exits(2, &["run/model"]);
+    second.exits(2, &["rank 0 cannot start", "run/model"]);
+}
+
+#[test]
 fn processes_that_mpi_did_not_start_are_told_to_use_mpirun() {
     let project = Project::new(LLAMA);
     let mut ranks = [0, 1].map(|rank| start_rank(&project, rank, 2, "parallel.pipeline=2"));

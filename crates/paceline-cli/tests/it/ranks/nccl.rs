@@ -96,3 +96,13 @@ fn the_ranks_do_not_outlive_the_command() {
         ranks.len() == 2 && ranks.iter().all(RankProcess::is_gone)
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_request_to_stop_reaches_the_ranks_and_they_save() {
+    let project = Project::new(LLAMA);
+    let mut running =
+        project.start_endless(&[], &format!("{} run.save=true", on_one_gpu("1f1b", 2)));
+    RankProcess(running.child.id()).signal("TERM");
+    running.exits(0, &["which is saved"]);
+}
