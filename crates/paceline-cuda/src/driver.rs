@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::{self as Attribute, *};
 use cudarc::driver::sys::{
-    CUcontext, CUevent, CUfunction, CUmemAccessDesc, CUmemAllocationProp, CUmodule, CUstream,
+    CUcontext, CUevent, CUfunction, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp, CUmodule,
+    CUstream,
 };
 use paceline_device::{Address, Error, Result};
 
@@ -96,16 +97,9 @@ api! {
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) -> Status;
     fn cuFuncGetAttribute(value: *mut c_int, attribute: c_uint, function: CUfunction) -> Status;
     fn cuFuncSetAttribute(function: CUfunction, attribute: c_uint, value: c_int) -> Status;
-    fn cuLaunchKernel(
+    fn cuLaunchKernelEx(
+        launch: *const CUlaunchConfig,
         function: CUfunction,
-        grid_x: c_uint,
-        grid_y: c_uint,
-        grid_z: c_uint,
-        block_x: c_uint,
-        block_y: c_uint,
-        block_z: c_uint,
-        shared_bytes: c_uint,
-        stream: CUstream,
         arguments: *const *const c_void,
         extra: *const *const c_void,
     ) -> Status;

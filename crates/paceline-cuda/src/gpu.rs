@@ -7,7 +7,10 @@ use std::ptr::{from_ref, null, null_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::{CUfunction, CUmodule};
+use cudarc::driver::sys::{
+    CUfunction, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig,
+    CUmodule,
+};
 use paceline_device::{Address, Buffer, Error, Result};
 use parking_lot::Mutex;
 
@@ -181,6 +184,32 @@ impl Gpu {
         geometry: Geometry,
         arguments: &[Argument],
     ) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.enqueue(function, geometry, arguments, false) }
+    }
+
+    /// Like [`Self::launch`], and where the card can, lets the kernel start while the one before it
+    /// is ending. That hides the gap between them.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], and the kernel must begin with `follow_previous_kernel()`.
+    pub unsafe fn launch_early(
+        &self,
+        function: Function,
+        geometry: Geometry,
+        arguments: &[Argument],
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments, and for the kernel's wait.
+        unsafe { self.enqueue(function, geometry, arguments, self.architecture >= 90) }
+    }
+
+    unsafe fn enqueue(
+        &self,
+        function: Function,
+        geometry: Geometry,
+        arguments: &[Argument],
+        early: bool,
+    ) -> Result<()> {
         let Geometry { grid, block, shared_bytes } = geometry;
         if grid.contains(&0) {
             return Ok(());
@@ -190,21 +219,26 @@ impl Gpu {
         let (grid, block) = (grid.map(narrow), block.map(narrow));
         let pointers: Vec<*const c_void> =
             arguments.iter().map(|one| from_ref(one).cast()).collect();
+        let mut overlap = CUlaunchAttribute {
+            id: CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let launch = CUlaunchConfig {
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: block[0],
+            blockDimY: block[1],
+            blockDimZ: block[2],
+            sharedMemBytes: narrow(shared_bytes),
+            hStream: self.stream.raw(),
+            attrs: &mut overlap,
+            numAttrs: early.into(),
+        };
         // SAFETY: the caller vouches for the arguments, which the driver copies.
         let status = unsafe {
-            self.context.driver.cuLaunchKernel(
-                function.0,
-                grid[0],
-                grid[1],
-                grid[2],
-                block[0],
-                block[1],
-                block[2],
-                narrow(shared_bytes),
-                self.stream.raw(),
-                pointers.as_ptr(),
-                null(),
-            )
+            self.context.driver.cuLaunchKernelEx(&launch, function.0, pointers.as_ptr(), null())
         };
         status
             .check("launch a kernel")

@@ -206,6 +206,7 @@ constexpr int FORWARD_BLOCKS = SLICE * sizeof(T) <= 128 ? 4 : 2;
 constexpr int BACKWARD_BLOCKS = SLICE * sizeof(T) <= 128 ? 3 : 2;
 
 KERNEL(TILE_THREADS, FORWARD_BLOCKS) attention(Problem problem) {
+    follow_previous_kernel();
     const Walk<false> walk(problem);
     const Tile queries(0), keys(1), values(2);
     const Head query_head = problem.queries(problem.qkv, walk.sample, walk.head);
@@ -350,9 +351,11 @@ DEVICE void backward(const Problem& problem, const Gradients& gradients) {
 
 KERNEL(TILE_THREADS, BACKWARD_BLOCKS)
 attention_backward_queries(Problem problem, Gradients gradients) {
+    follow_previous_kernel();
     backward<false>(problem, gradients);
 }
 
 KERNEL(TILE_THREADS, 2) attention_backward_keys(Problem problem, Gradients gradients) {
+    follow_previous_kernel();
     backward<true>(problem, gradients);
 }

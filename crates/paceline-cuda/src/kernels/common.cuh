@@ -233,6 +233,10 @@ DEVICE void for_each_run(u64 tile, u64 len, bool is_aligned, Read read, Use use)
 
 DEVICE u64 thread_in_grid() { return (u64)blockIdx.x * THREADS + threadIdx.x; }
 
+// A product works from its first row to its last, and leaves the last ones in the L2 cache. A kernel
+// that goes the other way finds them there, and leaves the first rows for the next product.
+DEVICE u64 block_from_last() { return gridDim.x - 1 - blockIdx.x; }
+
 // Reductions
 
 struct Add {

@@ -2,6 +2,7 @@
 #include "common.cuh"
 
 KERNEL(THREADS) copy(const u8* input, u8* out, u64 len) {
+    follow_previous_kernel();
     const auto read = [&](Run<16> run) { return run.load(input); };
     const auto write = [&](Run<16> run, auto bytes) { run.store(out, bytes); };
     for_each_run<16, 2>(blockIdx.x, len, aligned(input, out), read, write);
@@ -56,10 +57,12 @@ DEVICE void embedding(const Unit* table, const int* ids, Unit* out, u64 len, u64
 #define MOVE_UNITS(BYTES, Unit)                                                                   \
     KERNEL(THREADS) rearrange_##BYTES(const Unit* input, Unit* out, u64 len, PerAxis lens,        \
                                       PerAxis input_strides, PerAxis out_strides) {               \
+        follow_previous_kernel();                                                                 \
         rearrange(input, out, len, lens, input_strides, out_strides);                             \
     }                                                                                             \
     KERNEL(THREADS) embedding_##BYTES(const Unit* table, const int* ids, Unit* out, u64 len,      \
                                       u64 rows, u64 width, u64 first_id) {                        \
+        follow_previous_kernel();                                                                 \
         embedding(table, ids, out, len, rows, width, first_id);                                   \
     }
 MOVE_UNITS(1, u8)

@@ -4,6 +4,7 @@
 constexpr int N = VECTOR<T>;
 
 KERNEL(THREADS) fill(T* out, u64 len, float value) {
+    follow_previous_kernel();
     const auto make = [&](Run<N>) { return generate<T>([&](int) { return value; }); };
     const auto write = [&](Run<N> run, auto packed) { run.store(out, packed); };
     for_each_run<N, 4>(blockIdx.x, len, aligned(out), make, write);
@@ -17,9 +18,18 @@ DEVICE void convert(const T* input, Out* out, u64 len) {
     for_each_run<4, 4>(blockIdx.x, len, aligned(input, out), read, write);
 }
 
-KERNEL(THREADS) convert_to_f32(const T* input, f32* out, u64 len) { convert(input, out, len); }
-KERNEL(THREADS) convert_to_bf16(const T* input, bf16* out, u64 len) { convert(input, out, len); }
-KERNEL(THREADS) convert_to_f16(const T* input, f16* out, u64 len) { convert(input, out, len); }
+KERNEL(THREADS) convert_to_f32(const T* input, f32* out, u64 len) {
+    follow_previous_kernel();
+    convert(input, out, len);
+}
+KERNEL(THREADS) convert_to_bf16(const T* input, bf16* out, u64 len) {
+    follow_previous_kernel();
+    convert(input, out, len);
+}
+KERNEL(THREADS) convert_to_f16(const T* input, f16* out, u64 len) {
+    follow_previous_kernel();
+    convert(input, out, len);
+}
 
 enum Operator : u32 { ADD, SUBTRACT, MULTIPLY, DIVIDE, MAX };
 
@@ -34,6 +44,7 @@ DEVICE Packed<T> combine(Operator operation, Packed<T> x, Packed<T> y) {
 }
 
 KERNEL(THREADS) binary(const T* left, const T* right, T* out, u64 len, Operator operation) {
+    follow_previous_kernel();
     const auto read = [&](Run<N> run) { return several(run.load(left), run.load(right)); };
     const auto write = [&](Run<N> run, auto x) { run.store(out, combine(operation, x[0], x[1])); };
     for_each_run<N, 1>(blockIdx.x, len, aligned(left, right, out), read, write);

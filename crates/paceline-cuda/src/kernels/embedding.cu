@@ -14,6 +14,7 @@ DEVICE u32 token_of(u64 key) { return key; }
 
 // A bitonic sort of each tile, with a thread for each key.
 KERNEL(TILE) sort_tiles(const int* ids, u64* tiles, u32 tokens, u64 rows, u64 first_id) {
+    follow_previous_kernel();
     const u32 lane = threadIdx.x, token = blockIdx.x * TILE + lane;
     const int id = token < tokens ? ids[token] : -1;
     const u64 row = (u64)id - first_id;
@@ -40,6 +41,7 @@ KERNEL(TILE) sort_tiles(const int* ids, u64* tiles, u32 tokens, u64 rows, u64 fi
 
 // Puts each key at its rank: the count of smaller keys, which `SEARCHERS` threads search for.
 KERNEL(THREADS) merge_tiles(const u64* tiles, u64* sorted, u32 len) {
+    follow_previous_kernel();
     constexpr int AT_ONCE = 4;
     const u32 searcher = threadIdx.x % SEARCHERS;
     const u64 key = tiles[thread_in_grid() / SEARCHERS];
@@ -92,6 +94,7 @@ struct Work {
 };
 
 KERNEL(THREADS) add_chunks(Scatter scatter) {
+    follow_previous_kernel();
     constexpr int N = WHOLE ? 4 : 1, AT_ONCE = 4;
     const u64 width = scatter.width;
     const Work<N> work(width);
@@ -126,6 +129,7 @@ KERNEL(THREADS) add_chunks(Scatter scatter) {
 
 // The first chunk that carries a row adds all of that row's carries.
 KERNEL(THREADS, 3) add_carries(Scatter scatter) {
+    follow_previous_kernel();
     constexpr int N = WHOLE ? 4 : 1, AT_ONCE = 16;
     const u64 width = scatter.width;
     const Work<N> work(width);

@@ -135,3 +135,20 @@ pub(crate) fn variants() -> Vec<Variant> {
     };
     Module::all().into_iter().map(variant).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Module;
+
+    /// A kernel that did not wait would race with the one before it.
+    #[test]
+    fn every_kernel_begins_by_following_the_previous_one() {
+        for source in Module::all().into_iter().map(Module::source) {
+            assert!(source.text.contains("KERNEL(") && !source.text.contains("__global__"));
+            for kernel in source.text.split("KERNEL(").skip(1) {
+                let body = kernel.split_once('{').unwrap().1.trim_start_matches([' ', '\\', '\n']);
+                assert!(body.starts_with("follow_previous_kernel();"), "in {}", source.name);
+            }
+        }
+    }
+}

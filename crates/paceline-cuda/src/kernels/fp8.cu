@@ -4,9 +4,10 @@
 constexpr int N = VECTOR<T>;
 
 KERNEL(THREADS) abs_max(const T* input, float* out, u64 len) {
+    follow_previous_kernel();
     Maximum<T> maximum;
     const auto read = [&](Run<N> run) { return run.load(input); };
-    for_each_run<N, 8>(blockIdx.x, len, aligned(input), read, [&](Run<N>, auto x) {
+    for_each_run<N, 8>(block_from_last(), len, aligned(input), read, [&](Run<N>, auto x) {
         UNROLL for (int i = 0; i < N; ++i) maximum.note(x[i]);
     });
     maximum.publish(out);
@@ -21,9 +22,11 @@ DEVICE void dequantize(const Format* input, const float* scale, T* out, u64 len)
 }
 
 KERNEL(THREADS) dequantize_e4m3(const e4m3* input, const float* scale, T* out, u64 len) {
+    follow_previous_kernel();
     dequantize(input, scale, out, len);
 }
 
 KERNEL(THREADS) dequantize_e5m2(const e5m2* input, const float* scale, T* out, u64 len) {
+    follow_previous_kernel();
     dequantize(input, scale, out, len);
 }

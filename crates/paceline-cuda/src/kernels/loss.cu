@@ -130,6 +130,7 @@ DEVICE Summary merge(const Loss& loss, float& target_logit) {
 }
 
 KERNEL(MAX_THREADS) cross_entropy(Logits logits, Loss loss) {
+    follow_previous_kernel();
     const Row row(logits, loss.kept);
     if (row.masked) {
         if (threadIdx.x == 0) loss.losses[blockIdx.x] = 0.0f;
@@ -145,6 +146,7 @@ KERNEL(MAX_THREADS) cross_entropy(Logits logits, Loss loss) {
 }
 
 KERNEL(MAX_THREADS) logit_summary(Logits logits, float* out) {
+    follow_previous_kernel();
     const Row row(logits, 0);
     const Summary summary = row.summarize();
     if (threadIdx.x > 0) return;

@@ -68,6 +68,7 @@ DEVICE Packed<T> apply_slope(Function function, Packed<T> input, Packed<T> gradi
 }
 
 KERNEL(THREADS, 6) map(const T* input, T* out, u64 len, Function function) {
+    follow_previous_kernel();
     const auto read = [&](Run<N> run) { return run.load(input); };
     const auto write = [&](Run<N> run, auto x) { run.store(out, apply(function, x)); };
     for_each_run<N, 1>(blockIdx.x, len, aligned(input, out), read, write);
@@ -75,6 +76,7 @@ KERNEL(THREADS, 6) map(const T* input, T* out, u64 len, Function function) {
 
 KERNEL(THREADS) map_backward(const T* input, const T* gradient, T* out, u64 len,
                              Function function) {
+    follow_previous_kernel();
     const auto read = [&](Run<N> run) { return several(run.load(input), run.load(gradient)); };
     const auto write = [&](Run<N> run, auto x) {
         run.store(out, apply_slope(function, x[0], x[1]));

@@ -45,6 +45,7 @@ struct Output {
 };
 
 KERNEL(THREADS) matmul(Operand left, Operand right, u64 k, Output out) {
+    follow_previous_kernel();
     const u32 tiles_across = (right.outer - 1) / TILE + 1;
     const u64 top = (u64)(blockIdx.x / tiles_across) * TILE;
     const u64 first_column = (u64)(blockIdx.x % tiles_across) * TILE;

@@ -17,6 +17,8 @@ struct Shape {
 
     DEVICE int teams() const { return blockDim.x / lanes; }
     DEVICE int runs() const { return (width - 1) / (lanes * N) + 1; }
+    // See `block_from_last`.
+    DEVICE u64 offset_from_last(u64 index) const { return offset(rows - 1 - index); }
     DEVICE u64 offset(u64 row) const {
         return groups == 1 ? row * stride : row / groups * stride + row % groups * width;
     }
@@ -110,7 +112,8 @@ DEVICE void add_residual(Row& row, const Share& share, const T* addend, T* sum) 
 }
 
 KERNEL(MAX_THREADS, 2) norm_forward(Forward buffers, Shape shape) {
-    const u64 index = (u64)blockIdx.x * shape.teams() + threadIdx.x / shape.lanes;
+    follow_previous_kernel();
+    const u64 index = block_from_last() * shape.teams() + threadIdx.x / shape.lanes;
     const u64 offset = shape.offset(index);
     const Share share(shape, index < shape.rows);
     Row row(share, buffers.input + offset);
@@ -212,12 +215,13 @@ DEVICE Statistics statistics_of(Row& row, Row& gradients, const T* weights,
 
 // A block takes every `gridDim.x`-th group of rows. `WHOLE` RMSNorm has no bias gradient.
 KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
+    follow_previous_kernel();
     constexpr bool BIAS = LAYER || !WHOLE;
     ColumnSums weight_sums(shape, buffers.scratch, 0), bias_sums(shape, buffers.scratch, 1);
     Maximum<T> maximum;
     const u32 teams = shape.teams(), team = threadIdx.x / shape.lanes;
     for (u64 first = blockIdx.x * teams; first < shape.rows; first += gridDim.x * teams) {
-        const u64 offset = shape.offset(first + team);
+        const u64 offset = shape.offset_from_last(first + team);
         const bool present = first + team < shape.rows;
         const Share share(shape, present);
         Row row(share, buffers.input + offset), gradients(share, buffers.gradient + offset);

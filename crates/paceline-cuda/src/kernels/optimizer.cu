@@ -5,6 +5,7 @@ constexpr int N = 4;
 
 // Each block sums every `gridDim.x`-th tile into its element of `out`.
 KERNEL(THREADS) sum_squares(const float* input, float* out, u64 len, float scale) {
+    follow_previous_kernel();
     constexpr int RUNS = 4;
     Floats<N> sums = {};
     const auto read = [&](Run<N> run) { return run.load(input); };
@@ -68,6 +69,7 @@ struct Adam {
 };
 
 KERNEL(THREADS) adam(Update update, Adam adam) {
+    follow_previous_kernel();
     const auto read = [&](Run<N> run) {
         return several(run.load(adam.first), run.load(adam.second));
     };
@@ -88,6 +90,7 @@ KERNEL(THREADS) adam(Update update, Adam adam) {
 
 // `velocity` may be null.
 KERNEL(THREADS) sgd(Update update, float* velocity, float momentum, float learning_rate) {
+    follow_previous_kernel();
     const auto read = [&](Run<N> run) { return velocity ? run.load(velocity) : Packed<float>{}; };
     const auto step = [&](Run<N> run, auto old, const Floats<N>& gradients, Floats<N>& weights) {
         const auto moved = generate<float>([&](int i) { return momentum * old[i] + gradients[i]; });

@@ -64,8 +64,8 @@ impl Plan {
                 let defines = module.defines();
                 let defines: Vec<&str> = defines.iter().map(String::as_str).collect();
                 let function = gpu.function(module.source(), &defines, &function)?;
-                // SAFETY: the caller vouches for the arguments.
-                unsafe { gpu.launch(function, geometry, &arguments) }
+                // SAFETY: the caller vouches for the arguments, and a test for the first statement.
+                unsafe { gpu.launch_early(function, geometry, &arguments) }
             }
         })
     }

@@ -17,6 +17,14 @@ struct e5m2 { u8 bits; };
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 #define HAS_FP8 (__CUDA_ARCH__ >= 890)
 
+// Every kernel's first statement. From Hopper on, a kernel is launched while the one before it is
+// still ending, and waits here until that one's results can be seen. It lets the next start likewise.
+DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 DEVICE u8* dynamic_shared() {
     extern __shared__ __align__(16) u8 bytes[];
     return bytes;

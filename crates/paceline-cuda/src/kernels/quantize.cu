@@ -83,5 +83,11 @@ DEVICE void quantize(const Quantize& job) {
     if (job.transposed) write_transposed(job, patch, top, left);
 }
 
-KERNEL(THREADS) quantize_e4m3(Quantize job) { quantize<e4m3>(job); }
-KERNEL(THREADS) quantize_e5m2(Quantize job) { quantize<e5m2>(job); }
+KERNEL(THREADS) quantize_e4m3(Quantize job) {
+    follow_previous_kernel();
+    quantize<e4m3>(job);
+}
+KERNEL(THREADS) quantize_e5m2(Quantize job) {
+    follow_previous_kernel();
+    quantize<e5m2>(job);
+}

@@ -8,6 +8,7 @@ DEVICE float unit(u32 word) { return ((float)(word >> 9) + 0.5f) * (1.0f / (1 <<
 // A thread for each element.
 KERNEL(THREADS) draw(T* out, u64 len, u64 columns, u64 key, u64 first_index, u64 index_stride,
                      bool normal, float scale) {
+    follow_previous_kernel();
     const u64 element = thread_in_grid();
     if (element >= len) return;
     const u64 index = first_index + element / columns * index_stride + element % columns;
@@ -23,6 +24,7 @@ KERNEL(THREADS) draw(T* out, u64 len, u64 columns, u64 key, u64 first_index, u64
 }
 
 KERNEL(THREADS) dropout(const T* input, T* out, u64 len, Mask mask) {
+    follow_previous_kernel();
     const auto read = [&](Run<N> run) { return run.load(input); };
     for_each_run<N, 2>(blockIdx.x, len, aligned(input, out), read, [&](Run<N> run, auto x) {
         const u32 kept = mask.kept<N>(run.first);

@@ -14,10 +14,12 @@ struct Shape {
 // `direction` is 1, or -1 for the inverse.
 KERNEL(THREADS, 3) rope(T* qkv, const float* table, const int* positions, Shape shape,
                         float direction) {
+    follow_previous_kernel();
     const u32 runs = shape.half / N, teams = (shape.heads - 1) / HEADS_PER_THREAD + 1;
-    const u64 token = thread_in_grid() / (runs * teams);
+    const u64 thread = block_from_last() * THREADS + threadIdx.x;
+    const u64 token = thread / (runs * teams);
     if (token >= shape.tokens) return;
-    const u32 in_token = thread_in_grid() - token * (runs * teams);
+    const u32 in_token = thread - token * (runs * teams);
     const u32 team = in_token / runs, column = in_token % runs * N;
     const u64 position =
         positions ? min((u64)max(positions[token], 0), shape.sequence - 1) : token % shape.sequence;

@@ -44,6 +44,7 @@ DEVICE Floats<N> add_rows(const T* input, u64 inner, u64 row, u64 end, u32 step)
 }
 
 KERNEL(THREADS, 4) sum(const T* input, Cut cut, Output out) {
+    follow_previous_kernel();
     const u32 lane = threadIdx.x % cut.lanes, level = threadIdx.x / cut.lanes % cut.depth;
     const u32 team_size = cut.lanes * cut.depth;
     const u64 team = thread_in_grid() / team_size;

@@ -8,7 +8,7 @@ struct Place {
     Run<N> flat, gate, up;
 
     DEVICE static Place of(int run, u64 len, u64 width) {
-        const u64 index = ((u64)blockIdx.x * RUNS + run) * THREADS + threadIdx.x;
+        const u64 index = (block_from_last() * RUNS + run) * THREADS + threadIdx.x;
         const Run<N> flat = {index * N, index * N < len ? N : 0, true};
         const u64 gate = flat.first + index / (width / N) * width;
         return {flat, flat.at(gate), flat.at(gate + width)};
@@ -16,6 +16,7 @@ struct Place {
 };
 
 KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximum_out) {
+    follow_previous_kernel();
     Place places[RUNS];
     Packed<T, N> gates[RUNS], ups[RUNS];
     UNROLL for (int r = 0; r < RUNS; ++r) places[r] = Place::of(r, len, width);
@@ -34,6 +35,7 @@ KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximu
 
 KERNEL(THREADS, 4) swiglu_backward(const T* input, const T* gradient, T* out, u64 len, u64 width,
                                    float* maximum_out) {
+    follow_previous_kernel();
     Place places[RUNS];
     Packed<T, N> gates[RUNS], ups[RUNS], gradients[RUNS];
     UNROLL for (int r = 0; r < RUNS; ++r) places[r] = Place::of(r, len, width);
