@@ -1,8 +1,8 @@
 //! The two FP8 formats, and conversion of whole tensors.
 
-use super::layout::transpose;
 use super::math::scale;
 use super::scratch::Scratch;
+use super::transpose::transposed;
 use super::view::{View, scalar};
 use super::workers::{Workers, run};
 use crate::kernel::{Dequantize, Quantize};
@@ -69,8 +69,10 @@ impl Format {
 }
 
 pub(super) fn quantize(workers: &Workers, kernel: &Quantize<'_>) {
-    let Quantize { input, shape: [rows, columns], out, transposed, .. } = *kernel;
-    let Some(limit) = out.or(transposed).and_then(|out| out.dtype().fp8_limit()) else { return };
+    let Quantize { input, shape: [rows, columns], out, .. } = *kernel;
+    let Some(limit) = out.or(kernel.transposed).and_then(|out| out.dtype().fp8_limit()) else {
+        return;
+    };
     let maximum = scalar(kernel.maximum);
     let maximum = if maximum.is_finite() { maximum.max(Quantize::FLOOR) } else { f32::NAN };
     View::new(kernel.scale).store(0, &[maximum / limit]);
@@ -89,9 +91,8 @@ pub(super) fn quantize(workers: &Workers, kernel: &Quantize<'_>) {
             if let Some(out) = out.map(View::new) {
                 out.store_rows(down.start * width + along.start, width, along.len(), &values);
             }
-            if let Some(out) = transposed.map(View::new) {
-                let mut flipped = Scratch::new(values.len());
-                transpose(&values, along.len(), &mut flipped, down.len());
+            if let Some(out) = kernel.transposed.map(View::new) {
+                let flipped = transposed(&values, along.len());
                 out.store_rows(along.start * height + down.start, height, down.len(), &flipped);
             }
         }

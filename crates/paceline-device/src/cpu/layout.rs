@@ -63,12 +63,3 @@ fn copy_axis<T: Pod>([input, out]: [View<'_>; 2], [from, to]: [usize; 2], axis: 
         out.store_bits(to + index * axis.out_stride, &[value]);
     }
 }
-
-/// Writes the transpose of `values`, whose rows have `width` elements, as rows `stride` apart.
-pub(super) fn transpose(values: &[f32], width: usize, out: &mut [f32], stride: usize) {
-    for (row, values) in values.chunks_exact(width).enumerate() {
-        for (out, &value) in out[row..].iter_mut().step_by(stride).zip(values) {
-            *out = value;
-        }
-    }
-}

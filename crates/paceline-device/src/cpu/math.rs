@@ -9,13 +9,20 @@ use std::f32::consts::LOG2_E;
 /// Outside it, `mul_add` is a slow library call on x86.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::cpu::math::run_best(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(super) use vectorized;
+
+/// The bound matters: a closure that could be called twice is called through a shim, which is not
+/// inlined and so is compiled without the vector instructions.
+#[inline(always)]
+pub(super) fn run_best<R>(body: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(body)
+}
 
 /// Independent partial results in a reduction: enough to fill the widest vectors twice.
 const LANES: usize = 32;

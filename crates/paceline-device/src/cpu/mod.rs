@@ -21,6 +21,7 @@ mod random;
 mod reduce;
 mod rope;
 mod scratch;
+mod transpose;
 mod view;
 mod workers;
 

@@ -5,7 +5,8 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
 
-const LINE: usize = 16;
+/// Floats in a cache line.
+pub(super) const LINE: usize = 16;
 
 /// A cache line, so that no vector load straddles two.
 #[derive(Clone, Copy)]

@@ -32,7 +32,7 @@ impl<'a> View<'a> {
 
     /// A pointer to `len` of `T` that lie within the buffer, from element `start` on.
     #[inline(always)]
-    fn pointer<T: Pod>(self, start: usize, len: usize) -> *mut T {
+    pub fn pointer<T: Pod>(self, start: usize, len: usize) -> *mut T {
         let offset = start * self.dtype.size();
         assert!(
             offset + len * size_of::<T>() <= self.bytes && align_of::<T>() <= self.dtype.size()

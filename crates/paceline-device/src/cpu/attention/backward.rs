@@ -3,10 +3,11 @@
 //! Each head sums its share of the keys' and values' gradients in the workspace,
 //! `[batch, heads, 2, sequence, head_dim]`, and a second pass adds up each group's shares in order.
 
-use super::{Head, KEYS, QUERIES, Queries, Strip, transposed};
+use super::{Head, KEYS, QUERIES, Queries, Strip};
 use crate::cpu::math::{add, combine, exp_normal, multiply, scale, sum_pairs, vectorized};
-use crate::cpu::product::{Matrix, Write, product};
+use crate::cpu::product::{Matrix, Sums, Write, product};
 use crate::cpu::scratch::Scratch;
+use crate::cpu::transpose::transposed;
 use crate::cpu::view::View;
 use crate::cpu::workers::{Workers, cut};
 use crate::kernel::{AttentionBackward, Heads};
@@ -98,7 +99,7 @@ fn differentiate(kernel: &AttentionBackward<'_>, queries: &Queries<'_>, shares: 
         let mut gradients = Scratch::new(weights.len());
         let (left, right) =
             (Matrix::inner(&value_rows, head_dim), Matrix::outer(&gradient_columns, count));
-        product([keys.len(), count, head_dim], left, right, &mut gradients, Write::Replace);
+        product(left, right, head_dim, Sums::dense(&mut gradients, count), Write::Replace);
 
         let factors = queries.dropout_factors(&keys);
         factors.iter().for_each(|factors| multiply(&mut gradients, factors));
@@ -110,11 +111,11 @@ fn differentiate(kernel: &AttentionBackward<'_>, queries: &Queries<'_>, shares: 
             (&gradients, &queries.rows, &mut *key_shares),
         ] {
             let (left, right) = (Matrix::inner(tile, count), Matrix::outer(rows, head_dim));
-            let out = &mut shares[keys.start * head_dim..];
-            product([keys.len(), head_dim, count], left, right, out, Write::Add);
+            let out = &mut shares[keys.start * head_dim..keys.end * head_dim];
+            product(left, right, count, Sums::dense(out, head_dim), Write::Add);
         }
         let (left, right) = (Matrix::outer(&key_rows, head_dim), Matrix::outer(&gradients, count));
-        product([head_dim, count, keys.len()], left, right, &mut query_gradients, Write::Add);
+        product(left, right, keys.len(), Sums::dense(&mut query_gradients, count), Write::Add);
     }
     scale(&mut query_gradients, head.score_scale());
     let out = head.in_merged(View::new(kernel.out))[0];

@@ -1,10 +1,11 @@
 //! Attention's forward: one task for each run of a head's queries.
 
-use super::{Head, QUERIES, Queries, transposed};
+use super::{Head, QUERIES, Queries};
 use crate::cpu::loss::finite_shift;
 use crate::cpu::math::{combine, exp_normal, larger, multiply, vectorized};
-use crate::cpu::product::{Matrix, Write, product};
+use crate::cpu::product::{Matrix, Sums, Write, product};
 use crate::cpu::scratch::Scratch;
+use crate::cpu::transpose::transposed;
 use crate::cpu::view::View;
 use crate::cpu::workers::{Workers, run};
 use crate::kernel::{Attention, Heads};
@@ -73,7 +74,7 @@ fn attend(queries: &Queries<'_>) {
         }
         let values = all_values.read(&keys);
         let (left, right) = (Matrix::outer(&values, head_dim), Matrix::outer(weights, count));
-        product([head_dim, count, keys.len()], left, right, &mut mixed, Write::Add);
+        product(left, right, keys.len(), Sums::dense(&mut mixed, count), Write::Add);
     }
     scale_columns(
         &mut mixed,

@@ -10,11 +10,11 @@ use std::ops::Range;
 
 pub(super) use self::backward::backward;
 pub(super) use self::forward::forward;
-use super::layout::transpose;
 use super::math::{add, scale, vectorized};
-use super::product::{Matrix, Write, product};
+use super::product::{Matrix, Sums, Write, product};
 use super::random::mask_factors;
 use super::scratch::Scratch;
+use super::transpose::transposed;
 use super::view::View;
 use super::workers::cut;
 use crate::kernel::{Attention, Heads};
@@ -24,13 +24,6 @@ const QUERIES: usize = 64;
 
 /// Keys in a tile.
 const KEYS: usize = 64;
-
-/// The transpose of `values`, whose rows have `width` elements.
-fn transposed(values: &[f32], width: usize) -> Scratch {
-    let mut out = Scratch::new(values.len());
-    transpose(values, width, &mut out, values.len() / width);
-    out
-}
 
 /// One head's elements for the tokens of one sequence, within a buffer of all heads.
 #[derive(Clone, Copy)]
@@ -160,7 +153,7 @@ impl<'a> Queries<'a> {
         let mut scores = Scratch::new(keys.len() * self.len());
         let (left, right) =
             (Matrix::inner(key_rows, head_dim), Matrix::outer(&self.columns, self.len()));
-        product([keys.len(), self.len(), head_dim], left, right, &mut scores, Write::Replace);
+        product(left, right, head_dim, Sums::dense(&mut scores, self.len()), Write::Replace);
         if let Some(bias) = visibility.bias {
             let first_row = self.head.sample * sequence % (bias.len() / sequence);
             let start = first_row * sequence + keys.start;
