@@ -2,7 +2,7 @@
 
 /// The four words of Philox4x32-10 for the counter `(counter, 0)`. Element `i` of a random tensor
 /// takes word `i % 4` of block `i / 4`.
-#[inline]
+#[inline(always)]
 pub fn block(key: u64, counter: u64) -> [u32; 4] {
     let mut key = [key as u32, (key >> 32) as u32];
     let mut words = [counter as u32, (counter >> 32) as u32, 0, 0];

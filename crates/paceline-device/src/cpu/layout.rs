@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::scratch::Scratch;
 use super::view::View;
-use super::workers::{TASK, Workers};
+use super::workers::{TASK, Workers, run};
 use crate::kernel::{Axis, Convert, Fill, Rearrange};
 
 pub(super) fn fill(workers: &Workers, &Fill { out, value }: &Fill<'_>) {
@@ -37,19 +37,20 @@ pub(super) fn rearrange(workers: &Workers, &Rearrange { input, out, axes }: &Rea
         2 => copy_axis::<u16>,
         _ => copy_axis::<u32>,
     };
-    let len = axes.iter().fold(1, |len, axis| axis.len.saturating_mul(len));
-    workers.runs(len, TASK, &|mut range| {
-        while !range.is_empty() {
-            let (mut row, column) = (range.start / inner.len, range.start % inner.len);
-            let mut starts = [column * inner.input_stride, column * inner.out_stride];
+    // A strided axis goes in short runs, row after row, so that the rows share their cache lines.
+    let size = if inner.input_stride.max(inner.out_stride) > 1 { 32 } else { TASK };
+    let rows = outer.iter().fold(1, |rows, axis| axis.len.saturating_mul(rows));
+    workers.rows(rows * inner.len.div_ceil(size), size.min(inner.len), &|tasks| {
+        for task in tasks {
+            let (mut row, columns) = (task % rows, run(task / rows, size, inner.len));
+            let mut starts =
+                [inner.input_stride, inner.out_stride].map(|stride| columns.start * stride);
             for axis in outer.iter().rev() {
                 starts[0] += row % axis.len * axis.input_stride;
                 starts[1] += row % axis.len * axis.out_stride;
                 row /= axis.len;
             }
-            let len = range.len().min(inner.len - column);
-            copy([input, out], starts, Axis { len, ..*inner });
-            range.start += len;
+            copy([input, out], starts, Axis { len: columns.len(), ..*inner });
         }
     });
 }

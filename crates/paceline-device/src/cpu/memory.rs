@@ -23,25 +23,30 @@ pub(super) struct Reservation {
 }
 
 impl Reservation {
-    /// Reserves all available memory, or as much as `ulimit -v` or strict overcommit allows.
+    /// Reserves all available memory, or less if `ulimit -v` or strict overcommit refuses that.
     pub fn new() -> Result<Self> {
-        let mut bytes = available().max(SMALLEST);
-        let mapping = loop {
-            match MmapOptions::new().len(bytes).no_reserve_swap().map_anon() {
-                Ok(mapping) => break MmapRaw::from(mapping),
-                Err(_) if bytes > SMALLEST => bytes = bytes / 4 * 3,
-                Err(error) => {
-                    let reason = format!("cannot reserve {} of memory: {error}", Bytes(bytes));
-                    return Err(Error::Backend(reason));
-                }
-            }
+        let map = |bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+        let wanted = available().max(SMALLEST);
+        let mapping = map(wanted).or_else(|_| {
+            let shrink = |&bytes: &usize| Some(bytes / 4 * 3).filter(|&less| less >= SMALLEST);
+            let mut sizes = std::iter::successors(Some(wanted), shrink);
+            // One size below the largest that fits, which leaves room for the heap and the stacks.
+            sizes.find(|&bytes| map(bytes).is_ok());
+            map(sizes.next().unwrap_or(SMALLEST))
+        });
+        let failed = |error| {
+            Error::Backend(format!("cannot reserve {} of memory: {error}", Bytes(SMALLEST)))
         };
+        let mapping = MmapRaw::from(mapping.map_err(failed)?);
         #[cfg(target_os = "linux")]
         {
             // The start keeps small pages, so that a small arena stays small. A refusal only costs speed.
             const SMALL_PAGES: usize = 4 << 20;
-            let _ =
-                mapping.advise_range(memmap2::Advice::HugePage, SMALL_PAGES, bytes - SMALL_PAGES);
+            let _ = mapping.advise_range(
+                memmap2::Advice::HugePage,
+                SMALL_PAGES,
+                mapping.len() - SMALL_PAGES,
+            );
         }
         Ok(Self { mapping, granted: Mutex::default() })
     }

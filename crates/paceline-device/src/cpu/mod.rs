@@ -2,8 +2,8 @@
 //!
 //! Kernels copy cache-sized pieces of their buffers into `f32` scratch, compute there and round on
 //! the way back. So each is written once for all number types, and an output may be an input
-//! without two Rust references ever overlapping. Work is cut into tasks by shape alone, which is
-//! why the bits do not depend on the threads.
+//! without two Rust references ever overlapping. The shapes alone fix the order of every sum,
+//! which is why the bits do not depend on the threads.
 
 mod attention;
 mod elementwise;

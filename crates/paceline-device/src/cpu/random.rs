@@ -1,6 +1,6 @@
 //! Kernels that draw from the random streams.
 
-use super::math::{combine, vectorized};
+use super::math::{combine, update, vectorized};
 use super::scratch::Scratch;
 use super::view::View;
 use super::workers::Workers;
@@ -21,11 +21,11 @@ fn stream(key: u64, first: u64, out: &mut [f32], draw: impl Fn([u32; 4]) -> [f32
 /// For the elements of `mask` from `offset` on: its scale where one is kept, and zero elsewhere.
 pub(super) fn mask_factors(mask: Mask, offset: u64, out: &mut [f32]) {
     let (threshold, scale) = (mask.threshold(), mask.scale());
-    let factor = |word| if word >= threshold { scale } else { 0.0 };
     let first = mask.first_index.wrapping_add(offset);
-    vectorized!(stream(mask.key, first, out, |[a, b, c, d]| {
-        [factor(a), factor(b), factor(c), factor(d)]
-    }));
+    vectorized!({
+        stream(mask.key, first, out, bytemuck::cast);
+        update(out, |word| if word.to_bits() >= threshold { scale } else { 0.0 });
+    });
 }
 
 pub(super) fn dropout(workers: &Workers, &Dropout { input, out, mask }: &Dropout<'_>) {

@@ -19,7 +19,12 @@ unsafe impl Zeroable for Line {}
 unsafe impl Pod for Line {}
 
 thread_local! {
-    static SPARE: RefCell<Vec<Vec<Line>>> = const { RefCell::new(Vec::new()) };
+    /// Small and large ones apart, or in time each would grow to the largest size.
+    static SPARE: RefCell<[Vec<Vec<Line>>; 2]> = const { RefCell::new([Vec::new(), Vec::new()]) };
+}
+
+fn size_class(len: usize) -> usize {
+    usize::from(len > 1 << 14)
 }
 
 /// A slice of floats that goes back to its thread when dropped.
@@ -31,7 +36,7 @@ pub(super) struct Scratch {
 impl Scratch {
     /// `len` floats with any contents.
     pub fn new(len: usize) -> Self {
-        let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+        let spare = SPARE.try_with(|spare| spare.borrow_mut()[size_class(len)].pop());
         let mut lines = spare.ok().flatten().unwrap_or_default();
         if lines.len() < len.div_ceil(LINE) {
             lines.resize(len.div_ceil(LINE), Line::zeroed());
@@ -67,6 +72,6 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         let lines = std::mem::take(&mut self.lines);
         // A thread that is ending has nowhere to keep it.
-        let _ = SPARE.try_with(|spare| spare.borrow_mut().push(lines));
+        let _ = SPARE.try_with(|spare| spare.borrow_mut()[size_class(self.len)].push(lines));
     }
 }

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use super::fp8::{E4M3, E5M2};
 use super::math::{update, vectorized};
@@ -14,7 +14,7 @@ use crate::{Buffer, DType};
 
 /// A buffer in the host's memory. Offsets count its elements, and are checked.
 ///
-/// No reference into the memory outlives a call, so views may overlap. Within a kernel, what one
+/// No reference into the memory outlives a safe call, so views may overlap. Within a kernel, what one
 /// task writes is neither read nor written by another.
 #[derive(Clone, Copy)]
 pub(super) struct View<'a> {
@@ -111,9 +111,7 @@ impl<'a> View<'a> {
         let len = out.len();
         match self.dtype {
             DType::F32 | DType::I32 => self.load_bits(start, out),
-            DType::BF16 => {
-                self.widen(start, out, |bits: u16| f32::from_bits(u32::from(bits) << 16))
-            }
+            DType::BF16 => self.widen(start, out, from_bf16),
             DType::F16 => self.inspect(start, len, |from: &[f16]| from.convert_to_f32_slice(out)),
             DType::F8E4M3 => self.widen(start, out, |bits| E4M3.decode(bits)),
             DType::F8E5M2 => self.widen(start, out, |bits| E5M2.decode(bits)),
@@ -124,7 +122,7 @@ impl<'a> View<'a> {
     pub fn store(self, start: usize, values: &[f32]) {
         match self.dtype {
             DType::F32 | DType::I32 => self.store_bits(start, values),
-            DType::BF16 => self.narrow(start, values, bf16::from_f32),
+            DType::BF16 => self.narrow(start, values, to_bf16),
             DType::F16 => self.overwrite(start, values.len(), |out: &mut [f16]| {
                 out.convert_from_f32_slice(values);
             }),
@@ -173,7 +171,7 @@ impl<'a> View<'a> {
     /// Makes `values` what storing and loading them would.
     pub fn round(self, values: &mut [f32]) {
         match self.dtype {
-            DType::BF16 => vectorized!(update(values, |value| bf16::from_f32(value).to_f32())),
+            DType::BF16 => vectorized!(update(values, |value| from_bf16(to_bf16(value)))),
             DType::F16 => {
                 for values in values.chunks_mut(64) {
                     let halves = &mut [f16::ZERO; 64][..values.len()];
@@ -184,6 +182,19 @@ impl<'a> View<'a> {
             _ => {}
         }
     }
+}
+
+#[inline(always)]
+fn from_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// Rounds to nearest even without a branch; the `half` crate's branches are not vectorized.
+#[inline(always)]
+fn to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+    (if value.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16
 }
 
 /// The value of a buffer that holds one `f32`.

@@ -27,6 +27,7 @@ pub(super) fn small(table: &mut Table) {
     for dtype in [F32, BF16, F8E4M3, I32] {
         rearrange(table, dtype, &[[0, 1, 1], [4, 1, 1]]);
         rearrange(table, dtype, &[[5, 2, 3]]);
+        rearrange(table, dtype, &[[2, 40_000, 40_003], [40_000, 1, 1]]);
         rearrange(table, dtype, &[[301, 1, 131], [131, 301, 1]]);
         rearrange(table, dtype, &[[9, 0, 16], [16, 1, 1]]);
         rearrange(table, dtype, &[[9, 1, 7], [7, 0, 1]]);
