@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use crate::kernel::Kernel;
-use crate::{Buffer, Result};
+use crate::{Buffer, Error, Result};
 
 /// An address in a back end's memory.
 pub type Address = u64;
@@ -32,6 +32,19 @@ pub struct Info {
     pub deterministic: bool,
     /// Whether FP8 products are available.
     pub fp8: bool,
+}
+
+impl Info {
+    /// Checks that FP8 products are available.
+    pub fn expect_fp8(&self) -> Result<()> {
+        if self.fp8 {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!(
+            "{} has no FP8 tensor cores, which need compute capability 8.9 or later; use bf16",
+            self.name
+        )))
+    }
 }
 
 /// A processor with its memory.

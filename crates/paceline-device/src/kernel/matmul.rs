@@ -1,7 +1,7 @@
 //! The matrix product, and the table look-up that is its one-hot case.
 
 use super::check::{Check, Checker, dense};
-use crate::{Buffer, DType, Error, Result};
+use crate::{Buffer, DType, Result};
 
 /// Which axis of a [`Matmul`] operand is contiguous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,14 +103,7 @@ impl<'a> Matmul<'a> {
                 && sizes.iter().chain(&addresses).all(|size| size % Self::FP8_MULTIPLE == 0),
             "FP8 operands need scales, a contiguous summed axis and padding",
         )?;
-        let info = checker.device.info();
-        if !info.fp8 {
-            return Err(Error::Unavailable(format!(
-                "{} has no FP8 tensor cores, which need compute capability 8.9 or later; use bf16",
-                info.name
-            )));
-        }
-        Ok(())
+        checker.device.info().expect_fp8()
     }
 }
 

@@ -6,6 +6,7 @@ use super::linear::Outputs;
 use super::{Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
 use crate::ops::{Attend, NormalizeHeads, Rotate};
 use crate::tape::Call;
+use crate::tensor::elements;
 use crate::{Context, DType, Device, Error, Result, Tensor};
 
 const NAME: &str = "attention";
@@ -87,6 +88,8 @@ impl AttentionConfig {
         let rotated = self.rotary.as_ref().map_or(head_dim, |rotary| rotary.table.shape()[1]);
         let reason = if heads == 0 || head_dim == 0 || heads.checked_rem(kv_heads) != Some(0) {
             format!("{heads} heads of size {head_dim} cannot share {kv_heads} key and value heads")
+        } else if u32::try_from(heads.saturating_mul(head_dim)).is_err() {
+            format!("{heads} heads of size {head_dim} are too large")
         } else if self.window.is_some_and(|tokens| tokens == 0 || !self.causal) {
             "a window needs causal attention, and at least one token".to_owned()
         } else if rotated != head_dim {
@@ -186,18 +189,23 @@ impl Attention {
         mask: Option<&Tensor>,
         context: &mut Context,
     ) -> Result<Tensor> {
-        x.expect_width(NAME, self.config.width)?;
+        x.expect_input_of(NAME, self.qkv.weight())?;
         let shape = x.shape().to_vec();
         let mut qkv = self.qkv.project(x, None, context)?;
         let heads = match *qkv.shape() {
-            [batch, sequence, _] if !qkv.is_empty() => self.heads(batch, sequence),
+            [batch, sequence, _] => self.heads(batch, sequence),
             _ => {
                 return Err(Error::invalid(
                     NAME,
-                    format!("needs [batch, sequence, width] with tokens, and got {shape:?}"),
+                    format!("needs [batch, sequence, width], and got {shape:?}"),
                 ));
             }
         };
+        let mask = mask.map(|mask| checked_mask(mask, heads, &qkv.device())).transpose()?;
+        let dropout = self.dropout(heads, context);
+        if qkv.is_empty() {
+            return qkv.narrow(2, 0..heads.out_width());
+        }
         if let Some([query, key]) = &self.head_norms {
             qkv = NormalizeHeads { heads, query: query.0.clone(), key: key.0.clone() }.run(qkv)?;
         }
@@ -219,8 +227,8 @@ impl Attention {
             causal: self.config.causal,
             window: self.config.window,
             documents: context.documents.clone(),
-            mask: mask.map(|mask| checked_mask(mask, heads)).transpose()?,
-            dropout: self.dropout(heads, context),
+            mask,
+            dropout,
         };
         Call::new(attend).run_one(vec![qkv])
     }
@@ -239,13 +247,19 @@ impl Attention {
 
     fn dropout(&self, heads: Heads, context: &mut Context) -> Option<WeightDropout> {
         let ((rank, ranks), own_weights) =
-            (self.place, heads.heads * heads.sequence * heads.sequence);
-        let mask = context.mask(self.config.dropout, ranks * own_weights, rank * own_weights)?;
-        Some(WeightDropout { mask, sample_stride: (ranks * own_weights) as u64 })
+            (self.place, elements(&[heads.heads, heads.sequence, heads.sequence]));
+        let [sample_len, offset] = [ranks, rank].map(|ranks| own_weights.wrapping_mul(ranks));
+        let mask = context.mask(self.config.dropout, sample_len, offset)?;
+        Some(WeightDropout { mask, sample_stride: sample_len as u64 })
     }
 }
 
-fn checked_mask(mask: &Tensor, Heads { batch, sequence, .. }: Heads) -> Result<Tensor> {
+fn checked_mask(
+    mask: &Tensor,
+    Heads { batch, sequence, .. }: Heads,
+    device: &Device,
+) -> Result<Tensor> {
+    mask.expect_on(NAME, device)?;
     mask.expect_float(NAME)?;
     if mask.is_tracked() {
         return Err(Error::invalid(NAME, "has no gradient for its mask; detach it"));

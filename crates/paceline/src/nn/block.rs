@@ -130,7 +130,7 @@ impl Block {
         let context = &mut context.advance();
         let BlockRecompute { norms, activation } = self.recompute;
         let weight = self.attention_norm.weight();
-        input.expect_width("block", weight.len())?;
+        input.expect_input_of("block", weight)?;
         let x = input.to_dtype(weight.dtype())?;
         // With nothing between a product and its residual add, the product does the add as well.
         let adds_in_product = self.down.takes_residual() && !self.dropout.is_active(context);

@@ -60,7 +60,13 @@ impl Module for Embedding {
 
 impl Layer for Embedding {
     fn forward(&self, ids: &Tensor, context: &mut Context) -> Result<Tensor> {
-        ids.expect_ids_within("embedding", 0..=self.vocabulary() - 1)?;
+        let vocabulary = self.vocabulary();
+        if let Some(row) = self.padding_row.filter(|&row| row as u64 >= vocabulary as u64) {
+            let reason = format!("the padding row {row} is not among its {vocabulary} rows");
+            return Err(Error::invalid("embedding", reason));
+        }
+        ids.expect_on("embedding", self.weight.device())?;
+        ids.expect_ids_within("embedding", 0..=vocabulary - 1)?;
         let rows = Call::new(Lookup { table: self.weight.clone(), padding_row: self.padding_row })
             .using([&self.weight])
             .run_one(vec![ids.clone()])?;
@@ -108,7 +114,7 @@ impl Head {
         context: &Context,
     ) -> Result<Tensor> {
         let Embedding { weight, split, .. } = &self.0;
-        x.expect_width("head", weight.shape()[1])?;
+        x.expect_input_of("head", weight)?;
         targets.expect_ids_within("head", i64::MIN..=self.0.vocabulary() - 1)?;
         let x = match split {
             Some(split) => split.enter(x, context)?,

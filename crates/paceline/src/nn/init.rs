@@ -45,7 +45,8 @@ impl Init {
     }
 
     /// Linear layers run all three of their products in FP8: inputs and weights in E4M3, gradients
-    /// in E5M2. What goes in and comes out keeps the type of [`Self::dtype`].
+    /// in E5M2. What goes in and comes out keeps the type of [`Self::dtype`]. On a GPU without FP8,
+    /// making such a layer is an error.
     #[must_use]
     pub fn fp8(self, fp8: bool) -> Self {
         Self { fp8, ..self }
@@ -62,7 +63,8 @@ impl Init {
     /// share of the tokens; see [`Context::sequence_parallel`](crate::Context::sequence_parallel).
     ///
     /// The gradient of every parameter that is not split is then summed over the ranks. So make a
-    /// layer that sees all tokens on every rank with another `Init`.
+    /// layer that sees all tokens on every rank with another `Init`. Norms and linear layers refuse
+    /// tokens of the other kind.
     #[must_use]
     pub fn sequence_parallel(self, tensor: &Group) -> Self {
         self.split_over(tensor, true)
@@ -100,6 +102,7 @@ impl Init {
         start: Start,
         fp8: bool,
     ) -> Result<Parameter> {
+        let placement = Placement { ranks: self.place().1, ..placement };
         let parameter = Parameter::empty(&self.device, self.dtype, placement, fp8)?;
         if self.draws {
             parameter.draw(random::derive(self.key, self.turn), start, None)?;

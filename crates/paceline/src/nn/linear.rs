@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Init, Layer, Module, Start, Visitor};
-use crate::ops::{Project, TensorSplit};
+use crate::ops::{Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
 use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
 
@@ -35,12 +35,14 @@ pub(super) struct Outputs {
 impl Outputs {
     /// `share` of each of `sections` equal sections that lie one after the other.
     pub fn of_sections(sections: usize, section: usize, share: Range<usize>) -> Self {
-        let rows =
-            (0..sections).map(|index| index * section + share.start..index * section + share.end);
+        // An overflow saturates, and then no memory can hold the layer.
+        let row =
+            |index: usize, within: usize| index.saturating_mul(section).saturating_add(within);
+        let rows = (0..sections).map(|index| row(index, share.start)..row(index, share.end));
         Self {
-            all: sections * section,
+            all: row(sections, 0),
             rows: rows.collect(),
-            owned_rows: sections * share.len(),
+            owned_rows: sections.saturating_mul(share.len()),
             partial: None,
         }
     }
@@ -139,13 +141,16 @@ impl Linear {
         residual: Option<Tensor>,
         context: &Context,
     ) -> Result<Tensor> {
-        x.expect_width("linear", self.weight.shape()[1])?;
+        x.expect_input_of("linear", &self.weight)?;
         let input = x.to_dtype(self.weight.dtype())?;
         drop(x);
         let project =
             |x, adds_bias| Project::run(&self.weight, self.bias.as_ref(), adds_bias, x, residual);
         match &self.role {
-            Role::Whole => project(input, true),
+            Role::Whole => {
+                expect_tokens_of("linear", &self.weight, &input, context)?;
+                project(input, true)
+            }
             Role::Column(split) => project(split.enter(input, context)?, true),
             Role::Row(split) => split.leave(project(input, split.group.rank() == 0)?, context),
         }

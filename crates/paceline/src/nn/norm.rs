@@ -3,9 +3,9 @@
 use paceline_device::kernel;
 
 use super::{Init, Layer, Module, Start, Visitor};
-use crate::ops::Normalize;
+use crate::ops::{Normalize, expect_tokens_of};
 use crate::parameter::Placement;
-use crate::{Context, Parameter, Result, Tensor};
+use crate::{Context, Error, Parameter, Result, Tensor};
 
 /// Which norm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,10 @@ impl Norm {
         placement: Placement,
         epsilon: f32,
     ) -> Result<Self> {
+        if !(0.0..f32::INFINITY).contains(&epsilon) {
+            let reason = format!("epsilon is {epsilon}, and must be finite and at least 0");
+            return Err(Error::invalid("norm", reason));
+        }
         let weight = init.make(placement.clone(), Start::Constant(1.0), false)?;
         let (kind, bias) = match kind {
             NormKind::Layer => {
@@ -63,8 +67,9 @@ impl Module for Norm {
 }
 
 impl Layer for Norm {
-    fn forward(&self, input: &Tensor, _: &mut Context) -> Result<Tensor> {
-        input.expect_width("norm", self.weight().len())?;
+    fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
+        input.expect_input_of("norm", self.weight())?;
+        expect_tokens_of("norm", self.weight(), input, context)?;
         self.0.run(input.to_dtype(self.weight().dtype())?)
     }
 }

@@ -68,9 +68,12 @@ impl Dropout {
     pub(super) fn apply(&self, x: Tensor, context: &mut Context) -> Result<Tensor> {
         x.expect_float("dropout")?;
         Self::check(self.probability)?;
-        let (sample_len, offset) = match (&context.split, x.shape()) {
-            (Some(split), &[_, width]) => (split.sequence * width, split.own(width).start),
-            (_, shape) => (elements(shape.get(1..).unwrap_or_default()), 0),
+        let row_len = elements(x.shape().get(1..).unwrap_or_default());
+        let (sample_len, offset) = match &context.split {
+            Some(split) if split.is_share(&x) => {
+                (split.sequence.wrapping_mul(row_len), split.own(row_len).start)
+            }
+            _ => (row_len, 0),
         };
         match context.mask(self.probability, sample_len, offset) {
             Some(mask) => ops::dropout(x, mask),

@@ -7,7 +7,7 @@ use paceline_device::kernel::{Convert, Fill};
 use paceline_device::transport::Reduction;
 
 use crate::tape::{Backward, Call, Op, Slot};
-use crate::{Context, Error, Group, Result, Tensor};
+use crate::{Context, Error, Group, Parameter, Result, Tensor};
 
 /// The tokens of `[batch, sequence]`, laid end to end, padded, and dealt to the ranks in equal runs.
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct TokenSplit {
 
 impl TokenSplit {
     fn tokens(&self) -> usize {
-        self.batch * self.sequence
+        self.batch.saturating_mul(self.sequence)
     }
 
     /// Rows on each rank, padding included.
@@ -31,6 +31,15 @@ impl TokenSplit {
     pub fn own(&self, width: usize) -> Range<usize> {
         let len = self.rows() * width;
         self.group.rank() * len..(self.group.rank() + 1) * len
+    }
+
+    /// Whether `x` has this rank's tokens along its first axis, and not the samples.
+    pub fn is_share(&self, x: &Tensor) -> bool {
+        match *x.shape() {
+            [batch, sequence, _, ..] if [batch, sequence] == [self.batch, self.sequence] => false,
+            [rows, _, ..] => rows == self.rows(),
+            _ => false,
+        }
     }
 
     fn expect(&self, x: &Tensor, leading: &[usize]) -> Result<usize> {
@@ -75,6 +84,30 @@ impl TokenSplit {
         Tensor::from_buffer(all.buffer.slice(self.own(width))?, &[self.rows(), width])
             .copied(all.dtype())
     }
+}
+
+/// Checks that a `weight` which each rank has all of sees a share of the tokens exactly if its
+/// gradient will be summed over the ranks. Otherwise that would be too large, or only a part.
+pub(crate) fn expect_tokens_of(
+    op: &str,
+    weight: &Parameter,
+    x: &Tensor,
+    context: &Context,
+) -> Result<()> {
+    let is_share = context.split.as_ref().is_some_and(|split| split.is_share(x));
+    let reason = match (weight.placement().partial.is_some(), is_share) {
+        (true, false) => format!(
+            "was made with Init::sequence_parallel for a share of the tokens, which {:?} is not; \
+             use Context::sequence_parallel and split_tokens, or make it with another Init",
+            x.shape()
+        ),
+        (false, true) => format!(
+            "got this rank's share of the tokens, {:?}; make it with Init::sequence_parallel",
+            x.shape()
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(op, reason))
 }
 
 /// The ranks that a layer's weights are split over.

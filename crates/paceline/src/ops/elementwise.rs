@@ -66,6 +66,7 @@ impl Tensor {
     fn binary(&self, op: Binary, other: &Self) -> Result<Self> {
         self.expect_float(op.name())?;
         other.expect_float(op.name())?;
+        other.expect_on(op.name(), &self.device())?;
         let dtype = if self.dtype() == other.dtype() { self.dtype() } else { DType::F32 };
         let inputs = broadcast(op.name(), [self.to_dtype(dtype)?, other.to_dtype(dtype)?])?;
         Call::new(op).run_one(inputs.into())
@@ -79,7 +80,9 @@ impl Tensor {
 
 /// Combines two tensors of one shape and type off the tape, over whichever nothing else holds.
 pub(crate) fn combine(operator: Operator, left: Tensor, right: Tensor) -> Result<Tensor> {
-    let out = if right.buffer.is_unique() { right.reused() } else { left.reused() }?;
+    // The result is on the left one's device, whoever else holds the two.
+    let takes_right = right.buffer.is_unique() && right.buffer.device() == left.buffer.device();
+    let out = if takes_right { right.reused() } else { left.reused() }?;
     left.launch(kernel::Binary {
         operator,
         left: &left.buffer,

@@ -49,6 +49,7 @@ impl Tensor {
             let reason = format!("cannot join {first:?} and {part:?} along axis {axis}");
             return Err(Error::invalid("concatenate", reason));
         }
+        parts.iter().try_for_each(|part| part.expect_on("concatenate", &first.device()))?;
         let lens = parts.iter().map(|part| part.shape()[axis]).collect();
         Call::new(Concatenate { axis, lens }).run_one(parts.to_vec())
     }
@@ -150,6 +151,17 @@ fn read_strided(x: &Tensor, shape: &[usize], input_strides: &[usize]) -> Result<
     Ok(out)
 }
 
+/// Repeats `x` up to `shape`. If that has more axes than one copy can, the later ones go first.
+fn repeat(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let own = with_rank(x.shape(), shape.len());
+    let mut repeated = (0..shape.len()).filter(|&axis| own[axis] != shape[axis]);
+    if let Some(third) = repeated.nth(2).filter(|_| shape.len() > Rearrange::MAX_AXES) {
+        return repeat(&repeat(x, &[&own[..third], &shape[third..]].concat())?, shape);
+    }
+    let step = |(&len, stride): (&usize, usize)| if len == 1 { 0 } else { stride };
+    read_strided(x, shape, &own.iter().zip(strides(&own)).map(step).collect::<Vec<_>>())
+}
+
 /// Copies `[rows, columns]` between two buffers, each given with its row stride.
 pub(super) fn copy_rows(
     [rows, columns]: [usize; 2],
@@ -211,15 +223,7 @@ impl Move {
                 copy_rows([outer, run], (&input, len * inner), (&out.buffer, run))?;
                 out
             }
-            Self::Expand(shape) => {
-                let own = with_rank(x.shape(), shape.len());
-                let step = |(&len, stride): (&usize, usize)| if len == 1 { 0 } else { stride };
-                read_strided(
-                    &x,
-                    shape,
-                    &own.iter().zip(strides(&own)).map(step).collect::<Vec<_>>(),
-                )?
-            }
+            Self::Expand(shape) => repeat(&x, shape)?,
             Self::Cast(dtype) => x.copied(*dtype)?,
             Self::Transfer(_, to) => transfer(&x, to)?,
             Self::Mark(_) => x,

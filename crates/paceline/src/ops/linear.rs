@@ -245,6 +245,7 @@ impl Tensor {
     /// The matrix product of `[.., k]` and `[k, n]`, which is `[.., n]`.
     pub fn matmul(&self, right: &Self) -> Result<Self> {
         self.expect_float("matmul")?;
+        right.expect_on("matmul", &self.device())?;
         if !matches!(right.shape(), [k, _] if self.shape().last() == Some(k))
             || self.dtype() != right.dtype()
         {

@@ -20,6 +20,7 @@ impl Tensor {
     pub fn squared_error(&self, target: &Self, reduce: Reduce) -> Result<Self> {
         self.expect_float("squared_error")?;
         target.expect_float("squared_error")?;
+        target.expect_on("squared_error", &self.device())?;
         if self.shape() != target.shape() {
             let reason = format!("the shapes {:?} and {:?} differ", self.shape(), target.shape());
             return Err(Error::invalid("squared_error", reason));
@@ -54,6 +55,7 @@ impl Tensor {
                 format!("logits {:?} do not fit targets {:?}", self.shape(), targets.shape());
             return Err(Error::invalid(NAME, reason));
         };
+        targets.expect_on(NAME, &self.device())?;
         targets.expect_ids_within(NAME, i64::MIN..=classes as i64 - 1)?;
         let sum = Call::new(CrossEntropy).run_one(vec![self.clone(), targets.clone()])?.sum()?;
         if reduce == Reduce::Sum {

@@ -1,6 +1,7 @@
 //! SGD, Adam and AdamW, with clipping and loss scaling, on one rank or many.
 
 mod config;
+mod guard;
 mod loss_scale;
 mod norm;
 mod reduce;
@@ -11,6 +12,7 @@ use std::slice;
 
 use config::Algorithm;
 pub use config::OptimizerConfig;
+use guard::Guard;
 pub use loss_scale::LossScale;
 use norm::SquaredNorm;
 use paceline_device::Buffer;
@@ -84,6 +86,7 @@ pub struct Optimizer {
     slots: usize,
     reducer: Reducer,
     loss_scale: Option<LossScale>,
+    guard: Guard,
 }
 
 impl Optimizer {
@@ -109,7 +112,8 @@ impl Optimizer {
             .ok_or_else(|| Error::invalid("optimizer", "has no parameters"))?
             .device()
             .clone();
-        parameters.retain(Parameter::is_trainable);
+        let (parameters, frozen): (Vec<_>, _) =
+            parameters.into_iter().partition(Parameter::is_trainable);
 
         let counts = mesh.pipeline().exchange(&vec![0; parameters.len()])?;
         let slots = |ranks: usize| counts.iter().take(ranks).map(Vec::len).sum::<usize>();
@@ -118,7 +122,8 @@ impl Optimizer {
         }
         let member = |(slot, parameter)| Member { parameter, slot, tie: Tie::None };
         let members = (slots(mesh.pipeline().rank())..).zip(parameters).map(member).collect();
-        Self::of_members(members, slots(usize::MAX), config, mesh, &device)
+        let optimizer = Self::of_members(members, slots(usize::MAX), config, mesh, &device)?;
+        Ok(Self { guard: Guard::new(frozen), ..optimizer })
     }
 
     /// Like [`Self::distributed`], for a caller that knows each parameter's place among `slots`.
@@ -133,6 +138,7 @@ impl Optimizer {
         config.check()?;
         let mut devices = vec![device.clone()];
         for Member { parameter, .. } in &members {
+            guard::check_split(parameter, mesh.tensor())?;
             parameter.shard_over(mesh.data())?;
             if !devices.contains(parameter.device()) {
                 devices.push(parameter.device().clone());
@@ -158,6 +164,7 @@ impl Optimizer {
             states: members.iter().map(state).collect::<Result<_>>()?,
             reducer: Reducer::new(&members, mesh.data()),
             loss_scale: config.loss_scale.map(|scale| LossScale { scale, steady_steps: 0 }),
+            guard: Guard::default(),
             mesh: mesh.clone(),
             config,
             members,
@@ -180,9 +187,9 @@ impl Optimizer {
     }
 
     /// `loss` times the loss scale. With [loss scaling](OptimizerConfig::loss_scaling), every
-    /// backward must start from this.
+    /// backward must start from this, and a step after none did is an error.
     pub fn scaled(&self, loss: &Tensor) -> Result<Tensor> {
-        loss.to_dtype(DType::F32)?.scale(self.loss_scale())
+        self.guard.watch(loss.to_dtype(DType::F32)?.scale(self.loss_scale())?)
     }
 
     /// A copy of each trainable parameter's gradient as the step will see it before clipping: summed
@@ -204,6 +211,7 @@ impl Optimizer {
     ///
     /// It waits for the device once, at its end, to report the gradient's norm.
     pub fn step(&mut self) -> Result<Step> {
+        self.guard.check(&self.members, self.loss_scale(), self.mesh.world())?;
         for member in self
             .members
             .iter()

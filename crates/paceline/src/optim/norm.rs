@@ -7,7 +7,7 @@ use paceline_device::kernel::{Fill, SumSquares};
 use paceline_device::transport::Reduction;
 
 use super::{Member, Tie};
-use crate::{DType, Device, Error, Mesh, Result, Tensor};
+use crate::{DType, Device, Error, Group, Mesh, Result, Tensor};
 
 /// The squared norm, once on each device that has parameters.
 pub(super) struct SquaredNorm(Vec<Tensor>);
@@ -28,7 +28,8 @@ impl SquaredNorm {
             device.0.launch(Fill { out: &sums.buffer, value: 0.0 })?;
             for member in members.iter().filter(|member| member.parameter.device() == device) {
                 let out = &sums.buffer.slice(member.slot..member.slot + 1)?;
-                device.0.launch(SumSquares { input: &counted(member)?, scale, out })?;
+                let (input, share) = counted(member, mesh.tensor())?;
+                device.0.launch(SumSquares { input: &input, scale: share * scale, out })?;
             }
             all = Some(match all {
                 Some(all) => all.add(&sums.to_device(&all.device())?)?,
@@ -54,9 +55,19 @@ impl SquaredNorm {
 }
 
 /// The part of a gradient that this rank counts: what it updates, less what is a copy of weights
-/// that another rank counts.
-fn counted(member: &Member) -> Result<Buffer> {
-    let (shard, owned) = (member.parameter.shard()?.range, member.parameter.placement().owned());
-    let end = if matches!(member.tie, Tie::Copy) { 0 } else { owned.end };
-    member.parameter.gradient_room()?.slice(shard.start..end.clamp(shard.start, shard.end))
+/// that another rank counts. It comes with a factor. That is 0 for a copy that this rank has
+/// computed by itself, which thus adds nothing unless it is infinite or NaN.
+fn counted(member: &Member, tensor: &Group) -> Result<(Buffer, f32)> {
+    let (shard, placement) = (member.parameter.shard()?.range, member.parameter.placement());
+    let end = match member.tie {
+        Tie::Copy => 0,
+        // A layer that was made without tensor parallelism is whole on every rank.
+        _ if placement.ranks == 1 && tensor.rank() > 0 => 0,
+        _ => placement.owned().end,
+    };
+    let gradient = member.parameter.gradient_room()?;
+    if end == 0 && !member.is_incomplete() {
+        return Ok((gradient.slice(shard)?, 0.0));
+    }
+    Ok((gradient.slice(shard.start..end.clamp(shard.start, shard.end))?, 1.0))
 }

@@ -62,6 +62,9 @@ impl Parameter {
                 format!("computes in f32, bf16 or f16, not {dtype}; for FP8 see Init::fp8");
             return Err(Error::invalid("parameter", reason));
         }
+        if fp8 {
+            device.0.info().expect_fp8()?;
+        }
         let shape = placement.local_shape();
         let weights = Mutex::new(Weights::new(device, dtype, &shape, fp8)?);
         let (device, trainable) = (device.clone(), AtomicBool::new(true));

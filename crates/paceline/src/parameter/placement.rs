@@ -19,6 +19,8 @@ pub struct Placement {
     /// Logical rows whose copies each see a part of the work, so that their gradients must be summed
     /// over the tensor ranks. Each run of `rows` lies wholly inside or outside them.
     pub partial: Option<Range<usize>>,
+    /// The tensor degree that it was made for.
+    pub ranks: usize,
 }
 
 /// A run of local elements that is also a run in each of some logical rows.
@@ -41,6 +43,7 @@ impl Placement {
             columns,
             owned_rows: rows,
             partial: None,
+            ranks: 1,
         }
     }
 

@@ -23,7 +23,8 @@ use crate::{Error, Parameter, Result, Tensor};
 
 /// An operation with its own backward. Run it with [`apply`].
 ///
-/// Both methods work on plain tensors, and nothing that they do is recorded.
+/// Both methods work on plain tensors, and nothing that they do is recorded. So a weight that is to
+/// train must be one of the inputs, from [`Parameter::tensor`].
 ///
 /// ```
 /// use paceline::{Backward, Device, Op, Result, Tensor, apply};

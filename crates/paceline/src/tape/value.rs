@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Op, no_grad};
 use crate::parameter::Stamp;
-use crate::{Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// Counts up, so that of two nodes or values the later one has the larger number.
 pub(super) fn next_number() -> u64 {
@@ -38,6 +38,8 @@ struct Recipe {
     stamps: Vec<Stamp>,
     inputs: Vec<Saved>,
     outputs: Vec<Weak<Value>>,
+    /// The type and shape that each output had, and must have again.
+    forms: Vec<(DType, Vec<usize>)>,
 }
 
 /// A claim on a tensor's elements.
@@ -84,9 +86,13 @@ pub(super) fn drop_outputs(
         let state = Mutex::new(State::Dropped(Arc::clone(&replay)));
         Arc::downgrade(output.value.insert(Arc::new(Value { number: next_number(), state })))
     };
-    let outputs = outputs.iter_mut().map(mark).collect();
+    let (forms, outputs) = (forms(outputs), outputs.iter_mut().map(mark).collect());
     *replay.0.lock() =
-        Some(Recipe { op: Arc::clone(op), stamps: stamps.to_vec(), inputs, outputs });
+        Some(Recipe { op: Arc::clone(op), stamps: stamps.to_vec(), inputs, outputs, forms });
+}
+
+fn forms(tensors: &[Tensor]) -> Vec<(DType, Vec<usize>)> {
+    tensors.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect()
 }
 
 /// Keeps `tensor` after all, if it was dropped no earlier than `first_number`.
@@ -145,9 +151,9 @@ impl Recipe {
         Stamp::check_all(&self.stamps, self.op.name())?;
         let inputs = self.inputs.into_iter().map(Saved::read).collect::<Result<_>>()?;
         let outputs = no_grad(|| self.op.forward(inputs))?;
-        if outputs.len() != self.outputs.len() {
-            let (first, second) = (self.outputs.len(), outputs.len());
-            let reason = format!("gave {first} outputs, and {second} when it was recomputed");
+        let (first, second) = (self.forms, forms(&outputs));
+        if first != second {
+            let reason = format!("gave {first:?}, and {second:?} when it was recomputed");
             return Err(Error::invalid(self.op.name(), reason));
         }
         for (value, tensor) in self.outputs.iter().zip(outputs) {

@@ -12,7 +12,7 @@ use paceline_device::kernel::{Convert, Distribution, Fill, Random};
 use paceline_device::{Buffer, random};
 
 use crate::tape::{Edge, Value};
-use crate::{DType, Device, Error, Result};
+use crate::{DType, Device, Error, Parameter, Result};
 
 /// A dense array on a device. Its elements never change, and a clone shares them.
 ///
@@ -39,9 +39,11 @@ pub struct Tensor {
     pub(crate) bounds: Option<RangeInclusive<i32>>,
 }
 
-/// The number of elements in a shape. An overflow saturates, and then no memory can hold it.
+/// The number of elements in a shape. An overflow saturates, and then no memory can hold it. So
+/// does one among the other axes of an empty shape, whose strides could not be computed.
 pub(crate) fn elements(shape: &[usize]) -> usize {
-    shape.iter().fold(1, |len, &dim| len.saturating_mul(dim))
+    let span = shape.iter().fold(1, |len: usize, &dim| len.saturating_mul(dim.max(1)));
+    if shape.contains(&0) && isize::try_from(span).is_ok() { 0 } else { span }
 }
 
 impl Tensor {
@@ -250,10 +252,25 @@ impl Tensor {
         Err(Error::invalid(op, format!("needs i32 ids (see Tensor::from_ids), not {self:?}")))
     }
 
-    /// Checks that it holds floats, and that its last axis has `width` of them.
-    pub(crate) fn expect_width(&self, op: &str, width: usize) -> Result<()> {
+    /// Checks that kernels of `device` can read it.
+    pub(crate) fn expect_on(&self, op: &str, device: &Device) -> Result<()> {
+        if device.0.can_use(self.buffer.device()) {
+            return Ok(());
+        }
+        let hint = if device.to_string() == self.device().to_string() {
+            "that was opened twice; open it once and clone the Device"
+        } else {
+            "move it with to_device"
+        };
+        Err(Error::invalid(op, format!("runs on {device}, and got {self:?}: {hint}")))
+    }
+
+    /// Checks that it holds floats on the device of `weight`, and that their last axes are alike.
+    pub(crate) fn expect_input_of(&self, op: &str, weight: &Parameter) -> Result<()> {
         self.expect_float(op)?;
-        if self.shape.last() == Some(&width) {
+        self.expect_on(op, weight.device())?;
+        let width = weight.shape().last().unwrap_or(&1);
+        if self.shape.last() == Some(width) {
             return Ok(());
         }
         Err(Error::invalid(op, format!("needs a last axis of {width}, and got {:?}", self.shape)))
