@@ -1,7 +1,20 @@
 //! The library, through its public interface.
 
+mod common;
+mod layers;
 mod mesh;
+mod misuse;
+mod ops;
+mod optimizer;
+mod parallel;
 mod pipeline;
 mod ranks;
+mod recomputation;
+mod reference;
+mod scenario_1;
+mod scenario_2;
 mod scenario_3;
 mod scenario_4;
+mod scenario_5;
+mod state;
+mod tape;
