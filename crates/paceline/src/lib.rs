@@ -70,3 +70,10 @@ pub mod internal {
     pub use crate::optim::{LossScale, Member, Reducer, ShardState, Tie};
     pub use crate::parameter::{Part, Placement};
 }
+
+/// Runs the manual's programs as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/library.md")]
+#[doc = include_str!("../../../docs/recomputation.md")]
+#[doc = include_str!("../../../docs/fp8.md")]
+struct Manual;
