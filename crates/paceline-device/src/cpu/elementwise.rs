@@ -48,6 +48,7 @@ fn relu_backward(gradient: f32, x: f32) -> f32 {
     if x <= 0.0 { 0.0 } else { passed }
 }
 
+#[expect(clippy::redundant_closure, reason = "only a closure is sure to be inlined")]
 pub(super) fn map(workers: &Workers, &Map { function, input, out }: &Map<'_>) {
     let (len, input, out) = (out.len(), View::new(input), View::new(out));
     workers.pieces(len, &|range| {
