@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::Path;
 
@@ -96,7 +97,8 @@ impl StateDict {
             views.push((name, view.map_err(io::Error::other)?));
         }
         let mut draft = path.as_os_str().to_owned();
-        draft.push(format!(".{}.partial", std::process::id()));
+        // Random, since several ranks may save the same weights to the same path.
+        draft.push(format!(".{:016x}.partial", RandomState::new().hash_one(path)));
         let outcome = safetensors::serialize_to_file(views, None, Path::new(&draft))
             .map_err(io::Error::other)
             .and_then(|()| std::fs::File::open(&draft)?.sync_all())

@@ -42,7 +42,8 @@ impl Embedding {
         &self.weight
     }
 
-    /// A linear layer from `width` to this rank's share of the vocabulary, on the same weights.
+    /// A linear layer from `width` to the vocabulary, on the same weights. Under tensor parallelism
+    /// it is a [column](Linear::column) layer, whose output is only this rank's share of the logits.
     pub fn tied_linear(&self) -> Linear {
         Linear::sharing(self.weight.clone(), self.split.clone())
     }

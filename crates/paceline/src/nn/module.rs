@@ -60,7 +60,8 @@ pub trait Module: DynClone + Send + Sync {
         self.parameters().iter().for_each(Parameter::clear_gradient);
     }
 
-    /// A copy of the master weights, on the host.
+    /// A copy of the master weights, on the host. Once a [distributed](crate::Optimizer::distributed)
+    /// optimizer has sharded them, all data-parallel ranks must call this, or a copy below, together.
     fn state_dict(&self) -> Result<StateDict> {
         StateDict::of(self.named_parameters())
     }

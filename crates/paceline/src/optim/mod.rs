@@ -206,8 +206,8 @@ impl Optimizer {
         self.members.iter().map(complete).collect()
     }
 
-    /// Updates each parameter that has a gradient, and then makes the gradients absent. Under data
-    /// parallelism an absent gradient counts as zeros, since another rank may have one.
+    /// Updates each parameter that has a gradient, and then makes the gradients absent. Where it is
+    /// summed over ranks, an absent gradient counts as zeros, since another rank may have one.
     ///
     /// It waits for the device once, at its end, to report the gradient's norm.
     pub fn step(&mut self) -> Result<Step> {

@@ -37,7 +37,7 @@ impl Mode {
     }
 }
 
-/// Runs `work` without recording: its results carry no gradient, and nothing is saved.
+/// Runs `work` without recording on this thread: its results carry no gradient, and nothing is saved.
 pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
     Mode::NoGrad.during(work)
 }

@@ -100,9 +100,7 @@ fn pass(model: &impl Layer, x: &Tensor, tokens: &Group) -> Result<[Vec<f32>; 2]>
 fn split_init(mesh: &Mesh, device: &Device, sequence: bool) -> (Init, Group) {
     match sequence {
         true => (Init::new(device, 0).sequence_parallel(mesh.tensor()), mesh.tensor().clone()),
-        false => {
-            (Init::new(device, 0).tensor_parallel(mesh.tensor()), Mesh::single().tensor().clone())
-        }
+        false => (Init::new(device, 0).tensor_parallel(mesh.tensor()), Group::single()),
     }
 }
 
@@ -124,7 +122,7 @@ fn check_split<L: Layer>(
         let mut optimizer = Optimizer::distributed(split.parameters(), config, mesh)?;
         for _ in 0..2 {
             for (found, expected) in
-                pass(&split, x, &tokens)?.iter().zip(pass(&whole, x, Mesh::single().tensor())?)
+                pass(&split, x, &tokens)?.iter().zip(pass(&whole, x, &Group::single())?)
             {
                 assert_close(found, &expected, 2e-5);
                 assert_identical(mesh.tensor(), found);
@@ -262,11 +260,8 @@ fn an_fp8_shard_a_thousand_times_larger_spoils_no_other(
         let factor = if mesh.tensor().rank() == 0 { factor } else { 1.0 };
         up.weight().set(&up.weight().weights()?.scale(factor)?)?;
         down.weight().set(&down.weight().weights()?.scale(factor.recip())?)?;
-        let [y, x_gradient] = pass(
-            &Sequential::new().then(up.clone()).then(down.clone()),
-            &x,
-            Mesh::single().tensor(),
-        )?;
+        let [y, x_gradient] =
+            pass(&Sequential::new().then(up.clone()).then(down.clone()), &x, &Group::single())?;
         Ok([y, x_gradient, gradients(&up)?, gradients(&down)?])
     };
     for (found, exact) in run(true, 1000.0)?.iter().zip(run(false, 1000.0)?) {

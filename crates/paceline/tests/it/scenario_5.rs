@@ -49,7 +49,7 @@ impl Stage {
         let init = Init::new(device, 0).scope(&index.to_string());
         let (init, tokens) = match case.sequence_parallel {
             true => (&mut init.sequence_parallel(tensor), tensor.clone()),
-            false => (&mut init.tensor_parallel(tensor), Mesh::single().tensor().clone()),
+            false => (&mut init.tensor_parallel(tensor), Group::single()),
         };
         let mut config = BlockConfig::new(WIDTH, 4);
         (config.attention.causal, config.attention.dropout, config.dropout) =
@@ -136,7 +136,7 @@ fn on_eight_ranks(mesh: &Mesh, device: &Device, case: Case, stage: Stage) -> Res
 
 /// The parts of a step on one rank, without recomputation, that this rank of `mesh` should see.
 fn on_one_rank(mesh: &Mesh, device: &Device, case: Case, split: &Stage) -> Result<Outcome> {
-    let stage = |index| Stage::new(device, Mesh::single().tensor(), case, index, 0);
+    let stage = |index| Stage::new(device, &Group::single(), case, index, 0);
     let (stages, [x, incoming]) = (vec![stage(0)?, stage(1)?], batch(device, case)?);
     let (x, pass) = (x.tracked(), Context::training(7).advance());
     let y = stages[1].forward(&stages[0].forward(&x, &mut pass.fork(0))?, &mut pass.fork(1))?;

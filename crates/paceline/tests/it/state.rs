@@ -3,7 +3,7 @@
 use paceline::nn::{
     Block, BlockConfig, Embedding, Init, Layer, Linear, Module, Recomputed, Rotary, Sequential,
 };
-use paceline::{Context, DType, Device, Result, StateDict, Tensor};
+use paceline::{Context, DType, Device, Layout, Mesh, Result, StateDict, Tensor};
 
 use crate::common::{assert_refused, bits, disturb, on_both_devices};
 use crate::pipeline::assert_close;
@@ -136,5 +136,22 @@ fn files_of_any_float_type_are_read_and_others_refused() -> Result<()> {
     }
     state.save(&path)?;
     assert_eq!(StateDict::load(&path)?, state);
+    Ok(())
+}
+
+#[test]
+fn several_ranks_can_save_to_one_path() -> Result<()> {
+    let (device, folder) = (Device::cpu_with_threads(1)?, tempfile::tempdir().unwrap());
+    let state = Linear::new(&mut Init::new(&device, 0), 50, 50)?.state_dict()?;
+    let path = folder.path().join("linear.safetensors");
+    Mesh::on_threads(Layout::default().data(4), |mesh| -> Result<()> {
+        for _ in 0..5 {
+            mesh.world().barrier()?;
+            state.save(&path)?;
+            assert!(StateDict::load(&path)? == state);
+        }
+        Ok(())
+    })?;
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
     Ok(())
 }
