@@ -278,10 +278,8 @@ impl Transport for End {
             self.side.wait(&ready)?;
         }
         // SAFETY: the buffers are on this card, and are not reused before `InFlight` has joined.
-        let calls = || {
-            buffers.iter().map(|buffer| unsafe { self.call(operation, buffer, stream) }).collect()
-        };
-        let done = self.enqueue(stream, &wait, calls)?;
+        let call = |buffer: &Buffer| unsafe { self.call(operation, buffer, stream) };
+        let done = self.enqueue(stream, &wait, || buffers.iter().map(call).collect())?;
         Ok(Box::new(InFlight { device: device.clone(), done: overlaps.then_some(done) }))
     }
 

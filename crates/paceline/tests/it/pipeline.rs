@@ -254,7 +254,7 @@ fn a_replay_starts_before_its_gradient_has_arrived() -> Result<()> {
         let pipeline = Pipeline::new(mesh, &device, Schedule::OneFOneB, 1)?
             .micro_batches(1)
             .recompute(Recompute::Always);
-        let first = (mesh.pipeline().rank() == 0).then(|| counted.clone()).unwrap_or_default();
+        let first = if mesh.pipeline().rank() == 0 { counted.clone() } else { Counted::default() };
         let layers =
             [Sequential::new().then(first).then(Linear::new(&mut Init::new(&device, 0), 2, 2)?)];
         pipeline.step(
