@@ -38,13 +38,14 @@ impl Origins {
 /// The file's sections, with `sets` applied.
 pub(super) fn read(path: &Path, text: &str, sets: &[String]) -> Result<(Json, Origins)> {
     let file = path.display().to_string();
+    // TOML allows a carriage return only before a line feed, so a lone one can only end a line.
+    let text = &text.replace("\r\n", "\n").replace('\r', "\n");
     let line_ends: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
     let line = |offset: usize| line_ends.partition_point(|&end| end < offset);
     let place = |offset: usize| format!("{file}, line {}", line(offset) + 1);
     let root = DeTable::parse(text).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
-        let quoted: String =
-            text.lines().nth(line(offset)).unwrap_or("").chars().take(100).collect();
+        let quoted = quote(text.lines().nth(line(offset)).unwrap_or(""));
         Error::input(format!(
             "{}: not valid TOML: {}\n    {quoted}",
             place(offset),
@@ -58,6 +59,15 @@ pub(super) fn read(path: &Path, text: &str, sets: &[String]) -> Result<(Json, Or
         apply(set, &mut tables, &mut origins)?;
     }
     Ok((tables, origins))
+}
+
+/// The start of a line, with the characters that cannot be seen spelled out.
+fn quote(line: &str) -> String {
+    let visible = |character: char| match character {
+        ' '..='~' | '\t' => character.to_string(),
+        _ => character.escape_debug().to_string(),
+    };
+    line.chars().take(100).map(visible).collect()
 }
 
 fn apply(set: &str, tables: &mut Json, origins: &mut Origins) -> Result<()> {

@@ -71,6 +71,13 @@ fn set_takes_toml_or_else_a_string_and_the_last_wins() {
 }
 
 #[test]
+fn any_line_ending_gives_the_same_run() {
+    for ending in ["\r\n", "\r"] {
+        assert_eq!(json!(checked(&TEXT.replace('\n', ending), "").unwrap()), json!(with("")));
+    }
+}
+
+#[test]
 fn errors_name_the_line_or_the_argument() {
     for (old, new, parts) in [
         ("steps =", "stpes =", ["small.toml, line 12: train.stpes", "did you mean `steps`?"]),
@@ -80,6 +87,7 @@ fn errors_name_the_line_or_the_argument() {
         ("steps = 10", "steps = \"ten\"", ["line 12", "expected a whole number"]),
         ("steps = 10", "steps = -1", ["line 12", "found integer `-1`"]),
         ("steps = 10", "", ["line 11", "needs the key `steps`"]),
+        ("steps = 10", "steps =\u{a0}10", ["line 12", "steps =\\u{a0}10"]),
         ("steps = 10", "steps = 10 20", ["line 12", "not valid TOML"]),
         ("sequence_length = 8", "sequence_length = 0", ["line 9", "must be from 1"]),
         ("model_type = \"llama\"", "", ["line 1", "model_type: is missing"]),
