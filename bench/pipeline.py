@@ -29,12 +29,12 @@ save = false
 
 [model.config]
 model_type = "llama"
-num_hidden_layers = 8
+num_hidden_layers = 4
 hidden_size = 256
 num_attention_heads = 4
 num_key_value_heads = 2
 intermediate_size = 768
-vocab_size = 256
+vocab_size = 128
 max_position_embeddings = 128
 
 [data]
