@@ -1,4 +1,4 @@
-"""Two one-thread CPU ranks against one, under every pipeline schedule.
+"""Two one-thread CPU ranks against one: under every pipeline schedule, and on the other two axes.
 
 Each speed-up is over the same engine's single rank, on the same 16 micro-batches. Beside Paceline
 stand its simulator, with equal stages and free transfers, and torch.distributed.pipelining over
@@ -19,6 +19,12 @@ from compare import BENCH, RunError, run, write_tokens
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-v"]
 ONE_RANK = "one rank"
 MICRO_BATCHES = 16
+CASES = {
+    ONE_RANK: [],
+    **{name: ["parallel.pipeline=2", f"parallel.schedule={name}"] for name in SCHEDULES},
+    "data = 2": ["parallel.data=2"],
+    "tensor = 2": ["parallel.tensor=2"],
+}
 
 # The vocabulary is small, so that the head leaves the stages nearly equal.
 RUN_FILE = f"""
@@ -53,9 +59,7 @@ def measure_paceline(case: str, arguments: argparse.Namespace) -> float:
     """Tokens per second: the median of the steps after the first."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "run.toml").write_text(RUN_FILE)
-        sets = [f"run.dir={folder}/run", f"train.steps={1 + arguments.steps}"]
-        if case != ONE_RANK:
-            sets += ["parallel.pipeline=2", f"parallel.schedule={case}"]
+        sets = [f"run.dir={folder}/run", f"train.steps={1 + arguments.steps}", *CASES[case]]
         run([arguments.binary, "train", f"{folder}/run.toml", *(f"--set={one}" for one in sets)], arguments.timeout)
         lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
         return float(statistics.median(line["tokens_per_second"] for line in lines if line["step"] > 1))
@@ -98,18 +102,18 @@ def main() -> int:
     settings = tomllib.loads(RUN_FILE)
     settings["train"]["steps"] += arguments.steps
     write_tokens(settings)
-    cases = [ONE_RANK, *SCHEDULES]
     try:
         predicted = {ONE_RANK: 1.0} | simulate(arguments.timeout)
-        ours = {case: measure_paceline(case, arguments) for case in cases}
+        ours = {case: measure_paceline(case, arguments) for case in CASES}
         theirs = {} if arguments.no_peer else measure_peer(arguments)
     except RunError as error:
         print(f"failed: {error}", file=sys.stderr)
         return 1
 
     print_row("", "simulated speed-up", "Paceline tokens/s", "speed-up", "PyTorch tokens/s", "speed-up")
-    for case in cases:
-        print_row(case, f"{predicted[case]:.2f}", *cells(ours, case), *cells(theirs, case))
+    for case in CASES:
+        simulated = f"{predicted[case]:.2f}" if case in predicted else "-"
+        print_row(case, simulated, *cells(ours, case), *cells(theirs, case))
     return 0
 
 
