@@ -1,6 +1,7 @@
 //! The real binary, run in temporary folders.
 
 mod bad_input;
+mod checkpoint;
 mod doctor;
 mod ranks;
 mod sandbox;

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 pub struct Sandbox {
     folder: TempDir,
+    sees_gpus: bool,
 }
 
 /// What a finished command wrote.
@@ -17,7 +18,12 @@ pub struct Streams {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap() }
+        Self { folder: tempfile::tempdir().unwrap(), sees_gpus: false }
+    }
+
+    /// It keeps the environment, by which the CUDA libraries and compiled kernels are found.
+    pub fn with_gpus() -> Self {
+        Self { sees_gpus: true, ..Self::new() }
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -29,9 +35,11 @@ impl Sandbox {
         // Tests that were packed for a machine with a GPU are told where the binary went.
         let binary = std::env::var_os("PACELINE_BINARY");
         let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_paceline").into()));
-        command.args(arguments.split_whitespace()).current_dir(self.folder.path()).env_clear();
-        command.env("HOME", self.path("home")).env("HF_HUB_OFFLINE", "1");
-        command.env("CUDA_VISIBLE_DEVICES", "");
+        command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        if !self.sees_gpus {
+            command.env_clear().env("HOME", self.path("home")).env("CUDA_VISIBLE_DEVICES", "");
+        }
+        command.env("HF_HUB_OFFLINE", "1");
         command
     }
 

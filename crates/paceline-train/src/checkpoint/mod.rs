@@ -15,6 +15,8 @@ mod save;
 mod signals;
 mod snapshot;
 mod store;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use paceline::Group;

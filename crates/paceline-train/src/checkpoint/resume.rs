@@ -5,6 +5,7 @@ use paceline::internal::LossScale;
 
 use super::manifest::Fault;
 use super::piece::{Kind, Rectangle};
+use super::save::has_moments;
 use super::{Checkpoint, Store, from_all};
 use crate::data::Position;
 use crate::launch::Note;
@@ -75,7 +76,8 @@ impl Checkpoint {
         }
         let scale = manifest.loss_scale;
         let scale = scale.map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps });
-        trainer.optimizer.resume(if manifest.has_moments { manifest.updates } else { 0 }, scale);
+        let is_afresh = has_moments(trainer) && !manifest.has_moments;
+        trainer.optimizer.resume(if is_afresh { 0 } else { manifest.updates }, scale);
         Ok(manifest.position.clone())
     }
 }

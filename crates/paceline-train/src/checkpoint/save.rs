@@ -72,7 +72,7 @@ fn locked(snapshot: &Mutex<Snapshot>) -> MutexGuard<'_, Snapshot> {
     snapshot.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn has_moments(trainer: &Trainer<'_>) -> bool {
+pub(super) fn has_moments(trainer: &Trainer<'_>) -> bool {
     trainer.runner.run.optimizer.name == OptimizerKind::AdamW
 }
 

@@ -108,11 +108,9 @@ impl Project {
         command
     }
 
-    fn start(&self, mut command: Command) -> Running {
+    fn start(&self, command: Command) -> Running {
         let log = self.path(&format!("log-{}", self.runs.fetch_add(1, Ordering::Relaxed)));
-        let file = fs::File::create(&log).unwrap();
-        let child = command.stdout(file.try_clone().unwrap()).stderr(file).spawn();
-        Running { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), log }
+        Running::start(command, log)
     }
 
     /// Trains to the end, in a folder of its own.
@@ -173,7 +171,7 @@ fn mpirun(ranks: usize) -> Vec<String> {
 }
 
 #[track_caller]
-fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
         assert!(began.elapsed() < PATIENCE, "waited in vain for {what}");
@@ -182,19 +180,30 @@ fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 /// A command that a test has started. It is ended if the test fails first.
-struct Running {
-    child: Child,
+pub struct Running {
+    pub child: Child,
     log: PathBuf,
 }
 
 impl Running {
-    fn log(&self) -> String {
+    /// Starts `command`, with both its streams going to the file `log`.
+    pub fn start(mut command: Command, log: PathBuf) -> Self {
+        let file = fs::File::create(&log).unwrap();
+        let child = command.stdout(file.try_clone().unwrap()).stderr(file).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("{command:?}: {error}")), log }
+    }
+
+    pub fn signal(&self, name: &str) {
+        RankProcess(self.child.id()).signal(name);
+    }
+
+    pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
 
     /// Waits for the end, by which the output must have every one of `parts`. Returns the exit status.
     #[track_caller]
-    fn ends(&mut self, parts: &[&str]) -> Option<i32> {
+    pub fn ends(&mut self, parts: &[&str]) -> Option<i32> {
         wait_until("the end of the run", || self.child.try_wait().unwrap().is_some());
         let log = self.log();
         assert!(parts.iter().all(|part| log.contains(part)), "{log}\nlacks some of {parts:?}");
@@ -203,7 +212,7 @@ impl Running {
     }
 
     #[track_caller]
-    fn exits(&mut self, code: i32, parts: &[&str]) {
+    pub fn exits(&mut self, code: i32, parts: &[&str]) {
         assert_eq!(self.ends(parts), Some(code), "{}", self.log());
     }
 
@@ -277,4 +286,24 @@ fn assert_fault_ends_the_run(
     assert_ne!(running.ends(parts), Some(0));
     wait_until("the end of all ranks", || ranks.iter().all(RankProcess::is_gone));
     assert!(began.elapsed() < limit, "it took {:?}\n{}", began.elapsed(), running.log());
+}
+
+/// Sends SIGTERM to the second of two ranks alone. Both must save the same step, and carry on from
+/// it to the bits of a run that was left in peace.
+fn assert_a_signal_saves_the_run(launcher: &[String], sets: &str, rank: &str) {
+    let (project, sets) =
+        (Project::new(GPT2), format!("{sets} run.save=true train.steps=10000000"));
+    let mut running = project.start_endless(launcher, &sets);
+    running.ranks(rank)[1].signal("TERM");
+    running.exits(0, &["which is saved"]);
+    let steps = fs::read_to_string(project.path("endless/metrics.jsonl")).unwrap().lines().count();
+    let manifests = [("endless", "Resuming"), ("whole", "")].map(|(dir, news)| {
+        let (mut command, last) = (project.command(launcher, dir, &sets), steps + 2);
+        command.arg(format!("--stop-after={last}"));
+        project.start(command).exits(0, &[news]);
+        fs::read_to_string(project.path(&format!("{dir}/checkpoints/step-{last:08}/manifest.json")))
+    });
+    // They hold the checksum of every other file.
+    let [resumed, whole] = manifests.map(Result::unwrap);
+    assert_eq!(resumed, whole);
 }

@@ -99,3 +99,8 @@ fn a_rank_that_freezes_stops_the_others_at_the_timeout() {
     let parts = [WAITING, "no answer within the timeout of 5 s; no sign of life from rank 1"];
     assert_fault_ends_the_run(running, RANK, "STOP", Duration::from_secs(30), &parts);
 }
+
+#[test]
+fn a_signal_to_one_rank_makes_all_save_and_stop() {
+    assert_a_signal_saves_the_run(&mpirun(2), "parallel.data=2", RANK);
+}
