@@ -21,7 +21,7 @@ pub struct Progress {
 struct Task {
     name: String,
     bar: ProgressBar,
-    last_line: Instant,
+    last_line: Option<Instant>,
 }
 
 impl Progress {
@@ -41,24 +41,23 @@ impl Progress {
     /// Shows that the task `name` is at `done` of `total`, which `detail` puts in words. A log gets
     /// a task's first and last report, and one every few seconds between.
     pub fn advance(&mut self, name: &str, done: u64, total: u64, detail: impl Display) {
-        let known = self.task.take().filter(|task| task.name == name);
-        if known.as_ref().is_some_and(|task| task.bar.is_finished()) && done >= total {
-            self.task = known;
+        let is_last = done >= total;
+        // Work may report its end more than once; anything else after an end is a new task.
+        self.task.take_if(|task| task.name != name || task.bar.is_finished() && !is_last);
+        let task = self.task.get_or_insert_with(|| Task::new(name, total));
+        if task.bar.is_finished() {
             return;
         }
-        let known = known.filter(|task| !task.bar.is_finished());
-        let is_new = known.is_none();
-        let mut task = known.unwrap_or_else(|| Task::new(name, total));
-        if is_new && task.bar.is_hidden() || done >= total || task.is_due() {
-            task.bar.suspend(|| output::note(format_args!("{name} {detail}")));
-            task.last_line = Instant::now();
-        }
-        task.bar.set_position(done);
-        task.bar.set_message(detail.to_string());
-        if done >= total {
+        if is_last {
             task.bar.finish_and_clear();
+        } else {
+            task.bar.set_position(done);
+            task.bar.set_message(detail.to_string());
         }
-        self.task = Some(task);
+        if is_last || task.is_due() {
+            output::note(format_args!("{name} {detail}"));
+            task.last_line = Some(Instant::now());
+        }
     }
 
     /// Shows a task that is measured in bytes.
@@ -94,11 +93,11 @@ impl Task {
             bar.set_style(style);
         }
         bar.set_prefix(name.to_owned());
-        Self { name: name.to_owned(), bar, last_line: Instant::now() }
+        Self { name: name.to_owned(), bar, last_line: None }
     }
 
     fn is_due(&self) -> bool {
-        self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL
+        self.bar.is_hidden() && self.last_line.is_none_or(|time| time.elapsed() >= LINE_INTERVAL)
     }
 }
 
