@@ -1,7 +1,7 @@
 //! Times start-up, copies, and the products and attention of the benchmark's workloads.
 //!
 //! Run it with and without `PACELINE_TUNE_MATMUL=0` to see what timing the algorithms gains. With
-//! the argument `products` it times only those.
+//! the argument `products` it times only those, and with `attention` only plain causal attention.
 
 use std::time::Instant;
 
@@ -124,7 +124,8 @@ fn products(device: &Device, heads: Heads, mlp: usize, vocabulary: usize) -> Res
     linear(device, "head", [SLICE, vocabulary, hidden], false).map(drop)
 }
 
-fn attention(device: &Device, heads: Heads) -> Result<()> {
+/// Plain causal attention, and if `masked` also with a window and with documents.
+fn attention(device: &Device, heads: Heads, masked: bool) -> Result<()> {
     let (tokens, mode) =
         (heads.tokens(), if device.info().deterministic { "repeatable" } else { "fastest" });
     let (qkv, gradient) = (
@@ -138,11 +139,12 @@ fn attention(device: &Device, heads: Heads) -> Result<()> {
     let values: Vec<i32> = (0..tokens).map(|token| (token % heads.sequence % 700) as i32).collect();
     positions.write(&values)?;
     let packed = Documents { positions, count: heads.batch * heads.sequence.div_ceil(700) };
-    for (name, window, documents) in [
+    let kinds = [
         ("causal", None, None),
         ("window of 512", Some(512), None),
         ("documents of 700", None, Some(packed)),
-    ] {
+    ];
+    for &(name, window, documents) in if masked { &kinds[..] } else { &kinds[..1] } {
         let visibility = Visibility { causal: true, window, documents, bias: None };
         let forward = Attention { heads, visibility, dropout: None, qkv, out, log_sums };
         time(device, &format!("  attention, {name}"), forward)?;
@@ -175,7 +177,8 @@ fn copies(device: &Device) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let (began, everything) = (Instant::now(), std::env::args().nth(1).is_none());
+    let (began, only) = (Instant::now(), std::env::args().nth(1));
+    let (everything, wants) = (only.is_none(), |part| only.as_ref().is_none_or(|it| it == part));
     let device = &paceline_cuda::open(0, false)?;
     println!("opening {}: {:.2?}", device.info().name, began.elapsed());
     normal(device, BF16, 1)?.read::<u16>()?;
@@ -185,10 +188,14 @@ fn main() -> Result<()> {
     for (name, [batch, sequence, heads, kv_heads, head_dim], mlp, vocabulary) in WORKLOADS {
         println!("{name}");
         let heads = Heads { batch, sequence, heads, kv_heads, head_dim };
-        products(device, heads, mlp, vocabulary)?;
+        if wants("products") {
+            products(device, heads, mlp, vocabulary)?;
+        }
+        if wants("attention") {
+            attention(device, heads, everything)?;
+        }
         if everything {
-            attention(device, heads)?;
-            attention(repeatable, heads)?;
+            attention(repeatable, heads, true)?;
         }
     }
     let free = paceline_cuda::open(0, false)?.info().capacity;

@@ -12,6 +12,7 @@ use crate::background::{self, Compiling, Starting};
 use crate::compiler::{self, Nvrtc};
 use crate::driver::{self, Context, Event, Hardware, Status};
 use crate::gpu::Gpu;
+use crate::hopper;
 use crate::kernels;
 use crate::matmul::{CublasLt, Products};
 use crate::memory::{GRANULE, Range};
@@ -147,6 +148,12 @@ impl Backend for Cuda {
             Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
             Kernel::Attention(call) if !attention::is_passing(call) => {
                 attend(Operands::forward(call))?
+            }
+            Kernel::AttentionBackward(call)
+                if !self.info.deterministic && hopper::attention::takes(gpu, call) =>
+            {
+                // SAFETY: the device has checked the call, and sized the workspace for it.
+                return unsafe { hopper::attention::launch(gpu, call, workspace) };
             }
             Kernel::AttentionBackward(call) => attend(Operands::backward(call))?,
             _ => return kernels::launch(gpu, kernel, workspace),

@@ -9,6 +9,7 @@ use paceline_device::{Error, Result};
 use parking_lot::Mutex;
 
 use crate::cache::Cache;
+use crate::hopper;
 use crate::kernels::{self, HEADERS};
 use crate::libraries::{NVRTC, api};
 
@@ -76,6 +77,9 @@ pub(crate) struct Variant {
 pub(crate) fn variants(architecture: u32) -> Vec<Variant> {
     let mut all = kernels::variants();
     all.push(crate::attention::variant());
+    if architecture == hopper::ARCHITECTURE {
+        all.extend(hopper::variants());
+    }
     all.retain(|variant| variant.oldest <= architecture);
     all
 }

@@ -97,6 +97,20 @@ api! {
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) -> Status;
     fn cuFuncGetAttribute(value: *mut c_int, attribute: c_uint, function: CUfunction) -> Status;
     fn cuFuncSetAttribute(function: CUfunction, attribute: c_uint, value: c_int) -> Status;
+    fn cuTensorMapEncodeTiled(
+        map: *mut u64,
+        element: c_uint,
+        axes: c_uint,
+        start: Address,
+        sizes: *const u64,
+        strides: *const u64,
+        tile: *const u32,
+        steps: *const u32,
+        interleave: c_uint,
+        swizzle: c_uint,
+        promotion: c_uint,
+        fill: c_uint,
+    ) -> Status;
     fn cuLaunchKernelEx(
         launch: *const CUlaunchConfig,
         function: CUfunction,

@@ -109,6 +109,8 @@ pub(crate) struct Gpu {
     pub stream: Stream,
     /// The compute capability, such as 90 for 9.0.
     pub architecture: u32,
+    /// Its multiprocessors.
+    pub processors: usize,
     /// The most shared memory that a block can have.
     pub shared_bytes_limit: usize,
     loaded: Mutex<Loaded>,
@@ -121,6 +123,7 @@ impl Gpu {
             stream: Stream::new(&context)?,
             context,
             architecture,
+            processors: hardware.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes_limit: hardware
                 .attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             loaded: Mutex::default(),

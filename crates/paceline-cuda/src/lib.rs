@@ -11,6 +11,7 @@ mod cache;
 mod compiler;
 mod driver;
 mod gpu;
+mod hopper;
 mod kernels;
 mod libraries;
 mod matmul;

@@ -6,8 +6,14 @@ use paceline_device::kernel::NormKind;
 use crate::compiler::{Source, Variant, source};
 
 /// What any source may `#include`.
-pub(crate) const HEADERS: &[Source] =
-    &[source!("ptx.cuh"), source!("common.cuh"), source!("philox.cuh"), source!("tiles.cuh")];
+pub(crate) const HEADERS: &[Source] = &[
+    source!("ptx.cuh"),
+    source!("common.cuh"),
+    source!("philox.cuh"),
+    source!("tiles.cuh"),
+    crate::hopper::HEADER,
+    crate::hopper::attention::HEADER,
+];
 
 /// One file with its macros. A `DType` is the element type `T`, and a `bool` is `WHOLE`: whether
 /// all rows are whole numbers of aligned 16-byte runs.

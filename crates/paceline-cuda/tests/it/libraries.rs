@@ -123,6 +123,16 @@ fn any_number_of_documents_is_taken() -> Result<()> {
     Ok(())
 }
 
+/// On Hopper these take our own backward: grouped heads, uneven waves, and teams of one block and of
+/// more blocks than the card runs at once.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_fastest_backward_sums_over_blocks_and_heads() -> Result<()> {
+    let shapes =
+        [[7, 2048, 9, 3, 64], [3, 2176, 20, 5, 128], [100, 128, 16, 2, 64], [1, 17_408, 4, 2, 64]];
+    shapes.into_iter().try_for_each(|shape| check_attention(false, shape, None, &[]))
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn timing_the_algorithms_adds_a_product_only_once() -> Result<()> {

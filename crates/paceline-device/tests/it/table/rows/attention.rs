@@ -59,6 +59,9 @@ pub(super) fn small(table: &mut Table) {
     attention(table, F32, [1, 300, 2, 1, 16], &[Causal, Window(200)]);
     attention(table, BF16, [2, 203, 2, 1, 64], &[Causal]);
     attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, DOCUMENTS]);
+    // Whole tiles, which Hopper has a backward for.
+    attention(table, BF16, [2, 384, 2, 2, 64], &[Causal]);
+    attention(table, BF16, [2, 384, 2, 2, 128], &[Causal]);
 }
 
 pub(super) fn large(table: &mut Table) {

@@ -1,0 +1,394 @@
+// The backward of causal attention in `bf16`, for heads of `HEAD_DIM` elements.
+//
+// A block owns 128 keys of one key head. In each step it takes 64 queries of one of the query heads
+// that share them, from the sequence's end back to its own keys. Two warpgroups hold 64 keys each.
+// They make the transposed scores and their gradient, and sum the keys' and the values' gradient in
+// registers. The third loads the queries, and turns the scores' gradient into the queries'.
+//
+// The blocks of one key head of one sequence form a team. All its members take the same steps in
+// the same order, each stopping earlier than the one before, and they sum the queries' gradient in
+// `f32`: the first member stores its share, the others add theirs in any order, and the last that
+// sees a query rounds its sum. So nothing needs clearing or converting. A member waits only for
+// members with lower block indices, which the card has started before it.
+#include "attention_block.cuh"
+
+// One block for each step of each team. It goes backwards, so that the first teams stay cached.
+KERNEL(THREADS) prepare(const Problem problem) {
+    follow_previous_kernel();
+    constexpr int LANES = HEAD_DIM / VECTOR<bf16>, ROWS = THREADS / LANES;
+    const u32 index = gridDim.x - 1 - blockIdx.x;
+    const u32 team = index / problem.steps(), step = index % problem.steps();
+    const Queries queries(problem, team, step);
+    Statistics& statistics = problem.statistics[index];
+
+    Packed<bf16> outs[TILE / ROWS], gradients[TILE / ROWS];
+    UNROLL for (int pass = 0; pass < TILE / ROWS; ++pass) {
+        const u64 token = queries.token + pass * ROWS + threadIdx.x / LANES;
+        const u64 run = (token * problem.heads + queries.head) * LANES + threadIdx.x % LANES;
+        outs[pass] = ((const Packed<bf16>*)problem.out)[run];
+        gradients[pass] = ((const Packed<bf16>*)problem.gradient)[run];
+    }
+    if (threadIdx.x < TILE) {
+        const u64 row = (u64)(team / problem.kv_heads) * problem.heads + queries.head;
+        const u64 first = row * problem.sequence + queries.token % problem.sequence;
+        statistics.log_sums[threadIdx.x] = problem.log_sums[first + threadIdx.x] * LOG2_E;
+    }
+    if (threadIdx.x < WARPS && step < problem.members()) {
+        problem.progress[(team * WARPS + threadIdx.x) * problem.members() + step] = 0;
+    }
+    UNROLL for (int pass = 0; pass < TILE / ROWS; ++pass) {
+        float sum = 0.0f;
+        UNROLL for (int i = 0; i < VECTOR<bf16>; ++i) {
+            sum = fmaf(outs[pass][i], gradients[pass][i], sum);
+        }
+        UNROLL for (int lanes = 1; lanes < LANES; lanes *= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
+        }
+        if (threadIdx.x % LANES == 0) statistics.row_sums[pass * ROWS + threadIdx.x / LANES] = sum;
+    }
+}
+
+// A warpgroup's left operand of 64 by 64 elements, by slice.
+typedef u32 Fragments[4][4];
+
+// The 16 bytes that a lane names to move its warp's part of a slice from or to a panel.
+DEVICE u32 fragment_offset(u32 slice) {
+    return swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16,
+                    2 * slice + threadIdx.x % 32 / 16);
+}
+
+DEVICE void load_fragments(Fragments& fragments, u32 panel) {
+    UNROLL for (int slice = 0; slice < 4; ++slice) {
+        load_matrices(fragments[slice], &shared_at<u8>(panel + fragment_offset(slice)));
+    }
+}
+
+DEVICE void load_fragments_transposed(Fragments& fragments, u32 panel) {
+    const u32 warp = threadIdx.x % WARPGROUP / 32, lane = threadIdx.x % 32;
+    UNROLL for (int slice = 0; slice < 4; ++slice) {
+        const u32 at = swizzled(16 * slice + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+        load_matrices_transposed(fragments[slice], &shared_at<u8>(panel + at));
+    }
+}
+
+DEVICE void store_fragments(u32 panel, const Fragments& fragments) {
+    UNROLL for (int slice = 0; slice < 4; ++slice) {
+        store_matrices(panel + fragment_offset(slice), fragments[slice]);
+    }
+}
+
+// Rounds 32 sums.
+DEVICE void round_fragments(Fragments& fragments, const float* sums, float scale = 1.0f) {
+    UNROLL for (int i = 0; i < 16; ++i) {
+        fragments[i / 4][i % 4] = pack_pair(bf16{}, sums[2 * i] * scale, sums[2 * i + 1] * scale);
+    }
+}
+
+DEVICE float element(const Fragments& fragments, int i) {
+    const u32 pair = fragments[i / 8][i / 2 % 4];
+    return __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
+}
+
+// A warpgroup that holds 64 keys.
+struct KeyHolder {
+    const Block block;
+    const u32 half;
+    // The steps that both halves take.
+    const u32 joint_steps;
+    Fragments keys, values;
+    float key_sums[HEAD_DIM / 2] = {}, value_sums[HEAD_DIM / 2] = {};
+
+    DEVICE KeyHolder(const Problem& problem, Block block, u32 half)
+        : block(block), half(half), joint_steps(problem.steps(block.position(1))) {}
+
+    DEVICE void run(const Problem& problem) {
+        block.keys_loaded().wait(0);
+        if (RESIDENT) {
+            load_fragments(keys, block.keys(half));
+            load_fragments(values, block.values(half));
+        }
+        const u32 steps = problem.steps(block.position(half)), whole = steps - problem.group;
+        DO_NOT_UNROLL for (u32 step = 0; step < whole; ++step) take<false>(step);
+        DO_NOT_UNROLL for (u32 step = whole; step < steps; ++step) take<true>(step);
+
+        sync_threads(1 + half, WARPGROUP);
+        bf16* rows = problem.qkv_gradient + (u64)block.token(problem, half) * problem.qkv_width();
+        write(rows + block.key_column(problem), problem.qkv_width(), key_sums, SCALE);
+        write(rows + block.value_column(problem), problem.qkv_width(), value_sums, 1.0f);
+    }
+
+    // The slopes are the gradient of the weights, and then that of the scaled scores. On the
+    // `DIAGONAL`, the queries have the keys' positions.
+    template <bool DIAGONAL>
+    DEVICE void take(u32 step) {
+        const u32 stage = step % STAGES, slot = step % SLOTS;
+        const u32 queries = block.queries(stage), gradients = block.gradients(stage);
+        const Statistics& statistics = shared_at<Statistics>(block.statistics(stage));
+        float weights[32], slopes[32];
+        Fragments rounded_weights, rounded_slopes;
+        // Large heads have no registers for both, so their weights are rounded first.
+        constexpr int AHEAD = RESIDENT ? 1 : 0;
+
+        block.queries_loaded(stage).wait(step / STAGES);
+        start_scores(weights, keys, block.keys(half), queries);
+        if (AHEAD) start_scores(slopes, values, block.values(half), gradients);
+        wait_for_products<AHEAD>();
+        pin(weights);
+        for_each_score(statistics.log_sums, [&](int i, bool visible, float log_sum) {
+            const float weight = fast_exp2(fmaf(weights[i], SCALE * LOG2_E, -log_sum));
+            weights[i] = !DIAGONAL || visible ? weight : 0.0f;
+        });
+        round_fragments(rounded_weights, weights);
+
+        start_sums(value_sums, rounded_weights, gradients);
+        if (!AHEAD) start_scores(slopes, values, block.values(half), gradients);
+        wait_for_products<AHEAD>();
+        pin(slopes);
+        for_each_score(statistics.row_sums, [&](int i, bool, float row_sum) {
+            slopes[i] = (AHEAD ? weights[i] : element(rounded_weights, i)) * (slopes[i] - row_sum);
+        });
+        round_fragments(rounded_slopes, slopes);
+
+        block.scores_read(slot).wait(step / SLOTS - 1);
+        store_fragments(block.scores(slot, half), rounded_slopes);
+        start_sums(key_sums, rounded_slopes, queries);
+        publish_shared();
+        wait_for_products<0>();
+        pin(key_sums);
+        pin(value_sums);
+        announce(step);
+    }
+
+    // Says that a step's scores are written, and its inputs no longer needed. Once the second half
+    // has ended, the first speaks for both.
+    DEVICE void announce(u32 step) const {
+        __syncwarp();
+        if (is_elected()) block.scores_written(step % SLOTS).arrive(step < joint_steps ? 1 : 2);
+    }
+
+    // Starts the products of each of our rows with each row of the tile at `theirs`.
+    DEVICE static void start_scores(float (&scores)[32], const Fragments& resident, u32 ours,
+                                    u32 theirs) {
+        const SharedOperand<INNER> left(ours), right(theirs);
+        begin_products();
+        UNROLL for (int i = 0; i < 4 * PANELS; ++i) {
+            const auto slice = [&](auto of) { return of.skip(i / 4 * PANEL_BYTES).slice(i % 4); };
+            if constexpr (RESIDENT) multiply(scores, resident[i], slice(right), i > 0);
+            else multiply(scores, slice(left), slice(right), i > 0);
+        }
+        commit_products();
+    }
+
+    // Starts adding the rows of the tile at `rows`, weighted by `factors`.
+    DEVICE static void start_sums(float (&sums)[HEAD_DIM / 2], const Fragments& factors, u32 rows) {
+        const SharedOperand<OUTER> right(rows);
+        begin_products();
+        UNROLL for (int i = 0; i < 4; ++i) multiply(sums, factors[i], right.slice(i), true);
+        commit_products();
+    }
+
+    // Calls `visit` with each of a thread's scores' index, whether its key's row is at most its
+    // query's, and its query's number in `by_query`.
+    template <class Visit>
+    DEVICE static void for_each_score(const float (&by_query)[TILE], Visit visit) {
+        const int lane = threadIdx.x % 32, key = threadIdx.x % WARPGROUP / 32 * 16 + lane / 4;
+        UNROLL for (int j = 0; j < 8; ++j) {
+            const int query = 8 * j + lane % 4 * 2;
+            const float2 pair = ((const float2*)by_query)[4 * j + lane % 4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                visit(4 * j + i, key + i / 2 * 8 <= query + i % 2, i % 2 ? pair.y : pair.x);
+            }
+        }
+    }
+
+    // Each warp passes its rows through where its values were, to store them whole.
+    DEVICE void write(bf16* rows, u64 stride, const float (&sums)[HEAD_DIM / 2], float scale) {
+        const u32 lane = threadIdx.x % 32, first = threadIdx.x % WARPGROUP / 32 * 16 + lane / 8;
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+            Fragments rounded;
+            round_fragments(rounded, sums + 32 * panel, scale);
+            store_fragments(block.values(half), rounded);
+            __syncwarp();
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const u32 row = first + 4 * i, from = block.values(half) + swizzled(row, lane % 8);
+                const auto run = shared_at<Packed<bf16>>(from);
+                store_vector(rows + row * stride + panel * 64 + lane % 8 * 8, run.words);
+            }
+            __syncwarp();
+        }
+    }
+};
+
+// A warp's part in its team's sums. Pieces are counted through the steps and their panels.
+struct QuerySums {
+    const Block block;
+    const u32 warp;
+    float* const first_piece;
+    u32* const progress;
+    // The pieces that the members waited for are known to have delivered.
+    u32 known = 0;
+
+    DEVICE QuerySums(const Problem& problem, Block block, u32 warp)
+        : block(block),
+          warp(warp),
+          first_piece(problem.query_sums +
+                      ((u64)block.team * problem.steps() * PANELS * WARPS + warp) * PIECE),
+          progress(problem.progress + (block.team * WARPS + warp) * problem.members()) {}
+
+    DEVICE float* piece(u32 index) const { return first_piece + (u64)index * WARPS * PIECE; }
+
+    // Waits until the team's first `members` have delivered a piece.
+    DEVICE void wait_for(u32 members, u32 index) {
+        while (known <= index) {
+            u32 least = ~0u;
+            DO_NOT_UNROLL for (u32 member = threadIdx.x % 32; member < members; member += 32) {
+                least = min(least, load_acquiring(progress + member));
+            }
+            known = __reduce_min_sync(ALL_LANES, least);
+            __syncwarp();
+        }
+    }
+
+    DEVICE void announce(u32 pieces) const {
+        __syncwarp();
+        if (is_elected()) store_releasing(progress + block.member, pieces);
+    }
+
+    DEVICE void deliver(u32 index, const float (&sums)[32]) {
+        wait_for(min(block.member, 1u), index);
+        // Here the earlier pieces have had the most time to arrive.
+        if (index % (STEPS_UNANNOUNCED * PANELS) == 0 && index > 0) announce(index);
+        float* const runs = piece(index) + threadIdx.x % 32 * 4;
+        if (block.member == 0) {
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const auto run = generate<f32>([&](int j) { return sums[4 * i + j]; });
+                store_vector(runs + 128 * i, run.words);
+            }
+        } else {
+            UNROLL for (int i = 0; i < 8; ++i) add_vector(runs + 128 * i, sums + 4 * i);
+        }
+    }
+
+    // The pieces from here on are this block's to finish.
+    DEVICE void end_deliveries(u32 pieces) {
+        announce(pieces);
+        known = 0;
+    }
+
+    // The sums of all earlier members.
+    DEVICE void collect(u32 index, float (&sums)[32]) {
+        wait_for(block.member, index);
+        const auto* runs = (const Floats<4>*)piece(index) + threadIdx.x % 32;
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const Floats<4> run = block.member == 0 ? Floats<4>{} : runs[32 * i];
+            UNROLL for (int j = 0; j < 4; ++j) sums[4 * i + j] = run[j];
+        }
+    }
+
+    // Rounds and transposes a finished piece: 16 columns of a panel that starts at `rows`.
+    DEVICE void write(bf16* rows, u64 stride, const float (&sums)[32]) const {
+        const u32 lane = threadIdx.x % 32, staged = block.finished(warp);
+        Fragments rounded;
+        round_fragments(rounded, sums, SCALE);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const u32 query = 16 * i + lane / 16 * 8 + lane % 8;
+            store_matrices_transposed(staged + query * 32 + lane / 8 % 2 * 16, rounded[i]);
+        }
+        __syncwarp();
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const auto run = shared_at<Packed<bf16>>(staged + (32 * i + lane) * 16);
+            store_vector(rows + (16 * i + lane / 2) * stride + warp * 16 + lane % 2 * 8, run.words);
+        }
+        __syncwarp();
+    }
+};
+
+// The warpgroup that makes the queries' gradient, transposed so that the keys are the left operand.
+struct QueryHolder {
+    Loader loader;
+    const Block block;
+    const u32 warp;
+    // The first half's, if `RESIDENT`. There are no registers for the second's.
+    Fragments keys;
+
+    DEVICE QueryHolder(Loader loader, u32 warp) : loader(loader), block(loader.block), warp(warp) {}
+
+    DEVICE void run(const Problem& problem) {
+        QuerySums team(problem, block, warp);
+        DO_NOT_UNROLL for (int stage = 0; stage < STAGES; ++stage) loader.load_next(warp);
+        block.keys_loaded().wait(0);
+        if (RESIDENT) load_fragments_transposed(keys, block.keys(0));
+
+        // Later members see these queries too.
+        const u32 shared_steps = problem.steps(block.position(HALVES));
+        DO_NOT_UNROLL for (u32 index = 0; index < shared_steps * PANELS; ++index) {
+            float sums[32];
+            make_piece<HALVES>(sums, index, false);
+            team.deliver(index, sums);
+        }
+        team.end_deliveries(shared_steps * PANELS);
+
+        Queries queries(problem, block.team, shared_steps);
+        const u32 pieces = problem.steps(block.position(0)) * PANELS;
+        const u32 joint_pieces = problem.steps(block.position(1)) * PANELS;
+        DO_NOT_UNROLL for (u32 index = shared_steps * PANELS; index < pieces; ++index) {
+            float sums[32];
+            team.collect(index, sums);
+            if (index < joint_pieces) make_piece<HALVES>(sums, index, true);
+            else make_piece<1>(sums, index, true);
+            const u64 stride = problem.qkv_width();
+            const u32 column = queries.head * HEAD_DIM + index % PANELS * 64;
+            team.write(problem.qkv_gradient + queries.token * stride + column, stride, sums);
+            if (index % PANELS == PANELS - 1) queries.advance(problem);
+        }
+    }
+
+    // The share of the first `SEEN` halves in a piece.
+    template <int SEEN>
+    DEVICE void make_piece(float (&sums)[32], u32 index, bool add) {
+        const u32 step = index / PANELS, panel = index % PANELS, slot = step % SLOTS;
+        const SharedOperand<OUTER> left(block.keys(0) + panel * PANEL_BYTES);
+        const SharedOperand<OUTER> right(block.scores(slot, 0));
+        if (panel == 0) block.scores_written(slot).wait(step / SLOTS);
+        begin_products();
+        UNROLL for (int i = 0; i < 4 * SEEN; ++i) {
+            const auto stored = left.skip(i / 4 * TILE_BYTES).slice(i % 4);
+            if (RESIDENT && i < 4) multiply(sums, keys[i % 4], right.slice(i), add || i > 0);
+            else multiply(sums, stored, right.slice(i), add || i > 0);
+        }
+        commit_products();
+        if (panel == 0) loader.load_next(warp);
+        wait_for_products<0>();
+        pin(sums);
+        __syncwarp();
+        if (panel == PANELS - 1 && is_elected()) block.scores_read(slot).arrive();
+    }
+};
+
+// One block for each member of each team.
+KERNEL((HALVES + 1) * WARPGROUP, 1)
+backward(const __grid_constant__ TensorMap qkv, const __grid_constant__ TensorMap gradient,
+         const __grid_constant__ Problem problem) {
+    follow_previous_kernel();
+    const Block block(problem);
+    const Loader loader{problem, block, qkv, gradient};
+    const u32 warp = warp_index();
+    if (warp == 0 && is_elected()) {
+        block.keys_loaded().initialize(1);
+        for (int stage = 0; stage < STAGES; ++stage) block.queries_loaded(stage).initialize(1);
+        for (int slot = 0; slot < SLOTS; ++slot) {
+            block.scores_written(slot).initialize(HALVES * WARPS);
+            block.scores_read(slot).initialize(WARPS);
+        }
+        publish_barriers();
+        loader.load_keys();
+    }
+    __syncthreads();
+    if (warp < WARPS) {
+        shrink_registers<QUERY_REGISTERS>();
+        QueryHolder(loader, warp).run(problem);
+    } else {
+        grow_registers<KEY_REGISTERS>();
+        KeyHolder(problem, block, warp / WARPS - 1).run(problem);
+    }
+}

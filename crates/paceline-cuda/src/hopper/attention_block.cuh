@@ -1,0 +1,183 @@
+// Which work a block of `attention_backward.cu` takes, and how that reaches its shared memory.
+#pragma once
+#include "hopper.cuh"
+
+// Queries in a step, and keys in a warpgroup.
+constexpr int TILE = 64;
+// Warpgroups that hold keys.
+constexpr int HALVES = 2;
+constexpr int WARPS = WARPGROUP / 32;
+// A tile of a head is this many panels of 64 by 64 elements.
+constexpr int PANELS = HEAD_DIM / 64;
+constexpr u32 PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
+// A warp's part of a panel of the queries' gradient, which is summed as it lies in registers.
+constexpr u32 PIECE = TILE * 64 / WARPS;
+
+// Small heads leave registers for keys and values, which spares shared memory's bandwidth.
+constexpr bool RESIDENT = HEAD_DIM == 64;
+// The block has 168 for each thread. With fewer than these, the compiler serializes the products.
+constexpr int KEY_REGISTERS = RESIDENT ? 208 : 216, QUERY_REGISTERS = 3 * 168 - 2 * KEY_REGISTERS;
+// The steps whose inputs fit in shared memory, and those whose scores do.
+constexpr int STAGES = RESIDENT ? 6 : 3, SLOTS = RESIDENT ? 4 : 3;
+// A warp announces its pieces after this many steps, since that takes about as long as a step.
+constexpr int STEPS_UNANNOUNCED = 4;
+
+constexpr float SCALE = HEAD_DIM == 64 ? 0.125f : 0.0883883476483184406f;
+
+// What a step needs to know of its queries' softmaxes.
+struct Statistics {
+    // To the base 2.
+    float log_sums[TILE];
+    // Each query's product of the output and its gradient.
+    float row_sums[TILE];
+};
+
+struct Problem {
+    const bf16* out;
+    const bf16* gradient;
+    const float* log_sums;
+    bf16* qkv_gradient;
+    // `[teams, steps]`.
+    Statistics* statistics;
+    // `[teams, steps, PANELS, WARPS, PIECE]`.
+    float* query_sums;
+    // `[teams, WARPS, members]`: how many of its pieces a warp has delivered.
+    u32* progress;
+    u32 teams, sequence, heads, kv_heads;
+    // Query heads for each key head.
+    u32 group;
+    // How many teams start together, and how many do at the end.
+    u32 wave, last_wave;
+
+    DEVICE u32 members() const { return sequence / (HALVES * TILE); }
+    DEVICE u32 qkv_width() const { return (heads + 2 * kv_heads) * HEAD_DIM; }
+
+    // The steps that see the keys from `position` on.
+    DEVICE u32 steps(u32 position = 0) const { return (sequence - position) / TILE * group; }
+};
+
+// The queries of a team's step.
+struct Queries {
+    u32 token, head, heads_left;
+
+    DEVICE Queries(const Problem& problem, u32 team, u32 step)
+        : token((team / problem.kv_heads + 1) * problem.sequence -
+                (step / problem.group + 1) * TILE),
+          head(team % problem.kv_heads * problem.group + step % problem.group),
+          heads_left(problem.group - step % problem.group) {}
+
+    // Goes on to the next step.
+    DEVICE void advance(const Problem& problem) {
+        ++head;
+        if (--heads_left > 0) return;
+        token -= TILE;
+        head -= problem.group;
+        heads_left = problem.group;
+    }
+};
+
+// A block's place in its team, and its shared memory.
+struct Block {
+    u32 team, member, memory;
+
+    // Teams start in waves, so that members meet the same queries while those are cached. In a
+    // wave the longest members come first, and the last wave is large enough to end evenly.
+    DEVICE explicit Block(const Problem& problem) : memory(tile_memory()) {
+        const u32 turn = blockIdx.x / problem.members(), last = problem.teams - problem.last_wave;
+        const u32 first = turn < last ? turn - turn % problem.wave : last;
+        const u32 teams = turn < last ? min(problem.wave, last - first) : problem.last_wave;
+        const u32 index = blockIdx.x - first * problem.members();
+        team = first + index % teams;
+        member = index / teams;
+    }
+
+    DEVICE u32 position(u32 half) const { return (member * HALVES + half) * TILE; }
+
+    DEVICE u32 token(const Problem& problem, u32 half) const {
+        return team / problem.kv_heads * problem.sequence + position(half);
+    }
+
+    DEVICE u32 key_column(const Problem& problem) const {
+        return (problem.heads + team % problem.kv_heads) * HEAD_DIM;
+    }
+
+    DEVICE u32 value_column(const Problem& problem) const {
+        return key_column(problem) + problem.kv_heads * HEAD_DIM;
+    }
+
+    static constexpr u32 VALUES = HALVES * TILE_BYTES, QUERIES = 2 * VALUES,
+                         SCORES = QUERIES + STAGES * 2 * TILE_BYTES,
+                         FINISHED = SCORES + SLOTS * HALVES * PANEL_BYTES,
+                         STATISTICS = FINISHED + PANEL_BYTES,
+                         BARRIERS = STATISTICS + STAGES * sizeof(Statistics);
+    static_assert(BARRIERS + 8 * (1 + STAGES + 2 * SLOTS) <= SHARED_BYTES);
+
+    DEVICE u32 keys(u32 half) const { return memory + half * TILE_BYTES; }
+    DEVICE u32 values(u32 half) const { return keys(half) + VALUES; }
+    DEVICE Barrier keys_loaded() const { return barrier(0); }
+
+    // A step's inputs, in a ring of `STAGES`.
+    DEVICE u32 queries(u32 stage) const { return memory + QUERIES + stage * 2 * TILE_BYTES; }
+    DEVICE u32 gradients(u32 stage) const { return queries(stage) + TILE_BYTES; }
+    DEVICE u32 statistics(u32 stage) const {
+        return memory + STATISTICS + stage * sizeof(Statistics);
+    }
+    DEVICE Barrier queries_loaded(u32 stage) const { return barrier(1 + stage); }
+
+    // The gradient of a half's scores, by key and then query, in a ring of `SLOTS`.
+    DEVICE u32 scores(u32 slot, u32 half) const {
+        return memory + SCORES + (slot * HALVES + half) * PANEL_BYTES;
+    }
+    DEVICE Barrier scores_written(u32 slot) const { return barrier(1 + STAGES + 2 * slot); }
+    DEVICE Barrier scores_read(u32 slot) const { return barrier(2 + STAGES + 2 * slot); }
+
+    // Where a warp transposes a finished piece.
+    DEVICE u32 finished(u32 warp) const { return memory + FINISHED + warp * PIECE * sizeof(bf16); }
+
+    DEVICE Barrier barrier(u32 index) const { return {memory + BARRIERS + 8 * index}; }
+};
+
+// Starts a block's loads, each from a single thread.
+struct Loader {
+    const Problem& problem;
+    const Block block;
+    const TensorMap &qkv, &gradient;
+    // The step to load next, and its queries.
+    u32 step = 0;
+    Queries queries{problem, block.team, 0};
+
+    DEVICE static void load_head(u32 tile, const TensorMap& map, u32 token, u32 column,
+                                 Barrier loaded) {
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+            load_tile(tile + panel * PANEL_BYTES, map, token, column + panel * 64, loaded);
+        }
+    }
+
+    DEVICE void load_keys() const {
+        const Barrier loaded = block.keys_loaded();
+        loaded.arrive_expecting(2 * HALVES * TILE_BYTES);
+        UNROLL for (int half = 0; half < HALVES; ++half) {
+            const u32 token = block.token(problem, half);
+            load_head(block.keys(half), qkv, token, block.key_column(problem), loaded);
+            load_head(block.values(half), qkv, token, block.value_column(problem), loaded);
+        }
+    }
+
+    // All warps of a warpgroup call it, and they take turns.
+    DEVICE void load_next(u32 warp) {
+        const bool is_due = step % WARPS == warp && step < problem.steps(block.position(0));
+        if (is_due && is_elected()) load_step();
+        ++step;
+        queries.advance(problem);
+    }
+
+    DEVICE void load_step() const {
+        const u32 stage = step % STAGES;
+        const Barrier loaded = block.queries_loaded(stage);
+        loaded.arrive_expecting(2 * TILE_BYTES + sizeof(Statistics));
+        load_head(block.queries(stage), qkv, queries.token, queries.head * HEAD_DIM, loaded);
+        load_head(block.gradients(stage), gradient, queries.token, queries.head * HEAD_DIM, loaded);
+        const Statistics* statistics = problem.statistics + block.team * problem.steps() + step;
+        load_bytes(block.statistics(stage), statistics, sizeof(Statistics), loaded);
+    }
+};

@@ -1,0 +1,17 @@
+//! Kernels for Hopper alone (H100, H200), which take the commonest work from the libraries.
+
+pub(crate) mod attention;
+mod tensor_map;
+
+use crate::compiler::{Source, Variant, source};
+
+/// Hopper's instructions, for these kernels to `#include`.
+pub(crate) const HEADER: Source = source!("hopper.cuh");
+
+/// The only architecture that these kernels compile for.
+pub(crate) const ARCHITECTURE: u32 = 90;
+
+/// Every way in which one of them is compiled.
+pub(crate) fn variants() -> Vec<Variant> {
+    attention::variants()
+}
