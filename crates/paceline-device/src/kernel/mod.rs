@@ -6,8 +6,8 @@
 //!   each intermediate to the storage type before it uses it, so it gives the bits of its parts.
 //! - Every output element is written, and outputs overlap no other buffer. Sizes may be zero.
 //! - The result depends on nothing but the arguments: not on threads, timing, or which optional
-//!   outputs are asked for. Only attention's backward may differ, on a device that is not
-//!   [deterministic](crate::Info::deterministic).
+//!   outputs are asked for. On a device that is not [deterministic](crate::Info::deterministic),
+//!   attention's backward may differ from call to call, and a product from process to process.
 //! - A `maximum` is one `f32` that receives what [`AbsMax`] would find in the output.
 
 mod attention;
