@@ -15,7 +15,7 @@ pub(super) const FILE: &str = "manifest.json";
 pub(super) const VERSION: u64 = 1;
 
 /// Why a checkpoint cannot be used. The text names the file.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Fault {
     /// An older one may do instead.
     Damaged(String),

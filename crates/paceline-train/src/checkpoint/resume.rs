@@ -23,42 +23,54 @@ pub(crate) struct Search {
 
 /// The newest checkpoint that verifies. All ranks call this, share the work and get the same answer.
 pub(crate) fn newest(store: &Store, world: &Group, note: Note<'_>) -> Result<Search> {
-    // Machines may see a shared folder differently for a while, so the first rank's view holds.
-    let steps = if world.rank() == 0 { store.steps()? } else { Vec::new() };
-    let (mut damaged, mut faults) = (Vec::new(), Vec::new());
-    for step in from_all(world, &steps)?.concat().into_iter().rev() {
-        let folder = store.folder(step);
-        let (checkpoint, fault) =
-            match Checkpoint::open_as_one_of(&folder, world.rank(), world.size()) {
-                Ok(checkpoint) if checkpoint.step() == step => (Some(checkpoint), None),
-                Ok(it) => {
-                    (None, Some(Fault::damaged(&folder, format!("it holds step {}", it.step()))))
-                }
-                Err(fault) => (None, Some(fault)),
-            };
-        match from_all(world, &fault)?.into_iter().flatten().next() {
-            Some(Fault::Damaged(cause)) => faults.push(cause),
-            Some(newer) => return Err(newer.into()),
-            None => {
-                for (step, cause) in damaged.iter().zip(faults) {
+    let (mut damaged, mut causes) = (Vec::new(), Vec::new());
+    // It lists the folder anew each time, since a run that is going may prune what it has listed.
+    while let Some(step) = listed(store, world)?.into_iter().rfind(|it| !damaged.contains(it)) {
+        match verified(store, step, world)? {
+            Ok(checkpoint) => {
+                for (step, cause) in damaged.iter().zip(causes) {
                     note(&format!(
                         "warning: the checkpoint of step {step} does not verify: {cause}"
                     ));
                 }
-                return Ok(Search { checkpoint, damaged });
+                return Ok(Search { checkpoint: Some(checkpoint), damaged });
             }
+            Err(Fault::Damaged(_)) if !listed(store, world)?.contains(&step) => {}
+            Err(Fault::Damaged(cause)) => {
+                damaged.push(step);
+                causes.push(cause);
+            }
+            Err(newer) => return Err(newer.into()),
         }
-        damaged.push(step);
     }
-    if faults.is_empty() {
+    if damaged.is_empty() {
         return Ok(Search::default());
     }
     Err(Error::input(format!(
         "no checkpoint verifies:\n  {}\nRestore one from a copy. To start over, choose another \
          run.dir or remove {}",
-        faults.join("\n  "),
+        causes.join("\n  "),
         store.root().display()
     )))
+}
+
+/// Machines may see a shared folder differently for a while, so the first rank's view holds.
+fn listed(store: &Store, world: &Group) -> Result<Vec<u64>> {
+    let steps = if world.rank() == 0 { store.steps()? } else { Vec::new() };
+    Ok(from_all(world, &steps)?.concat())
+}
+
+/// The checkpoint of `step`, or the first fault that any rank finds in it.
+fn verified(store: &Store, step: u64, world: &Group) -> Result<Result<Checkpoint, Fault>> {
+    let folder = store.folder(step);
+    let own = match Checkpoint::open_as_one_of(&folder, world.rank(), world.size()) {
+        Ok(it) if it.step() != step => {
+            Err(Fault::damaged(&folder, format!("it holds step {}", it.step())))
+        }
+        opened => opened,
+    };
+    let faults = from_all(world, &own.as_ref().err().cloned())?;
+    Ok(faults.into_iter().flatten().next().map_or(own, Err))
 }
 
 impl Checkpoint {

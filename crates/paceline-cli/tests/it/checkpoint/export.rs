@@ -38,6 +38,19 @@ fn an_export_is_the_model_whatever_the_layout_and_needs_only_the_checkpoint() {
 }
 
 #[test]
+fn a_run_can_be_exported_while_it_saves_and_prunes() {
+    let sandbox = project();
+    let sets = "train.steps=1000000 checkpoint.every=1 checkpoint.keep=1";
+    let mut running = sandbox.start(&train("run", sets));
+    sandbox.wait_for_step("run", 3);
+    for count in 0..10 {
+        assert_eq!(sandbox.succeeds(&format!("export run out-{count}")).stderr, "");
+    }
+    running.child.kill().unwrap();
+    running.ends(&[]);
+}
+
+#[test]
 fn eval_takes_the_newest_checkpoint() {
     let sandbox = project();
     sandbox.succeeds(&train("run", "checkpoint.every=2 --stop-after=5"));
