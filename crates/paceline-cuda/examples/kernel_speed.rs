@@ -108,7 +108,7 @@ impl Bench {
     }
 
     fn time_last(&self, label: &str, kernels: &[Kernel<'_>]) -> Result<()> {
-        let Launch { name, cost, seconds } = self.median(kernels)?;
+        let Launch { name, cost, seconds, .. } = self.median(kernels)?;
         let rate = cost.bytes as f64 / seconds;
         let speed = if cost.flops > 0.0 {
             format!("{:6.0} TFLOP/s", cost.flops / seconds / 1e12)

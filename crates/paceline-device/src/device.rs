@@ -23,6 +23,10 @@ pub struct Launch {
     pub cost: Cost,
     /// Its time on the device.
     pub seconds: f64,
+    /// Bytes in live buffers while it runs, its workspace included.
+    pub live_bytes: usize,
+    /// The size of its workspace.
+    pub workspace_bytes: usize,
 }
 
 struct Shared {
@@ -134,7 +138,9 @@ impl Device {
             drop(trace);
             return self.backend().launch(kernel, &workspace);
         };
-        launches.push(Launch { name: kernel.name(), cost, seconds: 0.0 });
+        let (name, live_bytes) = (kernel.name(), self.live_bytes());
+        let workspace_bytes = workspace.bytes().next_multiple_of(ALIGNMENT);
+        launches.push(Launch { name, cost, seconds: 0.0, live_bytes, workspace_bytes });
         self.backend().timestamp()?;
         let outcome = self.backend().launch(kernel, &workspace);
         self.backend().timestamp().and(outcome)

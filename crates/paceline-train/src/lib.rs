@@ -10,6 +10,7 @@ pub mod hub;
 mod keys;
 pub mod launch;
 pub mod model;
+pub mod plan;
 pub mod record;
 pub mod run_file;
 pub mod text;

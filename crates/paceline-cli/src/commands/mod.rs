@@ -4,6 +4,7 @@ mod doctor;
 mod eval;
 mod export;
 mod generate;
+mod plan;
 mod run_file;
 mod tokenize;
 mod train;
@@ -15,6 +16,8 @@ use paceline_train::Result;
 pub enum Command {
     /// Train a model, as a run file describes
     Train(train::Arguments),
+    /// Predict a run's memory and speed, or find the fastest layout that fits
+    Plan(plan::Arguments),
     /// Measure loss and perplexity on the run's validation data
     Eval(eval::Arguments),
     /// Write a checkpoint as a Hugging Face folder
@@ -31,6 +34,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Train(arguments) => train::run(&arguments),
+            Self::Plan(arguments) => plan::run(&arguments),
             Self::Eval(arguments) => eval::run(&arguments),
             Self::Export(arguments) => export::run(&arguments),
             Self::Generate(arguments) => generate::run(&arguments),

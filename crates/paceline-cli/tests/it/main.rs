@@ -3,6 +3,7 @@
 mod bad_input;
 mod checkpoint;
 mod doctor;
+mod plan;
 mod ranks;
 mod sandbox;
 mod tokenize;

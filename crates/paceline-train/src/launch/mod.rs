@@ -57,9 +57,7 @@ pub fn run<T: Send>(
     note: Note<'_>,
     work: impl Fn(&Device, &Mesh) -> Result<T> + Sync,
 ) -> Result<Option<T>> {
-    let parallel = &run.parallel;
-    let layout =
-        Layout::default().tensor(parallel.tensor).data(parallel.data).pipeline(parallel.pipeline);
+    let layout = run.parallel.layout();
     let ranks = layout.ranks();
     // A world of one is no launcher's world: srun often starts one task to use all GPUs of a node.
     if let Some(process) = Process::from_environment()?.filter(|process| process.world_size > 1) {

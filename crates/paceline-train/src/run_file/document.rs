@@ -16,7 +16,7 @@ const PATH_KEYS: [&str; 5] =
 
 /// Where each dotted key was given: `run.toml, line 3`, or `--set train.steps=5`.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Origins {
+pub(crate) struct Origins {
     file: String,
     places: HashMap<String, String>,
 }
@@ -36,7 +36,7 @@ impl Origins {
 }
 
 /// The file's sections, with `sets` applied.
-pub(super) fn read(path: &Path, text: &str, sets: &[String]) -> Result<(Json, Origins)> {
+pub(crate) fn read(path: &Path, text: &str, sets: &[String]) -> Result<(Json, Origins)> {
     let file = path.display().to_string();
     // TOML allows a carriage return only before a line feed, so a lone one can only end a line.
     let text = &text.replace("\r\n", "\n").replace('\r', "\n");

@@ -3,7 +3,7 @@
 //! Each section is a struct with its defaults and its checks. A check blames a key, and
 //! `Origins` turns that into the file and line, or the `--set` argument, that gave it.
 
-mod document;
+pub(crate) mod document;
 mod optimizer;
 mod parallel;
 mod recompute;
@@ -17,6 +17,7 @@ use serde_json::Value;
 
 use self::document::Origins;
 pub use self::optimizer::{Decay, OptimizerKind, OptimizerSettings};
+pub(crate) use self::parallel::MOST_RANKS;
 pub use self::parallel::ParallelSettings;
 pub use self::recompute::{LayerCount, LayerPolicy, RecomputeMicroBatches, RecomputeSettings};
 pub use self::sections::{

@@ -1,12 +1,13 @@
 //! `[parallel]`: how the model and the batch are split over ranks.
 
+use paceline::Layout;
 use paceline_schedule::{Schedule, StageMap, balance_layers, check_layer_balance};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::hf::ModelConfig;
 use crate::keys::{Checked, Problem, alternatives, require};
 
-const MOST_RANKS: usize = 1 << 17;
+pub(crate) const MOST_RANKS: usize = 1 << 17;
 
 /// `[parallel]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +48,11 @@ impl ParallelSettings {
     /// All ranks of the run.
     pub fn ranks(&self) -> usize {
         self.pipeline.saturating_mul(self.tensor).saturating_mul(self.data)
+    }
+
+    /// The three degrees, as a mesh takes them.
+    pub fn layout(&self) -> Layout {
+        Layout::default().tensor(self.tensor).data(self.data).pipeline(self.pipeline)
     }
 
     /// As stated, or else the fewest that the schedule runs with.

@@ -41,7 +41,8 @@ impl Default for LayerCount {
 }
 
 impl LayerCount {
-    fn in_stage(&self, stage: usize) -> usize {
+    /// The count for `stage`, which may have fewer layers.
+    pub(crate) fn in_stage(&self, stage: usize) -> usize {
         match self {
             Self::All => usize::MAX,
             Self::Each(count) => *count,

@@ -1,13 +1,19 @@
-//! Knowing a rank's memory before it allocates any.
+//! Refuses a run that would not fit, before it allocates anything.
+
+use std::collections::BTreeMap;
 
 use paceline::{Device, Mesh};
-use paceline_device::{Bytes, Dry, Info, Target};
+use paceline_device::{Bytes, Info, Target};
 
-use super::{Runner, Trainer};
-use crate::data::Batch;
+use super::Trainer;
 use crate::model::Structure;
+use crate::plan::{Machine, blank_batch, cheapest_change, rehearse};
 use crate::run_file::Run;
 use crate::{Error, Result};
+
+/// For a task that the planner cannot search for.
+const GENERAL_ADVICE: &str = "Lower train.micro_batch_size or data.sequence_length, or spread the \
+                              model over more GPUs in [parallel]";
 
 /// What a rank is about to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,47 +22,39 @@ pub(super) enum Task {
     Evaluate,
 }
 
+/// The ranks that draw on one memory.
+#[derive(Default)]
+struct Place {
+    ranks: Vec<usize>,
+    needed: usize,
+}
+
 /// The arena's peak, found by doing the task's first step on the dry back end.
 fn peak_bytes(
     run: &Run,
     structure: &Structure,
     task: Task,
     info: &Info,
-    mesh: &Mesh,
+    rank: usize,
 ) -> Result<usize> {
-    // Beyond this the run cannot fit, and the tokens and angles on the host would be too many.
-    let config = &structure.config;
-    let width = config.hidden.max(config.head_dim) as f64;
-    let one_activation = (run.micro_batch_size() * structure.sequence_length) as f64 * width * 2.0;
+    // Beyond this the run cannot fit, and its tokens may be too many for the host.
+    let tokens = (run.micro_batch_size() * structure.sequence_length) as f64;
+    let one_activation = 2.0 * tokens * structure.config.hidden as f64 / run.parallel.tensor as f64;
     if one_activation > info.capacity as f64 {
         return Ok(one_activation as usize);
     }
-    let device = Device::from_raw(paceline_device::Device::new(Dry(Info {
-        capacity: usize::MAX / 2,
-        ..info.clone()
-    })));
-    let (mesh, _) = Mesh::dry(mesh.layout(), mesh.world().rank())?;
-    let runner = Runner::new(run, structure, &device, &mesh)?;
-    let tokens = runner.share(run.train.batch_size).len() * structure.sequence_length;
-    if tokens > MOST_TOKENS {
-        let message =
-            format!("gives one rank {tokens} tokens in a step, and the limit is {MOST_TOKENS}");
-        return Err(run.error_at("train.batch_size", message));
-    }
-    let zeros = || vec![0; tokens];
-    let batch =
-        Batch { inputs: zeros(), targets: zeros(), positions: run.data.mask_documents.then(zeros) };
-    match task {
-        Task::Train => Trainer::new(runner)?.step(1, &batch).map(drop),
-        Task::Evaluate => runner.evaluate(&batch).map(drop),
-    }?;
-    Ok(device.peak_bytes())
+    rehearse(run, structure, (info, rank), |runner, _| {
+        let (batch, device) = (blank_batch(&runner)?, runner.model.device().clone());
+        match task {
+            Task::Train => Trainer::new(runner)?.step(1, &batch).map(drop),
+            Task::Evaluate => runner.evaluate(&batch).map(drop),
+        }?;
+        Ok(device.peak_bytes())
+    })
 }
 
-/// A rank holds its share of a step on the host. The largest published batches are a quarter of this.
-const MOST_TOKENS: usize = 1 << 28;
-
-/// Refuses a run that would not fit, counting together the ranks that share a memory.
+/// Refuses a run that would not fit, counting together the ranks that share a memory. All ranks
+/// give the same refusal, which one of them words.
 pub(super) fn check(
     run: &Run,
     structure: &Structure,
@@ -64,33 +62,47 @@ pub(super) fn check(
     device: &Device,
     mesh: &Mesh,
 ) -> Result<()> {
-    let info = device.raw().info();
-    let own = peak_bytes(run, structure, task, info, mesh)?;
-    let place = memory_name(run, info);
-    let all = mesh.world().exchange(&[&(own as u64).to_le_bytes(), place.as_bytes()].concat())?;
-    let sharing = all
-        .iter()
-        .filter_map(|message| message.split_first_chunk())
-        .filter(|(_, name)| *name == place.as_bytes());
-    let (ranks, needed) = sharing.fold((0, 0_usize), |(ranks, sum), (bytes, _)| {
-        (ranks + 1, sum.saturating_add(u64::from_le_bytes(*bytes) as usize))
-    });
-    if needed <= info.capacity {
-        return Ok(());
+    let (info, world) = (device.raw().info(), mesh.world());
+    let own = [peak_bytes(run, structure, task, info, world.rank())?, info.capacity];
+    let message = [bytemuck::bytes_of(&own), memory_name(run, info).as_bytes()].concat();
+    let messages = world.exchange(&message)?;
+    let (mut places, mut capacities) = (BTreeMap::<_, Place>::new(), Vec::new());
+    for (rank, message) in messages.iter().enumerate() {
+        let (numbers, name) = message.split_at(size_of_val(&own));
+        let [peak, capacity]: [usize; 2] = bytemuck::pod_read_unaligned(numbers);
+        let place = places.entry(name).or_default();
+        place.ranks.push(rank);
+        place.needed = place.needed.saturating_add(peak);
+        capacities.push(capacity);
     }
-    let who = if ranks > 1 {
-        format!("{ranks} ranks of this run need")
-    } else {
-        "this run needs".to_owned()
+    let lack = |place: &&Place| place.needed.saturating_sub(capacities[place.ranks[0]]);
+    let Some(place) = places.values().max_by_key(lack).filter(|place| lack(place) > 0) else {
+        return Ok(());
     };
-    Err(Error::input(format!(
-        "{who} {} of memory on {} ({}), which has {} free; lower train.micro_batch_size or data.sequence_length, \
-         set recompute.blocks = \"all\", or spread the model over more GPUs in [parallel]",
-        Bytes(needed),
+    let speaks = world.rank() == place.ranks[0];
+    let words = if speaks { refusal(run, structure, task, info, place) } else { String::new() };
+    Err(Error::input(String::from_utf8_lossy(&world.exchange(words.as_bytes())?.concat())))
+}
+
+fn refusal(run: &Run, structure: &Structure, task: Task, info: &Info, place: &Place) -> String {
+    let who = match place.ranks[..] {
+        [_] if run.parallel.ranks() == 1 => "this run needs".to_owned(),
+        [rank] => format!("rank {rank} needs"),
+        _ => format!("{} ranks of this run need", place.ranks.len()),
+    };
+    let search = || {
+        let machine = Machine::of_device(info, Some(place.ranks.len()))?;
+        cheapest_change(run, &structure.config, &machine)
+    };
+    let advice = (task == Task::Train).then(search).and_then(Result::ok);
+    format!(
+        "{who} {} of memory on {} ({}), which has {} free.\n{}",
+        Bytes(place.needed),
         info.label,
         info.name,
         Bytes(info.capacity),
-    )))
+        advice.as_deref().unwrap_or(GENERAL_ADVICE),
+    )
 }
 
 /// The same for ranks that draw on the same memory.

@@ -12,6 +12,7 @@ mod train;
 pub use evaluate::{Evaluation, evaluate};
 pub use generate::{Sampling, generate, logits};
 pub use profile::Profile;
+pub(crate) use profile::{copy_rate, product_rate};
 pub use step::{Runner, StepResult, Trainer};
 pub use train::{Ending, Options, Outcome, train};
 

@@ -35,7 +35,7 @@ impl Profile {
     /// Ends the device's trace, which covers a step of `step_seconds`, and measures the ceilings.
     pub(super) fn take(device: &Device, step_seconds: f64) -> Result<Self> {
         let mut rows: HashMap<String, Row> = HashMap::new();
-        for Launch { name, cost, seconds } in device.raw().take_trace()? {
+        for Launch { name, cost, seconds, .. } in device.raw().take_trace()? {
             let [first, second, third] = cost.shape;
             let label = cost.operands.map_or(name.to_owned(), |dtype| {
                 format!("{name} {dtype} {first}x{second}x{third}")
@@ -84,8 +84,10 @@ fn side(device: &paceline_device::Device) -> usize {
     if device.info().target == Target::Cuda { 8192 } else { 1024 }
 }
 
-fn copy_rate(device: &paceline_device::Device) -> paceline::Result<f64> {
-    let input = paceline::Tensor::normal(&Device::from_raw(device.clone()), &[8192, 8192], 0)?;
+/// Bytes read and written in a second by a copy that is too large for the caches.
+pub(crate) fn copy_rate(device: &paceline_device::Device) -> paceline::Result<f64> {
+    let shape = [8192, 4 * side(device).min(2048)];
+    let input = paceline::Tensor::full(&Device::from_raw(device.clone()), &shape, 0.7)?;
     let out = device.allocate(DType::F32, input.len())?;
     rate(
         device,
@@ -94,7 +96,11 @@ fn copy_rate(device: &paceline_device::Device) -> paceline::Result<f64> {
     )
 }
 
-fn product_rate(device: &paceline_device::Device, dtype: DType) -> paceline::Result<f64> {
+/// Operations in a second of a large product of `dtype`.
+pub(crate) fn product_rate(
+    device: &paceline_device::Device,
+    dtype: DType,
+) -> paceline::Result<f64> {
     let (side, is_fp8) = (side(device), !dtype.is_float());
     let float = if is_fp8 { DType::BF16 } else { dtype };
     let matrix = paceline::Tensor::normal(&Device::from_raw(device.clone()), &[side, side], 0)?

@@ -5,6 +5,7 @@ use std::ops::Range;
 use paceline::internal::Reducer;
 use paceline::pipeline::{Boundary, MicroBatch, Program, Recompute, Stage, Stages, execute};
 use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor};
+use paceline_schedule::Action;
 
 use crate::data::Batch;
 use crate::model::{Arithmetic, Model, Pass, Structure, Tokens};
@@ -110,6 +111,16 @@ impl<'a> Trainer<'a> {
 
     /// Takes step number `step`, from 1, on this rank's [share](Runner::share) of its batch.
     pub fn step(&mut self, step: u64, batch: &Batch) -> Result<StepResult> {
+        self.step_watched(step, batch, &mut |_| Ok(()))
+    }
+
+    /// As [`Self::step`], and calls `watcher` after each action of the schedule.
+    pub(crate) fn step_watched(
+        &mut self,
+        step: u64,
+        batch: &Batch,
+        watcher: Watcher<'_>,
+    ) -> Result<StepResult> {
         let Runner { run, mesh, model, .. } = &self.runner;
         let (samples, ranks) = (run.train.batch_size, mesh.data().size());
         let loss_scale = self.optimizer.loss_scale();
@@ -122,6 +133,7 @@ impl<'a> Trainer<'a> {
                 / (samples as f64 * run.data.sequence_length as f64))
                 as f32,
             reducer: overlaps.then(|| self.optimizer.reducer()),
+            watcher,
         };
         let context = Context::training(run.run.seed)
             .fork(step)
@@ -140,10 +152,13 @@ impl<'a> Trainer<'a> {
     }
 }
 
+type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
+
 struct Training<'a> {
     /// The loss scale over the step's count of tokens on all ranks: never a mean of means.
     gradient_scale: f32,
     reducer: Option<&'a Reducer>,
+    watcher: Watcher<'a>,
 }
 
 /// One rank's samples, on their way through its stages.
@@ -222,6 +237,10 @@ impl Stages for Work<'_> {
         }
         let gradient_scale = self.training.as_ref().map_or(0.0, |training| training.gradient_scale);
         Ok(vec![model.loss(x, &self.batch.targets[span], gradient_scale, pass, &context)?])
+    }
+
+    fn finished(&mut self, action: Action) -> paceline::Result<()> {
+        self.training.as_mut().map_or(Ok(()), |training| (training.watcher)(action))
     }
 
     fn boundary(&self, _: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {

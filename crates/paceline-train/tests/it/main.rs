@@ -5,5 +5,6 @@ mod hub;
 mod layouts;
 mod model_config;
 mod model_files;
+mod plan;
 mod run_file;
 mod transformers;

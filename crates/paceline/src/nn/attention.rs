@@ -23,6 +23,10 @@ impl Rotary {
     /// each position. The usual ones are `10000^(-2 i / head_dim)`.
     pub fn new(device: &Device, frequencies: &[f32], positions: usize) -> Result<Self> {
         let table = Tensor::empty(device, DType::F32, &[positions, 2 * frequencies.len()])?;
+        // The planner makes hundreds of models on the dry back end, which would discard the angles.
+        if device.0.is_dry() {
+            return Ok(Self { table });
+        }
         let mut values = Vec::with_capacity(table.len());
         for position in 0..positions {
             // The angle is rounded to `f32`, as it was when the published models were trained.

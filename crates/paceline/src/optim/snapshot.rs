@@ -30,6 +30,15 @@ impl Optimizer {
         states.collect()
     }
 
+    /// The size of all the gradients' accumulators.
+    pub fn gradient_bytes(&self) -> Result<usize> {
+        let parameters = self
+            .members
+            .iter()
+            .flat_map(|member| member.twin().into_iter().chain([&member.parameter]));
+        parameters.map(|parameter| Ok(parameter.gradient_room()?.bytes())).sum()
+    }
+
     /// The steps that were not skipped, for a model whose parameters all train in every step.
     pub fn updates(&self) -> u64 {
         self.states.iter().map(|state| state.updates).max().unwrap_or(0)

@@ -1,0 +1,194 @@
+//! One rank's real step, taken on the dry back end: the source of every byte count in a plan.
+
+use paceline::{DType, Device, Mesh};
+use paceline_device::transport::{Movements, Operation};
+use paceline_device::{Dry, Info};
+use paceline_schedule::Action;
+use serde::Serialize;
+
+use super::Machine;
+use crate::Result;
+use crate::data::Batch;
+use crate::model::Structure;
+use crate::run_file::Run;
+use crate::trainer::{Runner, Trainer};
+
+/// A rank holds its share of a step on the host. The largest published batches are a quarter of this.
+const MOST_TOKENS: usize = 1 << 28;
+/// About how many points a rank's curve of memory has, which is a picture's width.
+const CURVE_POINTS: usize = 1200;
+
+/// Gives `work` the model of world rank `rank`, on a device that allocates as `info`'s would but
+/// has no limit.
+pub(crate) fn rehearse<T>(
+    run: &Run,
+    structure: &Structure,
+    (info, rank): (&Info, usize),
+    work: impl FnOnce(Runner<'_>, &Movements) -> Result<T>,
+) -> Result<T> {
+    let backend = Dry(Info { capacity: usize::MAX / 2, ..info.clone() });
+    let device = Device::from_raw(paceline_device::Device::new(backend));
+    let (mesh, movements) = Mesh::dry(run.parallel.layout(), rank)?;
+    work(Runner::new(run, structure, &device, &mesh)?, &movements)
+}
+
+/// The rank's share of a step. No allocation depends on the tokens, so they are all zero.
+pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
+    let Runner { run, structure, .. } = runner;
+    let tokens = runner.share(run.train.batch_size).len() * structure.sequence_length;
+    if tokens > MOST_TOKENS {
+        let message =
+            format!("gives one rank {tokens} tokens in a step, and the limit is {MOST_TOKENS}");
+        return Err(run.error_at("train.batch_size", message));
+    }
+    let zeros = || vec![0; tokens];
+    Ok(Batch { inputs: zeros(), targets: zeros(), positions: run.data.mask_documents.then(zeros) })
+}
+
+/// A rank's arena at its fullest. The parts add up to the peak.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Memory {
+    /// The working copy, any FP8 copies, and the table of rotary angles.
+    pub weights_bytes: usize,
+    /// The `f32` accumulators.
+    pub gradients_bytes: usize,
+    /// This rank's shard of the master weights and of the moments.
+    pub optimizer_bytes: usize,
+    /// Activations, their gradients, logits and transfers in flight.
+    pub activations_bytes: usize,
+    /// The workspace of the kernel that runs at that moment.
+    pub workspace_bytes: usize,
+    /// Holes between buffers.
+    pub gaps_bytes: usize,
+    /// The arena's high-water mark.
+    pub peak_bytes: usize,
+}
+
+impl Memory {
+    /// What stays from step to step.
+    pub(super) fn state_bytes(&self) -> usize {
+        self.weights_bytes + self.gradients_bytes + self.optimizer_bytes
+    }
+}
+
+/// One action of the schedule, or all that follows the last.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Stretch {
+    /// Of its kernels, and of the collectives that they wait for.
+    pub seconds: f64,
+    /// Of the transfer that it starts.
+    pub send_seconds: f64,
+    /// Of each reduction of gradients that it starts beside its kernels.
+    pub reductions: Vec<f64>,
+    /// Live bytes at its end.
+    pub live_bytes: usize,
+    /// The most live bytes in each of some equal parts of its time.
+    pub curve: Vec<usize>,
+}
+
+/// What one rank holds and does in a step.
+#[derive(Clone, Debug)]
+pub(super) struct Trace {
+    pub memory: Memory,
+    pub actions: Vec<(Action, Stretch)>,
+    /// The optimizer's step.
+    pub update: Stretch,
+    /// The values that a checkpoint has for each weight.
+    pub saved_copies: usize,
+}
+
+impl Trace {
+    /// Takes a step as world rank `rank`, with kernels `slowdown` times as slow as `machine`'s.
+    pub fn of(
+        run: &Run,
+        structure: &Structure,
+        (machine, rank): (&Machine, usize),
+        slowdown: f64,
+    ) -> Result<Self> {
+        rehearse(run, structure, (&machine.info(run), rank), |runner, movements| {
+            let (batch, device) = (blank_batch(&runner)?, runner.model.device().raw().clone());
+            let micro_batches = runner.share(run.train.batch_size).len() / run.micro_batch_size();
+            let stretches = 2 * micro_batches.max(1) * structure.stage_map.stages_per_rank();
+            let points = CURVE_POINTS.div_ceil(stretches);
+            let mut trainer = Trainer::new(runner)?;
+            let (memory, saved_copies) = lasting(&trainer)?;
+
+            let mut meter = Meter { machine, rank, slowdown, device, movements, points, memory };
+            meter.device.start_trace();
+            let mut actions = Vec::new();
+            let watcher = &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
+            trainer.step_watched(1, &batch, watcher)?;
+            let update = meter.read()?;
+            Ok(Self { memory: meter.finish(), actions, update, saved_copies })
+        })
+    }
+}
+
+/// What a trainer holds before its first step, and the values that it saves for each weight.
+fn lasting(trainer: &Trainer<'_>) -> Result<(Memory, usize)> {
+    let (model, states) = (&trainer.runner.model, trainer.optimizer.shard_states()?);
+    let saved_copies = 1 + states.first().map_or(0, |state| state.moments.len());
+    // In `f32` the master weights are a view of the working copy.
+    let own_copies = saved_copies - usize::from(model.dtype() == DType::F32);
+    let optimizer_bytes = states.iter().map(|state| own_copies * state.master.bytes()).sum();
+    let gradients_bytes = trainer.optimizer.gradient_bytes()?;
+    let weights_bytes = model.device().live_bytes() - optimizer_bytes - gradients_bytes;
+    let memory = Memory { weights_bytes, gradients_bytes, optimizer_bytes, ..Memory::default() };
+    Ok((memory, saved_copies))
+}
+
+/// Prices what a dry device and its transport have noted.
+struct Meter<'a> {
+    machine: &'a Machine,
+    rank: usize,
+    slowdown: f64,
+    device: paceline_device::Device,
+    movements: &'a Movements,
+    /// In the curve of each stretch.
+    points: usize,
+    /// At the fullest moment so far.
+    memory: Memory,
+}
+
+impl Meter<'_> {
+    /// All that has happened since the last reading.
+    fn read(&mut self) -> paceline::Result<Stretch> {
+        let (profile, mut launches) = (&self.machine.profile, self.device.take_trace()?);
+        self.device.start_trace();
+        let mut stretch = Stretch { live_bytes: self.device.live_bytes(), ..Stretch::default() };
+        for launch in &mut launches {
+            launch.seconds = self.slowdown * profile.kernel_seconds(launch);
+            stretch.seconds += launch.seconds;
+            let passing = launch.live_bytes.saturating_sub(self.memory.state_bytes());
+            if passing > self.memory.activations_bytes + self.memory.workspace_bytes {
+                self.memory.workspace_bytes = launch.workspace_bytes;
+                self.memory.activations_bytes = passing - launch.workspace_bytes;
+            }
+        }
+        stretch.curve = vec![0; if launches.is_empty() { 0 } else { self.points }];
+        let point =
+            |at: f64| ((at / stretch.seconds * self.points as f64) as usize).min(self.points - 1);
+        let mut clock = 0.0;
+        for launch in &launches {
+            let covered = &mut stretch.curve[point(clock)..=point(clock + launch.seconds)];
+            covered.iter_mut().for_each(|most| *most = launch.live_bytes.max(*most));
+            clock += launch.seconds;
+        }
+        for movement in self.movements.take() {
+            let seconds = profile.movement_seconds(&movement, self.rank);
+            match movement.operation {
+                Operation::SendTo(_) => stretch.send_seconds += seconds,
+                Operation::ReceiveFrom(_) => {}
+                _ if movement.overlaps => stretch.reductions.push(seconds),
+                _ => stretch.seconds += seconds,
+            }
+        }
+        Ok(stretch)
+    }
+
+    fn finish(self) -> Memory {
+        let (memory, peak_bytes) = (self.memory, self.device.peak_bytes());
+        let used = memory.state_bytes() + memory.activations_bytes + memory.workspace_bytes;
+        Memory { gaps_bytes: peak_bytes - used, peak_bytes, ..memory }
+    }
+}

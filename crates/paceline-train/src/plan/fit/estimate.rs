@@ -1,0 +1,288 @@
+//! A candidate's best balance and recomputation, with a rough peak and time, from a probe's parts.
+//!
+//! These figures only steer the search. What it reports comes from dry runs of the whole step.
+
+use std::collections::BTreeSet;
+
+use paceline_schedule::{Action, Costs, Program, Rank, Stage, StageMap, Transfer, Work};
+
+use super::Search;
+use super::probe::{Load, Part, Probe};
+use super::space::Candidate;
+use crate::plan::Setting;
+use crate::run_file::{LayerCount, RecomputeMicroBatches, RecomputeSettings};
+use crate::{Error, Result};
+
+/// A pipeline rank has a send and a receive under way, and a gradient in hand.
+const BOUNDARIES_IN_FLIGHT: f64 = 3.0;
+
+/// How many layers of a stage recompute their block, their activation and their norms: from the
+/// dearest way to save a byte to the cheapest.
+type Counts = [usize; 3];
+
+/// For each stage of a rank, the micro-batches that wait for their input gradient, and those that
+/// wait for their weight gradients.
+type Waiting = Vec<[usize; 2]>;
+
+/// A whole setting with its rough figures.
+#[derive(Clone, Debug)]
+pub(super) struct Estimate {
+    pub candidate: Candidate,
+    pub setting: Setting,
+    /// By pipeline rank, before any correction.
+    pub peaks: Vec<f64>,
+    /// The most by which a rank is above its budget, or zero.
+    pub excess: f64,
+    pub seconds: f64,
+}
+
+/// One pipeline rank with some layers, and the least recomputation that fits.
+#[derive(Clone)]
+struct Packed {
+    layers: Vec<usize>,
+    counts: Vec<Counts>,
+    loads: Vec<Load>,
+    peak: f64,
+    excess: f64,
+}
+
+impl Packed {
+    fn total(&self) -> Load {
+        self.loads.iter().fold(Load::default(), |sum, load| sum.plus(load, 1.0))
+    }
+
+    /// Fitting comes before speed.
+    fn badness(&self) -> (f64, f64) {
+        (self.excess, self.loads.iter().map(Load::work_seconds).sum())
+    }
+}
+
+/// A candidate with its schedule laid out.
+pub(super) struct Estimator<'a> {
+    search: &'a Search<'a>,
+    probe: &'a Probe,
+    candidate: &'a Candidate,
+    map: StageMap,
+    program: Program,
+    /// By rank, what waits at the moments at which the most does.
+    crests: Vec<Vec<Waiting>>,
+}
+
+impl<'a> Estimator<'a> {
+    pub fn new(search: &'a Search<'a>, probe: &'a Probe, candidate: &'a Candidate) -> Result<Self> {
+        let map = candidate.parallel.stage_map().map_err(Error::input)?;
+        let program = Program::new(candidate.parallel.schedule, map, candidate.few_micro_batches());
+        let program = program.map_err(Error::input)?;
+        let crests = (0..map.ranks()).map(|rank| crests(&program, Rank(rank))).collect();
+        Ok(Self { search, probe, candidate, map, program, crests })
+    }
+
+    /// The best setting in which each pipeline rank stays within its entry of `budgets`.
+    pub fn estimate(&self, budgets: &[f64]) -> Result<Estimate> {
+        let ranks = self.balance(budgets);
+        let by_stage = |stage| (&ranks[self.map.rank_of(stage).0], self.map.slot_of(stage));
+        let stages: Vec<_> = (0..self.map.stages()).map(Stage).map(by_stage).collect();
+        let balance: Vec<usize> = stages.iter().map(|(rank, slot)| rank.layers[*slot]).collect();
+        let counts: Vec<Counts> = stages.iter().map(|(rank, slot)| rank.counts[*slot]).collect();
+        let loads: Vec<Load> = stages.iter().map(|(rank, slot)| rank.loads[*slot]).collect();
+
+        let mut parallel = self.candidate.parallel.clone();
+        let recompute = self.recompute(&balance, &counts);
+        parallel.balance = Some(balance);
+        let micro_batch_size = self.candidate.micro_batch_size;
+        Ok(Estimate {
+            candidate: self.candidate.clone(),
+            setting: Setting { micro_batch_size, parallel, recompute },
+            peaks: ranks.iter().map(|rank| rank.peak).collect(),
+            excess: ranks.iter().map(|rank| rank.excess).fold(0.0, f64::max),
+            seconds: self.seconds(&ranks, &loads)?,
+        })
+    }
+
+    /// Deals the layers out one at a time, each to the rank that is then the least badly off.
+    fn balance(&self, budgets: &[f64]) -> Vec<Packed> {
+        let ends = [self.map.first(), self.map.last()];
+        let kept = self.candidate.parallel.balance.as_ref();
+        let fewest =
+            |stage: Stage| kept.map_or(usize::from(!ends.contains(&stage)), |it| it[stage.0]);
+        let pack = |rank: usize, layers| self.pack(Rank(rank), layers, budgets[rank]);
+        let start = |rank| pack(rank, self.map.stages_of(Rank(rank)).map(fewest).collect());
+        let mut ranks: Vec<Packed> = (0..self.map.ranks()).map(start).collect();
+        let grown = |rank: usize, packed: &Packed| {
+            let (work, mut layers) =
+                (|slot: usize| packed.loads[slot].work_seconds(), packed.layers.clone());
+            let lightest = (0..layers.len()).rev().min_by(|&a, &b| work(a).total_cmp(&work(b)));
+            layers[lightest.unwrap_or(0)] += 1;
+            pack(rank, layers)
+        };
+        let mut offers: Vec<Packed> =
+            ranks.iter().enumerate().map(|(rank, it)| grown(rank, it)).collect();
+        let dealt = ranks.iter().flat_map(|rank| &rank.layers).sum::<usize>();
+        for _ in dealt..self.search.config.layers {
+            // In a tie the later rank takes it, since it holds fewer micro-batches.
+            let better = |best: usize, rank: usize| {
+                if offers[rank].badness() <= offers[best].badness() { rank } else { best }
+            };
+            let rank = (0..offers.len()).fold(0, better);
+            let next = grown(rank, &offers[rank]);
+            ranks[rank] = std::mem::replace(&mut offers[rank], next);
+        }
+        ranks
+    }
+
+    /// Starts from all the recomputation that saves anything, and gives up as much as `budget`
+    /// allows, the dearest first.
+    fn pack(&self, rank: Rank, layers: Vec<usize>, budget: f64) -> Packed {
+        let Probe { plain, norms, activation, block, .. } = self.probe;
+        let saves = |part: &Part| part.load.held[0] < plain.load.held[0];
+        let all: usize = layers.iter().sum();
+        let mut totals = [block, activation, norms].map(|part| if saves(part) { all } else { 0 });
+        for way in 0..totals.len() {
+            let mut too_few = 0;
+            while too_few < totals[way] {
+                let mut fewer = totals;
+                fewer[way] = too_few.midpoint(totals[way]);
+                match self.weigh(rank, &layers, fewer, budget).excess > 0.0 {
+                    true => too_few = fewer[way] + 1,
+                    false => totals = fewer,
+                }
+            }
+        }
+        self.weigh(rank, &layers, totals, budget)
+    }
+
+    /// A rank whose first layers, which are held the longest, recompute as `totals` says.
+    fn weigh(&self, rank: Rank, layers: &[usize], mut totals: Counts, budget: f64) -> Packed {
+        let (mut counts, mut loads, mut passing) = (Vec::new(), Vec::new(), 0.0_f64);
+        for (stage, &layers) in self.map.stages_of(rank).zip(layers) {
+            let mut own = [0; 3];
+            for (way, kept) in self.search.kept_counts.iter().enumerate() {
+                let wanted = kept.as_ref().map_or(totals[way], |count| count.in_stage(stage.0));
+                own[way] = wanted.min(layers - own[0]);
+                totals[way] = totals[way].saturating_sub(own[way]);
+            }
+            let part = self.stage(stage, layers, own);
+            passing = passing.max(part.passing);
+            counts.push(own);
+            loads.push(part.load);
+        }
+        let held = |waiting: &Waiting| -> f64 {
+            let of_stage = |(load, [forwards, inputs]): (&Load, &[usize; 2])| {
+                load.held[0] * *forwards as f64 + load.held[1] * *inputs as f64
+            };
+            loads.iter().zip(waiting).map(of_stage).sum()
+        };
+        let state: f64 = loads.iter().map(|load| load.state(self.candidate.parallel.data)).sum();
+        let links =
+            if self.map.ranks() > 1 { BOUNDARIES_IN_FLIGHT * self.probe.boundary } else { 0.0 };
+        let peak =
+            state + self.crests[rank.0].iter().map(held).fold(0.0, f64::max) + passing + links;
+        Packed { layers: layers.to_vec(), counts, loads, peak, excess: (peak - budget).max(0.0) }
+    }
+
+    fn stage(&self, stage: Stage, layers: usize, [blocks, activations, norms]: Counts) -> Part {
+        let (probe, both) = (self.probe, norms.min(activations));
+        let mut head = probe.head;
+        if self.search.config.tied && self.map.rank_of(self.map.last()) == Rank(0) {
+            head.load = Load { weights: 0.0, optimizer: 0.0, update_seconds: 0.0, ..head.load };
+        }
+        let parts = [
+            (&probe.embedding, usize::from(stage == self.map.first())),
+            (&probe.block, blocks),
+            (&probe.both, both),
+            (&probe.norms, norms - both),
+            (&probe.activation, activations - both),
+            (&probe.plain, layers - blocks - norms.max(activations)),
+            (&head, usize::from(stage == self.map.last())),
+        ];
+        // By the time that backward reaches a part, the later ones have let go of what they held.
+        let add = |sum: Part, (part, count): (&Part, usize)| Part {
+            load: sum.load.plus(&part.load, count as f64),
+            passing: part.passing.max(sum.passing - part.load.held[0] * count as f64),
+        };
+        parts.into_iter().filter(|(_, count)| *count > 0).fold(Part::default(), add)
+    }
+
+    /// The keys that give each stage its `counts`, as short as they can be written.
+    fn recompute(&self, balance: &[usize], counts: &[Counts]) -> RecomputeSettings {
+        let key = |way: usize| {
+            let room = |stage: usize| balance[stage] - if way == 0 { 0 } else { counts[stage][0] };
+            let list: Vec<usize> = counts.iter().map(|counts| counts[way]).collect();
+            let gives =
+                |count: usize| list.iter().enumerate().all(|(at, &it)| it == room(at).min(count));
+            match list.iter().copied().max().unwrap_or(0) {
+                1.. if gives(usize::MAX) => LayerCount::All,
+                most if gives(most) => LayerCount::Each(most),
+                _ => LayerCount::ByStage(list),
+            }
+        };
+        let [blocks, activations, norms] =
+            [0, 1, 2].map(|way| self.search.kept_counts[way].clone().unwrap_or_else(|| key(way)));
+        let micro_batches = match (self.search.keeps)("recompute.micro_batches") {
+            true => self.search.run.recompute.micro_batches,
+            false => RecomputeMicroBatches::Always,
+        };
+        RecomputeSettings { blocks, norms, activations, micro_batches }
+    }
+
+    /// The few micro-batches are played, and each further one adds the busiest rank's work.
+    fn seconds(&self, ranks: &[Packed], loads: &[Load]) -> Result<f64> {
+        let (parallel, profile) = (&self.candidate.parallel, &self.search.machine.profile);
+        let played = self.program.simulate(&StageCosts(self, loads)).map_err(Error::failure)?;
+        let further = self.candidate.micro_batches() - self.program.micro_batches() as f64;
+        let replicas: Vec<usize> = (0..parallel.data).map(|rank| rank * parallel.tensor).collect();
+        let ending = |load: Load| {
+            let backward = load.seconds[1] + load.seconds[2];
+            let reduction = (profile.ring_seconds(load.gradients, &replicas) - backward).max(0.0);
+            let gathering = profile.ring_seconds(load.weights, &replicas);
+            reduction + load.update_seconds / parallel.data as f64 + gathering
+        };
+        let most =
+            |of: &dyn Fn(Load) -> f64| ranks.iter().map(Packed::total).map(of).fold(0.0, f64::max);
+        Ok(played.duration() + further * most(&|load| load.work_seconds()) + most(&ending))
+    }
+}
+
+struct StageCosts<'a>(&'a Estimator<'a>, &'a [Load]);
+
+impl Costs for StageCosts<'_> {
+    fn compute(&self, action: Action) -> f64 {
+        let [forward, input, weight] = self.1[action.stage.0].seconds;
+        match action.work {
+            Work::Forward => forward,
+            Work::Backward => input + weight,
+            Work::BackwardInput => input,
+            Work::BackwardWeight => weight,
+        }
+    }
+
+    fn transfer(&self, transfer: Transfer) -> f64 {
+        let Estimator { search, probe, candidate, map, .. } = self.0;
+        let slice = candidate.parallel.tensor * candidate.parallel.data;
+        let ranks = [transfer.from, transfer.to].map(|stage| map.rank_of(stage).0 * slice);
+        search.machine.profile.send_seconds(probe.boundary, ranks)
+    }
+}
+
+fn crests(program: &Program, rank: Rank) -> Vec<Waiting> {
+    let map = program.stage_map();
+    let (mut waiting, mut most, mut crests) =
+        (vec![[0; 2]; map.stages_per_rank()], 0, BTreeSet::new());
+    for action in program.actions(rank) {
+        let [forwards, inputs] = &mut waiting[map.slot_of(action.stage)];
+        match action.work {
+            Work::Forward => *forwards += 1,
+            Work::Backward => *forwards -= 1,
+            Work::BackwardInput => (*forwards, *inputs) = (*forwards - 1, *inputs + 1),
+            Work::BackwardWeight => *inputs -= 1,
+        }
+        let total: usize = waiting.iter().flatten().sum();
+        if total > most {
+            (most, crests) = (total, BTreeSet::new());
+        }
+        if total == most && !crests.contains(&waiting) {
+            crests.insert(waiting.clone());
+        }
+    }
+    crests.into_iter().collect()
+}

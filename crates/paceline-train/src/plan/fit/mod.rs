@@ -1,0 +1,147 @@
+//! The fastest setting that fits, and what to do when none does.
+
+mod estimate;
+mod probe;
+mod search;
+mod space;
+
+use paceline_device::Bytes;
+use serde::Serialize;
+
+use self::search::Search;
+use super::{Machine, Plan, Setting};
+use crate::hf::ModelConfig;
+use crate::model::Structure;
+use crate::run_file::{MOST_RANKS, Run};
+use crate::{Error, Result};
+
+/// The plans that a search shows.
+const SHOWN: usize = 5;
+/// The plans of which advice takes the best.
+const COMPARED: usize = 2;
+/// Advice looks no further than this many cards.
+const MOST_CARDS: usize = 1 << 14;
+/// Beyond this many, advice counts cards in whole nodes.
+const FEW_CARDS: usize = 8;
+
+const SEARCHED_KEYS: [&str; 12] = [
+    "parallel.tensor",
+    "parallel.pipeline",
+    "parallel.data",
+    "parallel.sequence",
+    "parallel.schedule",
+    "parallel.stages_per_rank",
+    "parallel.balance",
+    "train.micro_batch_size",
+    "recompute.blocks",
+    "recompute.norms",
+    "recompute.activations",
+    "recompute.micro_batches",
+];
+
+/// What a search found. All its plans fit.
+#[derive(Clone, Debug, Serialize)]
+pub struct Fit {
+    /// The fastest.
+    #[serde(flatten)]
+    pub best: Plan,
+    /// The next best, with other degrees where there are any, the fastest first.
+    pub alternatives: Vec<Plan>,
+}
+
+/// The fastest settings for `run` on `cards` of `machine`, among those that keep what it states.
+///
+/// # Errors
+/// If none fits. The message says by how much, and what would be enough.
+pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> Result<Fit> {
+    if !(1..=MOST_RANKS).contains(&cards) {
+        let message = format!("the number of cards must be from 1 to {MOST_RANKS}, but is {cards}");
+        return Err(Error::input(message));
+    }
+    let keeps = |key: &str| run.states(key);
+    let search = Search::new(run, config, (cards, machine), &keeps);
+    let mut plans = search.fastest(SHOWN)?.into_iter();
+    if let Some(best) = plans.next() {
+        return Ok(Fit { best, alternatives: plans.collect() });
+    }
+    let stated: Vec<&str> = SEARCHED_KEYS.into_iter().filter(|key| keeps(key)).collect();
+    let kept = match stated.is_empty() {
+        true => String::new(),
+        false => format!("\nThe search keeps what the run file states: {}.", stated.join(", ")),
+    };
+    let Some(leanest) = search.leanest()? else {
+        return Err(Error::input(format!(
+            "no layout uses exactly {cards} ranks: tensor has to divide the {} heads, pipeline is \
+             at most {}, data is at most the batch size of {}, and their product is {cards}.{kept}",
+            config.heads,
+            config.layers + 2,
+            run.train.batch_size
+        )));
+    };
+    let more = fewest_cards(&search)?.map(|plan| {
+        format!(
+            " The fewest cards found to be enough are {}, as {}.",
+            plan.ranks.len(),
+            plan.setting.layout()
+        )
+    });
+    Err(Error::input(format!(
+        "nothing fits on {cards} x {}, by {}: the leanest setting, {}, needs {} of memory where \
+         there are {}.{}{kept}",
+        leanest.device,
+        Bytes(leanest.needed_bytes.saturating_sub(leanest.memory_bytes)),
+        leanest.setting.layout(),
+        Bytes(leanest.needed_bytes),
+        Bytes(leanest.memory_bytes),
+        more.unwrap_or_default(),
+    )))
+}
+
+/// A sentence on how `run`, which does not fit, can be made to: by its micro-batch size and
+/// recomputation if those are enough, else by another layout, else by more cards.
+pub fn cheapest_change(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<String> {
+    let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
+    let changes = |plan: &Plan| plan.setting.changes_from(&Setting::of(run, &structure)).join("; ");
+    let ranks = (run.parallel.ranks(), machine);
+    let same_layout = Search::new(run, config, ranks, &|key| key.starts_with("parallel."));
+    let any_layout = Search::new(run, config, ranks, &|_| false);
+    for search in [&same_layout, &any_layout] {
+        if let Some(plan) = search.fastest(COMPARED)?.first() {
+            return Ok(format!("The cheapest change that fits: {}", changes(plan)));
+        }
+    }
+    let mut advice = "No layout, train.micro_batch_size or recomputation is enough".to_owned();
+    if let Some(leanest) = any_layout.leanest()? {
+        let reserves = machine.reserve_bytes * machine.sharers(run, ranks.0);
+        advice += &format!(": the leanest still needs {}", Bytes(leanest.needed_bytes - reserves));
+    }
+    Ok(match fewest_cards(&any_layout)? {
+        Some(plan) => {
+            format!("{advice}. It fits on {} cards: {}", plan.ranks.len(), changes(&plan))
+        }
+        None => format!("{advice}. Take a smaller model or a shorter data.sequence_length"),
+    })
+}
+
+/// The fastest plan on the fewest cards, beyond those of `search`, that are found to be enough.
+fn fewest_cards(search: &Search<'_>) -> Result<Option<Plan>> {
+    // More ranks on a host bring no more memory.
+    if search.machine.is_cpu() {
+        return Ok(None);
+    }
+    let on = |cards| Search::new(search.run, search.config, (cards, search.machine), search.keeps);
+    // Each count up to a few, and then four from each power of two to the next.
+    let next = |&cards: &usize| {
+        let stride = if cards < FEW_CARDS { 1 } else { FEW_CARDS.max(1 << (cards.ilog2() - 2)) };
+        Some((cards + 1).next_multiple_of(stride))
+    };
+    let counts = std::iter::successors(next(&search.ranks), next);
+    for search in counts.take_while(|&cards| cards <= MOST_CARDS).map(on) {
+        if search.may_fit()? == Some(true)
+            && let Some(plan) = search.fastest(1)?.into_iter().next()
+        {
+            return Ok(Some(plan));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,151 @@
+//! What the embedding, one layer and the head each take, from dry runs of a model of few layers.
+
+use paceline_schedule::{Action, Schedule, Stage, Work};
+
+use super::Search;
+use crate::Result;
+use crate::model::Structure;
+use crate::plan::Setting;
+use crate::plan::dry_run::Trace;
+use crate::run_file::{LayerCount, ParallelSettings, RecomputeSettings};
+
+/// What some layers take on one tensor rank. Those of a stage add up.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    /// One micro-batch's forward, input gradient and weight gradients.
+    pub seconds: [f64; 3],
+    /// The bytes that one micro-batch holds after its forward, and after its input gradient.
+    pub held: [f64; 2],
+    pub weights: f64,
+    pub gradients: f64,
+    /// Bytes and seconds that the data ranks share out.
+    pub optimizer: f64,
+    pub update_seconds: f64,
+}
+
+impl Load {
+    /// This and `times` of `other`.
+    pub fn plus(self, other: &Self, times: f64) -> Self {
+        let sum = |own: f64, theirs: f64| (own + times * theirs).max(0.0);
+        Self {
+            seconds: [0, 1, 2].map(|work| sum(self.seconds[work], other.seconds[work])),
+            held: [0, 1].map(|phase| sum(self.held[phase], other.held[phase])),
+            weights: sum(self.weights, other.weights),
+            gradients: sum(self.gradients, other.gradients),
+            optimizer: sum(self.optimizer, other.optimizer),
+            update_seconds: sum(self.update_seconds, other.update_seconds),
+        }
+    }
+
+    pub fn work_seconds(&self) -> f64 {
+        self.seconds.iter().sum()
+    }
+
+    pub fn state(&self, data: usize) -> f64 {
+        self.weights + self.gradients + self.optimizer / data as f64
+    }
+}
+
+/// A part of the model.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Part {
+    pub load: Load,
+    /// The bytes that it needs beyond what is held, only while it runs.
+    pub passing: f64,
+}
+
+/// The parts of the model at one tensor degree and micro-batch size.
+#[derive(Clone, Debug)]
+pub(super) struct Probe {
+    pub embedding: Part,
+    /// A layer that recomputes nothing, its norms, its activation, both, or all of itself.
+    pub plain: Part,
+    pub norms: Part,
+    pub activation: Part,
+    pub both: Part,
+    pub block: Part,
+    pub head: Part,
+    /// The bytes that go from stage to stage.
+    pub boundary: f64,
+}
+
+/// All that a probe depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Shape {
+    pub tensor: usize,
+    pub sequence: bool,
+    pub micro_batch_size: usize,
+}
+
+impl Probe {
+    /// Gives the embedding, the layers and the head a rank each. One layer takes what two take
+    /// more than one, which leaves out the buffers of the transfers.
+    pub fn of(search: &Search<'_>, shape: Shape) -> Result<Self> {
+        let layer = |[blocks, norms, activations]: [usize; 3]| -> Result<Part> {
+            let [blocks, norms, activations] =
+                [blocks, norms, activations].map(|applies| LayerCount::Each(2 * applies));
+            let recompute = RecomputeSettings { blocks, norms, activations, ..Default::default() };
+            let [one, two] = [1, 2].map(|layers| part(search, shape, layers, &recompute, Stage(1)));
+            let (one, two) = (one?, two?);
+            Ok(Part { load: two.load.plus(&one.load, -1.0), passing: one.passing })
+        };
+        let end = |stage| part(search, shape, 1, &RecomputeSettings::default(), Stage(stage));
+        let mut embedding = end(0)?;
+        // All that it holds is its output, while that is on its way.
+        let boundary = std::mem::take(&mut embedding.load.held)[0];
+        Ok(Self {
+            embedding,
+            plain: layer([0, 0, 0])?,
+            norms: layer([0, 1, 0])?,
+            activation: layer([0, 0, 1])?,
+            both: layer([0, 1, 1])?,
+            block: layer([1, 0, 0])?,
+            head: end(2)?,
+            boundary,
+        })
+    }
+}
+
+/// One of three stages, with `layers` in the middle one, on two micro-batches. The second is
+/// timed, since the first also does what is done once in a step.
+fn part(
+    search: &Search<'_>,
+    Shape { tensor, sequence, micro_batch_size }: Shape,
+    layers: usize,
+    recompute: &RecomputeSettings,
+    stage: Stage,
+) -> Result<Part> {
+    let (schedule, balance) = (Schedule::ZbH1, Some(vec![0, layers, 0]));
+    let parallel =
+        ParallelSettings { pipeline: 3, tensor, sequence, schedule, balance, ..Default::default() };
+    let setting = Setting { micro_batch_size, parallel, recompute: recompute.clone() };
+    let mut run = setting.applied_to(search.run);
+    run.train.batch_size = 2 * micro_batch_size;
+    let mut config = search.config.clone();
+    config.windows = vec![config.windows.last().copied().flatten(); layers];
+    config.layers = layers;
+    let structure = Structure::new(config, run.data.sequence_length, &run.parallel)?;
+    let Trace { memory, actions, update, .. } =
+        Trace::of(&run, &structure, (search.machine, stage.0 * tensor), search.slowdown)?;
+
+    let stretch = |work, micro_batch| {
+        let wanted = Action::new(work, stage, micro_batch);
+        actions.iter().find(|(action, _)| *action == wanted).map(|(_, stretch)| stretch)
+    };
+    let held = |work, micro_batch| {
+        let live = stretch(work, micro_batch).map_or(0, |stretch| stretch.live_bytes);
+        live.saturating_sub(memory.state_bytes()) as f64
+    };
+    let works = [Work::Forward, Work::BackwardInput, Work::BackwardWeight];
+    let load = Load {
+        seconds: works.map(|work| stretch(work, 1).map_or(0.0, |stretch| stretch.seconds)),
+        held: [held(Work::Forward, 0), held(Work::BackwardInput, 1) / 2.0],
+        weights: memory.weights_bytes as f64,
+        gradients: memory.gradients_bytes as f64,
+        optimizer: memory.optimizer_bytes as f64,
+        update_seconds: update.seconds,
+    };
+    let most = (memory.activations_bytes + memory.workspace_bytes) as f64;
+    let passing = most - held(Work::Forward, 1).max(held(Work::BackwardInput, 1));
+    Ok(Part { load, passing })
+}

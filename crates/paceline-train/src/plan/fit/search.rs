@@ -1,0 +1,207 @@
+//! Ranks all candidates by their estimates, and settles the best few by dry runs.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use paceline_schedule::Schedule;
+use rayon::prelude::*;
+
+use super::estimate::{Estimate, Estimator};
+use super::probe::{Load, Probe, Shape};
+use super::space::Candidate;
+use crate::Result;
+use crate::hf::ModelConfig;
+use crate::plan::{Machine, Plan, Setting};
+use crate::run_file::{LayerCount, RecomputeMicroBatches, Run};
+
+/// A setting that takes this many times as long as the best is no alternative.
+const SLOWEST_ALTERNATIVE: f64 = 1.5;
+/// Candidates that are estimated side by side. It is fixed, so that threads change no result.
+const CHUNK: usize = 16;
+/// Dry runs that one candidate gets to correct its estimate.
+const CORRECTIONS: usize = 4;
+
+type Probes = BTreeMap<Shape, Probe>;
+
+/// The search for a run's settings on a number of ranks.
+pub(super) struct Search<'a> {
+    pub run: &'a Run,
+    pub config: &'a ModelConfig,
+    pub machine: &'a Machine,
+    pub ranks: usize,
+    /// Whether a key has to stay as the run has it.
+    pub keeps: &'a (dyn Fn(&str) -> bool + Sync),
+    pub kept_balance: Option<Vec<usize>>,
+    /// Of blocks, activations and norms.
+    pub kept_counts: [Option<LayerCount>; 3],
+    pub slowdown: f64,
+    /// The bytes that a rank's arena may span.
+    budget: f64,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(
+        run: &'a Run,
+        config: &'a ModelConfig,
+        (ranks, machine): (usize, &'a Machine),
+        keeps: &'a (dyn Fn(&str) -> bool + Sync),
+    ) -> Self {
+        let recompute = &run.recompute;
+        let is_off = keeps("recompute.micro_batches")
+            && recompute.micro_batches == RecomputeMicroBatches::Never;
+        let kept_counts = [
+            ("recompute.blocks", &recompute.blocks),
+            ("recompute.activations", &recompute.activations),
+            ("recompute.norms", &recompute.norms),
+        ]
+        .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
+        let share = machine.memory_bytes / machine.sharers(run, ranks);
+        Self {
+            run,
+            config,
+            machine,
+            ranks,
+            keeps,
+            kept_balance: run.parallel.balance.clone().filter(|_| keeps("parallel.balance")),
+            kept_counts,
+            slowdown: machine.slowdown(run, ranks),
+            budget: share as f64 - machine.reserve_bytes as f64,
+        }
+    }
+
+    /// Up to `count` plans that fit, the fastest first.
+    pub fn fastest(&self, count: usize) -> Result<Vec<Plan>> {
+        let candidates = self.candidates();
+        let probes = self.probes(&candidates)?;
+        let ranking = self.ranking(candidates, &probes, count)?;
+        let settle = |estimate: &Estimate| self.settle(&estimate.candidate, &probes);
+        let plans = shortlist(&ranking, count).into_par_iter().map(settle);
+        let mut plans: Vec<Plan> =
+            plans.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        if plans.is_empty() {
+            plans.extend(self.leanest()?.filter(|plan| plan.fits));
+        }
+        plans.sort_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds));
+        Ok(plans)
+    }
+
+    /// The plan that needs the least memory, if there is any candidate.
+    pub fn leanest(&self) -> Result<Option<Plan>> {
+        self.leanest_estimate()?.map(|estimate| self.plan(&estimate.setting)).transpose()
+    }
+
+    /// Whether some setting is estimated to fit, if there is any candidate.
+    pub fn may_fit(&self) -> Result<Option<bool>> {
+        Ok(self.leanest_estimate()?.map(|estimate| estimate.excess <= self.budget))
+    }
+
+    /// With a budget of nothing, an estimate's excess is its highest peak.
+    fn leanest_estimate(&self) -> Result<Option<Estimate>> {
+        let mut candidates = self.candidates();
+        let smallest = candidates.iter().map(|candidate| candidate.micro_batch_size).min();
+        let is_plain = |candidate: &Candidate| candidate.parallel.schedule == Schedule::OneFOneB;
+        let has_plain = candidates.iter().any(is_plain);
+        candidates.retain(|it| Some(it.micro_batch_size) == smallest && is_plain(it) == has_plain);
+        let probes = self.probes(&candidates)?;
+        let estimates = candidates.par_iter().map(|it| self.estimate(it, &probes, 0.0));
+        let estimates = estimates.collect::<Result<Vec<_>>>()?;
+        Ok(estimates.into_iter().min_by(|a, b| a.excess.total_cmp(&b.excess)))
+    }
+
+    fn probes(&self, candidates: &[Candidate]) -> Result<Probes> {
+        let shapes: BTreeSet<Shape> = candidates.iter().map(Candidate::shape).collect();
+        shapes.into_par_iter().map(|shape| Ok((shape, Probe::of(self, shape)?))).collect()
+    }
+
+    fn estimate(&self, candidate: &Candidate, probes: &Probes, budget: f64) -> Result<Estimate> {
+        let estimator = Estimator::new(self, &probes[&candidate.shape()], candidate)?;
+        estimator.estimate(&vec![budget; candidate.parallel.pipeline])
+    }
+
+    /// The estimates that fit, the fastest first, as far as they can be among the best `count`.
+    fn ranking(
+        &self,
+        candidates: Vec<Candidate>,
+        probes: &Probes,
+        count: usize,
+    ) -> Result<Vec<Estimate>> {
+        let with_bound = |it: Candidate| Some((self.bound(&it, &probes[&it.shape()])?, it));
+        let mut bounded: Vec<_> = candidates.into_iter().filter_map(with_bound).collect();
+        bounded.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (mut ranking, mut limit) = (Vec::<Estimate>::new(), f64::INFINITY);
+        for chunk in bounded.chunks(CHUNK) {
+            let hopeful = chunk.par_iter().filter(|(bound, _)| *bound <= limit);
+            let estimates = hopeful.map(|(_, it)| self.estimate(it, probes, self.budget));
+            ranking.extend(estimates.collect::<Result<Vec<_>>>()?);
+            ranking.retain(|estimate| estimate.excess == 0.0);
+            ranking.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+            let slowest = ranking.first().map_or(limit, |best| SLOWEST_ALTERNATIVE * best.seconds);
+            ranking.retain(|estimate| estimate.seconds <= slowest);
+            let mut seen = HashSet::new();
+            let last = ranking.iter().filter(|it| seen.insert(degrees(it))).nth(count - 1);
+            limit = last.map_or(slowest, |estimate| estimate.seconds);
+        }
+        Ok(ranking)
+    }
+
+    /// The step's time with perfect balance, no recomputation and no idling, unless the weights
+    /// and one micro-batch's recomputed layers are too much already.
+    fn bound(&self, candidate: &Candidate, probe: &Probe) -> Option<f64> {
+        let (layers, pipeline) = (self.config.layers as f64, candidate.parallel.pipeline as f64);
+        let least = Load::default().plus(&probe.block.load, layers / pipeline);
+        let bytes = least.state(candidate.parallel.data) + least.held[0];
+        let whole = probe.head.load.plus(&probe.plain.load, layers);
+        (bytes <= self.budget).then(|| candidate.micro_batches() * whole.work_seconds() / pipeline)
+    }
+
+    /// The fastest plan of `candidate` that really fits. Each dry run shows by how much the
+    /// estimate of each rank is off, and the next setting is chosen with that in mind.
+    fn settle(&self, candidate: &Candidate, probes: &Probes) -> Result<Option<Plan>> {
+        let estimator = Estimator::new(self, &probes[&candidate.shape()], candidate)?;
+        let mut budgets = vec![self.budget; candidate.parallel.pipeline];
+        let (mut tried, mut has_failed) = (Vec::<Plan>::new(), false);
+        for _ in 0..CORRECTIONS {
+            let estimate = estimator.estimate(&budgets)?;
+            if tried.iter().any(|plan| plan.setting == estimate.setting) {
+                break;
+            }
+            let plan = self.short_plan(&estimate)?;
+            let peaks = plan.peak_bytes.chunks(self.ranks / budgets.len());
+            for ((budget, peaks), estimated) in budgets.iter_mut().zip(peaks).zip(&estimate.peaks) {
+                let peak = peaks.iter().copied().max().unwrap_or(0) as f64;
+                let corrected = self.budget - (peak - estimated);
+                // Gaps come and go with the setting, so after a failure the budget only shrinks.
+                *budget = if has_failed { budget.min(corrected) } else { corrected };
+            }
+            has_failed |= !plan.fits;
+            tried.push(plan);
+        }
+        tried.retain(|plan| plan.fits);
+        tried.sort_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds));
+        let mut whole = tried.iter().map(|short| self.plan(&short.setting));
+        whole.find(|plan| plan.as_ref().map_or(true, |plan| plan.fits)).transpose()
+    }
+
+    /// The plan of a step of few micro-batches, which holds as much but may leave other gaps.
+    fn short_plan(&self, Estimate { candidate, setting, .. }: &Estimate) -> Result<Plan> {
+        let mut run = setting.applied_to(self.run);
+        let samples = candidate.few_micro_batches() * setting.micro_batch_size;
+        run.train.batch_size = run.train.batch_size.min(samples * setting.parallel.data);
+        Plan::new(&run, self.config, self.machine)
+    }
+
+    fn plan(&self, setting: &Setting) -> Result<Plan> {
+        Plan::new(&setting.applied_to(self.run), self.config, self.machine)
+    }
+}
+
+fn degrees(estimate: &Estimate) -> (usize, usize) {
+    (estimate.candidate.parallel.tensor, estimate.candidate.parallel.pipeline)
+}
+
+/// The best of each of the best sets of degrees. If those are too few, the next best of any.
+fn shortlist(ranking: &[Estimate], count: usize) -> Vec<&Estimate> {
+    let mut seen = HashSet::new();
+    let (firsts, others): (Vec<_>, Vec<_>) =
+        ranking.iter().partition(|it| seen.insert(degrees(it)));
+    firsts.into_iter().chain(others).take(count).collect()
+}

@@ -1,0 +1,136 @@
+//! The layouts and micro-batch sizes that the search considers.
+
+use paceline_schedule::Schedule;
+
+use super::Search;
+use super::probe::Shape;
+use crate::run_file::{LayerCount, ParallelSettings};
+
+/// Larger micro-batches make no kernel faster.
+const MOST_MICRO_BATCH_TOKENS: usize = 1 << 17;
+/// GPipe is left out, since 1F1B takes the same time in less memory.
+const SCHEDULES: [Schedule; 4] =
+    [Schedule::OneFOneB, Schedule::ZbH1, Schedule::ZbV, Schedule::Interleaved];
+const STAGES_PER_RANK: [usize; 5] = [1, 2, 3, 4, 8];
+
+/// A setting whose recomputation is still open, and its balance unless the run keeps one.
+#[derive(Clone, Debug)]
+pub(super) struct Candidate {
+    pub parallel: ParallelSettings,
+    pub micro_batch_size: usize,
+    /// Of the data rank with the most.
+    pub samples: usize,
+}
+
+impl Candidate {
+    pub fn shape(&self) -> Shape {
+        let (parallel, micro_batch_size) = (&self.parallel, self.micro_batch_size);
+        Shape { tensor: parallel.tensor, sequence: parallel.sequence, micro_batch_size }
+    }
+
+    /// In a step, with a short one counted by its share.
+    pub fn micro_batches(&self) -> f64 {
+        self.samples as f64 / self.micro_batch_size as f64
+    }
+
+    /// The fewest micro-batches with which each rank holds as many at once as in the whole step:
+    /// two of the rounds that the interleaved schedule would make. That also fills the others.
+    pub fn few_micro_batches(&self) -> usize {
+        let all = self.samples.div_ceil(self.micro_batch_size);
+        let rounds = (all / self.parallel.pipeline).max(1);
+        all.min(2 * all.div_ceil(rounds))
+    }
+}
+
+impl Search<'_> {
+    /// `stated` alone if the search keeps `key`, and otherwise the `open` choices.
+    fn choices<T>(&self, key: &str, stated: T, open: impl IntoIterator<Item = T>) -> Vec<T> {
+        if (self.keeps)(key) { vec![stated] } else { open.into_iter().collect() }
+    }
+
+    /// Every candidate that uses all the ranks and keeps what has to be kept.
+    pub fn candidates(&self) -> Vec<Candidate> {
+        let mut candidates = Vec::new();
+        for parallel in self.degrees().iter().flat_map(|degrees| self.layouts(degrees)) {
+            let samples = self.run.train.batch_size.div_ceil(parallel.data);
+            let with_size = |micro_batch_size| Candidate {
+                parallel: parallel.clone(),
+                micro_batch_size,
+                samples,
+            };
+            candidates.extend(self.micro_batch_sizes(samples).into_iter().map(with_size));
+        }
+        candidates
+    }
+
+    fn degrees(&self) -> Vec<ParallelSettings> {
+        let (stated, config, mut all) = (&self.run.parallel, self.config, Vec::new());
+        let balance = self.kept_balance.clone();
+        let tensors = ParallelSettings::tensor_degrees(config)
+            .filter(|&tensor| tensor <= config.ffn.min(config.vocabulary));
+        for tensor in self.choices("parallel.tensor", stated.tensor, tensors) {
+            let depths = 1..=self.ranks.min(config.layers + 2);
+            for pipeline in self.choices("parallel.pipeline", stated.pipeline, depths) {
+                let data = self.ranks / (tensor * pipeline);
+                let suits = match (self.keeps)("parallel.data") {
+                    true => data == stated.data,
+                    false => data <= self.run.train.batch_size,
+                };
+                if suits && tensor * pipeline * data == self.ranks {
+                    let balance = balance.clone();
+                    all.push(ParallelSettings {
+                        tensor,
+                        pipeline,
+                        data,
+                        balance,
+                        ..stated.clone()
+                    });
+                }
+            }
+        }
+        all
+    }
+
+    fn layouts(&self, degrees: &ParallelSettings) -> Vec<ParallelSettings> {
+        let (stated, mut all) = (&self.run.parallel, Vec::new());
+        let is_free = !(self.keeps)("parallel.stages_per_rank") && degrees.balance.is_none();
+        let schedules =
+            SCHEDULES.into_iter().take(if degrees.pipeline == 1 && is_free { 1 } else { 4 });
+        let splits = [false, true].into_iter().filter(|&sequence| !sequence || degrees.tensor > 1);
+        let splits = self.choices("parallel.sequence", stated.sequence, splits);
+        for schedule in self.choices("parallel.schedule", stated.schedule, schedules) {
+            let counts = STAGES_PER_RANK;
+            for count in self.choices("parallel.stages_per_rank", stated.stages_per_rank(), counts)
+            {
+                all.extend(splits.iter().map(|&sequence| ParallelSettings {
+                    schedule,
+                    sequence,
+                    stages_per_rank: Some(count),
+                    ..degrees.clone()
+                }));
+            }
+        }
+        all.retain(|parallel| parallel.stage_map().is_ok() && self.can_have(parallel.stages()));
+        all
+    }
+
+    /// Whether the model and the lists that are kept allow this many stages.
+    fn can_have(&self, stages: usize) -> bool {
+        let listed = self.kept_counts.iter().filter_map(|count| match count {
+            Some(LayerCount::ByStage(counts)) => Some(counts),
+            _ => None,
+        });
+        stages <= self.config.layers + 2
+            && listed.chain(&self.kept_balance).all(|list| list.len() == stages)
+    }
+
+    /// 1, 2, 3, 4, 6, 8, 12 and so on, and all of a rank's `samples`.
+    fn micro_batch_sizes(&self, samples: usize) -> Vec<usize> {
+        let most = (MOST_MICRO_BATCH_TOKENS / self.run.data.sequence_length).clamp(1, samples);
+        let round = (0..=most.ilog2()).flat_map(|power| [1 << power, 3 << power]);
+        let mut sizes: Vec<usize> = round.filter(|&size| size < most).chain([most]).collect();
+        sizes.sort_unstable();
+        let stated = self.run.train.micro_batch_size.map_or(samples, |size| size.min(samples));
+        self.choices("train.micro_batch_size", stated, sizes)
+    }
+}

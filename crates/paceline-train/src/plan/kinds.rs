@@ -1,0 +1,91 @@
+//! Sorts the ranks into kinds that allocate alike, so that one dry run stands for many ranks.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use paceline_device::Info;
+use rayon::prelude::*;
+
+use super::dry_run::rehearse;
+use crate::Result;
+use crate::model::Structure;
+use crate::run_file::Run;
+use crate::trainer::Trainer;
+
+/// All that sets a rank apart from the others with its stages.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Signature {
+    samples: usize,
+    /// Each parameter's shape on this rank, and the length of its shard.
+    parameters: Vec<(Vec<usize>, usize)>,
+    /// Of the tensor ranks whose outputs are summed, the first adds the bias.
+    adds_biases: bool,
+}
+
+/// For each world rank, the first rank of its kind.
+pub(super) fn representatives(run: &Run, structure: &Structure, info: &Info) -> Result<Vec<usize>> {
+    let (tensor, data) = (run.parallel.tensor, run.parallel.data);
+    if tensor * data == 1 {
+        return Ok((0..run.parallel.pipeline).collect());
+    }
+    let of_stages = |pipeline_rank: usize| {
+        let world_rank =
+            |data_rank, tensor_rank| (pipeline_rank * data + data_rank) * tensor + tensor_rank;
+        let (mut firsts, mut slice) = (HashMap::new(), vec![0; tensor * data]);
+        for tensor_rank in 0..tensor {
+            let sign =
+                |data_rank| signature(run, structure, info, world_rank(data_rank, tensor_rank));
+            let own = sign(0)?;
+            // A tensor rank with an earlier one's shapes has its shards too.
+            let twin = *firsts.entry(own.clone()).or_insert(tensor_rank);
+            let mut starts = vec![0];
+            if twin == tensor_rank {
+                find_changes(0..=data - 1, [&own, &sign(data - 1)?], &sign, &mut starts)?;
+            }
+            for data_rank in 0..data {
+                let start = starts[starts.partition_point(|&start| start <= data_rank) - 1];
+                slice[data_rank * tensor + tensor_rank] = match twin == tensor_rank {
+                    true => world_rank(start, tensor_rank),
+                    false => slice[data_rank * tensor + twin],
+                };
+            }
+        }
+        Ok(slice)
+    };
+    let slices = (0..run.parallel.pipeline).into_par_iter().map(of_stages);
+    Ok(slices.collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// Adds the data ranks within `ranks` that differ from the one before. Shares and shards only
+/// shrink from rank to rank, so between two equal `ends` nothing changes.
+fn find_changes(
+    ranks: RangeInclusive<usize>,
+    ends: [&Signature; 2],
+    sign: &dyn Fn(usize) -> Result<Signature>,
+    changes: &mut Vec<usize>,
+) -> Result<()> {
+    let (first, last) = ranks.into_inner();
+    if ends[0] == ends[1] {
+        return Ok(());
+    }
+    if last == first + 1 {
+        changes.push(last);
+        return Ok(());
+    }
+    let middle = first.midpoint(last);
+    let between = sign(middle)?;
+    find_changes(first..=middle, [ends[0], &between], sign, changes)?;
+    find_changes(middle..=last, [&between, ends[1]], sign, changes)
+}
+
+fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Result<Signature> {
+    rehearse(run, structure, (info, rank), |runner, _| {
+        let (samples, biases) = (runner.share(run.train.batch_size).len(), structure.config.biases);
+        let adds_biases = (biases.out || biases.mlp) && runner.mesh.tensor().rank() == 0;
+        let trainer = Trainer::new(runner)?;
+        let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
+        let parameters =
+            held.map(|(held, state)| (held.member.parameter.shape().to_vec(), state.range.len()));
+        Ok(Signature { samples, parameters: parameters.collect(), adds_biases })
+    })
+}

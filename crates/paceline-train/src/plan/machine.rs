@@ -1,0 +1,134 @@
+//! The hardware that a plan is for, and how a run's ranks share it.
+
+use std::collections::HashMap;
+
+use paceline::DType;
+use paceline_device::{Info, Target};
+
+use super::profile::{AMOUNTS, Kind, Profile};
+use crate::launch::{self, Note};
+use crate::run_file::{Run, RunSettings};
+use crate::trainer::{copy_rate, product_rate};
+use crate::{Error, Result};
+
+pub(super) const GIB: f64 = (1u64 << 30) as f64;
+
+/// Any number of equal cards, or of hosts whose CPU ranks share their memory and cores.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub(super) profile: Profile,
+    /// Of one card, or of one host.
+    pub(super) memory_bytes: usize,
+    /// What each rank takes of that beside its arena.
+    pub(super) reserve_bytes: usize,
+    /// The part of the profile's rates that one rank can use at most.
+    most_share: f64,
+}
+
+impl Machine {
+    /// A built-in card such as `H100`, or the one that a profile file describes.
+    pub fn named(name: &str) -> Result<Self> {
+        Profile::open(name).map(Self::of_profile)
+    }
+
+    /// The device that `run` would take here. Unless it is a built-in card, its ceilings are
+    /// measured, which takes about a second.
+    pub fn here(run: &Run, note: Note<'_>) -> Result<Self> {
+        let device = launch::single_device(&RunSettings { threads: 0, ..run.run.clone() }, note)?;
+        let (device, info) = (device.raw(), device.raw().info());
+        let mut machine = Self::of_device(info, None)?;
+        if Profile::of_product(&info.name).is_none() {
+            let dtype = if machine.is_cpu() { DType::F32 } else { DType::BF16 };
+            machine.profile.scale_to(product_rate(device, dtype)? / 1e12);
+            machine.profile.memory_gb_per_second = copy_rate(device)? / 1e9;
+            machine.profile.source = "matmul rate and bandwidth measured just now".to_owned();
+        }
+        if machine.is_cpu() && run.run.threads > 0 {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            machine.most_share = run.run.threads as f64 / cores as f64;
+        }
+        Ok(machine)
+    }
+
+    /// An open device, with rates that are only typical unless it is a built-in card. On a CPU,
+    /// `neighbours` is the number of ranks on this host, if a run has others.
+    pub(crate) fn of_device(info: &Info, neighbours: Option<usize>) -> Result<Self> {
+        let kind = if info.target == Target::Cpu { Kind::Cpu } else { Kind::Gpu };
+        let mut profile = Profile::of_product(&info.name).map_or(Profile::typical(kind), Ok)?;
+        profile.name.clone_from(&info.name);
+        if !info.fp8 {
+            profile.fp8_tflops = 0.0;
+        }
+        if let (Kind::Cpu, Some(ranks)) = (kind, neighbours) {
+            profile.cards_per_node = ranks;
+        }
+        let machine = Self::of_profile(profile);
+        // A device's capacity is what is left of its memory once the reserve is taken.
+        Ok(Self { memory_bytes: info.capacity + machine.reserve_bytes, ..machine })
+    }
+
+    fn of_profile(profile: Profile) -> Self {
+        let libraries = if profile.kind == Kind::Gpu { paceline_cuda::RESERVE_BYTES } else { 0 };
+        Self {
+            memory_bytes: (profile.memory_gib * GIB) as usize,
+            reserve_bytes: (profile.context_mib * GIB / 1024.0) as usize + libraries,
+            most_share: 1.0,
+            profile,
+        }
+    }
+
+    /// The same machine with `gib` of memory on each card, the reserve included.
+    pub fn with_memory(self, gib: f64) -> Result<Self> {
+        if !AMOUNTS.contains(&gib) {
+            let (least, most) = AMOUNTS.into_inner();
+            let message = format!("the memory must be from {least} to {most} GiB, but is {gib}");
+            return Err(Error::input(message));
+        }
+        Ok(Self { memory_bytes: (gib * GIB) as usize, ..self })
+    }
+
+    pub(super) fn is_cpu(&self) -> bool {
+        self.profile.kind == Kind::Cpu
+    }
+
+    /// What the dry back end has to know to allocate as this machine would in `run`.
+    pub(super) fn info(&self, run: &Run) -> Info {
+        Info {
+            label: self.profile.name.clone(),
+            name: self.profile.name.clone(),
+            target: if self.is_cpu() { Target::Cpu } else { Target::Cuda },
+            capacity: self.memory_bytes.saturating_sub(self.reserve_bytes),
+            deterministic: self.is_cpu() || run.run.deterministic,
+            fp8: self.profile.fp8_tflops > 0.0,
+        }
+    }
+
+    /// The node and the card of `rank`. Ranks in one place draw on the same memory.
+    fn place(&self, run: &Run, rank: usize) -> (usize, usize) {
+        match &run.run.gpus[..] {
+            _ if self.is_cpu() => (rank / self.profile.cards_per_node, 0),
+            [] => (0, rank),
+            gpus => (rank / gpus.len(), gpus[rank % gpus.len()]),
+        }
+    }
+
+    /// The largest sum over one place's ranks of `amounts`, which has one for each rank.
+    pub(super) fn fullest(&self, run: &Run, amounts: impl IntoIterator<Item = usize>) -> usize {
+        let mut sums = HashMap::new();
+        for (rank, amount) in amounts.into_iter().enumerate() {
+            let sum: &mut usize = sums.entry(self.place(run, rank)).or_default();
+            *sum = sum.saturating_add(amount);
+        }
+        sums.into_values().max().unwrap_or(0)
+    }
+
+    /// How many of `ranks` share a card or a host, at most.
+    pub(super) fn sharers(&self, run: &Run, ranks: usize) -> usize {
+        self.fullest(run, std::iter::repeat_n(1, ranks)).max(1)
+    }
+
+    /// How many times as long a kernel takes on each of `ranks` as the profile says.
+    pub(super) fn slowdown(&self, run: &Run, ranks: usize) -> f64 {
+        (self.sharers(run, ranks) as f64).max(self.most_share.recip())
+    }
+}

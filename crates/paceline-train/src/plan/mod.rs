@@ -1,0 +1,143 @@
+//! A run's memory and speed, known before it starts, and the search for its best layout.
+//!
+//! Memory is never worked out by a formula: it is what the trainer's own step allocates on the dry
+//! back end. Time is that step's kernels and transfers, priced by a profile of the device and
+//! played through the schedule's simulator.
+
+mod display;
+mod dry_run;
+mod fit;
+mod kinds;
+mod machine;
+mod price;
+mod profile;
+mod setting;
+mod timing;
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use paceline_schedule::{Program, Rank};
+use rayon::prelude::*;
+use serde::Serialize;
+
+pub use self::dry_run::Memory;
+use self::dry_run::Trace;
+pub(crate) use self::dry_run::{blank_batch, rehearse};
+pub use self::fit::{Fit, cheapest_change, fit};
+pub use self::machine::Machine;
+pub use self::setting::Setting;
+use self::timing::Timing;
+use crate::hf::ModelConfig;
+use crate::model::Structure;
+use crate::run_file::Run;
+use crate::{Error, Result};
+
+/// What a run will take.
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    /// The name of the card.
+    pub device: String,
+    /// Where the card's rates come from.
+    pub device_source: String,
+    /// Each rank's high-water mark, as `metrics.jsonl` will give it.
+    pub peak_bytes: Vec<usize>,
+    /// What each rank takes beside its arena, for the CUDA context, the libraries and NCCL.
+    pub reserve_bytes: usize,
+    /// Peaks and reserves together, on the fullest card or host.
+    pub needed_bytes: usize,
+    /// What a card or host has.
+    pub memory_bytes: usize,
+    /// Whether that is enough.
+    pub fits: bool,
+    /// The weights and moments in one checkpoint.
+    pub checkpoint_bytes: usize,
+    /// The predicted time of a step.
+    pub step_seconds: f64,
+    /// For all ranks together.
+    pub tokens_per_second: f64,
+    /// The share of the ranks' time in which they wait for each other or for the reductions.
+    pub idle_share: f64,
+    /// The keys that were planned with.
+    pub setting: Setting,
+    /// By world rank.
+    pub ranks: Vec<RankPlan>,
+    #[serde(skip)]
+    timing: Timing,
+}
+
+/// One rank's part of a plan.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct RankPlan {
+    /// The layers of each of its stages.
+    pub layers: Vec<Range<usize>>,
+    /// What its peak consists of.
+    #[serde(flatten)]
+    pub memory: Memory,
+}
+
+impl Plan {
+    /// Takes a step of `run`, whose model is `config`, as one rank of each kind.
+    pub fn new(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<Self> {
+        let parallel = &run.parallel;
+        let structure = Structure::new(config.clone(), run.data.sequence_length, parallel)?;
+        let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
+        let slowdown = machine.slowdown(run, parallel.ranks());
+        let trace = |&rank| Ok((rank, Trace::of(run, &structure, (machine, rank), slowdown)?));
+        let traces = BTreeSet::from_iter(&firsts).into_par_iter().map(trace);
+        let traces: HashMap<usize, Trace> = traces.collect::<Result<_>>()?;
+
+        let (map, slice) = (structure.stage_map, parallel.tensor * parallel.data);
+        let rank_plan = |(rank, first): (usize, &usize)| RankPlan {
+            layers: map
+                .stages_of(Rank(rank / slice))
+                .map(|stage| structure.layers(stage))
+                .collect(),
+            memory: traces[first].memory,
+        };
+        let ranks: Vec<RankPlan> = firsts.iter().enumerate().map(rank_plan).collect();
+        let peak_bytes: Vec<usize> = ranks.iter().map(|rank| rank.memory.peak_bytes).collect();
+        let needed_bytes =
+            machine.fullest(run, peak_bytes.iter().map(|peak| peak + machine.reserve_bytes));
+
+        // The first replica has the most samples.
+        let pipeline: Vec<&Trace> =
+            firsts.iter().step_by(slice).map(|first| &traces[first]).collect();
+        let samples = run.train.batch_size.div_ceil(parallel.data);
+        let program =
+            Program::new(parallel.schedule, map, samples.div_ceil(run.micro_batch_size()));
+        let timing = Timing::of(&program.map_err(Error::input)?, &pipeline)?;
+        let tokens = run.train.batch_size as f64 * run.data.sequence_length as f64;
+        let saved_bytes = pipeline[0].saved_copies * size_of::<f32>();
+        Ok(Self {
+            device: machine.profile.name.clone(),
+            device_source: machine.profile.source.clone(),
+            peak_bytes,
+            reserve_bytes: machine.reserve_bytes,
+            needed_bytes,
+            memory_bytes: machine.memory_bytes,
+            fits: needed_bytes <= machine.memory_bytes,
+            checkpoint_bytes: config.parameters().saturating_mul(saved_bytes),
+            step_seconds: timing.step_seconds,
+            tokens_per_second: tokens / timing.step_seconds,
+            idle_share: timing.idle_share,
+            setting: Setting::of(run, &structure),
+            ranks,
+            timing,
+        })
+    }
+
+    /// A picture of one pipeline's schedule, with each rank's live memory beneath.
+    pub fn to_svg(&self) -> String {
+        let Timing { timeline, chart, .. } = &self.timing;
+        let title = format!(
+            "{} on {} x {}, predicted: {} of a step of {}",
+            self.setting.parallel.schedule,
+            self.ranks.len(),
+            self.device,
+            display::duration(timeline.duration()),
+            display::duration(self.step_seconds),
+        );
+        timeline.to_svg(&title, Some(chart))
+    }
+}

@@ -1,0 +1,142 @@
+//! The predicted `peak_bytes` of every rank is the one that training writes.
+
+use std::fs;
+
+use paceline::pipeline::Schedule;
+use paceline_device::random;
+use paceline_train::plan::Machine;
+use paceline_train::trainer::{self, Options};
+use serde_json::Value;
+
+use super::{LLAMA_1B, h100, plan, run_file};
+
+const VOCABULARY: u32 = 131;
+
+const COMMON: &str = r#"
+run = { device = "cpu", threads = 1 }
+data = { sequence_length = 11, token_bytes = 2, end_of_document = 0 }
+train = { steps = 3, validate_every = 1, on_non_finite = "skip" }
+checkpoint = { every = 2 }
+
+[model.config]
+vocab_size = 131
+bos_token_id = 0
+eos_token_id = 0
+"#;
+
+/// Sizes that nothing divides, and large enough that the ranks' shares differ in whole blocks.
+const LLAMA: &str = "hidden_size = 40\nintermediate_size = 70\nnum_hidden_layers = 5\n\
+                     num_attention_heads = 4\nnum_key_value_heads = 2\nhead_dim = 6\n";
+const GPT2: &str = "n_embd = 36\nn_layer = 5\nn_head = 4\nn_positions = 13\n";
+
+/// A run file and its `--set` arguments, drawn from `seed`.
+fn case(seed: u64) -> (String, String) {
+    let mut draws = (0..).map(|turn| random::block(seed, turn)[0] as usize);
+    let mut below = |count: usize| draws.next().unwrap() % count;
+    let (family, shape) =
+        [("llama", LLAMA), ("qwen2", LLAMA), ("qwen3", LLAMA), ("gpt2", GPT2)][below(4)];
+    let schedule = Schedule::ALL[below(Schedule::ALL.len())];
+    let pipeline = 1 + below(6 / schedule.default_stages_per_rank());
+    let tensor = [1, 1, 2, 4][below(4)];
+    let data = 1 + below((12 / (pipeline * tensor)).clamp(1, 5));
+    let sets = [
+        format!("model.config.tie_word_embeddings={}", below(2) == 1),
+        format!("data.mask_documents={}", below(2) == 1),
+        format!("parallel.schedule={schedule}"),
+        format!("parallel.pipeline={pipeline}"),
+        format!("parallel.tensor={tensor}"),
+        format!("parallel.data={data}"),
+        format!("parallel.sequence={}", below(2) == 1),
+        format!("train.batch_size={}", 1 + below(11)),
+        format!("train.micro_batch_size={}", 1 + below(4)),
+        format!("train.precision={}", ["f32", "f16", "bf16", "fp8"][below(4)]),
+        format!("optimizer.name={}", ["adamw", "adamw", "sgd"][below(3)]),
+        format!("recompute.blocks={}", ["0", "0", "1", "all"][below(4)]),
+        format!("recompute.norms={}", below(3)),
+        format!("recompute.activations={}", below(3)),
+        format!("recompute.micro_batches={}", ["always", "except_last", "never"][below(3)]),
+        format!("run.save={}", below(8) == 0),
+    ];
+    (format!("{COMMON}model_type = \"{family}\"\n{shape}"), sets.join(" "))
+}
+
+#[test]
+fn real_runs_reach_exactly_the_predicted_peaks() {
+    let folder = tempfile::tempdir().unwrap();
+    let tokens = folder.path().join("tokens.bin");
+    // A fifth of the tokens end a document. Validation has 13 samples, so its last batch is short.
+    let token = |index| match random::block(1, index) {
+        [kind, ..] if kind % 5 == 0 => 0,
+        [_, id, ..] => (id % VOCABULARY) as u16,
+    };
+    fs::write(&tokens, (0..13 * 11 + 1).map(token).flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+        .unwrap();
+    let machine = Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &|_| {}).unwrap();
+
+    let mut wrong = Vec::new();
+    for seed in 0..120 {
+        let (text, sets) = case(seed);
+        let mut run = run_file(
+            &text,
+            &format!("{sets} data.train={0} data.validation={0}", tokens.display()),
+        );
+        run.run.dir = folder.path().join(seed.to_string());
+        let predicted = Value::from(plan(&run, &machine).peak_bytes);
+        trainer::train(&run, &Options::default(), &|_| {}).unwrap();
+        let metrics = fs::read_to_string(run.run.dir.join("metrics.jsonl")).unwrap();
+        let lines = metrics.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        let real: Vec<Value> = lines.filter_map(|line| line.get("peak_bytes").cloned()).collect();
+        if real != vec![predicted.clone(); 3] {
+            wrong.push(format!(
+                "seed {seed}: {predicted} against {} with {sets}",
+                Value::from(real)
+            ));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn the_parts_of_a_peak_are_what_the_parameters_imply() {
+    let run = run_file(LLAMA_1B, "model.config.tie_word_embeddings=false parallel.data=4");
+    let parameters = run.model_config(&mut |_| {}).unwrap().parameters();
+    let plan = plan(&run, &h100());
+    let (memory, rotary_table) = (plan.ranks[3].memory, 2048 * 64 * 4);
+    assert_eq!(memory.weights_bytes, 2 * parameters + rotary_table);
+    assert_eq!(memory.gradients_bytes, 4 * parameters);
+    assert_eq!(memory.optimizer_bytes, 12 * parameters / 4);
+    assert_eq!(plan.checkpoint_bytes, 12 * parameters);
+    assert_eq!(plan.needed_bytes, memory.peak_bytes + plan.reserve_bytes);
+}
+
+#[test]
+fn ranks_that_share_a_card_are_counted_together() {
+    let plan = plan(&run_file(LLAMA_1B, "parallel.pipeline=3 run.gpus=[0,1,0]"), &h100());
+    let shared = plan.peak_bytes[0] + plan.peak_bytes[2];
+    assert_eq!(plan.needed_bytes, shared + 2 * plan.reserve_bytes);
+}
+
+/// The search corrects its estimates with such short steps. Gaps can differ, so it then checks the
+/// whole step.
+#[test]
+fn two_rounds_of_micro_batches_hold_what_a_long_step_holds() {
+    for schedule in &Schedule::ALL[1..] {
+        let held = |micro_batches: usize| {
+            let sets = format!(
+                "parallel.pipeline=3 parallel.schedule={schedule} train.micro_batch_size=1 \
+                 train.batch_size={micro_batches}"
+            );
+            let ranks = plan(&run_file(LLAMA_1B, &sets), &h100()).ranks;
+            ranks.into_iter().map(|rank| rank.memory.peak_bytes - rank.memory.gaps_bytes)
+        };
+        // Each further micro-batch leaves its loss behind, in a block of 256 bytes. A rank of the
+        // long step may also have one more transfer under way.
+        let (losses, transfer) = (18 * 256, 2048 * 2048 * 2);
+        for (short, long) in held(6).zip(held(24)) {
+            assert!(
+                (short..=short + losses + transfer).contains(&long),
+                "{schedule}: {short}, {long}"
+            );
+        }
+    }
+}
