@@ -15,11 +15,12 @@ impl Profile {
         let memory = cost.bytes as f64 / (self.memory_gb_per_second * 1e9);
         let work = match (cost.operands, *name) {
             (None, _) => memory,
-            // Arithmetic hides most of a product's traffic, though not all of it.
-            (Some(dtype), "matmul") => self.product_seconds(cost, dtype).hypot(memory),
-            (Some(dtype), name) => {
-                self.attention_seconds(cost, dtype, name == "attention_backward").max(memory)
+            (Some(dtype), "attention") => self.attention_seconds(cost, dtype, false).max(memory),
+            (Some(dtype), "attention_backward") => {
+                self.attention_seconds(cost, dtype, true).max(memory)
             }
+            // Arithmetic hides most of a product's traffic, though not all of it.
+            (Some(dtype), _) => self.product_seconds(cost, dtype).hypot(memory),
         };
         self.launch_microseconds / 1e6 + work
     }
