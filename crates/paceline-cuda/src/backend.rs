@@ -12,7 +12,7 @@ use crate::background::{self, Compiling, Starting};
 use crate::compiler::{self, Nvrtc};
 use crate::driver::{self, Context, Event, Hardware, Status};
 use crate::gpu::Gpu;
-use crate::hopper;
+use crate::hopper::{self, gated};
 use crate::kernels;
 use crate::matmul::{CublasLt, Products};
 use crate::memory::{GRANULE, Range};
@@ -144,7 +144,18 @@ impl Backend for Cuda {
     fn launch(&self, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
         let gpu = self.bound()?;
         let attend = |operands| self.attention.lock()?.launch(gpu, operands, workspace);
+        let part = |kernel: &Kernel<'_>, workspace: &Buffer| self.launch(kernel, workspace);
+        // SAFETY: the device has checked the call that the product is made from.
+        let fused = |product: gated::Product| unsafe { product.launch(gpu) };
         let offer = match kernel {
+            Kernel::GatedMatmul(call) => {
+                let product = gated::Product::forward(gpu, call);
+                return product.map_or_else(|| call.in_parts(workspace, part), fused);
+            }
+            Kernel::GatedMatmulBackward(call) => {
+                let product = gated::Product::backward(gpu, call);
+                return product.map_or_else(|| call.in_parts(workspace, part), fused);
+            }
             Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
             Kernel::Attention(call) if !attention::is_passing(call) => {
                 attend(Operands::forward(call))?

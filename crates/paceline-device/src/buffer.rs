@@ -89,6 +89,12 @@ impl Buffer {
         self.slice(start..self.len)
     }
 
+    /// A view of its bytes as elements of `dtype`, which must be no wider than its own.
+    pub(crate) fn viewed_as(&self, dtype: DType) -> Self {
+        debug_assert!(dtype.size() <= self.dtype.size());
+        Self { dtype, len: self.bytes() / dtype.size(), ..self.clone() }
+    }
+
     /// Overwrites it with the bytes of `values`.
     pub fn write<T: Pod>(&self, values: &[T]) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(values);

@@ -85,6 +85,20 @@ DEVICE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Arrives at the barrier that lies at the same place in block `rank` of the cluster.
+DEVICE void arrive_in_block(Barrier barrier, u32 rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                 :
+                 : "r"(barrier.address), "r"(rank)
+                 : "memory");
+}
+
+// Like `__syncthreads`, for all blocks of the cluster.
+DEVICE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 // The copy engine
 
 // Describes a matrix in global memory and the size of its tiles; see `tensor_map.rs`. A kernel
@@ -100,6 +114,24 @@ DEVICE void load_tile(u32 shared, const TensorMap& map, int row, int column, Bar
                  "[%0], [%1, {%2, %3}], [%4];"
                  :
                  : "r"(shared), "l"(&map), "r"(column), "r"(row), "r"(loaded.address)
+                 : "memory");
+}
+
+// Loads a tile to the same place in each block of the cluster, and tells each block's barrier.
+template <int BLOCKS>
+DEVICE void broadcast_tile(u32 shared, const TensorMap& map, int row, int column, Barrier loaded) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 :
+                 : "r"(shared), "l"(&map), "r"(column), "r"(row), "r"(loaded.address),
+                   "h"(u16{(1 << BLOCKS) - 1})
+                 : "memory");
+}
+
+DEVICE void store_tile(const TensorMap& map, int row, int column, u32 shared) {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                 :
+                 : "l"(&map), "r"(column), "r"(row), "r"(shared)
                  : "memory");
 }
 
@@ -163,6 +195,11 @@ DEVICE void store_matrices_transposed(u32 row, const u32 (&words)[4]) {
                  : "memory");
 }
 
+// Undoes `store_matrices`.
+DEVICE void load_matrices(u32 (&words)[4], u32 row) {
+    load_matrices(words, __cvta_shared_to_generic(row));
+}
+
 // Products
 
 // Which axis runs along an operand's rows: the one that is summed over, or the other.
@@ -216,12 +253,19 @@ DEVICE void pin(float (&sums)[COUNT]) {
 #define SUMS_16(at) SUMS_4(at), SUMS_4(at + 4), SUMS_4(at + 8), SUMS_4(at + 12)
 #define SUMS_32(at) SUMS_16(at), SUMS_16(at + 16)
 #define SUMS_64(at) SUMS_32(at), SUMS_32(at + 32)
+#define SUMS_128(at) SUMS_64(at), SUMS_64(at + 64)
 #define NAMES_32                                                                                  \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "  \
     "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_64                                                                                  \
     NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
              "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128                                                                                 \
+    NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+             "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "   \
+             "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, "   \
+             "%110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, "     \
+             "%123, %124, %125, %126, %127"
 
 // `multiply` starts `sums = left * right`, or `+=` if `add`, in `bf16`: 64 by 16 times 16 by twice
 // the length of `sums`. Warp `w` has rows `16w` to `16w + 15`. With `r = lane / 4` and
@@ -253,3 +297,4 @@ DEVICE void pin(float (&sums)[COUNT]) {
     }
 WARPGROUP_PRODUCT(64, 32, 32, 33, 34, 35, 36, 37, 38)
 WARPGROUP_PRODUCT(128, 64, 64, 65, 66, 67, 68, 69, 70)
+WARPGROUP_PRODUCT(256, 128, 128, 129, 130, 131, 132, 133, 134)

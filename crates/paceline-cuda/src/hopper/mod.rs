@@ -1,6 +1,7 @@
 //! Kernels for Hopper alone (H100, H200), which take the commonest work from the libraries.
 
 pub(crate) mod attention;
+pub(crate) mod gated;
 mod tensor_map;
 
 use crate::compiler::{Source, Variant, source};
@@ -13,5 +14,5 @@ pub(crate) const ARCHITECTURE: u32 = 90;
 
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {
-    attention::variants()
+    attention::variants().into_iter().chain([gated::variant()]).collect()
 }

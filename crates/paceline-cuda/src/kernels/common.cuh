@@ -316,3 +316,15 @@ DEVICE float sigmoid(float x) {
 
 // The slope of `x * sigmoid(x)`.
 DEVICE float silu_slope(float x, float sigmoid) { return sigmoid * fmaf(x, 1.0f - sigmoid, 1.0f); }
+
+// SwiGLU and its two gradients, for all the kernels that must agree on their bits.
+template <class Element>
+DEVICE float gated(float gate, float up) { return gate * sigmoid<Element>(gate) * up; }
+
+struct GatedGradients { float of_gate, of_up; };
+
+template <class Element>
+DEVICE GatedGradients gated_gradients(float gate, float up, float gradient) {
+    const float opening = sigmoid<Element>(gate);
+    return {gradient * up * silu_slope(gate, opening), gradient * (gate * opening)};
+}

@@ -16,7 +16,7 @@ mod plan;
 mod sum;
 
 use paceline_device::kernel::Kernel;
-use paceline_device::{Buffer, Result};
+use paceline_device::{Buffer, Error, Result};
 
 pub(crate) use self::family::{HEADERS, variants};
 use self::plan::Plan;
@@ -52,6 +52,9 @@ fn add_steps(
         Kernel::Norm(kernel) => norm::forward(plan, kernel)?,
         Kernel::NormBackward(kernel) => norm::backward(plan, kernel, workspace)?,
         Kernel::Matmul(kernel) => matmul::matmul(plan, kernel),
+        Kernel::GatedMatmul(_) | Kernel::GatedMatmulBackward(_) => {
+            return Err(Error::Backend(format!("{} must be launched in parts", kernel.name())));
+        }
         Kernel::Rope(kernel) => attention::rope(plan, kernel)?,
         Kernel::Attention(kernel) => attention::forward(plan, kernel)?,
         Kernel::AttentionBackward(kernel) => attention::backward(plan, kernel, workspace)?,

@@ -27,7 +27,7 @@ KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximu
     Maximum<T> maximum;
     UNROLL for (int r = 0; r < RUNS; ++r) {
         places[r].flat.store(out, generate<T, N>([&](int i) {
-            return maximum.note(gates[r][i] * sigmoid<T>(gates[r][i]) * ups[r][i]);
+            return maximum.note(gated<T>(gates[r][i], ups[r][i]));
         }));
     }
     maximum.publish(maximum_out);
@@ -48,9 +48,9 @@ KERNEL(THREADS, 4) swiglu_backward(const T* input, const T* gradient, T* out, u6
     UNROLL for (int r = 0; r < RUNS; ++r) {
         Floats<N> of_gate, of_up;
         UNROLL for (int i = 0; i < N; ++i) {
-            const float gate = gates[r][i], opening = sigmoid<T>(gate);
-            of_gate[i] = maximum.note(gradients[r][i] * ups[r][i] * silu_slope(gate, opening));
-            of_up[i] = maximum.note(gradients[r][i] * (gate * opening));
+            const GatedGradients both = gated_gradients<T>(gates[r][i], ups[r][i], gradients[r][i]);
+            of_gate[i] = maximum.note(both.of_gate);
+            of_up[i] = maximum.note(both.of_up);
         }
         places[r].gate.store(out, pack<T>(of_gate));
         places[r].up.store(out, pack<T>(of_up));

@@ -107,8 +107,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn launch(&self, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
-        let (workers, workspace) = (&self.workers, View::new(workspace));
+    fn launch(&self, kernel: &Kernel<'_>, scratch: &Buffer) -> Result<()> {
+        let (workers, workspace) = (&self.workers, View::new(scratch));
+        let part = |kernel: &Kernel<'_>, scratch: &Buffer| self.launch(kernel, scratch);
         match kernel {
             Kernel::Fill(kernel) => layout::fill(workers, kernel),
             Kernel::Random(kernel) => random::random(workers, kernel),
@@ -124,6 +125,8 @@ impl Backend for Cpu {
             Kernel::Norm(kernel) => norm::forward(workers, kernel),
             Kernel::NormBackward(kernel) => norm::backward(workers, kernel, workspace),
             Kernel::Matmul(kernel) => matmul::matmul(workers, kernel),
+            Kernel::GatedMatmul(kernel) => kernel.in_parts(scratch, part)?,
+            Kernel::GatedMatmulBackward(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::Rope(kernel) => rope::rope(workers, kernel),
             Kernel::Attention(kernel) => attention::forward(workers, kernel),
             Kernel::AttentionBackward(kernel) => attention::backward(workers, kernel, workspace),

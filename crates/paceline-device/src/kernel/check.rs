@@ -116,6 +116,12 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
+    /// Counts an `[m, n, k]` product of operands of `dtype`.
+    pub fn multiplies(&mut self, dtype: DType, [m, n, k]: [usize; 3]) {
+        self.cost.flops = 2.0 * m as f64 * n as f64 * k as f64;
+        (self.cost.operands, self.cost.shape) = (Some(dtype), [m, n, k]);
+    }
+
     /// Counts a buffer that is both read and written a second time.
     pub fn rewritten(&mut self, buffer: &Buffer) {
         self.cost.bytes = self.cost.bytes.saturating_add(buffer.bytes());

@@ -126,8 +126,7 @@ impl Check for Matmul<'_> {
         checker.exact("bias", self.bias, out, n)?;
         checker.strided("addend", self.addend, out, [m, n, self.out_stride])?;
         checker.strided("out", self.out, out, [m, n, self.out_stride])?;
-        checker.cost.flops = 2.0 * m as f64 * n as f64 * k as f64;
-        (checker.cost.operands, checker.cost.shape) = (Some(left), self.shape);
+        checker.multiplies(left, self.shape);
         Ok(())
     }
 }

@@ -14,6 +14,7 @@ mod attention;
 mod check;
 mod elementwise;
 mod fp8;
+mod gated;
 mod loss;
 mod matmul;
 mod norm;
@@ -24,6 +25,7 @@ pub use check::Cost;
 use check::{Check, Checker};
 pub use elementwise::*;
 pub use fp8::*;
+pub use gated::*;
 pub use loss::*;
 pub use matmul::*;
 pub use norm::*;
@@ -84,6 +86,8 @@ catalogue! {
     Norm => "norm",
     NormBackward => "norm_backward",
     Matmul => "matmul",
+    GatedMatmul => "gated_matmul",
+    GatedMatmulBackward => "gated_matmul_backward",
     Rope => "rope",
     Attention => "attention",
     AttentionBackward => "attention_backward",

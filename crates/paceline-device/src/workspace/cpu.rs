@@ -16,6 +16,8 @@ pub(super) fn bytes(kernel: &Kernel<'_>) -> usize {
         Kernel::NormBackward(kernel) => 2 * kernel.rows.width * norm_parts(kernel.rows),
         // Each query head's share of its keys' and values' gradients.
         Kernel::AttentionBackward(kernel) => 2 * kernel.gradient.len(),
+        // The result of its product.
+        Kernel::GatedMatmulBackward(kernel) => kernel.product_bytes() / size_of::<f32>(),
         _ => 0,
     };
     floats * size_of::<f32>()

@@ -128,7 +128,7 @@ impl Block {
 
     fn run(&self, input: &Tensor, mask: Option<&Tensor>, context: &mut Context) -> Result<Tensor> {
         let context = &mut context.advance();
-        let BlockRecompute { norms, activation } = self.recompute;
+        let norms = self.recompute.norms;
         let weight = self.attention_norm.weight();
         input.expect_input_of("block", weight)?;
         let x = input.to_dtype(weight.dtype())?;
@@ -146,13 +146,27 @@ impl Block {
             self.mlp_norm.0.run_on_sum(x, branch, norms)?
         };
 
-        let wide = self.up.project(normed, None, context)?;
-        let hidden = dropping_if(activation, || self.activate(wide, context))?;
         if adds_in_product {
-            self.down.project(hidden, Some(x), context)
+            self.run_mlp(normed, Some(x), context)
         } else {
-            x.add(&self.dropout.apply(self.down.project(hidden, None, context)?, context)?)
+            x.add(&self.dropout.apply(self.run_mlp(normed, None, context)?, context)?)
         }
+    }
+
+    fn run_mlp(
+        &self,
+        x: Tensor,
+        residual: Option<Tensor>,
+        context: &mut Context,
+    ) -> Result<Tensor> {
+        let drops_activation = self.recompute.activation;
+        if self.mlp == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
+            let gated = self.up.gate(x, drops_activation, context)?;
+            return self.down.project_gated(gated, residual, context);
+        }
+        let wide = self.up.project(x, None, context)?;
+        let hidden = dropping_if(drops_activation, || self.activate(wide, context))?;
+        self.down.project(hidden, residual, context)
     }
 
     fn activate(&self, wide: Tensor, context: &mut Context) -> Result<Tensor> {

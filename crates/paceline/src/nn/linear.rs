@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Init, Layer, Module, Start, Visitor};
-use crate::ops::{Project, TensorSplit, expect_tokens_of};
+use crate::ops::{Gated, Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
 use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
 
@@ -141,18 +141,66 @@ impl Linear {
         residual: Option<Tensor>,
         context: &Context,
     ) -> Result<Tensor> {
+        let x = self.enter(x, context)?;
+        self.leave(self.op(&x).run(x, residual)?, context)
+    }
+
+    /// Whether this layer and `second` can take the SwiGLU between them into their products.
+    pub(super) fn gates_in_products(&self, second: &Self) -> bool {
+        let (first, second) = (&self.weight, &second.weight);
+        self.bias.is_none()
+            && !first.is_fp8()
+            && !second.is_fp8()
+            && first.dtype() == second.dtype()
+    }
+
+    /// [`Self::project`] and SwiGLU, where [`Self::gates_in_products`] holds.
+    pub(super) fn gate(
+        &self,
+        x: Tensor,
+        drops_activation: bool,
+        context: &Context,
+    ) -> Result<Gated> {
+        let x = self.enter(x, context)?;
+        Gated::new(self.op(&x), x, drops_activation)
+    }
+
+    /// [`Self::project`] of what [`Self::gate`] made.
+    pub(super) fn project_gated(
+        &self,
+        gated: Gated,
+        residual: Option<Tensor>,
+        context: &Context,
+    ) -> Result<Tensor> {
+        gated.activation.expect_input_of("linear", &self.weight)?;
+        let op = self.op(&gated.activation);
+        self.leave(gated.project(op, residual)?, context)
+    }
+
+    /// `x` as this rank's product takes it.
+    fn enter(&self, x: Tensor, context: &Context) -> Result<Tensor> {
         x.expect_input_of("linear", &self.weight)?;
         let input = x.to_dtype(self.weight.dtype())?;
         drop(x);
-        let project =
-            |x, adds_bias| Project::run(&self.weight, self.bias.as_ref(), adds_bias, x, residual);
         match &self.role {
             Role::Whole => {
-                expect_tokens_of("linear", &self.weight, &input, context)?;
-                project(input, true)
+                expect_tokens_of("linear", &self.weight, &input, context).map(|()| input)
             }
-            Role::Column(split) => project(split.enter(input, context)?, true),
-            Role::Row(split) => split.leave(project(input, split.group.rank() == 0)?, context),
+            Role::Column(split) => split.enter(input, context),
+            Role::Row(_) => Ok(input),
+        }
+    }
+
+    fn op(&self, x: &Tensor) -> Project {
+        let adds_bias = !matches!(&self.role, Role::Row(split) if split.group.rank() != 0);
+        Project::new(&self.weight, self.bias.as_ref(), adds_bias, x)
+    }
+
+    /// The layer's output, from this rank's product.
+    fn leave(&self, product: Tensor, context: &Context) -> Result<Tensor> {
+        match &self.role {
+            Role::Row(split) => split.leave(product, context),
+            Role::Whole | Role::Column(_) => Ok(product),
         }
     }
 }

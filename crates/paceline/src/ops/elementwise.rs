@@ -231,6 +231,11 @@ pub(crate) fn swiglu(x: Tensor, measure: bool) -> Result<Tensor> {
     Call::new(SwiGlu { measure }).run_one(vec![x])
 }
 
+/// Records `out`, which a fused kernel has computed, as [`swiglu`] of `x`.
+pub(super) fn adopt_swiglu(x: Tensor, out: Tensor) -> Result<Tensor> {
+    Call::new(SwiGlu { measure: false }).adopt(vec![x], out)
+}
+
 struct SwiGlu {
     measure: bool,
 }

@@ -23,17 +23,11 @@ pub(crate) struct Project {
 }
 
 impl Project {
-    /// `x` must have the weight's type and width, and `residual` the output's type and shape.
-    pub fn run(
-        weight: &Parameter,
-        bias: Option<&Parameter>,
-        adds_bias: bool,
-        x: Tensor,
-        residual: Option<Tensor>,
-    ) -> Result<Tensor> {
+    /// The op for `x`, which must have the weight's type and width.
+    pub fn new(weight: &Parameter, bias: Option<&Parameter>, adds_bias: bool, x: &Tensor) -> Self {
         let (fp8, trains_weight) = (weight.is_fp8(), weight.is_trainable());
         let keeps = crate::tape::Mode::current() == crate::tape::Mode::Keep && !x.is_dropped();
-        let op = Self {
+        Self {
             weight: weight.clone(),
             bias: bias.cloned(),
             adds_bias,
@@ -41,10 +35,34 @@ impl Project {
             trains_weight,
             trains_bias: bias.is_some_and(Parameter::is_trainable),
             saves_fp8: fp8 && trains_weight && keeps,
-        };
-        Call::new(op)
-            .using(bias.into_iter().chain([weight]))
-            .run_one([x].into_iter().chain(residual).collect())
+        }
+    }
+
+    /// `residual` must have the output's type and shape.
+    pub fn run(self, x: Tensor, residual: Option<Tensor>) -> Result<Tensor> {
+        self.call(|op| op).run_one([x].into_iter().chain(residual).collect())
+    }
+
+    /// The call of an op that `wrap` builds around this one.
+    pub(super) fn call<Outer: Op>(self, wrap: impl FnOnce(Self) -> Outer) -> Call {
+        let (weight, bias) = (self.weight.clone(), self.bias.clone());
+        Call::new(wrap(self)).using(bias.iter().chain([&weight]))
+    }
+
+    pub(super) fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    /// The part of backward that concerns the parameters and the first input.
+    pub(super) fn differentiate(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+        if let Some(bias) = self.bias.as_ref().filter(|_| self.trains_bias) {
+            bias.add_gradient(&gradient.buffer)?;
+        }
+        if self.fp8 {
+            self.backward_fp8(pass, gradient)
+        } else {
+            self.backward_float(pass, gradient)
+        }
     }
 
     /// `[outputs, inputs]`.
@@ -186,14 +204,7 @@ impl Op for Project {
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let gradient = pass.take_gradient()?;
-        if let Some(bias) = self.bias.as_ref().filter(|_| self.trains_bias) {
-            bias.add_gradient(&gradient.buffer)?;
-        }
-        if self.fp8 {
-            self.backward_fp8(pass, &gradient)?;
-        } else {
-            self.backward_float(pass, &gradient)?;
-        }
+        self.differentiate(pass, &gradient)?;
         if pass.needs(1) { pass.give(1, gradient) } else { Ok(()) }
     }
 }

@@ -75,8 +75,9 @@ pub(crate) fn backward(
         })?;
         frontier.add("backward", edge, gradient)?;
     }
+    let defers = deferred.is_some();
     while let Some((_, (node, gradients))) = frontier.0.pop_last() {
-        for job in no_grad(|| visit(&node, gradients, &mut frontier))? {
+        for job in no_grad(|| visit(&node, gradients, &mut frontier, defers))? {
             match &mut deferred {
                 Some(jobs) => jobs.push(job),
                 None => job.run()?,
@@ -90,6 +91,7 @@ fn visit(
     node: &Node,
     gradients: Vec<Option<Tensor>>,
     frontier: &mut Frontier,
+    defers: bool,
 ) -> Result<Vec<WeightJob>> {
     let step = match &mut *node.role.lock() {
         Role::Leaf(sum) => {
@@ -105,8 +107,15 @@ fn visit(
     let op = Arc::clone(&step.op);
     Stamp::check_all(&step.stamps, op.name())?;
     let owed = step.edges.iter().map(Option::is_some).collect();
-    let mut pass =
-        Backward { step, forms: &node.outputs, gradients, owed, frontier, jobs: Vec::new() };
+    let mut pass = Backward {
+        step,
+        forms: &node.outputs,
+        gradients,
+        owed,
+        frontier,
+        jobs: Vec::new(),
+        defers,
+    };
     op.backward(&mut pass)?;
     match pass.owed.iter().position(|&owed| owed) {
         Some(input) => {
@@ -147,6 +156,8 @@ pub struct Backward<'a> {
     owed: Vec<bool>,
     frontier: &'a mut Frontier,
     jobs: Vec<WeightJob>,
+    /// Whether the schedule runs the jobs later, and not right after this op.
+    defers: bool,
 }
 
 impl Backward<'_> {
@@ -220,6 +231,11 @@ impl Backward<'_> {
     /// Leaves work on the parameters' gradients for after this op, or for later in the schedule.
     pub(crate) fn defer(&mut self, job: impl FnOnce() -> Result<()> + Send + 'static) {
         self.jobs.push(WeightJob(Box::new(job)));
+    }
+
+    /// Runs the jobs so far, unless the schedule wants them later, so that they free what they hold.
+    pub(crate) fn run_jobs_unless_deferred(&mut self) -> Result<()> {
+        if self.defers { Ok(()) } else { self.jobs.drain(..).try_for_each(WeightJob::run) }
     }
 
     fn edge(&self, input: usize) -> Option<&Edge> {

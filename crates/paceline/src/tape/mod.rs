@@ -237,6 +237,12 @@ impl Tensor {
         backward(vec![(self.clone(), gradient.clone())], None)
     }
 
+    /// The same value, kept or dropped, through which no gradient flows.
+    pub(crate) fn untracked(mut self) -> Self {
+        self.edge = None;
+        self
+    }
+
     /// Whether the tape saves the means to make it again, and not its elements.
     pub(crate) fn is_dropped(&self) -> bool {
         self.value.is_some()

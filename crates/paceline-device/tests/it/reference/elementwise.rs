@@ -49,7 +49,7 @@ fn probability(x: f64) -> f64 {
     0.5 + sum * (-x * x / 2.0).exp() / TAU.sqrt()
 }
 
-fn apply(function: Function, x: f64) -> f64 {
+pub fn apply(function: Function, x: f64) -> f64 {
     match function {
         Function::Affine { scale, shift } => x * f64::from(scale) + f64::from(shift),
         Function::Relu => (x + x.abs()) / 2.0,
@@ -100,25 +100,4 @@ pub fn sum(kernel: &Sum<'_>) -> Vec<f64> {
 
 pub fn dropout(kernel: &Dropout<'_>) -> Vec<f64> {
     read(kernel.input).into_iter().zip(0..).map(|(x, index)| x * kept(kernel.mask, index)).collect()
-}
-
-/// Where the gate and up of output element `index` lie.
-fn gate_and_up(index: usize, width: usize) -> [usize; 2] {
-    [0, width].map(|half| index / width * 2 * width + half + index % width)
-}
-
-pub fn swiglu(kernel: &SwiGlu<'_>) -> Vec<f64> {
-    let input = read(kernel.input);
-    let places = (0..kernel.out.len()).map(|index| gate_and_up(index, kernel.width));
-    places.map(|[gate, up]| apply(Function::Silu, input[gate]) * input[up]).collect()
-}
-
-pub fn swiglu_backward(kernel: &SwiGluBackward<'_>) -> Vec<f64> {
-    let (input, mut out) = (read(kernel.input), vec![0.0; kernel.out.len()]);
-    for (index, gradient) in read(kernel.gradient).into_iter().enumerate() {
-        let [gate, up] = gate_and_up(index, kernel.width);
-        out[gate] = gradient * input[up] * slope(input[gate], |x| apply(Function::Silu, x));
-        out[up] = gradient * apply(Function::Silu, input[gate]);
-    }
-    out
 }

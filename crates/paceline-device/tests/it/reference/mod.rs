@@ -3,6 +3,7 @@
 
 mod attention;
 mod elementwise;
+mod gated;
 mod linear;
 mod training;
 
@@ -23,11 +24,17 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::Binary(kernel) => vec![elementwise::binary(kernel)],
         Kernel::Sum(kernel) => vec![elementwise::sum(kernel)],
         Kernel::Dropout(kernel) => vec![elementwise::dropout(kernel)],
-        Kernel::SwiGlu(kernel) => with_maximum(elementwise::swiglu(kernel)),
-        Kernel::SwiGluBackward(kernel) => with_maximum(elementwise::swiglu_backward(kernel)),
+        Kernel::SwiGlu(kernel) => with_maximum(gated::swiglu(&read(kernel.input), kernel.width)),
+        Kernel::SwiGluBackward(kernel) => with_maximum(gated::swiglu_backward(
+            &read(kernel.input),
+            &read(kernel.gradient),
+            kernel.width,
+        )),
         Kernel::Norm(kernel) => linear::norm(kernel),
         Kernel::NormBackward(kernel) => linear::norm_backward(kernel),
         Kernel::Matmul(kernel) => vec![linear::matmul(kernel)],
+        Kernel::GatedMatmul(kernel) => gated::matmul(kernel),
+        Kernel::GatedMatmulBackward(kernel) => vec![gated::matmul_backward(kernel)],
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
         Kernel::Attention(kernel) => vec![attention::forward(kernel), read(kernel.log_sums)],
         Kernel::AttentionBackward(kernel) => vec![attention::backward(kernel)],

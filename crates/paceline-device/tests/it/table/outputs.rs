@@ -45,18 +45,18 @@ fn attention(out: &Buffer) -> Option<Output> {
     with("out", out, Agreement::Norm { tolerance: tolerance(out), outliers: 32.0, on_gpu: 5e-6 })
 }
 
-fn product(kernel: &Matmul<'_>) -> Option<Output> {
-    let on_gpu = match kernel.left.buffer.dtype() {
+fn product(name: &'static str, out: &Buffer, operands: DType, fast: bool) -> Option<Output> {
+    let on_gpu = match operands {
         DType::F32 => 1e-5,
         DType::BF16 | DType::F16 => 5e-5,
-        _ if kernel.fast_accumulation => 8e-3,
+        _ if fast => 8e-3,
         _ => 1e-3,
     };
-    with(
-        "out",
-        kernel.out,
-        Agreement::Norm { tolerance: tolerance(kernel.out), outliers: 8.0, on_gpu },
-    )
+    with(name, out, Agreement::Norm { tolerance: tolerance(out), outliers: 8.0, on_gpu })
+}
+
+fn gated(name: &'static str, out: &Buffer) -> Option<Output> {
+    product(name, out, out.dtype(), false)
 }
 
 fn weights(update: &Update<'_>) -> Vec<Option<Output>> {
@@ -99,7 +99,13 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             close("bias_gradient", kernel.bias_gradient),
             maximum(kernel.maximum, kernel.out),
         ],
-        Kernel::Matmul(kernel) => vec![product(&kernel)],
+        Kernel::Matmul(Matmul { out, left, fast_accumulation, .. }) => {
+            vec![product("out", out, left.buffer.dtype(), fast_accumulation)]
+        }
+        Kernel::GatedMatmul(kernel) => {
+            vec![gated("gate_up", kernel.gate_up), gated("out", kernel.out)]
+        }
+        Kernel::GatedMatmulBackward(kernel) => vec![gated("out", kernel.out)],
         Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
         Kernel::Attention(kernel) => {
             vec![attention(kernel.out), with("log_sums", kernel.log_sums, Private)]

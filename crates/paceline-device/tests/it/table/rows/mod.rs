@@ -4,6 +4,7 @@
 mod attention;
 mod elementwise;
 mod fp8;
+mod gated;
 mod layout;
 mod loss;
 mod matmul;
@@ -31,6 +32,7 @@ pub(super) fn small(table: &mut Table) {
     elementwise::small(table);
     norm::small(table);
     matmul::small(table);
+    gated::small(table);
     attention::small(table);
     loss::small(table);
     fp8::small(table);
@@ -42,6 +44,7 @@ pub(super) fn large(table: &mut Table) {
     elementwise::large(table);
     norm::large(table);
     matmul::large(table);
+    gated::large(table);
     attention::large(table);
     loss::large(table);
     fp8::large(table);

@@ -1,0 +1,172 @@
+//! Launches the products that have SwiGLU in their epilogue.
+
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward};
+use paceline_device::{Buffer, DType, Result};
+
+use super::ARCHITECTURE;
+use super::tensor_map::Matrix;
+use crate::compiler::{Source, Variant, source};
+use crate::gpu::{Argument, Geometry, Gpu};
+
+const SOURCE: Source = source!("gated.cu");
+
+// These follow from the constants in `gated.cu`.
+const BLOCKS: usize = 2;
+const BLOCK_THREADS: usize = 384;
+const SHARED_BYTES: usize = (224 << 10) + 128;
+const TILE_ROWS: u32 = 128;
+const TILE_COLUMNS: u32 = 256;
+const SLICE: u32 = 64;
+const PATCH_ROWS: u32 = 16;
+
+/// Below this share of useful work, a library's smaller tiles make up for the separate SwiGLU.
+const LEAST_USE: f64 = 0.85;
+
+/// Weights up to this size stay in the L2 cache, and need no bands.
+const CACHED_BYTES: usize = 8 << 20;
+
+/// With this many tiles in a band's height, the tiles that run at one time form about a square.
+const BAND_ROWS: u32 = 8;
+
+pub(super) fn variant() -> Variant {
+    Variant { source: SOURCE, defines: Vec::new(), preload: true, oldest: ARCHITECTURE }
+}
+
+/// Mirrors the kernel's struct.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Tiling {
+    rows: u32,
+    columns: u32,
+    band_rows: u32,
+    slices: u32,
+}
+
+impl Tiling {
+    /// The tiles of `[tokens, width, hidden]` and the clusters that share them, if that suits a
+    /// card with these `processors`.
+    fn new(shape: [usize; 3], tile_width: u32, processors: usize) -> Option<(Self, usize)> {
+        let [tokens, width, hidden] = shape;
+        // The copy engine takes rows of whole 16-byte runs, and the kernel counts in 32 bits.
+        if shape.iter().any(|size| !(1..1 << 23).contains(size)) || width % 8 + hidden % 8 != 0 {
+            return None;
+        }
+        let tile_height = BLOCKS as u32 * TILE_ROWS;
+        let weight_bytes =
+            width * hidden * DType::BF16.size() * (TILE_COLUMNS / tile_width) as usize;
+        let tiling = Self {
+            rows: (tokens as u32).div_ceil(tile_height),
+            columns: (width as u32).div_ceil(tile_width),
+            band_rows: if weight_bytes <= CACHED_BYTES { 1 } else { BAND_ROWS },
+            slices: (hidden as u32).div_ceil(SLICE),
+        };
+        let (tiles, most_clusters) = ((tiling.rows * tiling.columns) as usize, processors / BLOCKS);
+        let rounds = tiles.div_ceil(most_clusters);
+        let room = rounds * most_clusters * (tile_height * tile_width) as usize;
+        // More clusters than these would end no sooner, and draw power that the others can use.
+        let clusters = tiles.div_ceil(rounds);
+        ((tokens * width) as f64 >= LEAST_USE * room as f64).then_some((tiling, clusters))
+    }
+}
+
+/// A product that the kernels take.
+pub(crate) struct Product {
+    name: &'static str,
+    /// The kernel's parameters, each with the rows of its tiles.
+    matrices: [(Matrix, u32); 6],
+    tiling: Tiling,
+    clusters: usize,
+}
+
+fn dense(buffer: &Buffer, shape: [usize; 2]) -> Matrix {
+    Matrix { start: buffer.address(), dtype: buffer.dtype(), shape, stride: shape[1] }
+}
+
+/// The gates and the ups in `[tokens, 2 * width]`. Apart, no tile of one reaches into the other.
+fn halves(buffer: &Buffer, [tokens, width]: [usize; 2]) -> [(Matrix, u32); 2] {
+    let gates = Matrix { stride: 2 * width, ..dense(buffer, [tokens, width]) };
+    let ups = Matrix { start: gates.start + (width * gates.dtype.size()) as u64, ..gates };
+    [(gates, PATCH_ROWS), (ups, PATCH_ROWS)]
+}
+
+impl Product {
+    pub fn forward(gpu: &Gpu, call: &GatedMatmul<'_>) -> Option<Self> {
+        let ([tokens, width, hidden], tile_width) = (call.shape, TILE_COLUMNS / 2);
+        let gate_weights = dense(call.weight, [width, hidden]);
+        let start = gate_weights.start + call.weight.bytes() as u64 / 2;
+        let [gates, ups] = halves(call.gate_up, [tokens, width]);
+        let matrices = [
+            (dense(call.input, [tokens, hidden]), TILE_ROWS),
+            (gate_weights, tile_width),
+            (Matrix { start, ..gate_weights }, tile_width),
+            gates,
+            ups,
+            (dense(call.out, [tokens, width]), PATCH_ROWS),
+        ];
+        Self::new(gpu, "gated_matmul", matrices, call.shape, tile_width)
+    }
+
+    pub fn backward(gpu: &Gpu, call: &GatedMatmulBackward<'_>) -> Option<Self> {
+        let [tokens, width, hidden] = call.shape;
+        let [gates, ups] = halves(call.gate_up, [tokens, width]);
+        let [gate_gradients, up_gradients] = halves(call.out, [tokens, width]);
+        let matrices = [
+            (dense(call.gradient, [tokens, hidden]), TILE_ROWS),
+            (dense(call.weight, [hidden, width]), SLICE),
+            gates,
+            ups,
+            gate_gradients,
+            up_gradients,
+        ];
+        Self::new(gpu, "gated_matmul_backward", matrices, call.shape, TILE_COLUMNS)
+    }
+
+    fn new(
+        gpu: &Gpu,
+        name: &'static str,
+        matrices: [(Matrix, u32); 6],
+        shape: [usize; 3],
+        tile_width: u32,
+    ) -> Option<Self> {
+        let suits = |(matrix, _): &(Matrix, u32)| {
+            matrix.dtype == DType::BF16 && matrix.start.is_multiple_of(16)
+        };
+        if gpu.architecture != ARCHITECTURE || !matrices.iter().all(suits) {
+            return None;
+        }
+        let (tiling, clusters) = Tiling::new(shape, tile_width, gpu.processors)?;
+        Some(Self { name, matrices, tiling, clusters })
+    }
+
+    /// Enqueues it.
+    ///
+    /// # Safety
+    /// The device must have checked the call that it was made from, whose buffers are still live.
+    pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
+        let maps = self.matrices.iter().map(|(matrix, rows)| matrix.tensor_map(gpu, *rows));
+        let arguments: Vec<_> =
+            maps.chain([Ok(Argument::of(self.tiling))]).collect::<Result<_>>()?;
+        let function = gpu.function(SOURCE, &[], self.name)?;
+        let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
+        let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
+        // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
+        // span the checked buffers, and it begins by following the previous kernel.
+        unsafe { gpu.launch_early(function, geometry, &arguments) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_shapes_that_fill_the_card_are_taken() {
+        let clusters = |shape, tile| Tiling::new(shape, tile, 132).map(|(_, clusters)| clusters);
+        assert_eq!(clusters([16_384, 8192, 2048], 128), Some(66));
+        assert_eq!(clusters([16_384, 8192, 2048], 256), Some(64));
+        assert_eq!(clusters([2040, 2040, 72], 256), Some(64));
+        for shape in [[1, 8192, 2048], [2304, 2048, 64], [16_384, 8192, 2044], [16_384, 8192, 0]] {
+            assert_eq!(clusters(shape, 256), None, "{shape:?}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The two products beside SwiGLU, each joined with it so that a back end can spare its pass.
+
+use super::check::{Check, Checker, dense};
+use super::{Kernel, Matmul, Operand, SwiGlu, SwiGluBackward};
+use crate::{Buffer, Result};
+
+/// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
+/// `out = swiglu(gate_up)` with the very bits of that kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedMatmul<'a> {
+    /// `[tokens, width, hidden]`.
+    pub shape: [usize; 3],
+    /// `[tokens, hidden]`.
+    pub input: &'a Buffer,
+    /// `[2 * width, hidden]`: all of the gate's rows, then all of up's.
+    pub weight: &'a Buffer,
+    /// `[tokens, 2 * width]`, which is written.
+    pub gate_up: &'a Buffer,
+    /// `[tokens, width]`.
+    pub out: &'a Buffer,
+}
+
+impl GatedMatmul<'_> {
+    /// The `[m, n, k]` of its product.
+    pub(crate) fn product_shape(&self) -> [usize; 3] {
+        let [tokens, width, hidden] = self.shape;
+        [tokens, dense(&[2, width]), hidden]
+    }
+
+    /// Runs it as two kernels, each of which `launch` gets with its workspace.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let Self { shape: [rows, width, hidden], input, weight, gate_up, out } = *self;
+        let (left, right) = (Operand::inner(input, hidden), Operand::inner(weight, hidden));
+        launch(&Matmul::new(self.product_shape(), left, right, gate_up).into(), workspace)?;
+        launch(&SwiGlu { input: gate_up, out, rows, width, maximum: None }.into(), workspace)
+    }
+}
+
+impl Check for GatedMatmul<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let ([tokens, both, hidden], dtype) = (self.product_shape(), checker.float(self.input)?);
+        checker.exact("input", self.input, dtype, dense(&[tokens, hidden]))?;
+        checker.exact("weight", self.weight, dtype, dense(&[both, hidden]))?;
+        checker.exact("gate_up", self.gate_up, dtype, dense(&[tokens, both]))?;
+        checker.exact("out", self.out, dtype, dense(&[tokens, both / 2]))?;
+        checker.multiplies(dtype, self.product_shape());
+        Ok(())
+    }
+}
+
+/// The gradient of [`SwiGlu`]'s input, from that of the linear layer after it: a
+/// [`SwiGluBackward`] whose gradient is the [`Matmul`] `gradient weight`.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedMatmulBackward<'a> {
+    /// `[tokens, width, hidden]`.
+    pub shape: [usize; 3],
+    /// `[tokens, hidden]`: the gradient of that layer's output.
+    pub gradient: &'a Buffer,
+    /// `[hidden, width]`: that layer's weight.
+    pub weight: &'a Buffer,
+    /// `[tokens, 2 * width]`: SwiGLU's input.
+    pub gate_up: &'a Buffer,
+    /// `[tokens, 2 * width]`. May be `gate_up`.
+    pub out: &'a Buffer,
+}
+
+impl GatedMatmulBackward<'_> {
+    /// The start of the workspace, where [`Self::in_parts`] keeps the product's result.
+    pub(crate) fn product_bytes(&self) -> usize {
+        (self.out.bytes() / 2).next_multiple_of(crate::arena::ALIGNMENT)
+    }
+
+    /// Runs it as two kernels, each of which `launch` gets with its workspace.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let Self { shape: [rows, width, hidden], gradient, weight, gate_up: input, out } = *self;
+        let product = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
+        let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
+        let (left, right) = (Operand::inner(gradient, hidden), Operand::outer(weight, width));
+        launch(&Matmul::new(self.shape, left, right, product).into(), rest)?;
+        let gating = SwiGluBackward { input, gradient: product, out, rows, width, maximum: None };
+        launch(&gating.into(), rest)
+    }
+}
+
+impl Check for GatedMatmulBackward<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let ([tokens, width, hidden], dtype) = (self.shape, checker.float(self.gradient)?);
+        checker.exact("gradient", self.gradient, dtype, dense(&[tokens, hidden]))?;
+        checker.exact("weight", self.weight, dtype, dense(&[hidden, width]))?;
+        checker.exact("gate_up", self.gate_up, dtype, dense(&[tokens, 2, width]))?;
+        checker.exact("out", self.out, dtype, self.gate_up.len())?;
+        checker.multiplies(dtype, self.shape);
+        Ok(())
+    }
+}

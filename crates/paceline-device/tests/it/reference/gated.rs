@@ -1,0 +1,47 @@
+//! SwiGLU, alone and joined with a product.
+
+use paceline_device::kernel::*;
+
+use super::elementwise::apply;
+use super::{linear, read, round, slope};
+
+/// Where the gate and up of output element `index` lie.
+fn gate_and_up(index: usize, width: usize) -> [usize; 2] {
+    [0, width].map(|half| index / width * 2 * width + half + index % width)
+}
+
+pub fn swiglu(input: &[f64], width: usize) -> Vec<f64> {
+    let places = (0..input.len() / 2).map(|index| gate_and_up(index, width));
+    places.map(|[gate, up]| apply(Function::Silu, input[gate]) * input[up]).collect()
+}
+
+pub fn swiglu_backward(input: &[f64], gradient: &[f64], width: usize) -> Vec<f64> {
+    let mut out = vec![0.0; input.len()];
+    for (index, gradient) in gradient.iter().enumerate() {
+        let [gate, up] = gate_and_up(index, width);
+        out[gate] = gradient * input[up] * slope(input[gate], |x| apply(Function::Silu, x));
+        out[up] = gradient * apply(Function::Silu, input[gate]);
+    }
+    out
+}
+
+fn rounded(product: Matmul<'_>) -> Vec<f64> {
+    linear::matmul(&product).into_iter().map(|sum| round(product.out.dtype(), sum)).collect()
+}
+
+pub fn matmul(kernel: &GatedMatmul<'_>) -> Vec<Vec<f64>> {
+    let [tokens, width, hidden] = kernel.shape;
+    let [left, right] = [kernel.input, kernel.weight].map(|buffer| Operand::inner(buffer, hidden));
+    let gate_up = rounded(Matmul::new([tokens, 2 * width, hidden], left, right, kernel.gate_up));
+    let out = swiglu(&gate_up, width);
+    vec![gate_up, out]
+}
+
+pub fn matmul_backward(kernel: &GatedMatmulBackward<'_>) -> Vec<f64> {
+    let [tokens, width, hidden] = kernel.shape;
+    let (left, right) =
+        (Operand::inner(kernel.gradient, hidden), Operand::outer(kernel.weight, width));
+    let like_product = &kernel.out.slice(0..tokens * width).unwrap();
+    let gradient = rounded(Matmul::new(kernel.shape, left, right, like_product));
+    swiglu_backward(&read(kernel.gate_up), &gradient, width)
+}

@@ -1,0 +1,115 @@
+//! The two linear layers around SwiGLU, whose float products take SwiGLU and its backward along.
+//!
+//! The activation between them carries no gradient: the second layer's backward goes straight to
+//! the gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it.
+
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward};
+
+use super::Project;
+use super::elementwise::adopt_swiglu;
+use crate::tape::{Backward, Op, Slot, dropping_if, unpack};
+use crate::{Result, Tensor};
+
+/// SwiGLU's input and output, on their way from the first layer to the second.
+pub(crate) struct Gated {
+    gate_up: Tensor,
+    pub activation: Tensor,
+}
+
+impl Gated {
+    /// Runs `first`, a layer in floats without a bias, and SwiGLU. With `drops_activation`, that is
+    /// made again from the gates and ups when backward needs it.
+    pub fn new(first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
+        let mut outputs = first.call(Widen).run(vec![x])?;
+        let mut activation = outputs.swap_remove(1).untracked();
+        let gate_up = outputs.swap_remove(0);
+        if drops_activation && !activation.is_dropped() {
+            let source = gate_up.clone().untracked();
+            activation = dropping_if(true, || adopt_swiglu(source, activation))?;
+        }
+        Ok(Self { gate_up, activation })
+    }
+
+    /// Runs `second`, a layer in floats of the same type, on the activation.
+    pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
+        let inputs = [self.activation, self.gate_up].into_iter().chain(residual);
+        second.call(Narrow).run_one(inputs.collect())
+    }
+}
+
+/// From `[x]` to `[gate_up, activation]`.
+struct Widen(Project);
+
+impl Op for Widen {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let [x] = unpack(self, inputs)?;
+        let ([tokens, hidden], weight) = (x.matrix(), self.0.weight());
+        let width = weight.shape()[0] / 2;
+        let empty = |width| Tensor::empty(weight.device(), x.dtype(), &x.shape_ending(width));
+        let (gate_up, activation) = (empty(2 * width)?, empty(width)?);
+        gate_up.launch(GatedMatmul {
+            shape: [tokens, width, hidden],
+            input: &x.buffer,
+            weight: &weight.working()?,
+            gate_up: &gate_up.buffer,
+            out: &activation.buffer,
+        })?;
+        Ok(vec![gate_up, activation])
+    }
+
+    fn saves(&self, needs: &[bool]) -> Vec<Slot> {
+        self.0.saves(needs)
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        self.0.backward(pass)
+    }
+}
+
+/// From `[activation, gate_up]`, and perhaps a residual, to the second layer's output.
+struct Narrow(Project);
+
+const GATE_UP: usize = 1;
+const RESIDUAL: usize = 2;
+
+impl Op for Narrow {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn forward(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        inputs.remove(GATE_UP);
+        self.0.forward(inputs)
+    }
+
+    fn saves(&self, needs: &[bool]) -> Vec<Slot> {
+        let mut slots = self.0.saves(needs);
+        slots.extend(needs[GATE_UP].then_some(Slot::Input(GATE_UP)));
+        slots
+    }
+
+    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
+        let gradient = pass.take_gradient()?;
+        self.0.differentiate(pass, &gradient)?;
+        // The weight's job may make the activation again. After it, the gates and ups are free to
+        // be overwritten.
+        pass.run_jobs_unless_deferred()?;
+        if pass.needs(GATE_UP) {
+            let gate_up = pass.take(Slot::Input(GATE_UP))?.read()?;
+            let ([tokens, hidden], out) = (gradient.matrix(), gate_up.reused()?);
+            out.launch(GatedMatmulBackward {
+                shape: [tokens, gate_up.matrix()[1] / 2, hidden],
+                gradient: &gradient.buffer,
+                weight: &self.0.weight().working()?,
+                gate_up: &gate_up.buffer,
+                out: &out.buffer,
+            })?;
+            pass.give(GATE_UP, out)?;
+        }
+        if pass.needs(RESIDUAL) { pass.give(RESIDUAL, gradient) } else { Ok(()) }
+    }
+}
