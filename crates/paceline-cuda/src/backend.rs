@@ -146,7 +146,7 @@ impl Backend for Cuda {
         let attend = |operands| self.attention.lock()?.launch(gpu, operands, workspace);
         let part = |kernel: &Kernel<'_>, workspace: &Buffer| self.launch(kernel, workspace);
         // SAFETY: the device has checked the call that the product is made from.
-        let fused = |product: gated::Product| unsafe { product.launch(gpu) };
+        let fused = |product: gated::Product<'_>| unsafe { product.launch(gpu) };
         let offer = match kernel {
             Kernel::GatedMatmul(call) => {
                 let product = gated::Product::forward(gpu, call);

@@ -1,16 +1,16 @@
-// The two `bf16` products beside SwiGLU, with SwiGLU done on their way out.
+// The two products beside SwiGLU, with SwiGLU done on their way out. The results are `bf16`.
 //
 // A block stays on its multiprocessor and works through tiles of 128 by 256 sums. One thread loads
-// the operands in slices of 64 along the summed axis, and two warpgroups multiply 64 rows each. Two
-// blocks form a cluster: they take tiles one above the other, and each loads half of the weights
-// for both.
+// the operands in slices of 128 bytes along the summed axis, and two warpgroups multiply 64 rows
+// each. Two blocks form a cluster: they take tiles one above the other, and each loads half of the
+// weights for both.
 //
 // A finished tile is rounded into half as many registers, and the next one starts at once. Each
-// warp then finishes its 16 rows in steps between the next tile's slices, while the tensor cores run.
+// warp then finishes its 16 rows in steps between that tile's slices, while the tensor cores run.
 #include "hopper.cuh"
 
 constexpr int BLOCKS = 2, MULTIPLYING_WARPS = 8, BLOCK_THREADS = 3 * WARPGROUP;
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SLICE = 64, STAGES = 4;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, STAGES = 4;
 // What a warp finishes at once.
 constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64;
 
@@ -56,7 +56,8 @@ struct Tiling {
     DEVICE Corner corner(u32 tile, u32 width) const {
         const u32 top = tile / (band_rows * columns) * band_rows, within = tile - top * columns;
         const u32 height = min(band_rows, rows - top), row = top + within % height;
-        return {int((row * BLOCKS + blockIdx.x % BLOCKS) * TILE_ROWS), int(within / height * width)};
+        return {int((row * BLOCKS + blockIdx.x % BLOCKS) * TILE_ROWS),
+                int(within / height * width)};
     }
 };
 
@@ -80,10 +81,16 @@ struct Patch {
 };
 
 // A tile is 128 gates and their 128 ups.
+template <class Element>
 struct Forward {
+    static constexpr bool FP8 = sizeof(Element) == 1;
     static constexpr Major WEIGHTS = INNER;
     static constexpr int WIDTH = TILE_COLUMNS / 2, STEPS = 3 * WIDTH / PATCH_COLUMNS;
     const TensorMap &gate_weights, &up_weights, &gates, &ups, &activations;
+    // For FP8 alone: what multiplies the sums, and the largest activation.
+    float scale;
+    float* maximum_out;
+    Maximum<bf16> maximum;
 
     DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
         broadcast_tile<BLOCKS>(stage.right() + half * (RIGHT_BYTES / 2),
@@ -91,7 +98,7 @@ struct Forward {
     }
 
     // The steps store a patch of gates, of ups and of activations in turn.
-    DEVICE void finish(int step, const Rounded& tile, Corner corner, u32 warp) const {
+    DEVICE void finish(int step, const Rounded& tile, Corner corner, u32 warp) {
         const int across = step / 3, output = step % 3;
         const Patch patch(warp, step % 2);
         if (is_elected()) wait_for_store_sources<1>();
@@ -102,9 +109,12 @@ struct Forward {
             Fragment out;
             UNROLL for (int i = 0; i < 4; ++i) {
                 const auto of = [&](int half) {
-                    return gated<bf16>(element(gate[i], half), element(up[i], half));
+                    const float value = gated<bf16>(element(gate[i], half), element(up[i], half));
+                    return FP8 ? maximum.note(value) : value;
                 };
-                out[i] = output == 0 ? gate[i] : output == 1 ? up[i] : pack_pair(bf16{}, of(0), of(1));
+                out[i] = output == 0   ? gate[i]
+                         : output == 1 ? up[i]
+                                       : pack_pair(bf16{}, of(0), of(1));
             }
             store_matrices(patch.fragment(f), out);
         }
@@ -120,6 +130,7 @@ struct Forward {
 
 // A tile is 256 columns of the activation's gradient.
 struct Backward {
+    static constexpr bool FP8 = false;
     static constexpr Major WEIGHTS = OUTER;
     static constexpr int WIDTH = TILE_COLUMNS, STEPS = 2 * WIDTH / PATCH_COLUMNS;
     const TensorMap &weights, &gates, &ups, &gate_gradients, &up_gradients;
@@ -132,7 +143,7 @@ struct Backward {
         }
     }
 
-    // One step fetches a patch of gates and one of ups, and the next turns them into their gradients.
+    // One step fetches a patch of gates and one of ups, and the next turns them into gradients.
     DEVICE void finish(int step, const Rounded& tile, Corner corner, u32 warp) const {
         const int across = step / 2, column = corner.column + across * PATCH_COLUMNS;
         const Patch gate(warp, 0), up(warp, 1);
@@ -180,6 +191,7 @@ struct Backward {
 
 template <class Pass>
 DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling) {
+    constexpr u32 SLICE = ROW_BYTES / (Pass::FP8 ? 1 : 2);
     Stage stage = {0};
     for (u32 tile = tiling.first(); tile < tiling.count(); tile += tiling.stride()) {
         const Corner corner = tiling.corner(tile, Pass::WIDTH);
@@ -193,7 +205,7 @@ DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling
 }
 
 // A warpgroup's 64 rows of the tile that is being summed.
-template <Major WEIGHTS>
+template <class Pass>
 struct Product {
     float sums[TILE_COLUMNS / 2];
     u32 slices_started = 0;
@@ -201,15 +213,17 @@ struct Product {
 
     // Starts slices until `end` have been started, and leaves the last one running.
     DEVICE void advance(u32 end, u32 warpgroup) {
-        // This shows the compiler that all lanes agree, so descriptors are made in uniform registers.
+        // Shows the compiler that all lanes agree, so that it makes the descriptors once a warp.
         stage.count = __shfl_sync(ALL_LANES, stage.count, 0);
         DO_NOT_UNROLL for (; slices_started < end; ++slices_started, ++stage.count) {
             const SharedOperand<INNER> left(stage.left() + warpgroup * (LEFT_BYTES / 2));
-            const SharedOperand<WEIGHTS> right(stage.right());
+            const SharedOperand<Pass::WEIGHTS> right(stage.right());
             stage.loaded().wait(stage.round());
             begin_products();
-            UNROLL for (int i = 0; i < SLICE / 16; ++i) {
-                multiply(sums, left.slice(i), right.slice(i), i > 0 || slices_started > 0);
+            UNROLL for (int i = 0; i < ROW_BYTES / 32; ++i) {
+                const bool add = i > 0 || slices_started > 0;
+                if constexpr (Pass::FP8) multiply_e4m3(sums, left.slice(i), right.slice(i), add);
+                else multiply(sums, left.slice(i), right.slice(i), add);
             }
             commit_products();
             wait_for_products<1>();
@@ -218,12 +232,14 @@ struct Product {
     }
 
     // Waits for the sums and rounds them, which frees their registers for the next tile.
-    DEVICE void take(Rounded& tile) {
+    DEVICE void take(const Pass& pass, Rounded& tile) {
         wait_for_products<0>();
         pin(sums);
         Stage{stage.count - 1}.release();
         UNROLL for (int i = 0; i < TILE_COLUMNS / 4; ++i) {
-            tile[i / 4][i % 4] = pack_pair(bf16{}, sums[2 * i], sums[2 * i + 1]);
+            float low = sums[2 * i], high = sums[2 * i + 1];
+            if constexpr (Pass::FP8) low *= pass.scale, high *= pass.scale;
+            tile[i / 4][i % 4] = pack_pair(bf16{}, low, high);
         }
         slices_started = 0;
     }
@@ -231,8 +247,8 @@ struct Product {
 
 // Spreads the steps that finish one tile evenly over the slices of the next.
 template <class Pass>
-DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, u32 warp) {
-    Product<Pass::WEIGHTS> product;
+DEVICE void multiply_tiles(Pass& pass, Tiling tiling, u32 warp) {
+    Product<Pass> product;
     Rounded previous;
     Corner corner;
     for (u32 tile = tiling.first(); tile < tiling.count(); tile += tiling.stride()) {
@@ -243,17 +259,18 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, u32 warp) {
             }
         }
         product.advance(tiling.slices, warp / 4);
-        product.take(previous);
+        product.take(pass, previous);
         corner = tiling.corner(tile, Pass::WIDTH);
         corner.row += warp * PATCH_ROWS;
     }
     UNROLL for (int step = 0; step < Pass::STEPS; ++step) pass.finish(step, previous, corner, warp);
+    if constexpr (Pass::FP8) pass.maximum.publish_of_warp(pass.maximum_out);
     if (is_elected()) wait_for_stores<0>();
 }
 
 // Every cluster must have a tile, and every tile a slice.
 template <class Pass>
-DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling) {
+DEVICE void run(Pass pass, const TensorMap& left, Tiling tiling) {
     if (threadIdx.x == 0) {
         for (u32 count = 0; count < STAGES; ++count) {
             Stage{count}.loaded().initialize(1);
@@ -281,7 +298,17 @@ KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 gated_matmul(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP ups, MAP activations,
              Tiling tiling) {
     follow_previous_kernel();
-    run(Forward{gate_weights, up_weights, gates, ups, activations}, input, tiling);
+    run(Forward<bf16>{gate_weights, up_weights, gates, ups, activations}, input, tiling);
+}
+
+KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
+gated_matmul_e4m3(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP ups, MAP activations,
+                  Tiling tiling, const float* input_scale, const float* weight_scale,
+                  float* maximum) {
+    follow_previous_kernel();
+    const float scale = *input_scale * *weight_scale;
+    run(Forward<e4m3>{gate_weights, up_weights, gates, ups, activations, scale, maximum}, input,
+        tiling);
 }
 
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)

@@ -1,6 +1,6 @@
 //! Launches the products that have SwiGLU in their epilogue.
 
-use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward};
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
 use super::ARCHITECTURE;
@@ -16,7 +16,7 @@ const BLOCK_THREADS: usize = 384;
 const SHARED_BYTES: usize = (224 << 10) + 128;
 const TILE_ROWS: u32 = 128;
 const TILE_COLUMNS: u32 = 256;
-const SLICE: u32 = 64;
+const SLICE_BYTES: u32 = 128;
 const PATCH_ROWS: u32 = 16;
 
 /// Below this share of useful work, a library's smaller tiles make up for the separate SwiGLU.
@@ -45,20 +45,26 @@ struct Tiling {
 impl Tiling {
     /// The tiles of `[tokens, width, hidden]` and the clusters that share them, if that suits a
     /// card with these `processors`.
-    fn new(shape: [usize; 3], tile_width: u32, processors: usize) -> Option<(Self, usize)> {
+    fn new(
+        shape: [usize; 3],
+        tile_width: u32,
+        operands: DType,
+        processors: usize,
+    ) -> Option<(Self, usize)> {
         let [tokens, width, hidden] = shape;
         // The copy engine takes rows of whole 16-byte runs, and the kernel counts in 32 bits.
-        if shape.iter().any(|size| !(1..1 << 23).contains(size)) || width % 8 + hidden % 8 != 0 {
+        if shape.iter().any(|size| !(1..1 << 23).contains(size))
+            || width % 8 + hidden * operands.size() % 16 != 0
+        {
             return None;
         }
         let tile_height = BLOCKS as u32 * TILE_ROWS;
-        let weight_bytes =
-            width * hidden * DType::BF16.size() * (TILE_COLUMNS / tile_width) as usize;
+        let weight_bytes = width * hidden * operands.size() * (TILE_COLUMNS / tile_width) as usize;
         let tiling = Self {
             rows: (tokens as u32).div_ceil(tile_height),
             columns: (width as u32).div_ceil(tile_width),
             band_rows: if weight_bytes <= CACHED_BYTES { 1 } else { BAND_ROWS },
-            slices: (hidden as u32).div_ceil(SLICE),
+            slices: ((hidden * operands.size()) as u32).div_ceil(SLICE_BYTES),
         };
         let (tiles, most_clusters) = ((tiling.rows * tiling.columns) as usize, processors / BLOCKS);
         let rounds = tiles.div_ceil(most_clusters);
@@ -70,12 +76,14 @@ impl Tiling {
 }
 
 /// A product that the kernels take.
-pub(crate) struct Product {
+pub(crate) struct Product<'a> {
     name: &'static str,
     /// The kernel's parameters, each with the rows of its tiles.
     matrices: [(Matrix, u32); 6],
     tiling: Tiling,
     clusters: usize,
+    /// What an FP8 product takes besides.
+    scaling: Option<Scaling<'a>>,
 }
 
 fn dense(buffer: &Buffer, shape: [usize; 2]) -> Matrix {
@@ -89,11 +97,11 @@ fn halves(buffer: &Buffer, [tokens, width]: [usize; 2]) -> [(Matrix, u32); 2] {
     [(gates, PATCH_ROWS), (ups, PATCH_ROWS)]
 }
 
-impl Product {
-    pub fn forward(gpu: &Gpu, call: &GatedMatmul<'_>) -> Option<Self> {
+impl<'a> Product<'a> {
+    pub fn forward(gpu: &Gpu, call: &GatedMatmul<'a>) -> Option<Self> {
         let ([tokens, width, hidden], tile_width) = (call.shape, TILE_COLUMNS / 2);
         let gate_weights = dense(call.weight, [width, hidden]);
-        let start = gate_weights.start + call.weight.bytes() as u64 / 2;
+        let start = gate_weights.start + (width * hidden * gate_weights.dtype.size()) as u64;
         let [gates, ups] = halves(call.gate_up, [tokens, width]);
         let matrices = [
             (dense(call.input, [tokens, hidden]), TILE_ROWS),
@@ -103,16 +111,27 @@ impl Product {
             ups,
             (dense(call.out, [tokens, width]), PATCH_ROWS),
         ];
-        Self::new(gpu, "gated_matmul", matrices, call.shape, tile_width)
+        let name = match (call.input.dtype(), call.out.dtype()) {
+            (DType::BF16, _) => "gated_matmul",
+            (DType::F8E4M3, DType::BF16) => "gated_matmul_e4m3",
+            _ => return None,
+        };
+        Some(Self {
+            scaling: call.scaling,
+            ..Self::new(gpu, name, matrices, call.shape, tile_width)?
+        })
     }
 
     pub fn backward(gpu: &Gpu, call: &GatedMatmulBackward<'_>) -> Option<Self> {
+        if call.out.dtype() != DType::BF16 {
+            return None;
+        }
         let [tokens, width, hidden] = call.shape;
         let [gates, ups] = halves(call.gate_up, [tokens, width]);
         let [gate_gradients, up_gradients] = halves(call.out, [tokens, width]);
         let matrices = [
             (dense(call.gradient, [tokens, hidden]), TILE_ROWS),
-            (dense(call.weight, [hidden, width]), SLICE),
+            (dense(call.weight, [hidden, width]), SLICE_BYTES / 2),
             gates,
             ups,
             gate_gradients,
@@ -128,14 +147,13 @@ impl Product {
         shape: [usize; 3],
         tile_width: u32,
     ) -> Option<Self> {
-        let suits = |(matrix, _): &(Matrix, u32)| {
-            matrix.dtype == DType::BF16 && matrix.start.is_multiple_of(16)
-        };
-        if gpu.architecture != ARCHITECTURE || !matrices.iter().all(suits) {
+        let aligned = matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16));
+        if gpu.architecture != ARCHITECTURE || !aligned {
             return None;
         }
-        let (tiling, clusters) = Tiling::new(shape, tile_width, gpu.processors)?;
-        Some(Self { name, matrices, tiling, clusters })
+        let (tiling, clusters) =
+            Tiling::new(shape, tile_width, matrices[0].0.dtype, gpu.processors)?;
+        Some(Self { name, matrices, tiling, clusters, scaling: None })
     }
 
     /// Enqueues it.
@@ -144,8 +162,13 @@ impl Product {
     /// The device must have checked the call that it was made from, whose buffers are still live.
     pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
         let maps = self.matrices.iter().map(|(matrix, rows)| matrix.tensor_map(gpu, *rows));
-        let arguments: Vec<_> =
+        let mut arguments: Vec<_> =
             maps.chain([Ok(Argument::of(self.tiling))]).collect::<Result<_>>()?;
+        if let Some(Scaling { input, weight, maximum }) = self.scaling {
+            // SAFETY: the range is the buffer's.
+            unsafe { gpu.memset(maximum.address(), 0, maximum.bytes()) }?;
+            arguments.extend([input, weight, maximum].map(Argument::from));
+        }
         let function = gpu.function(SOURCE, &[], self.name)?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
@@ -161,7 +184,8 @@ mod tests {
 
     #[test]
     fn only_shapes_that_fill_the_card_are_taken() {
-        let clusters = |shape, tile| Tiling::new(shape, tile, 132).map(|(_, clusters)| clusters);
+        let clusters =
+            |shape, tile| Tiling::new(shape, tile, DType::BF16, 132).map(|(_, clusters)| clusters);
         assert_eq!(clusters([16_384, 8192, 2048], 128), Some(66));
         assert_eq!(clusters([16_384, 8192, 2048], 256), Some(64));
         assert_eq!(clusters([2040, 2040, 72], 256), Some(64));

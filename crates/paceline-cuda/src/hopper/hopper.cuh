@@ -298,3 +298,13 @@ DEVICE void pin(float (&sums)[COUNT]) {
 WARPGROUP_PRODUCT(64, 32, 32, 33, 34, 35, 36, 37, 38)
 WARPGROUP_PRODUCT(128, 64, 64, 65, 66, 67, 68, 69, 70)
 WARPGROUP_PRODUCT(256, 128, 128, 129, 130, 131, 132, 133, 134)
+
+// Like `multiply`, in E4M3: 64 by 32 times 32 by 256. The sums keep fewer bits than `f32` has.
+DEVICE void multiply_e4m3(float (&sums)[128], SharedOperand<INNER> left, SharedOperand<INNER> right,
+                          bool add) {
+    asm volatile("{ .reg .pred add; setp.ne.u32 add, %128, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 "
+                 "{" NAMES_128 "}, %129, %130, add, 1, 1; }"
+                 : SUMS_128(0)
+                 : "r"((u32)add), "l"(left.descriptor()), "l"(right.descriptor()));
+}

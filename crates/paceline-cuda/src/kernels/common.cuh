@@ -294,9 +294,17 @@ struct Maximum {
     // `out` is null or starts at zero. As integers, magnitudes keep their order and NaN is the
     // largest. All threads of the block must call it.
     DEVICE void publish(float* out) const {
-        if (!out) return;
-        const float of_block = round_to<Element>(reduce(magnitude, blockDim.x, Larger{}));
-        if (threadIdx.x == 0) atomicMax((u32*)out, __float_as_uint(of_block) & 0x7fffffffu);
+        if (out) raise(out, reduce(magnitude, blockDim.x, Larger{}), threadIdx.x == 0);
+    }
+
+    // The same, for a warp on its own.
+    DEVICE void publish_of_warp(float* out) const {
+        if (out) raise(out, reduce(magnitude, 32, Larger{}), threadIdx.x % 32 == 0);
+    }
+
+    DEVICE static void raise(float* out, float largest, bool writes) {
+        const u32 bits = __float_as_uint(round_to<Element>(largest)) & 0x7fffffffu;
+        if (writes) atomicMax((u32*)out, bits);
     }
 };
 

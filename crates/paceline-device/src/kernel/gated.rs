@@ -2,7 +2,7 @@
 
 use super::check::{Check, Checker, dense};
 use super::{Kernel, Matmul, Operand, SwiGlu, SwiGluBackward};
-use crate::{Buffer, Result};
+use crate::{Buffer, DType, Result};
 
 /// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
 /// `out = swiglu(gate_up)` with the very bits of that kernel.
@@ -18,13 +18,36 @@ pub struct GatedMatmul<'a> {
     pub gate_up: &'a Buffer,
     /// `[tokens, width]`.
     pub out: &'a Buffer,
+    /// For FP8 operands, and only then.
+    pub scaling: Option<Scaling<'a>>,
 }
 
-impl GatedMatmul<'_> {
-    /// The `[m, n, k]` of its product.
-    pub(crate) fn product_shape(&self) -> [usize; 3] {
-        let [tokens, width, hidden] = self.shape;
-        [tokens, dense(&[2, width]), hidden]
+/// What a [`GatedMatmul`] of E4M3 operands has besides. It accumulates fast, and its operands
+/// follow [`Matmul`]'s rules for FP8.
+#[derive(Clone, Copy, Debug)]
+pub struct Scaling<'a> {
+    /// The input's [scale](Operand::scale).
+    pub input: &'a Buffer,
+    /// The weight's.
+    pub weight: &'a Buffer,
+    /// Of `out`.
+    pub maximum: &'a Buffer,
+}
+
+impl<'a> GatedMatmul<'a> {
+    /// Its first part.
+    pub fn product(&self) -> Matmul<'a> {
+        let Self { shape: [tokens, width, hidden], input, weight, gate_up, scaling, .. } = *self;
+        let left = Operand { scale: scaling.map(|all| all.input), ..Operand::inner(input, hidden) };
+        let right =
+            Operand { scale: scaling.map(|all| all.weight), ..Operand::inner(weight, hidden) };
+        let product = Matmul::new([tokens, dense(&[2, width]), hidden], left, right, gate_up);
+        Matmul { fast_accumulation: scaling.is_some(), ..product }
+    }
+
+    fn gating(&self) -> SwiGlu<'a> {
+        let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
+        SwiGlu { input, out, rows, width, maximum: scaling.map(|all| all.maximum) }
     }
 
     /// Runs it as two kernels, each of which `launch` gets with its workspace.
@@ -33,21 +56,20 @@ impl GatedMatmul<'_> {
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        let Self { shape: [rows, width, hidden], input, weight, gate_up, out } = *self;
-        let (left, right) = (Operand::inner(input, hidden), Operand::inner(weight, hidden));
-        launch(&Matmul::new(self.product_shape(), left, right, gate_up).into(), workspace)?;
-        launch(&SwiGlu { input: gate_up, out, rows, width, maximum: None }.into(), workspace)
+        launch(&self.product().into(), workspace)?;
+        launch(&self.gating().into(), workspace)
     }
 }
 
 impl Check for GatedMatmul<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
-        let ([tokens, both, hidden], dtype) = (self.product_shape(), checker.float(self.input)?);
-        checker.exact("input", self.input, dtype, dense(&[tokens, hidden]))?;
-        checker.exact("weight", self.weight, dtype, dense(&[both, hidden]))?;
-        checker.exact("gate_up", self.gate_up, dtype, dense(&[tokens, both]))?;
-        checker.exact("out", self.out, dtype, dense(&[tokens, both / 2]))?;
-        checker.multiplies(dtype, self.product_shape());
+        let dtype = if self.scaling.is_some() { DType::F8E4M3 } else { self.gate_up.dtype() };
+        let suit = [self.input, self.weight].iter().all(|operand| operand.dtype() == dtype);
+        checker.require(suit, format_args!("needs operands of {dtype}"))?;
+        self.product().check(checker)?;
+        self.gating().check(checker)?;
+        // The gates and ups need not be read back.
+        checker.cost.bytes -= self.gate_up.bytes();
         Ok(())
     }
 }

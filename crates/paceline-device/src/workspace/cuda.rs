@@ -22,7 +22,7 @@ pub(super) fn bytes(kernel: &Kernel<'_>, deterministic: bool) -> usize {
     let attention = |call, pass| AttentionLayout::new(call, pass).map_or(0, |layout| layout.bytes);
     match kernel {
         Kernel::Matmul(product) => matmul_bytes(product.shape),
-        Kernel::GatedMatmul(call) => matmul_bytes(call.product_shape()),
+        Kernel::GatedMatmul(call) => matmul_bytes(call.product().shape),
         // The rule does not know whether the card runs it as one kernel, which needs none.
         Kernel::GatedMatmulBackward(call) => call.product_bytes() + matmul_bytes(call.shape),
         Kernel::Attention(call) => attention(call, Pass::Forward),

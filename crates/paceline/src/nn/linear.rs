@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use paceline_device::kernel::Matmul;
+
 use super::{Init, Layer, Module, Start, Visitor};
 use crate::ops::{Gated, Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
@@ -148,10 +150,9 @@ impl Linear {
     /// Whether this layer and `second` can take the SwiGLU between them into their products.
     pub(super) fn gates_in_products(&self, second: &Self) -> bool {
         let (first, second) = (&self.weight, &second.weight);
-        self.bias.is_none()
-            && !first.is_fp8()
-            && !second.is_fp8()
-            && first.dtype() == second.dtype()
+        let alike = first.is_fp8() == second.is_fp8() && first.dtype() == second.dtype();
+        let unpadded = first.shape().iter().all(|len| len.is_multiple_of(Matmul::FP8_MULTIPLE));
+        self.bias.is_none() && alike && (unpadded || !first.is_fp8())
     }
 
     /// [`Self::project`] and SwiGLU, where [`Self::gates_in_products`] holds.

@@ -233,7 +233,7 @@ pub(crate) fn swiglu(x: Tensor, measure: bool) -> Result<Tensor> {
 
 /// Records `out`, which a fused kernel has computed, as [`swiglu`] of `x`.
 pub(super) fn adopt_swiglu(x: Tensor, out: Tensor) -> Result<Tensor> {
-    Call::new(SwiGlu { measure: false }).adopt(vec![x], out)
+    Call::new(SwiGlu { measure: out.maximum.is_some() }).adopt(vec![x], out)
 }
 
 struct SwiGlu {

@@ -1,12 +1,15 @@
-//! The two linear layers around SwiGLU, whose float products take SwiGLU and its backward along.
+//! The two linear layers around SwiGLU, whose products take SwiGLU and its backward along.
 //!
-//! The activation between them carries no gradient: the second layer's backward goes straight to
-//! the gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it.
+//! In floats, the activation between them carries no gradient: the second layer's backward goes
+//! straight to the gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had
+//! made it. In FP8 only the forward is joined, and the tape sees SwiGLU as an op of its own.
 
-use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward};
+use paceline_device::Buffer;
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
 
 use super::Project;
 use super::elementwise::adopt_swiglu;
+use super::linear::with_saved;
 use crate::tape::{Backward, Op, Slot, dropping_if, unpack};
 use crate::{Result, Tensor};
 
@@ -17,27 +20,32 @@ pub(crate) struct Gated {
 }
 
 impl Gated {
-    /// Runs `first`, a layer in floats without a bias, and SwiGLU. With `drops_activation`, that is
-    /// made again from the gates and ups when backward needs it.
+    /// Runs `first`, which has no bias, and SwiGLU. With `drops_activation`, that is made again
+    /// from the gates and ups when backward needs it.
     pub fn new(first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
+        let fp8 = first.weight().is_fp8();
         let mut outputs = first.call(Widen).run(vec![x])?;
-        let mut activation = outputs.swap_remove(1).untracked();
+        let mut activation = outputs.swap_remove(outputs.len() - 1).untracked();
         let gate_up = outputs.swap_remove(0);
-        if drops_activation && !activation.is_dropped() {
-            let source = gate_up.clone().untracked();
-            activation = dropping_if(true, || adopt_swiglu(source, activation))?;
+        if fp8 || (drops_activation && !activation.is_dropped()) {
+            let source = if fp8 { gate_up.clone() } else { gate_up.clone().untracked() };
+            activation = dropping_if(drops_activation, || adopt_swiglu(source, activation))?;
         }
         Ok(Self { gate_up, activation })
     }
 
-    /// Runs `second`, a layer in floats of the same type, on the activation.
+    /// Runs `second`, a layer of the same type and precision, on the activation.
     pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
-        let inputs = [self.activation, self.gate_up].into_iter().chain(residual);
-        second.call(Narrow).run_one(inputs.collect())
+        let Self { gate_up, activation } = self;
+        if second.weight().is_fp8() {
+            drop(gate_up);
+            return second.run(activation, residual);
+        }
+        second.call(Narrow).run_one([activation, gate_up].into_iter().chain(residual).collect())
     }
 }
 
-/// From `[x]` to `[gate_up, activation]`.
+/// The first layer, with the activation as one more output after its own.
 struct Widen(Project);
 
 impl Op for Widen {
@@ -50,15 +58,21 @@ impl Op for Widen {
         let ([tokens, hidden], weight) = (x.matrix(), self.0.weight());
         let width = weight.shape()[0] / 2;
         let empty = |width| Tensor::empty(weight.device(), x.dtype(), &x.shape_ending(width));
-        let (gate_up, activation) = (empty(2 * width)?, empty(width)?);
-        gate_up.launch(GatedMatmul {
-            shape: [tokens, width, hidden],
-            input: &x.buffer,
-            weight: &weight.working()?,
-            gate_up: &gate_up.buffer,
-            out: &activation.buffer,
-        })?;
-        Ok(vec![gate_up, activation])
+        let (gate_up, activation) = (empty(2 * width)?, empty(width)?.measured(weight.is_fp8())?);
+        let shape = [tokens, width, hidden];
+        let launch = |input: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
+            let (gate_up, out) = (&gate_up.buffer, &activation.buffer);
+            out.device().launch(GatedMatmul { shape, input, weight, gate_up, out, scaling })
+        };
+        // Only an FP8 layer's activation is measured.
+        let Some(maximum) = &activation.maximum else {
+            launch(&x.buffer, &weight.working()?, None)?;
+            return Ok(vec![gate_up, activation]);
+        };
+        let (weight, x) = (weight.quantized()?, self.0.quantize(&x)?);
+        let scaling = Scaling { input: &x.scale, weight: &weight.scale, maximum };
+        launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
+        Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
     }
 
     fn saves(&self, needs: &[bool]) -> Vec<Slot> {

@@ -53,6 +53,11 @@ impl Project {
         &self.weight
     }
 
+    /// The input as the FP8 product takes it, and as backward does if that is saved.
+    pub(super) fn quantize(&self, x: &Tensor) -> Result<Quantized> {
+        Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })
+    }
+
     /// The part of backward that concerns the parameters and the first input.
     pub(super) fn differentiate(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
         if let Some(bias) = self.bias.as_ref().filter(|_| self.trains_bias) {
@@ -146,6 +151,12 @@ impl Project {
     }
 }
 
+/// An FP8 layer's outputs: `out`, and what it saves of its input `x`.
+pub(super) fn with_saved(out: Tensor, x: Quantized) -> Vec<Tensor> {
+    let saved = x.columns.map(|columns| [columns, Tensor::from_buffer(x.scale, &[])]);
+    [out].into_iter().chain(saved.into_iter().flatten()).collect()
+}
+
 enum Fp8Input {
     Float(Saved),
     Quantized(Quantized),
@@ -188,10 +199,9 @@ impl Op for Project {
             return Ok(vec![out]);
         }
         let weight = self.weight.quantized()?;
-        let x = Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })?;
+        let x = self.quantize(x)?;
         fp8_product(product(x.rows()?, weight.rows()?))?;
-        let saved = x.columns.map(|columns| [columns, Tensor::from_buffer(x.scale, &[])]);
-        Ok([out].into_iter().chain(saved.into_iter().flatten()).collect())
+        Ok(with_saved(out, x))
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {

@@ -3,7 +3,7 @@
 use paceline_device::kernel::*;
 
 use super::elementwise::apply;
-use super::{linear, read, round, slope};
+use super::{linear, read, round, slope, with_maximum};
 
 /// Where the gate and up of output element `index` lie.
 fn gate_and_up(index: usize, width: usize) -> [usize; 2] {
@@ -30,11 +30,9 @@ fn rounded(product: Matmul<'_>) -> Vec<f64> {
 }
 
 pub fn matmul(kernel: &GatedMatmul<'_>) -> Vec<Vec<f64>> {
-    let [tokens, width, hidden] = kernel.shape;
-    let [left, right] = [kernel.input, kernel.weight].map(|buffer| Operand::inner(buffer, hidden));
-    let gate_up = rounded(Matmul::new([tokens, 2 * width, hidden], left, right, kernel.gate_up));
-    let out = swiglu(&gate_up, width);
-    vec![gate_up, out]
+    let gate_up = rounded(kernel.product());
+    let out = swiglu(&gate_up, kernel.shape[1]);
+    [vec![gate_up], with_maximum(out)].concat()
 }
 
 pub fn matmul_backward(kernel: &GatedMatmulBackward<'_>) -> Vec<f64> {

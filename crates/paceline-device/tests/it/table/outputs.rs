@@ -1,6 +1,6 @@
 //! What each kernel writes, and how closely that is fixed.
 
-use paceline_device::kernel::{Distribution, Function, Kernel, Matmul, Update};
+use paceline_device::kernel::{Distribution, Function, GatedMatmul, Kernel, Matmul, Update};
 use paceline_device::{Buffer, DType};
 
 use super::compare::Agreement::{self, Each, Exact, Private};
@@ -55,10 +55,6 @@ fn product(name: &'static str, out: &Buffer, operands: DType, fast: bool) -> Opt
     with(name, out, Agreement::Norm { tolerance: tolerance(out), outliers: 8.0, on_gpu })
 }
 
-fn gated(name: &'static str, out: &Buffer) -> Option<Output> {
-    product(name, out, out.dtype(), false)
-}
-
 fn weights(update: &Update<'_>) -> Vec<Option<Output>> {
     vec![close("master", update.master), close("working", update.working)]
 }
@@ -102,10 +98,15 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         Kernel::Matmul(Matmul { out, left, fast_accumulation, .. }) => {
             vec![product("out", out, left.buffer.dtype(), fast_accumulation)]
         }
-        Kernel::GatedMatmul(kernel) => {
-            vec![gated("gate_up", kernel.gate_up), gated("out", kernel.out)]
+        Kernel::GatedMatmul(GatedMatmul { input, gate_up, out, scaling, .. }) => {
+            let rounded = |name, out| product(name, out, input.dtype(), true);
+            // The row itself demands the maximum of what this back end wrote.
+            let maximum = scaling.and_then(|all| with("maximum", all.maximum, Private));
+            vec![rounded("gate_up", gate_up), rounded("out", out), maximum]
         }
-        Kernel::GatedMatmulBackward(kernel) => vec![gated("out", kernel.out)],
+        Kernel::GatedMatmulBackward(kernel) => {
+            vec![product("out", kernel.out, kernel.out.dtype(), false)]
+        }
         Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
         Kernel::Attention(kernel) => {
             vec![attention(kernel.out), with("log_sums", kernel.log_sums, Private)]

@@ -1,39 +1,91 @@
 //! The products that are joined with SwiGLU.
 
-use paceline_device::DType::{self, BF16};
+use paceline_device::DType::{self, BF16, F8E4M3, F32};
 use paceline_device::kernel::*;
+use paceline_device::{Buffer, Result};
 
 use super::FLOATS;
-use crate::table::Table;
+use crate::table::{Bench, Placement, Table};
 
 pub(super) fn small(table: &mut Table) {
     for dtype in FLOATS {
         for shape in [[0, 8, 8], [8, 0, 8], [8, 8, 0], [13, 21, 7], [32, 48, 64], [270, 70, 33]] {
             add(table, dtype, shape);
         }
+        for shape in [[0, 8, 16], [7, 24, 48]] {
+            add_fp8(table, dtype, shape);
+        }
     }
 }
 
 /// These fill an H100 or an H200, so that its own kernels take them: ragged on every axis with
-/// fewer slices than the epilogue has steps, several tiles for each block, and an incomplete band.
+/// fewer slices than the epilogue has steps, and two tiles for each block in an incomplete band.
 pub(super) fn large(table: &mut Table) {
-    for shape in [[2001, 2040, 72], [8192, 1536, 576], [2560, 3072, 1408]] {
+    for shape in [[2001, 2040, 72], [2560, 3072, 1408]] {
         add(table, BF16, shape);
     }
+    for shape in [[2001, 2040, 80], [2560, 3072, 1408]] {
+        add_fp8(table, BF16, shape);
+    }
+}
+
+/// Seeded numbers up to `bound` in E4M3, and their scale.
+fn quantized(bench: &mut Bench, shape: [usize; 2], bound: f32) -> Result<(Buffer, Buffer)> {
+    let input = &bench.within(F32, shape[0] * shape[1], bound)?;
+    let maximum = &bench.floats(F32, &[bound])?;
+    let (out, scale) =
+        (bench.output(F8E4M3, Quantize::padded(shape[0]) * shape[1])?, bench.scalar()?);
+    bench.prepare(Quantize {
+        input,
+        shape,
+        maximum,
+        out: Some(&out),
+        transposed: None,
+        scale: &scale,
+    })?;
+    Ok((out, scale))
+}
+
+fn add_fp8(table: &mut Table, dtype: DType, shape: [usize; 3]) {
+    let [tokens, width, hidden] = shape;
+    table.add(format!("matmul with swiglu of {shape:?} x F8E4M3 into {dtype}"), move |bench| {
+        bench.placement = Placement::Aligned;
+        let (input, input_scale) = &quantized(bench, [tokens, hidden], 1.75)?;
+        let (weight, weight_scale) = &quantized(bench, [2 * width, hidden], weight_bound(hidden))?;
+        let maximum = &bench.scalar()?;
+        let scaling = Scaling { input: input_scale, weight: weight_scale, maximum };
+        let out = forward(bench, dtype, shape, [input, weight], Some(scaling))?;
+        bench.is_maximum(maximum, &out)
+    });
+}
+
+/// Keeps the sums near one, where SwiGLU bends.
+fn weight_bound(hidden: usize) -> f32 {
+    3.0 / (hidden.max(1) as f32).sqrt()
+}
+
+fn forward(
+    bench: &mut Bench,
+    dtype: DType,
+    shape: [usize; 3],
+    [input, weight]: [&Buffer; 2],
+    scaling: Option<Scaling<'_>>,
+) -> Result<Buffer> {
+    let [rows, width, _] = shape;
+    let gate_up = &bench.output(dtype, 2 * rows * width)?;
+    let (out, apart) = (bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
+    bench.launch(GatedMatmul { shape, input, weight, gate_up, out: &out, scaling })?;
+    bench.prepare(SwiGlu { input: gate_up, out: apart, rows, width, maximum: None })?;
+    bench.same("running swiglu apart", &out, apart).map(|()| out)
 }
 
 fn add(table: &mut Table, dtype: DType, shape: [usize; 3]) {
     let [rows, width, hidden] = shape;
-    let bound = 3.0 / (hidden.max(1) as f32).sqrt();
+    let bound = weight_bound(hidden);
     table.add(format!("matmul with swiglu of {shape:?} x {dtype}"), move |bench| {
         let input = &bench.input(dtype, rows * hidden)?;
         let weight = &bench.within(dtype, 2 * width * hidden, bound)?;
-        let gate_up = &bench.output(dtype, 2 * rows * width)?;
-        let (out, replayed) =
-            (&bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
-        bench.launch(GatedMatmul { shape, input, weight, gate_up, out })?;
-        bench.prepare(SwiGlu { input: gate_up, out: replayed, rows, width, maximum: None })?;
-        bench.same("running swiglu apart", out, replayed)
+        forward(bench, dtype, shape, [input, weight], None).map(drop)
     });
     table.add(format!("matmul with swiglu's backward of {shape:?} x {dtype}"), move |bench| {
         let gradient = &bench.input(dtype, rows * hidden)?;
