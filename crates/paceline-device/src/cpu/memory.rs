@@ -71,7 +71,7 @@ impl Reservation {
 }
 
 /// Bytes that this process can take without swapping or being killed.
-pub(super) fn available() -> usize {
+pub fn available() -> usize {
     let read = |path: &Path| fs::read_to_string(path).ok();
     let machine = read(Path::new("/proc/meminfo"))
         .and_then(|text| field(&text, "MemAvailable:"))

@@ -31,6 +31,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use self::memory::Reservation;
+pub use self::memory::available as available_bytes;
 use self::view::View;
 use self::workers::Workers;
 use crate::arena::ALIGNMENT;

@@ -31,6 +31,7 @@ pub(crate) use self::resume::{Search, newest};
 pub(crate) use self::run_dir::RunDir;
 pub(crate) use self::save::Saver;
 pub(crate) use self::signals::StopRequest;
+pub(crate) use self::snapshot::host_copy_bytes;
 pub(crate) use self::store::Store;
 use crate::{Error, Result};
 

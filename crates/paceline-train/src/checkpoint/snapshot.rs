@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use memmap2::MmapMut;
-use paceline::internal::Tie;
+use paceline::internal::{ShardState, Tie};
 use paceline_device::{Buffer, Bytes};
 use rayon::prelude::*;
 
@@ -12,6 +12,7 @@ use super::manifest::Seal;
 use super::piece::{Kind, Rectangle, overlap};
 use super::write::SealedFile;
 use crate::hf::{FloatType, safetensors_header};
+use crate::model::Held;
 use crate::trainer::Trainer;
 use crate::{Error, Result};
 
@@ -35,15 +36,30 @@ struct Run {
     place: Range<usize>,
 }
 
+/// Each parameter that the rank saves some of, with its state and the elements to save.
+fn own_parts<'a>(
+    trainer: &'a Trainer<'_>,
+) -> Result<impl Iterator<Item = (&'a Held, ShardState, Range<usize>)>> {
+    let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
+    Ok(held.filter(|(held, _)| !matches!(held.member.tie, Tie::Copy)).map(|(held, state)| {
+        // What a rank owns starts with its first element, so this starts as its shard does.
+        let own = overlap(&state.range, &held.member.parameter.placement().owned());
+        (held, state, own)
+    }))
+}
+
+/// The host memory that the rank keeps for its saves.
+pub(crate) fn host_copy_bytes(trainer: &Trainer<'_>) -> Result<usize> {
+    let values = own_parts(trainer)?.map(|(_, state, own)| own.len() * (1 + state.moments.len()));
+    Ok(if trainer.runner.run.run.save { values.sum::<usize>() * size_of::<f32>() } else { 0 })
+}
+
 impl Snapshot {
     /// Takes address space for this rank's part, and no pages yet.
     pub fn of(trainer: &Trainer<'_>) -> Result<Self> {
         let (mut runs, mut stored, mut end) = (Vec::new(), Vec::new(), 0);
-        let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
-        for (held, state) in held.filter(|(held, _)| !matches!(held.member.tie, Tie::Copy)) {
+        for (held, state, own) in own_parts(trainer)? {
             let placement = held.member.parameter.placement();
-            // What a rank owns starts with its first element, so this starts as its shard does.
-            let own = overlap(&state.range, &placement.owned());
             let rectangles = Rectangle::covering(placement, &own);
             for (kind, buffer) in Kind::ALL.iter().zip([state.master].iter().chain(&state.moments))
             {

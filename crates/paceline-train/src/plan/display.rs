@@ -137,6 +137,9 @@ impl fmt::Display for Plan {
             let reserve = Bytes(self.reserve_bytes);
             write!(f, ", with a rank's reserve of {reserve} for CUDA and NCCL")?;
         }
+        if self.saving_bytes > 0 {
+            write!(f, ", with a copy of {} for saving", Bytes(self.saving_bytes))?;
+        }
         let difference = Bytes(needed_bytes.abs_diff(*memory_bytes));
         match self.fits {
             true => writeln!(f, ": fits, with {difference} to spare")?,

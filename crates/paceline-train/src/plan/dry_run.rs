@@ -93,8 +93,6 @@ pub(super) struct Trace {
     pub actions: Vec<(Action, Stretch)>,
     /// The optimizer's step.
     pub update: Stretch,
-    /// The values that a checkpoint has for each weight.
-    pub saved_copies: usize,
 }
 
 impl Trace {
@@ -111,7 +109,7 @@ impl Trace {
             let stretches = 2 * micro_batches.max(1) * structure.stage_map.stages_per_rank();
             let points = CURVE_POINTS.div_ceil(stretches);
             let mut trainer = Trainer::new(runner)?;
-            let (memory, saved_copies) = lasting(&trainer)?;
+            let memory = lasting(&trainer)?;
 
             let mut meter = Meter { machine, rank, slowdown, device, movements, points, memory };
             meter.device.start_trace();
@@ -119,22 +117,21 @@ impl Trace {
             let watcher = &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
             trainer.step_watched(1, &batch, watcher)?;
             let update = meter.read()?;
-            Ok(Self { memory: meter.finish(), actions, update, saved_copies })
+            Ok(Self { memory: meter.finish(), actions, update })
         })
     }
 }
 
-/// What a trainer holds before its first step, and the values that it saves for each weight.
-fn lasting(trainer: &Trainer<'_>) -> Result<(Memory, usize)> {
+/// What a trainer holds before its first step.
+fn lasting(trainer: &Trainer<'_>) -> Result<Memory> {
     let (model, states) = (&trainer.runner.model, trainer.optimizer.shard_states()?);
-    let saved_copies = 1 + states.first().map_or(0, |state| state.moments.len());
     // In `f32` the master weights are a view of the working copy.
-    let own_copies = saved_copies - usize::from(model.dtype() == DType::F32);
-    let optimizer_bytes = states.iter().map(|state| own_copies * state.master.bytes()).sum();
+    let masters = usize::from(model.dtype() != DType::F32);
+    let optimizer_bytes =
+        states.iter().map(|state| (masters + state.moments.len()) * state.master.bytes()).sum();
     let gradients_bytes = trainer.optimizer.gradient_bytes()?;
     let weights_bytes = model.device().live_bytes() - optimizer_bytes - gradients_bytes;
-    let memory = Memory { weights_bytes, gradients_bytes, optimizer_bytes, ..Memory::default() };
-    Ok((memory, saved_copies))
+    Ok(Memory { weights_bytes, gradients_bytes, optimizer_bytes, ..Memory::default() })
 }
 
 /// Prices what a dry device and its transport have noted.

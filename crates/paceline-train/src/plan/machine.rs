@@ -122,6 +122,13 @@ impl Machine {
         sums.into_values().max().unwrap_or(0)
     }
 
+    /// What the copy for checkpoints of `checkpoint_bytes` takes of the memory that the ranks
+    /// compute in. Beside a GPU it lies in the host's.
+    pub(super) fn saving_bytes(&self, run: &Run, ranks: usize, checkpoint_bytes: usize) -> usize {
+        let hosts = ranks.div_ceil(self.profile.cards_per_node);
+        if self.is_cpu() && run.run.save { checkpoint_bytes.div_ceil(hosts) } else { 0 }
+    }
+
     /// How many of `ranks` share a card or a host, at most.
     pub(super) fn sharers(&self, run: &Run, ranks: usize) -> usize {
         self.fullest(run, std::iter::repeat_n(1, ranks)).max(1)

@@ -30,7 +30,7 @@ pub use self::setting::Setting;
 use self::timing::Timing;
 use crate::hf::ModelConfig;
 use crate::model::Structure;
-use crate::run_file::Run;
+use crate::run_file::{OptimizerKind, Run};
 use crate::{Error, Result};
 
 /// What a run will take.
@@ -44,7 +44,9 @@ pub struct Plan {
     pub peak_bytes: Vec<usize>,
     /// What each rank takes beside its arena, for the CUDA context, the libraries and NCCL.
     pub reserve_bytes: usize,
-    /// Peaks and reserves together, on the fullest card or host.
+    /// On a CPU, a host's part of the copy from which checkpoints are written.
+    pub saving_bytes: usize,
+    /// All of these together, on the fullest card or host.
     pub needed_bytes: usize,
     /// What a card or host has.
     pub memory_bytes: usize,
@@ -79,12 +81,22 @@ pub struct RankPlan {
 impl Plan {
     /// Takes a step of `run`, whose model is `config`, as one rank of each kind.
     pub fn new(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<Self> {
-        let parallel = &run.parallel;
-        let structure = Structure::new(config.clone(), run.data.sequence_length, parallel)?;
+        let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
         let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
+        Self::of_kinds(run, &structure, machine, &firsts)
+    }
+
+    /// With the rank that stands for each world rank in `firsts`.
+    fn of_kinds(
+        run: &Run,
+        structure: &Structure,
+        machine: &Machine,
+        firsts: &[usize],
+    ) -> Result<Self> {
+        let parallel = &run.parallel;
         let slowdown = machine.slowdown(run, parallel.ranks());
-        let trace = |&rank| Ok((rank, Trace::of(run, &structure, (machine, rank), slowdown)?));
-        let traces = BTreeSet::from_iter(&firsts).into_par_iter().map(trace);
+        let trace = |&rank| Ok((rank, Trace::of(run, structure, (machine, rank), slowdown)?));
+        let traces = BTreeSet::from_iter(firsts).into_par_iter().map(trace);
         let traces: HashMap<usize, Trace> = traces.collect::<Result<_>>()?;
 
         let (map, slice) = (structure.stage_map, parallel.tensor * parallel.data);
@@ -97,8 +109,10 @@ impl Plan {
         };
         let ranks: Vec<RankPlan> = firsts.iter().enumerate().map(rank_plan).collect();
         let peak_bytes: Vec<usize> = ranks.iter().map(|rank| rank.memory.peak_bytes).collect();
-        let needed_bytes =
-            machine.fullest(run, peak_bytes.iter().map(|peak| peak + machine.reserve_bytes));
+        let checkpoint_bytes = checkpoint_bytes(run, &structure.config);
+        let saving_bytes = machine.saving_bytes(run, parallel.ranks(), checkpoint_bytes);
+        let taken = peak_bytes.iter().map(|peak| peak + machine.reserve_bytes);
+        let needed_bytes = machine.fullest(run, taken).saturating_add(saving_bytes);
 
         // The first replica has the most samples.
         let pipeline: Vec<&Trace> =
@@ -108,20 +122,20 @@ impl Plan {
             Program::new(parallel.schedule, map, samples.div_ceil(run.micro_batch_size()));
         let timing = Timing::of(&program.map_err(Error::input)?, &pipeline)?;
         let tokens = run.train.batch_size as f64 * run.data.sequence_length as f64;
-        let saved_bytes = pipeline[0].saved_copies * size_of::<f32>();
         Ok(Self {
             device: machine.profile.name.clone(),
             device_source: machine.profile.source.clone(),
             peak_bytes,
             reserve_bytes: machine.reserve_bytes,
+            saving_bytes,
             needed_bytes,
             memory_bytes: machine.memory_bytes,
             fits: needed_bytes <= machine.memory_bytes,
-            checkpoint_bytes: config.parameters().saturating_mul(saved_bytes),
+            checkpoint_bytes,
             step_seconds: timing.step_seconds,
             tokens_per_second: tokens / timing.step_seconds,
             idle_share: timing.idle_share,
-            setting: Setting::of(run, &structure),
+            setting: Setting::of(run, structure),
             ranks,
             timing,
         })
@@ -140,4 +154,13 @@ impl Plan {
         );
         timeline.to_svg(&title, Some(chart))
     }
+}
+
+/// Each master weight with its moments, in `f32`.
+fn checkpoint_bytes(run: &Run, config: &ModelConfig) -> usize {
+    let values = match run.optimizer.name {
+        OptimizerKind::AdamW => 3,
+        OptimizerKind::Sgd => 1,
+    };
+    config.parameters().saturating_mul(values * size_of::<f32>())
 }

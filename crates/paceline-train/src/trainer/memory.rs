@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use paceline::{Device, Mesh};
 use paceline_device::{Bytes, Info, Target};
+use serde::{Deserialize, Serialize};
 
 use super::Trainer;
+use crate::checkpoint::host_copy_bytes;
 use crate::model::Structure;
 use crate::plan::{Machine, blank_batch, cheapest_change, rehearse};
 use crate::run_file::Run;
@@ -22,35 +24,83 @@ pub(super) enum Task {
     Evaluate,
 }
 
-/// The ranks that draw on one memory.
-#[derive(Default)]
-struct Place {
-    ranks: Vec<usize>,
-    needed: usize,
+/// What one rank wants of one memory.
+#[derive(Clone, Serialize, Deserialize)]
+struct Claim {
+    /// The same for all ranks that draw on this memory.
+    memory: String,
+    capacity: usize,
+    arena: usize,
+    /// For the copy from which checkpoints are written.
+    saving: usize,
 }
 
-/// The arena's peak, found by doing the task's first step on the dry back end.
-fn peak_bytes(
+/// All claims on one memory together.
+struct Place {
+    ranks: Vec<usize>,
+    sum: Claim,
+}
+
+impl Place {
+    fn needed(&self) -> usize {
+        self.sum.arena.saturating_add(self.sum.saving)
+    }
+}
+
+/// The arena's peak and the host's copy for saving, from the task's first step on the dry back end.
+fn needs(
     run: &Run,
     structure: &Structure,
     task: Task,
     info: &Info,
     rank: usize,
-) -> Result<usize> {
+) -> Result<[usize; 2]> {
     // Beyond this the run cannot fit, and its tokens may be too many for the host.
     let tokens = (run.micro_batch_size() * structure.sequence_length) as f64;
     let one_activation = 2.0 * tokens * structure.config.hidden as f64 / run.parallel.tensor as f64;
     if one_activation > info.capacity as f64 {
-        return Ok(one_activation as usize);
+        return Ok([one_activation as usize, 0]);
     }
     rehearse(run, structure, (info, rank), |runner, _| {
         let (batch, device) = (blank_batch(&runner)?, runner.model.device().clone());
-        match task {
-            Task::Train => Trainer::new(runner)?.step(1, &batch).map(drop),
-            Task::Evaluate => runner.evaluate(&batch).map(drop),
-        }?;
-        Ok(device.peak_bytes())
+        if task == Task::Evaluate {
+            return runner.evaluate(&batch).map(|_| [device.peak_bytes(), 0]);
+        }
+        let mut trainer = Trainer::new(runner)?;
+        trainer.step(1, &batch)?;
+        Ok([device.peak_bytes(), host_copy_bytes(&trainer)?])
     })
+}
+
+/// A rank's claims on its device's memory and on its host's, which on a CPU are one.
+fn claims(run: &Run, info: &Info, [arena, saving]: [usize; 2]) -> Vec<Claim> {
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let on_host = |capacity, arena| Claim { memory: host.clone(), capacity, arena, saving };
+    if info.target == Target::Cpu {
+        return vec![on_host(info.capacity, arena)];
+    }
+    // A launcher may show each rank its own GPU as number 0; only `run.gpus` makes ranks share one.
+    let owner = if run.run.gpus.is_empty() { std::process::id() } else { 0 };
+    let memory = format!("{host} {} {owner}", info.label);
+    let on_card = Claim { memory, capacity: info.capacity, arena, saving: 0 };
+    vec![on_card, on_host(paceline_device::cpu::available_bytes(), 0)]
+}
+
+/// The memory that lacks the most, if any lacks some. `claims` has those of each rank.
+fn overfull(claims: Vec<Vec<Claim>>) -> Option<Place> {
+    let mut places = BTreeMap::<String, Place>::new();
+    for (rank, claims) in claims.into_iter().enumerate() {
+        for claim in claims {
+            let empty =
+                Place { ranks: Vec::new(), sum: Claim { arena: 0, saving: 0, ..claim.clone() } };
+            let Place { ranks, sum } = places.entry(claim.memory).or_insert(empty);
+            ranks.push(rank);
+            sum.arena = sum.arena.saturating_add(claim.arena);
+            sum.saving = sum.saving.saturating_add(claim.saving);
+        }
+    }
+    let lack = |place: &Place| place.needed().saturating_sub(place.sum.capacity);
+    places.into_values().max_by_key(lack).filter(|place| lack(place) > 0)
 }
 
 /// Refuses a run that would not fit, counting together the ranks that share a memory. All ranks
@@ -63,24 +113,13 @@ pub(super) fn check(
     mesh: &Mesh,
 ) -> Result<()> {
     let (info, world) = (device.raw().info(), mesh.world());
-    let own = [peak_bytes(run, structure, task, info, world.rank())?, info.capacity];
-    let message = [bytemuck::bytes_of(&own), memory_name(run, info).as_bytes()].concat();
-    let messages = world.exchange(&message)?;
-    let (mut places, mut capacities) = (BTreeMap::<_, Place>::new(), Vec::new());
-    for (rank, message) in messages.iter().enumerate() {
-        let (numbers, name) = message.split_at(size_of_val(&own));
-        let [peak, capacity]: [usize; 2] = bytemuck::pod_read_unaligned(numbers);
-        let place = places.entry(name).or_default();
-        place.ranks.push(rank);
-        place.needed = place.needed.saturating_add(peak);
-        capacities.push(capacity);
-    }
-    let lack = |place: &&Place| place.needed.saturating_sub(capacities[place.ranks[0]]);
-    let Some(place) = places.values().max_by_key(lack).filter(|place| lack(place) > 0) else {
-        return Ok(());
-    };
+    let own = claims(run, info, needs(run, structure, task, info, world.rank())?);
+    let messages = world.exchange(&serde_json::to_vec(&own).map_err(Error::failure)?)?;
+    let all =
+        messages.iter().map(|message| serde_json::from_slice(message).map_err(Error::failure));
+    let Some(place) = overfull(all.collect::<Result<_>>()?) else { return Ok(()) };
     let speaks = world.rank() == place.ranks[0];
-    let words = if speaks { refusal(run, structure, task, info, place) } else { String::new() };
+    let words = if speaks { refusal(run, structure, task, info, &place) } else { String::new() };
     Err(Error::input(String::from_utf8_lossy(&world.exchange(words.as_bytes())?.concat())))
 }
 
@@ -90,25 +129,78 @@ fn refusal(run: &Run, structure: &Structure, task: Task, info: &Info, place: &Pl
         [rank] => format!("rank {rank} needs"),
         _ => format!("{} ranks of this run need", place.ranks.len()),
     };
+    let Claim { capacity, arena, saving, .. } = place.sum;
+    let (needed, free) = (Bytes(place.needed()), Bytes(capacity));
+    if arena == 0 {
+        return format!(
+            "{who} {needed} of the host's memory for the copy that checkpoints are written from, and \
+             {free} are free. Give the job more memory or more hosts, or set run.save = false"
+        );
+    }
+    let copy = match saving {
+        0 => String::new(),
+        _ => format!(" Of that, {} is a copy for saving, unless run.save = false.", Bytes(saving)),
+    };
     let search = || {
         let machine = Machine::of_device(info, Some(place.ranks.len()))?;
         cheapest_change(run, &structure.config, &machine)
     };
     let advice = (task == Task::Train).then(search).and_then(Result::ok);
-    format!(
-        "{who} {} of memory on {} ({}), which has {} free.\n{}",
-        Bytes(place.needed),
-        info.label,
-        info.name,
-        Bytes(info.capacity),
-        advice.as_deref().unwrap_or(GENERAL_ADVICE),
-    )
+    let (Info { label, name, .. }, advice) = (info, advice.as_deref().unwrap_or(GENERAL_ADVICE));
+    format!("{who} {needed} of memory on {label} ({name}), which has {free} free.{copy}\n{advice}")
 }
 
-/// The same for ranks that draw on the same memory.
-fn memory_name(run: &Run, info: &Info) -> String {
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    // A launcher may show each rank its own GPU as number 0; only `run.gpus` makes ranks share one.
-    let alone = info.target == Target::Cuda && run.run.gpus.is_empty();
-    format!("{host} {} {}", info.label, if alone { std::process::id() } else { 0 })
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    const RUN_FILE: &str = r#"
+        data = { train = "unused.bin", sequence_length = 8 }
+        train = { steps = 1, batch_size = 2 }
+        parallel = { data = 2 }
+        [model.config]
+        model_type = "gpt2"
+        n_embd = 64
+        n_layer = 1
+        n_head = 2
+    "#;
+
+    /// The refusal of two ranks on devices like `target`, if their host has `free` bytes.
+    fn refusal_with(
+        target: Target,
+        set: &str,
+        free: impl Fn(usize, usize) -> usize,
+    ) -> Option<String> {
+        let run = Run::parse(Path::new("run.toml"), RUN_FILE, &[set.to_owned()]).unwrap();
+        let config = run.model_config(&mut |_| {}).unwrap();
+        let structure = Structure::new(config, 8, &run.parallel).unwrap();
+        let (label, name) = ("device".to_owned(), "test".to_owned());
+        let mut info =
+            Info { label, name, target, capacity: 1 << 40, deterministic: true, fp8: true };
+        let needs = [0, 1].map(|rank| needs(&run, &structure, Task::Train, &info, rank).unwrap());
+        let free = free(needs[0][0] + needs[1][0], 12 * structure.config.parameters());
+        let mut all = needs.map(|needs| claims(&run, &info, needs));
+        all.iter_mut().for_each(|claims| claims.last_mut().unwrap().capacity = free);
+        info.capacity = all[0][0].capacity;
+        overfull(all.into()).map(|place| refusal(&run, &structure, Task::Train, &info, &place))
+    }
+
+    #[test]
+    fn the_copy_for_saving_counts_beside_the_arenas_of_a_cpu() {
+        let on_cpu = |set, free: fn(usize, usize) -> usize| refusal_with(Target::Cpu, set, free);
+        assert_eq!(on_cpu("run.save=true", |arenas, copy| arenas + copy), None);
+        assert_eq!(on_cpu("run.save=false", |arenas, _| arenas), None);
+        let message = on_cpu("run.save=true", |arenas, copy| arenas + copy - 1).unwrap();
+        assert!(message.contains("2 ranks") && message.contains("run.save = false"), "{message}");
+    }
+
+    #[test]
+    fn beside_gpus_it_counts_against_the_host_alone() {
+        assert_eq!(refusal_with(Target::Cuda, "run.save=true", |_, copy| copy), None);
+        assert_eq!(refusal_with(Target::Cuda, "run.save=false", |_, _| 0), None);
+        let message = refusal_with(Target::Cuda, "run.save=true", |_, copy| copy - 1).unwrap();
+        assert!(message.contains("of the host's memory"), "{message}");
+    }
 }

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 /// A pipeline rank has a send and a receive under way, and a gradient in hand.
 const BOUNDARIES_IN_FLIGHT: f64 = 3.0;
+/// Micro-batches that overlap leave gaps between their buffers: about this share of what they hold.
+const PIPELINE_GAPS: f64 = 0.06;
 
 /// How many layers of a stage recompute their block, their activation and their norms: from the
 /// dearest way to save a byte to the cheapest.
@@ -173,10 +175,9 @@ impl<'a> Estimator<'a> {
             loads.iter().zip(waiting).map(of_stage).sum()
         };
         let state: f64 = loads.iter().map(|load| load.state(self.candidate.parallel.data)).sum();
-        let links =
-            if self.map.ranks() > 1 { BOUNDARIES_IN_FLIGHT * self.probe.boundary } else { 0.0 };
-        let peak =
-            state + self.crests[rank.0].iter().map(held).fold(0.0, f64::max) + passing + links;
+        let held = self.crests[rank.0].iter().map(held).fold(0.0, f64::max);
+        let overlap = BOUNDARIES_IN_FLIGHT * self.probe.boundary + PIPELINE_GAPS * held;
+        let peak = state + held + passing + if self.map.ranks() > 1 { overlap } else { 0.0 };
         Packed { layers: layers.to_vec(), counts, loads, peak, excess: (peak - budget).max(0.0) }
     }
 
@@ -225,11 +226,23 @@ impl<'a> Estimator<'a> {
         RecomputeSettings { blocks, norms, activations, micro_batches }
     }
 
-    /// The few micro-batches are played, and each further one adds the busiest rank's work.
+    /// The few micro-batches are played, and each further one adds what one of a third round
+    /// does. That shows the waits which come again in every round.
     fn seconds(&self, ranks: &[Packed], loads: &[Load]) -> Result<f64> {
         let (parallel, profile) = (&self.candidate.parallel, &self.search.machine.profile);
-        let played = self.program.simulate(&StageCosts(self, loads)).map_err(Error::failure)?;
-        let further = self.candidate.micro_batches() - self.program.micro_batches() as f64;
+        let play = |program: &Program| {
+            let timeline = program.simulate(&StageCosts(self, loads)).map_err(Error::failure)?;
+            Ok::<_, Error>(timeline.duration())
+        };
+        let (few, played) = (self.program.micro_batches(), play(&self.program)?);
+        let most =
+            |of: &dyn Fn(Load) -> f64| ranks.iter().map(Packed::total).map(of).fold(0.0, f64::max);
+        let mut each = most(&|load| load.work_seconds());
+        if few < self.candidate.all_micro_batches() {
+            let longer = Program::new(parallel.schedule, self.map, few + few / 2);
+            each = each.max((play(&longer.map_err(Error::input)?)? - played) / (few / 2) as f64);
+        }
+        let further = self.candidate.micro_batches() - few as f64;
         let replicas: Vec<usize> = (0..parallel.data).map(|rank| rank * parallel.tensor).collect();
         let ending = |load: Load| {
             let backward = load.seconds[1] + load.seconds[2];
@@ -237,9 +250,7 @@ impl<'a> Estimator<'a> {
             let gathering = profile.ring_seconds(load.weights, &replicas);
             reduction + load.update_seconds / parallel.data as f64 + gathering
         };
-        let most =
-            |of: &dyn Fn(Load) -> f64| ranks.iter().map(Packed::total).map(of).fold(0.0, f64::max);
-        Ok(played.duration() + further * most(&|load| load.work_seconds()) + most(&ending))
+        Ok(played + further * each + most(&ending))
     }
 }
 

@@ -3,6 +3,7 @@
 mod estimate;
 mod probe;
 mod search;
+mod settle;
 mod space;
 
 use paceline_device::Bytes;

@@ -7,18 +7,19 @@ use rayon::prelude::*;
 
 use super::estimate::{Estimate, Estimator};
 use super::probe::{Load, Probe, Shape};
+use super::settle::settle;
 use super::space::Candidate;
 use crate::Result;
 use crate::hf::ModelConfig;
-use crate::plan::{Machine, Plan, Setting};
+use crate::plan::{Machine, Plan, Setting, checkpoint_bytes};
 use crate::run_file::{LayerCount, RecomputeMicroBatches, Run};
 
 /// A setting that takes this many times as long as the best is no alternative.
 const SLOWEST_ALTERNATIVE: f64 = 1.5;
 /// Candidates that are estimated side by side. It is fixed, so that threads change no result.
 const CHUNK: usize = 16;
-/// Dry runs that one candidate gets to correct its estimate.
-const CORRECTIONS: usize = 4;
+/// Candidates that stand by, for those that the dry runs show not to fit.
+const SPARES: usize = 4;
 
 type Probes = BTreeMap<Shape, Probe>;
 
@@ -35,7 +36,7 @@ pub(super) struct Search<'a> {
     pub kept_counts: [Option<LayerCount>; 3],
     pub slowdown: f64,
     /// The bytes that a rank's arena may span.
-    budget: f64,
+    pub budget: f64,
 }
 
 impl<'a> Search<'a> {
@@ -54,7 +55,8 @@ impl<'a> Search<'a> {
             ("recompute.norms", &recompute.norms),
         ]
         .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
-        let share = machine.memory_bytes / machine.sharers(run, ranks);
+        let saving = machine.saving_bytes(run, ranks, checkpoint_bytes(run, config));
+        let share = machine.memory_bytes.saturating_sub(saving) / machine.sharers(run, ranks);
         Self {
             run,
             config,
@@ -72,11 +74,15 @@ impl<'a> Search<'a> {
     pub fn fastest(&self, count: usize) -> Result<Vec<Plan>> {
         let candidates = self.candidates();
         let probes = self.probes(&candidates)?;
-        let ranking = self.ranking(candidates, &probes, count)?;
-        let settle = |estimate: &Estimate| self.settle(&estimate.candidate, &probes);
-        let plans = shortlist(&ranking, count).into_par_iter().map(settle);
-        let mut plans: Vec<Plan> =
-            plans.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        let ranking = self.ranking(candidates, &probes, count + SPARES)?;
+        let (mut waiting, mut plans) = (shortlist(&ranking, count + SPARES), Vec::new());
+        while plans.len() < count && !waiting.is_empty() {
+            let next = waiting.par_drain(..waiting.len().min(count - plans.len()));
+            let settled = next.map(|Estimate { candidate, .. }| {
+                settle(self, &probes[&candidate.shape()], candidate)
+            });
+            plans.extend(settled.collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        }
         if plans.is_empty() {
             plans.extend(self.leanest()?.filter(|plan| plan.fits));
         }
@@ -153,43 +159,8 @@ impl<'a> Search<'a> {
         (bytes <= self.budget).then(|| candidate.micro_batches() * whole.work_seconds() / pipeline)
     }
 
-    /// The fastest plan of `candidate` that really fits. Each dry run shows by how much the
-    /// estimate of each rank is off, and the next setting is chosen with that in mind.
-    fn settle(&self, candidate: &Candidate, probes: &Probes) -> Result<Option<Plan>> {
-        let estimator = Estimator::new(self, &probes[&candidate.shape()], candidate)?;
-        let mut budgets = vec![self.budget; candidate.parallel.pipeline];
-        let (mut tried, mut has_failed) = (Vec::<Plan>::new(), false);
-        for _ in 0..CORRECTIONS {
-            let estimate = estimator.estimate(&budgets)?;
-            if tried.iter().any(|plan| plan.setting == estimate.setting) {
-                break;
-            }
-            let plan = self.short_plan(&estimate)?;
-            let peaks = plan.peak_bytes.chunks(self.ranks / budgets.len());
-            for ((budget, peaks), estimated) in budgets.iter_mut().zip(peaks).zip(&estimate.peaks) {
-                let peak = peaks.iter().copied().max().unwrap_or(0) as f64;
-                let corrected = self.budget - (peak - estimated);
-                // Gaps come and go with the setting, so after a failure the budget only shrinks.
-                *budget = if has_failed { budget.min(corrected) } else { corrected };
-            }
-            has_failed |= !plan.fits;
-            tried.push(plan);
-        }
-        tried.retain(|plan| plan.fits);
-        tried.sort_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds));
-        let mut whole = tried.iter().map(|short| self.plan(&short.setting));
-        whole.find(|plan| plan.as_ref().map_or(true, |plan| plan.fits)).transpose()
-    }
-
-    /// The plan of a step of few micro-batches, which holds as much but may leave other gaps.
-    fn short_plan(&self, Estimate { candidate, setting, .. }: &Estimate) -> Result<Plan> {
-        let mut run = setting.applied_to(self.run);
-        let samples = candidate.few_micro_batches() * setting.micro_batch_size;
-        run.train.batch_size = run.train.batch_size.min(samples * setting.parallel.data);
-        Plan::new(&run, self.config, self.machine)
-    }
-
-    fn plan(&self, setting: &Setting) -> Result<Plan> {
+    /// The exact plan of the run with `setting`.
+    pub fn plan(&self, setting: &Setting) -> Result<Plan> {
         Plan::new(&setting.applied_to(self.run), self.config, self.machine)
     }
 }

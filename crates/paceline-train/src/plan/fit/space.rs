@@ -28,6 +28,10 @@ impl Candidate {
         Shape { tensor: parallel.tensor, sequence: parallel.sequence, micro_batch_size }
     }
 
+    pub fn all_micro_batches(&self) -> usize {
+        self.samples.div_ceil(self.micro_batch_size)
+    }
+
     /// In a step, with a short one counted by its share.
     pub fn micro_batches(&self) -> f64 {
         self.samples as f64 / self.micro_batch_size as f64
@@ -36,7 +40,7 @@ impl Candidate {
     /// The fewest micro-batches with which each rank holds as many at once as in the whole step:
     /// two of the rounds that the interleaved schedule would make. That also fills the others.
     pub fn few_micro_batches(&self) -> usize {
-        let all = self.samples.div_ceil(self.micro_batch_size);
+        let all = self.all_micro_batches();
         let rounds = (all / self.parallel.pipeline).max(1);
         all.min(2 * all.div_ceil(rounds))
     }

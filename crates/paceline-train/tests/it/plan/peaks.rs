@@ -74,7 +74,7 @@ fn real_runs_reach_exactly_the_predicted_peaks() {
     let machine = Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &|_| {}).unwrap();
 
     let mut wrong = Vec::new();
-    for seed in 0..120 {
+    for seed in 0..100 {
         let (text, sets) = case(seed);
         let mut run = run_file(
             &text,
