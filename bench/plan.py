@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,22 +62,32 @@ class Real:
     driver_bytes: int | None
 
 
-@contextmanager
-def driver_readings(gpu: str) -> Iterator[list[int]]:
-    """Gives a list that, once the block has ended, has the bytes in use beyond those at its start."""
-    readings: list[int] = []
+def bytes_in_use(gpu: str) -> int | None:
     query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     try:
-        before = int(subprocess.run(query, capture_output=True, check=True).stdout)
-    except (OSError, ValueError, subprocess.CalledProcessError):
+        return int(subprocess.run(query, capture_output=True, check=True, timeout=10).stdout) * MIB
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+@contextmanager
+def driver_readings(gpu: str) -> Iterator[list[int]]:
+    """Gives a list that fills, while the block runs, with the bytes in use beyond those at its start."""
+    readings: list[int] = []
+    before, ended = bytes_in_use(gpu), threading.Event()
+
+    def watch() -> None:
+        while before is not None and not ended.wait(0.15):
+            if (now := bytes_in_use(gpu)) is not None:
+                readings.append(now - before)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
         yield readings
-        return
-    with subprocess.Popen([*query, "--loop-ms=100"], stdout=subprocess.PIPE, text=True) as watcher:
-        try:
-            yield readings
-        finally:
-            watcher.terminate()
-            readings += [(int(word) - before) * MIB for word in watcher.communicate()[0].split() if word.isdigit()]
+    finally:
+        ended.set()
+        watcher.join()
 
 
 def paceline(arguments: argparse.Namespace, command: str, workload: str, keys: dict[str, Any], *flags: str) -> str:
@@ -86,7 +97,9 @@ def paceline(arguments: argparse.Namespace, command: str, workload: str, keys: d
 
 
 def plan(arguments: argparse.Namespace, workload: str, keys: dict[str, Any], *flags: str) -> dict[str, Any]:
-    found: dict[str, Any] = json.loads(paceline(arguments, "plan", workload, keys, "--json", "--on", arguments.on, *flags))
+    found: dict[str, Any] = json.loads(
+        paceline(arguments, "plan", workload, keys, "--json", "--on", arguments.on, *flags)
+    )
     return found
 
 
