@@ -127,3 +127,53 @@ fn recomputed_blocks_lower_the_peak(device: &Device) -> Result<()> {
     assert!(peak_after(Policy::default())? - lower > 16 * 10 * x.len() * 4);
     Ok(())
 }
+
+/// A block like Llama's and its input, large enough for the kernels that serve only real sizes.
+fn large(device: &Device, dtype: DType) -> Result<(BlockConfig, Tensor)> {
+    let mut config = BlockConfig::new(512, 8);
+    (config.norm, config.mlp, config.mlp_bias) = (NormKind::Rms, Mlp::SwiGlu, false);
+    (config.attention.qkv_bias, config.attention.out_bias) = (false, false);
+    config.attention.rotary = Some(Rotary::new(device, &[0.3; 32], 1024)?);
+    Ok((config, Tensor::normal(device, &[8, 1024, 512], 1)?.to_dtype(dtype)?))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn at_real_sizes_each_policy_gives_the_plain_bits() -> Result<()> {
+    let device = Device::cuda_deterministic(0)?;
+    let (config, x) = large(&device, DType::BF16)?;
+    for fp8 in [false, true] {
+        let init = Init::new(&device, 0).dtype(DType::BF16).fp8(fp8);
+        let (_, plain) = run(&init, &config, &x, Policy::default())?;
+        let cheap = Policy { norms: true, activation: true, block: false };
+        for policy in [cheap, Policy { block: true, ..Policy::default() }] {
+            assert!(run(&init, &config, &x, policy)?.1 == plain, "{policy:?} with FP8 {fp8}");
+        }
+    }
+    Ok(())
+}
+
+/// `f32` takes none of the fused Hopper kernels, so it is their reference.
+#[test]
+#[ignore = "needs a GPU"]
+fn at_real_sizes_the_fastest_kernels_give_the_gradients_of_f32() -> Result<()> {
+    let device = Device::cuda(0)?;
+    let results = |dtype| {
+        let (config, x) = large(&device, dtype)?;
+        let (block, x) =
+            (Block::new(&mut Init::new(&device, 0).dtype(dtype), &config)?, x.tracked());
+        backward_at_random(&block.forward(&x, &mut Context::training(0))?)?;
+        Result::<_>::Ok([vec![bits(&x.gradient().unwrap())?], gradient_bits(&block)?].concat())
+    };
+    let value = |bits: &u32| f64::from(f32::from_bits(*bits));
+    for (index, (found, exact)) in
+        results(DType::BF16)?.iter().zip(results(DType::F32)?).enumerate()
+    {
+        let squares = |term: &dyn Fn(f64, f64) -> f64| {
+            found.iter().zip(&exact).map(|(a, b)| term(value(a), value(b)).powi(2)).sum::<f64>()
+        };
+        let error = (squares(&|a, b| a - b) / squares(&|_, b| b)).sqrt();
+        assert!(error < 3e-2, "gradient {index} is off by {error}");
+    }
+    Ok(())
+}
