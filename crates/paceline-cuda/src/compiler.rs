@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
 use paceline_device::{Error, Result};
 use parking_lot::Mutex;
@@ -73,13 +74,12 @@ pub(crate) struct Variant {
     pub oldest: u32,
 }
 
-/// Every variant that runs on `architecture`.
+/// Every variant that runs on `architecture`. Hopper's take longest to compile, so they come first.
 pub(crate) fn variants(architecture: u32) -> Vec<Variant> {
-    let mut all = kernels::variants();
+    let mut all =
+        if architecture == hopper::ARCHITECTURE { hopper::variants() } else { Vec::new() };
+    all.extend(kernels::variants());
     all.push(crate::attention::variant());
-    if architecture == hopper::ARCHITECTURE {
-        all.extend(hopper::variants());
-    }
     all.retain(|variant| variant.oldest <= architecture);
     all
 }
@@ -116,9 +116,18 @@ fn through_disk(source: Source, options: &[String]) -> Result<Cubin> {
     if let Some(cubin) = cache.get(&key) {
         return Ok(cubin.into());
     }
+    let began = Instant::now();
     let cubin = Program::new(nvrtc, source)?.compile(options)?;
+    *TIME_SPENT.lock() += began.elapsed();
     cache.put(&key, &cubin);
     Ok(cubin.into())
+}
+
+static TIME_SPENT: Mutex<Duration> = Mutex::new(Duration::ZERO);
+
+/// How long this process has been compiling, summed over its threads. A warm cache costs nothing.
+pub(crate) fn time_spent() -> Duration {
+    *TIME_SPENT.lock()
 }
 
 /// Strings as C takes them.

@@ -7,6 +7,7 @@ use paceline_device::{Address, Result};
 
 use super::plan::{Call, Plan, Problem};
 use crate::cache::Cache;
+use crate::compiler;
 use crate::driver::{Event, Status};
 use crate::gpu::Gpu;
 
@@ -15,7 +16,8 @@ const SWITCH: &str = "PACELINE_TUNE_MATMUL";
 
 const CANDIDATES: usize = 6;
 const ROUNDS: usize = 3;
-/// After this much timing, a run leaves its other products to the heuristic and to later runs.
+/// After this much timing and compiling, a run leaves its other products to the heuristic and to
+/// later runs. The first run on a machine thus pays for only one of the two.
 const BUDGET: Duration = Duration::from_millis(1500);
 /// Products with fewer multiplications are over too quickly to time, or to matter.
 const LEAST_WORK: f64 = 4e9;
@@ -63,7 +65,7 @@ impl Tuner {
             plan.candidates.swap(0, index);
             return Ok(());
         }
-        if self.spent >= BUDGET {
+        if self.spent + compiler::time_spent() >= BUDGET {
             return Ok(());
         }
         gpu.stream.synchronize()?;
