@@ -13,9 +13,15 @@ fn assert_close(what: &str, ours: f64, theirs: f64, tolerance: f64) {
 }
 
 fn trains_as_transformers_does(model: &str) {
+    trains_on("cpu", model);
+}
+
+fn trains_on(device: &str, model: &str) {
     let (folder, expected) = (tempfile::tempdir().unwrap(), fixtures::expected(model));
     let tokens = fixtures::path("tokens.bin");
     let sets = [
+        format!("run.device={device}"),
+        "train.precision=f32".to_owned(),
         format!("model.from={}", fixtures::path(model).display()),
         format!("data.train={}", tokens.display()),
         format!("data.validation={}", tokens.display()),
@@ -76,4 +82,10 @@ fn qwen3() {
 #[test]
 fn mistral_with_a_short_window() {
     trains_as_transformers_does("mistral");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_family_on_a_gpu() {
+    fixtures::MODELS.into_iter().for_each(|model| trains_on("cuda", model));
 }

@@ -183,35 +183,3 @@ fn a_nan_on_one_rank_makes_every_rank_skip_the_step() {
         Ok(())
     });
 }
-
-#[test]
-fn with_masked_documents_a_document_does_not_see_the_one_before() {
-    for model in [LLAMA, GPT2] {
-        let run = run_file(model, &["data.mask_documents=true"]);
-        on_ranks(&run, |runner| {
-            let (model, context) = (&runner.model, paceline::Context::evaluation());
-            let logits = |inputs: &[i32], positions| {
-                let tokens =
-                    paceline_train::model::Tokens { shape: [1, inputs.len()], inputs, positions };
-                let x = model.run_blocks(
-                    paceline::pipeline::Stage(0),
-                    model.embed(tokens, &context)?,
-                    tokens,
-                    Default::default(),
-                    &context,
-                )?;
-                model.logits(&x.narrow(1, inputs.len() - 4..inputs.len())?)?.to_vec()
-            };
-            let positions = Some(&[0, 1, 2, 0, 1, 2, 3][..]);
-            let second = logits(&[1, 2, 3, 9, 8, 7, 6], positions)?;
-            assert_eq!(logits(&[4, 5, 3, 9, 8, 7, 6], positions)?, second);
-            assert_ne!(
-                logits(&[4, 5, 3, 9, 8, 7, 6], None)?,
-                logits(&[1, 2, 3, 9, 8, 7, 6], None)?
-            );
-            let alone = logits(&[9, 8, 7, 6], None)?;
-            assert!(alone.iter().zip(&second).all(|(a, b)| (a - b).abs() < 1e-5));
-            Ok(())
-        });
-    }
-}

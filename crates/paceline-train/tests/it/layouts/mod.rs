@@ -1,5 +1,6 @@
 //! Any layout trains the model that one rank trains.
 
+mod documents;
 mod equivalence;
 mod memory;
 
