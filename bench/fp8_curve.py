@@ -1,5 +1,6 @@
 """Trains one run file in bf16 and in FP8, plots both losses, and prints how far apart they end.
 
+Rounding alone sends two runs apart, so it trains several seeds and also compares their means.
 The smoothed loss is the mean over the last steps, as many as --window says. It needs matplotlib.
 """
 
@@ -15,9 +16,10 @@ from compare import BENCH, RunError, run
 PRECISIONS = ["bf16", "fp8"]
 
 
-def train(precision: str, arguments: argparse.Namespace) -> list[float]:
+def train(precision: str, seed: int, arguments: argparse.Namespace) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         sets = [*arguments.set, f"run.dir={folder}", "run.save=false", f"train.precision={precision}"]
+        sets.append(f"run.seed={seed}")
         run([arguments.binary, "train", arguments.run_file, *(f"--set={one}" for one in sets)], arguments.timeout)
         lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         return [line["loss"] for line in lines if "loss" in line]
@@ -27,19 +29,35 @@ def smooth(losses: list[float], window: int) -> list[float]:
     return [statistics.fmean(losses[max(0, end - window) : end]) for end in range(1, len(losses) + 1)]
 
 
-def plot(curves: dict[str, list[float]], gaps: list[float], window: int, path: Path) -> None:
+Curves = dict[str, list[float]]
+
+
+def gaps(curves: Curves) -> list[float]:
+    """At each step, by how many percent FP8's loss is above bf16's."""
+    return [100 * (fp8 / bf16 - 1) for bf16, fp8 in zip(*curves.values(), strict=True)]
+
+
+def print_ends(name: str, curves: Curves) -> None:
+    ends = ", ".join(f"{precision} {curve[-1]:.4f}" for precision, curve in curves.items())
+    print(f"{name}: {ends}; FP8 differs by {gaps(curves)[-1]:+.2f}%", flush=True)
+
+
+def plot(means: Curves, seeds: list[Curves], window: int, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 5), layout="constrained")
-    above, below = figure.subplots(2, sharex=True, height_ratios=[3, 1])
-    steps = range(1, len(gaps) + 1)
-    for (precision, curve), style in zip(curves.items(), ["-", "--"], strict=True):
+    above, below = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    steps = range(1, len(gaps(means)) + 1)
+    for (precision, curve), style in zip(means.items(), ["-", "--"], strict=True):
         above.plot(steps, curve, style, label=precision)
-    above.set(ylabel=f"loss, mean of {window} steps")
+    above.set(ylabel=f"loss, mean of {window} steps and {len(seeds)} seeds")
     above.legend()
     below.axhline(0, color="grey", linewidth=0.5)
-    below.plot(steps, gaps, color="black")
+    for seed, curves in enumerate(seeds):
+        below.plot(steps, gaps(curves), color="silver", label=None if seed else "each seed")
+    below.plot(steps, gaps(means), color="black", label="their mean")
     below.set(xlabel="step", ylabel="FP8 over bf16, %")
+    below.legend(loc="upper left")
     figure.savefig(path, dpi=100)
 
 
@@ -49,21 +67,27 @@ def main() -> int:
     parser.add_argument("--binary", default=str(BENCH.parent / "target/release/paceline"), help="Paceline's")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to Paceline")
     parser.add_argument("--plot", type=Path, default=Path("fp8-loss.png"), help="default: %(default)s")
+    parser.add_argument("--seeds", type=int, default=4, help="default: %(default)s")
     parser.add_argument("--window", type=int, default=50, help="default: %(default)s")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each run (default: %(default)s)")
     arguments = parser.parse_args()
-    if arguments.window < 1:
-        parser.error("--window must be at least 1")
+    if min(arguments.window, arguments.seeds) < 1:
+        parser.error("--window and --seeds must be at least 1")
 
+    seeds: list[Curves] = []
     try:
-        curves = {precision: smooth(train(precision, arguments), arguments.window) for precision in PRECISIONS}
+        for seed in range(arguments.seeds):
+            seeds.append({name: smooth(train(name, seed, arguments), arguments.window) for name in PRECISIONS})
+            print_ends(f"seed {seed}", seeds[-1])
     except RunError as error:
         print(f"failed: {error}", file=sys.stderr)
         return 1
-    gaps = [100 * (fp8 / bf16 - 1) for bf16, fp8 in zip(*curves.values(), strict=True)]
-    ends = ", ".join(f"{precision} {curve[-1]:.4f}" for precision, curve in curves.items())
-    print(f"smoothed loss after {len(gaps)} steps: {ends}; FP8 differs by {gaps[-1]:+.2f}%")
-    plot(curves, gaps, arguments.window, arguments.plot)
+    means = {
+        name: [statistics.fmean(losses) for losses in zip(*(curves[name] for curves in seeds), strict=True)]
+        for name in PRECISIONS
+    }
+    print_ends("mean", means)
+    plot(means, seeds, arguments.window, arguments.plot)
     return 0
 
 
