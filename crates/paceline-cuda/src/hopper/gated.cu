@@ -294,13 +294,17 @@ DEVICE void run(Pass pass, const TensorMap& left, Tiling tiling) {
 
 #define MAP const __grid_constant__ TensorMap
 
+// Each kernel takes seconds to compile, so each is compiled alone, beside the others.
+#ifdef ONLY_GATED_MATMUL
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 gated_matmul(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP ups, MAP activations,
              Tiling tiling) {
     follow_previous_kernel();
     run(Forward<bf16>{gate_weights, up_weights, gates, ups, activations}, input, tiling);
 }
+#endif
 
+#ifdef ONLY_GATED_MATMUL_E4M3
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 gated_matmul_e4m3(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP ups, MAP activations,
                   Tiling tiling, const float* input_scale, const float* weight_scale,
@@ -310,10 +314,13 @@ gated_matmul_e4m3(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP up
     run(Forward<e4m3>{gate_weights, up_weights, gates, ups, activations, scale, maximum}, input,
         tiling);
 }
+#endif
 
+#ifdef ONLY_GATED_MATMUL_BACKWARD
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 gated_matmul_backward(MAP gradient, MAP weights, MAP gates, MAP ups, MAP gate_gradients,
                       MAP up_gradients, Tiling tiling) {
     follow_previous_kernel();
     run(Backward{weights, gates, ups, gate_gradients, up_gradients}, gradient, tiling);
 }
+#endif

@@ -28,8 +28,22 @@ const CACHED_BYTES: usize = 8 << 20;
 /// With this many tiles in a band's height, the tiles that run at one time form about a square.
 const BAND_ROWS: u32 = 8;
 
-pub(super) fn variant() -> Variant {
-    Variant { source: SOURCE, defines: Vec::new(), preload: true, oldest: ARCHITECTURE }
+const FORWARD: &str = "gated_matmul";
+const FORWARD_FP8: &str = "gated_matmul_e4m3";
+const BACKWARD: &str = "gated_matmul_backward";
+
+/// The macro that selects one kernel of the source.
+fn define(kernel: &str) -> String {
+    format!("ONLY_{}", kernel.to_uppercase())
+}
+
+pub(super) fn variants() -> [Variant; 3] {
+    [FORWARD, BACKWARD, FORWARD_FP8].map(|kernel| Variant {
+        source: SOURCE,
+        defines: vec![define(kernel)],
+        preload: true,
+        oldest: ARCHITECTURE,
+    })
 }
 
 /// Mirrors the kernel's struct.
@@ -112,8 +126,8 @@ impl<'a> Product<'a> {
             (dense(call.out, [tokens, width]), PATCH_ROWS),
         ];
         let name = match (call.input.dtype(), call.out.dtype()) {
-            (DType::BF16, _) => "gated_matmul",
-            (DType::F8E4M3, DType::BF16) => "gated_matmul_e4m3",
+            (DType::BF16, _) => FORWARD,
+            (DType::F8E4M3, DType::BF16) => FORWARD_FP8,
             _ => return None,
         };
         Some(Self {
@@ -137,7 +151,7 @@ impl<'a> Product<'a> {
             gate_gradients,
             up_gradients,
         ];
-        Self::new(gpu, "gated_matmul_backward", matrices, call.shape, TILE_COLUMNS)
+        Self::new(gpu, BACKWARD, matrices, call.shape, TILE_COLUMNS)
     }
 
     fn new(
@@ -169,7 +183,7 @@ impl<'a> Product<'a> {
             unsafe { gpu.memset(maximum.address(), 0, maximum.bytes()) }?;
             arguments.extend([input, weight, maximum].map(Argument::from));
         }
-        let function = gpu.function(SOURCE, &[], self.name)?;
+        let function = gpu.function(SOURCE, &[&define(self.name)], self.name)?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
@@ -181,6 +195,20 @@ impl<'a> Product<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_gives_each_variant_its_own_kernel() {
+        let kernels = [FORWARD, FORWARD_FP8, BACKWARD];
+        for kernel in kernels {
+            let cubin = crate::compiler::cubin(SOURCE, &[define(kernel)], ARCHITECTURE).unwrap();
+            let has_code = |name: &&str| {
+                let section = format!(".text.{name}\0");
+                cubin.windows(section.len()).any(|bytes| bytes == section.as_bytes())
+            };
+            assert_eq!(kernels.into_iter().filter(has_code).collect::<Vec<_>>(), [kernel]);
+        }
+    }
 
     #[test]
     fn only_shapes_that_fill_the_card_are_taken() {

@@ -14,5 +14,5 @@ pub(crate) const ARCHITECTURE: u32 = 90;
 
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {
-    attention::variants().into_iter().chain([gated::variant()]).collect()
+    gated::variants().into_iter().chain(attention::variants()).collect()
 }
