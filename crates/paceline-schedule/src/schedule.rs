@@ -26,6 +26,7 @@ pub enum Schedule {
 
 impl Schedule {
     /// Every schedule.
+    #[doc(hidden)]
     pub const ALL: [Self; 5] =
         [Self::GPipe, Self::OneFOneB, Self::Interleaved, Self::ZbH1, Self::ZbV];
 
@@ -41,6 +42,7 @@ impl Schedule {
     }
 
     /// The fewest stages on each rank that it can run with.
+    #[doc(hidden)]
     pub fn default_stages_per_rank(self) -> usize {
         match self {
             Self::GPipe | Self::OneFOneB | Self::ZbH1 => 1,
@@ -52,6 +54,7 @@ impl Schedule {
     ///
     /// # Errors
     /// If there are no ranks, or the schedule cannot run with `stages_per_rank`.
+    #[doc(hidden)]
     pub fn stage_map(self, ranks: usize, stages_per_rank: usize) -> Result<StageMap> {
         let (works, allowed) = match self {
             Self::Interleaved => (stages_per_rank >= 2, "2 or more"),
