@@ -14,7 +14,7 @@ pub(crate) enum Placement {
     V,
 }
 
-/// Which rank runs which stage. Made by [`Schedule::stage_map`](crate::Schedule::stage_map).
+/// Which rank runs which stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StageMap {
     ranks: usize,
