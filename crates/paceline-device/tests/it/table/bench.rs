@@ -1,6 +1,6 @@
 //! Makes a row's buffers, launches its kernels, and keeps what they wrote.
 
-use paceline_device::kernel::{AbsMax, Convert, Distribution, Kernel, Random};
+use paceline_device::kernel::{AbsMax, Convert, Distribution, Kernel, Quantize, Random};
 use paceline_device::{Buffer, DType, Device, Error, Result, cpu, workspace};
 
 use super::Placement;
@@ -116,6 +116,28 @@ impl Bench {
     /// Seeded numbers with a variance of about one.
     pub fn input(&mut self, dtype: DType, len: usize) -> Result<Buffer> {
         self.within(dtype, len, 1.75)
+    }
+
+    /// Seeded numbers up to `bound` in an FP8 `format`, and their scale.
+    pub fn quantized(
+        &mut self,
+        format: DType,
+        shape: [usize; 2],
+        bound: f32,
+    ) -> Result<(Buffer, Buffer)> {
+        let input = &self.within(DType::F32, shape[0] * shape[1], bound)?;
+        let maximum = &self.floats(DType::F32, &[bound])?;
+        let (out, scale) =
+            (self.output(format, Quantize::padded(shape[0]) * shape[1])?, self.scalar()?);
+        self.prepare(Quantize {
+            input,
+            shape,
+            maximum,
+            out: Some(&out),
+            transposed: None,
+            scale: &scale,
+        })?;
+        Ok((out, scale))
     }
 
     /// Like [`Self::input`], if it is `wanted`.

@@ -1,6 +1,6 @@
 //! The products that are joined with SwiGLU.
 
-use paceline_device::DType::{self, BF16, F8E4M3, F32};
+use paceline_device::DType::{self, BF16, F8E4M3};
 use paceline_device::kernel::*;
 use paceline_device::{Buffer, Result};
 
@@ -29,29 +29,13 @@ pub(super) fn large(table: &mut Table) {
     }
 }
 
-/// Seeded numbers up to `bound` in E4M3, and their scale.
-fn quantized(bench: &mut Bench, shape: [usize; 2], bound: f32) -> Result<(Buffer, Buffer)> {
-    let input = &bench.within(F32, shape[0] * shape[1], bound)?;
-    let maximum = &bench.floats(F32, &[bound])?;
-    let (out, scale) =
-        (bench.output(F8E4M3, Quantize::padded(shape[0]) * shape[1])?, bench.scalar()?);
-    bench.prepare(Quantize {
-        input,
-        shape,
-        maximum,
-        out: Some(&out),
-        transposed: None,
-        scale: &scale,
-    })?;
-    Ok((out, scale))
-}
-
 fn add_fp8(table: &mut Table, dtype: DType, shape: [usize; 3]) {
     let [tokens, width, hidden] = shape;
     table.add(format!("matmul with swiglu of {shape:?} x F8E4M3 into {dtype}"), move |bench| {
         bench.placement = Placement::Aligned;
-        let (input, input_scale) = &quantized(bench, [tokens, hidden], 1.75)?;
-        let (weight, weight_scale) = &quantized(bench, [2 * width, hidden], weight_bound(hidden))?;
+        let (input, input_scale) = &bench.quantized(F8E4M3, [tokens, hidden], 1.75)?;
+        let (weight, weight_scale) =
+            &bench.quantized(F8E4M3, [2 * width, hidden], weight_bound(hidden))?;
         let maximum = &bench.scalar()?;
         let scaling = Scaling { input: input_scale, weight: weight_scale, maximum };
         let out = forward(bench, dtype, shape, [input, weight], Some(scaling))?;

@@ -123,17 +123,7 @@ impl Case {
             values.chunks_mut(stride.max(1)).for_each(|row| row[columns..].fill(f32::NAN));
             return Ok((bench.floats(dtype, &values)?, stride, None));
         }
-        let (input, maximum) = (&bench.input(F32, rows * stride)?, &bench.floats(F32, &[1.75])?);
-        let (out, scale) = (bench.output(dtype, Quantize::padded(rows) * stride)?, bench.scalar()?);
-        let shape = [rows, stride];
-        bench.prepare(Quantize {
-            input,
-            shape,
-            maximum,
-            out: Some(&out),
-            transposed: None,
-            scale: &scale,
-        })?;
+        let (out, scale) = bench.quantized(dtype, [rows, stride], 1.75)?;
         Ok((out, stride, Some(scale)))
     }
 
