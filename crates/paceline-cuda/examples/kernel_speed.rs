@@ -273,13 +273,15 @@ impl Bench {
             heads,
             visibility: Visibility { causal: true, ..Visibility::default() },
             dropout: Some(WeightDropout { mask, sample_stride }),
+            rotation: None,
             qkv: &self.random(BF16, merged)?,
             out: &self.random(BF16, mixed)?,
             log_sums: &self.random(F32, heads.tokens() * heads.heads)?,
+            maximum: None,
         };
         self.time("dropout", forward)?;
         let (gradient, out) = (&self.random(BF16, mixed)?, &self.random(BF16, merged)?);
-        self.time("dropout", AttentionBackward { forward, gradient, out })
+        self.time("dropout", AttentionBackward { forward, gradient, out, maximum: None })
     }
 }
 

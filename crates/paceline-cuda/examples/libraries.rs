@@ -146,12 +146,12 @@ fn attention(device: &Device, heads: Heads, masked: bool) -> Result<()> {
     ];
     for &(name, window, documents) in if masked { &kinds[..] } else { &kinds[..1] } {
         let visibility = Visibility { causal: true, window, documents, bias: None };
-        let forward = Attention { heads, visibility, dropout: None, qkv, out, log_sums };
+        let forward = Attention::new(heads, visibility, [qkv, out, log_sums]);
         time(device, &format!("  attention, {name}"), forward)?;
         time(
             device,
             &format!("  its {mode} backward"),
-            AttentionBackward { forward, gradient, out: qkv_gradient },
+            AttentionBackward { forward, gradient, out: qkv_gradient, maximum: None },
         )?;
     }
     Ok(())

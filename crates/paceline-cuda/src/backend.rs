@@ -12,6 +12,7 @@ use crate::background::{self, Compiling, Starting};
 use crate::compiler::{self, Nvrtc};
 use crate::driver::{self, Context, Event, Hardware, Status};
 use crate::gpu::Gpu;
+use crate::hopper::attention::{backward, forward};
 use crate::hopper::{self, gated};
 use crate::kernels;
 use crate::matmul::{CublasLt, Products};
@@ -157,14 +158,22 @@ impl Backend for Cuda {
                 return product.map_or_else(|| call.in_parts(workspace, part), fused);
             }
             Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
+            Kernel::Attention(call) if hopper::attention::takes(gpu, call) => {
+                // SAFETY: the device has checked the call.
+                return unsafe { forward::launch(gpu, call) };
+            }
+            Kernel::Attention(call) if call.has_parts() => return call.in_parts(workspace, part),
             Kernel::Attention(call) if !attention::is_passing(call) => {
                 attend(Operands::forward(call))?
             }
             Kernel::AttentionBackward(call)
-                if !self.info.deterministic && hopper::attention::takes(gpu, call) =>
+                if !self.info.deterministic && backward::takes(gpu, call) =>
             {
                 // SAFETY: the device has checked the call, and sized the workspace for it.
-                return unsafe { hopper::attention::launch(gpu, call, workspace) };
+                return unsafe { backward::launch(gpu, call, workspace) };
+            }
+            Kernel::AttentionBackward(call) if call.has_parts() => {
+                return call.in_parts(workspace, part);
             }
             Kernel::AttentionBackward(call) => attend(Operands::backward(call))?,
             _ => return kernels::launch(gpu, kernel, workspace),

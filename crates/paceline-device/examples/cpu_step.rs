@@ -74,7 +74,7 @@ struct Block {
 
 fn attention([qkv, out, log_sums]: &[Buffer; 3]) -> Attention<'_> {
     let visibility = Visibility { causal: true, ..Visibility::default() };
-    Attention { heads: HEADS, visibility, dropout: None, qkv, out, log_sums }
+    Attention::new(HEADS, visibility, [qkv, out, log_sums])
 }
 
 impl Step {
@@ -217,7 +217,12 @@ impl Step {
         self.norm_backward(&block.norm_inputs[1], &gradient, stream)?;
         let (gradient, out) =
             (&self.linear_backward(second, stream)?, &self.activations(HEADS.qkv_width())?);
-        self.launch(AttentionBackward { forward: attention(&block.attention), gradient, out })?;
+        self.launch(AttentionBackward {
+            forward: attention(&block.attention),
+            gradient,
+            out,
+            maximum: None,
+        })?;
         self.rope(out, true)?;
         let gradient = self.linear_backward(first, out)?;
         self.norm_backward(&block.norm_inputs[0], &gradient, stream)

@@ -45,6 +45,24 @@ DEVICE void sync_threads(u32 name, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Warpgroups that take turns at something, in a circle. Each needs a name, from `first_name` on.
+template <u32 COUNT>
+struct Turns {
+    u32 first_name, own;
+
+    // All call it once, which gives the first its turn.
+    DEVICE void open() const {
+        if (own == COUNT - 1) pass();
+    }
+
+    DEVICE void wait() const { sync_threads(first_name + own, 2 * WARPGROUP); }
+
+    DEVICE void pass() const {
+        const u32 next = first_name + (own == COUNT - 1 ? 0 : own + 1);
+        asm volatile("bar.arrive %0, %1;" ::"r"(next), "n"(2 * WARPGROUP) : "memory");
+    }
+};
+
 // Barriers
 
 // Eight bytes of shared memory. A phase ends when all arrivals and all expected bytes have come.
@@ -128,6 +146,14 @@ DEVICE void broadcast_tile(u32 shared, const TensorMap& map, int row, int column
                  : "memory");
 }
 
+// Starts bringing a tile to the L2 cache.
+DEVICE void prefetch_tile(const TensorMap& map, int row, int column) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
+                 :
+                 : "l"(&map), "r"(column), "r"(row)
+                 : "memory");
+}
+
 DEVICE void store_tile(const TensorMap& map, int row, int column, u32 shared) {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                  :
@@ -199,6 +225,25 @@ DEVICE void store_matrices_transposed(u32 row, const u32 (&words)[4]) {
 DEVICE void load_matrices(u32 (&words)[4], u32 row) {
     load_matrices(words, __cvta_shared_to_generic(row));
 }
+
+// The largest magnitude among rounded elements, which it takes in pairs.
+struct PairMaximum {
+    u32 pair = 0;
+
+    DEVICE void note(const u32 (&words)[4]) {
+        UNROLL for (const u32 word : words) {
+            asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(word));
+        }
+    }
+
+    // As `Maximum::publish_of_warp`.
+    DEVICE void publish_of_warp(float* out) const {
+        Maximum<bf16> both;
+        both.note(decode(bf16{}, pair));
+        both.note(decode(bf16{}, pair >> 16));
+        both.publish_of_warp(out);
+    }
+};
 
 // Products
 
@@ -306,5 +351,15 @@ DEVICE void multiply_e4m3(float (&sums)[128], SharedOperand<INNER> left, SharedO
                  "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 "
                  "{" NAMES_128 "}, %129, %130, add, 1, 1; }"
                  : SUMS_128(0)
+                 : "r"((u32)add), "l"(left.descriptor()), "l"(right.descriptor()));
+}
+
+// Likewise E5M2 times E4M3: 64 by 32 times 32 by 128.
+DEVICE void multiply_e5m2(float (&sums)[64], SharedOperand<INNER> left, SharedOperand<INNER> right,
+                          bool add) {
+    asm volatile("{ .reg .pred add; setp.ne.u32 add, %64, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n128k32.f32.e5m2.e4m3 "
+                 "{" NAMES_64 "}, %65, %66, add, 1, 1; }"
+                 : SUMS_64(0)
                  : "r"((u32)add), "l"(left.descriptor()), "l"(right.descriptor()));
 }

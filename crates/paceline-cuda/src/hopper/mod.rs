@@ -12,7 +12,10 @@ pub(crate) const HEADER: Source = source!("hopper.cuh");
 /// The only architecture that these kernels compile for.
 pub(crate) const ARCHITECTURE: u32 = 90;
 
+/// All the shared memory that a block can have.
+const SHARED_BYTES: usize = 227 << 10;
+
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {
-    gated::variants().into_iter().chain(attention::variants()).collect()
+    attention::variants().chain(gated::variants()).collect()
 }

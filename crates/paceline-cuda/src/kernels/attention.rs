@@ -26,11 +26,12 @@ struct Shape {
     half: u32,
 }
 
-pub(super) fn rope(plan: &mut Plan, kernel: &Rope<'_>) -> Result<()> {
+/// Turns each token's heads from number `first` on.
+pub(super) fn rope(plan: &mut Plan, kernel: &Rope<'_>, first: usize) -> Result<()> {
     let Rope { heads, qkv, table, positions, inverse } = *kernel;
     let (tokens, token_width) = (heads.tokens(), heads.qkv_width());
     plan.axis("a token's width", token_width)?;
-    let (turned, half) = (heads.heads + heads.kv_heads, heads.head_dim / 2);
+    let (turned, half) = (heads.heads + heads.kv_heads - first, heads.head_dim / 2);
     let shape = Shape {
         tokens,
         sequence: heads.sequence,
@@ -42,7 +43,8 @@ pub(super) fn rope(plan: &mut Plan, kernel: &Rope<'_>) -> Result<()> {
     let geometry =
         covering(tokens * turned.div_ceil(HEADS_PER_THREAD) * half, run_len(qkv.dtype(), whole));
     let direction: f32 = if inverse { -1.0 } else { 1.0 };
-    let arguments = arguments![qkv, table, positions, Argument::of(shape), direction];
+    let start = qkv.address() + (first * heads.head_dim * qkv.dtype().size()) as Address;
+    let arguments = arguments![start, table, positions, Argument::of(shape), direction];
     plan.run(Module::Rope(qkv.dtype(), whole), "rope", geometry, &arguments);
     Ok(())
 }

@@ -336,3 +336,8 @@ DEVICE GatedGradients gated_gradients(float gate, float up, float gradient) {
     const float opening = sigmoid<Element>(gate);
     return {gradient * up * silu_slope(gate, opening), gradient * (gate * opening)};
 }
+
+// The same element of a head's two halves, turned by an angle.
+DEVICE float2 rotated(float x, float y, float cosine, float sine) {
+    return {fmaf(x, cosine, -(y * sine)), fmaf(y, cosine, x * sine)};
+}

@@ -12,7 +12,10 @@ pub(crate) const HEADERS: &[Source] = &[
     source!("philox.cuh"),
     source!("tiles.cuh"),
     crate::hopper::HEADER,
-    crate::hopper::attention::HEADER,
+    crate::hopper::gated::HEADER,
+    crate::hopper::attention::HEADERS[0],
+    crate::hopper::attention::HEADERS[1],
+    crate::hopper::attention::HEADERS[2],
 ];
 
 /// One file with its macros. A `DType` is the element type `T`, and a `bool` is `WHOLE`: whether

@@ -15,11 +15,12 @@ mod optimizer;
 mod plan;
 mod sum;
 
-use paceline_device::kernel::Kernel;
+use paceline_device::kernel::{Kernel, Rope};
 use paceline_device::{Buffer, Error, Result};
 
 pub(crate) use self::family::{HEADERS, variants};
 use self::plan::Plan;
+pub(crate) use self::plan::address;
 use crate::gpu::Gpu;
 
 /// Enqueues `kernel`, which its device has checked.
@@ -28,6 +29,17 @@ pub(crate) fn launch(gpu: &Gpu, kernel: &Kernel<'_>, workspace: &Buffer) -> Resu
     add_steps(&mut plan, kernel, workspace, gpu.shared_bytes_limit)?;
     // SAFETY: each step has its kernel's parameters, and stays within the shapes that the device
     // checked the buffers against and within the workspace that those shapes were given.
+    unsafe { plan.enqueue(gpu) }
+}
+
+/// Enqueues the part of `rope` that concerns the keys.
+///
+/// # Safety
+/// Its device must have checked it.
+pub(crate) unsafe fn rotate_keys(gpu: &Gpu, rope: &Rope<'_>) -> Result<()> {
+    let mut plan = Plan::new(Kernel::from(*rope).name());
+    attention::rope(&mut plan, rope, rope.heads.heads)?;
+    // SAFETY: the step has its kernel's parameters, and turns only heads of the checked buffer.
     unsafe { plan.enqueue(gpu) }
 }
 
@@ -55,7 +67,7 @@ fn add_steps(
         Kernel::GatedMatmul(_) | Kernel::GatedMatmulBackward(_) => {
             return Err(Error::Backend(format!("{} must be launched in parts", kernel.name())));
         }
-        Kernel::Rope(kernel) => attention::rope(plan, kernel)?,
+        Kernel::Rope(kernel) => attention::rope(plan, kernel, 0)?,
         Kernel::Attention(kernel) => attention::forward(plan, kernel)?,
         Kernel::AttentionBackward(kernel) => attention::backward(plan, kernel, workspace)?,
         Kernel::Embedding(kernel) => embedding::forward(plan, kernel),

@@ -87,7 +87,7 @@ pub(super) fn run_len(dtype: DType, whole: bool) -> usize {
 }
 
 /// The buffer's address, or null.
-pub(super) fn address<'a>(buffer: impl Into<Option<&'a Buffer>>) -> Address {
+pub(crate) fn address<'a>(buffer: impl Into<Option<&'a Buffer>>) -> Address {
     buffer.into().map_or(0, Buffer::address)
 }
 

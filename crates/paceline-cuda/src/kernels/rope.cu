@@ -39,9 +39,8 @@ KERNEL(THREADS, 3) rope(T* qkv, const float* table, const int* positions, Shape 
     UNROLL for (int i = 0; i < N; ++i) sines[i] *= direction;
 
     UNROLL for (int h = 0; h < HEADS_PER_THREAD; ++h) {
-        const auto low = [&](int i) { return fmaf(x[h][i], cosines[i], -(y[h][i] * sines[i])); };
-        const auto high = [&](int i) { return fmaf(y[h][i], cosines[i], x[h][i] * sines[i]); };
-        lows[h].store(qkv, generate<T, N>(low));
-        lows[h].store(qkv + shape.half, generate<T, N>(high));
+        const auto turn = [&](int i) { return rotated(x[h][i], y[h][i], cosines[i], sines[i]); };
+        lows[h].store(qkv, generate<T, N>([&](int i) { return turn(i).x; }));
+        lows[h].store(qkv + shape.half, generate<T, N>([&](int i) { return turn(i).y; }));
     }
 }

@@ -57,9 +57,9 @@ fn attend(
         output(dtype, heads.qkv_width())?,
     ];
     let [out, log_sums, qkv_gradient] = &results;
-    let forward = Attention { heads, visibility, dropout: None, qkv, out, log_sums };
+    let forward = Attention::new(heads, visibility, [qkv, out, log_sums]);
     device.launch(forward)?;
-    device.launch(AttentionBackward { forward, gradient, out: qkv_gradient })?;
+    device.launch(AttentionBackward { forward, gradient, out: qkv_gradient, maximum: None })?;
     Ok(results)
 }
 
@@ -131,6 +131,59 @@ fn the_fastest_backward_sums_over_blocks_and_heads() -> Result<()> {
     let shapes =
         [[7, 2048, 9, 3, 64], [3, 2176, 20, 5, 128], [100, 128, 16, 2, 64], [1, 17_408, 4, 2, 64]];
     shapes.into_iter().try_for_each(|shape| check_attention(false, shape, None, &[]))
+}
+
+/// On Hopper these take our own forward: jobs that span two positions or lack a tile, several waves
+/// of teams, and an incomplete one.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_forward_deals_every_tile_to_a_block() -> Result<()> {
+    let shapes = [[5, 2048, 14, 7, 128], [37, 640, 35, 5, 64]];
+    shapes.into_iter().try_for_each(|shape| check_attention(true, shape, None, &[]))
+}
+
+/// The merged buffer, the output, the gradient and both maxima, with the rotation `joined` or not.
+fn attend_rotated(device: &Device, heads: Heads, joined: bool) -> Result<[Buffer; 5]> {
+    let table = &converted(&normal(device, heads.sequence * heads.head_dim, 3)?, F32)?;
+    let gradient = &normal(device, heads.tokens() * heads.out_width(), 2)?;
+    let output = |dtype, len| filled(device, dtype, len, f32::NAN);
+    let merged = heads.tokens() * heads.qkv_width();
+    let (qkv, out) = (&normal(device, merged, 1)?, &output(BF16, gradient.len())?);
+    let (log_sums, result) = (&output(F32, heads.tokens() * heads.heads)?, &output(BF16, merged)?);
+    let maxima = [output(F32, 1)?, output(F32, 1)?];
+
+    let causal = Visibility { causal: true, ..Visibility::default() };
+    let forward = Attention {
+        rotation: Some(Rotation { table, positions: None }),
+        maximum: Some(&maxima[0]),
+        ..Attention::new(heads, causal, [qkv, out, log_sums])
+    };
+    let backward = AttentionBackward { forward, gradient, out: result, maximum: Some(&maxima[1]) };
+    if joined {
+        device.launch(forward)?;
+        device.launch(backward)?;
+    } else {
+        forward.in_parts(qkv, |&part, _| device.launch(part))?;
+        backward.in_parts(qkv, |&part, _| device.launch(part))?;
+    }
+    Ok([qkv, out, result, &maxima[0], &maxima[1]].map(Buffer::clone))
+}
+
+/// With three blocks in a team, only one adds atomically, so Hopper's backward is repeatable too.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_joined_rotation_gives_the_bits_of_its_parts() -> Result<()> {
+    let is_hopper = paceline_cuda::report().cards[0].architecture == 90;
+    let device = &paceline_cuda::open(0, !is_hopper)?;
+    for (heads, kv_heads, head_dim) in [(9, 3, 64), (16, 4, 128), (5, 5, 64)] {
+        let heads = Heads { batch: 24, sequence: 384, heads, kv_heads, head_dim };
+        let (joined, apart) =
+            (attend_rotated(device, heads, true)?, attend_rotated(device, heads, false)?);
+        for (joined, apart) in joined.iter().zip(&apart) {
+            assert_eq!(relative_error(joined, apart)?, 0.0, "{heads:?}: {joined:?}");
+        }
+    }
+    Ok(())
 }
 
 #[test]

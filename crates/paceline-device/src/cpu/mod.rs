@@ -129,7 +129,11 @@ impl Backend for Cpu {
             Kernel::GatedMatmul(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::GatedMatmulBackward(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::Rope(kernel) => rope::rope(workers, kernel),
+            Kernel::Attention(kernel) if kernel.has_parts() => kernel.in_parts(scratch, part)?,
             Kernel::Attention(kernel) => attention::forward(workers, kernel),
+            Kernel::AttentionBackward(kernel) if kernel.has_parts() => {
+                kernel.in_parts(scratch, part)?
+            }
             Kernel::AttentionBackward(kernel) => attention::backward(workers, kernel, workspace),
             Kernel::Embedding(kernel) => embedding::forward(workers, kernel),
             Kernel::EmbeddingBackward(kernel) => embedding::backward(workers, kernel),

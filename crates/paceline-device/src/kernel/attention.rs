@@ -1,7 +1,7 @@
 //! Self-attention and rotary positions, on merged queries, keys and values.
 
-use super::Mask;
 use super::check::{Check, Checker, dense};
+use super::{AbsMax, Kernel, Mask};
 use crate::{Buffer, DType, Result};
 
 /// The shape of a `[batch, sequence, heads + 2 * kv_heads, head_dim]` buffer: for each token its
@@ -101,6 +101,15 @@ pub struct Visibility<'a> {
     pub bias: Option<&'a Buffer>,
 }
 
+/// The angles of a [`Rope`] that is joined with attention.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotation<'a> {
+    /// See [`Rope::table`].
+    pub table: &'a Buffer,
+    /// See [`Rope::positions`].
+    pub positions: Option<&'a Buffer>,
+}
+
 /// `out = dropout(softmax(q k^T / sqrt(head_dim))) v`, without ever holding all scores.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
@@ -110,6 +119,8 @@ pub struct Attention<'a> {
     pub visibility: Visibility<'a>,
     /// Dropout on the weights.
     pub dropout: Option<WeightDropout>,
+    /// First rotates `qkv`, in place.
+    pub rotation: Option<Rotation<'a>>,
     /// The merged buffer.
     pub qkv: &'a Buffer,
     /// `[tokens, heads, head_dim]`.
@@ -117,6 +128,46 @@ pub struct Attention<'a> {
     /// `f32`, `tokens * heads` of them: each softmax's logarithmic sum, in a layout that only the
     /// same back end's backward needs to know.
     pub log_sums: &'a Buffer,
+    /// Of `out`.
+    pub maximum: Option<&'a Buffer>,
+}
+
+impl<'a> Attention<'a> {
+    /// Attention without dropout, a rotation or a maximum.
+    pub fn new(
+        heads: Heads,
+        visibility: Visibility<'a>,
+        [qkv, out, log_sums]: [&'a Buffer; 3],
+    ) -> Self {
+        Self { heads, visibility, dropout: None, rotation: None, qkv, out, log_sums, maximum: None }
+    }
+
+    /// Its rotation as a kernel of its own.
+    pub fn rope(&self) -> Option<Rope<'a>> {
+        let Rotation { table, positions } = self.rotation?;
+        Some(Rope { heads: self.heads, qkv: self.qkv, table, positions, inverse: false })
+    }
+
+    /// Whether it has a rotation or a maximum.
+    pub fn has_parts(&self) -> bool {
+        self.rotation.is_some() || self.maximum.is_some()
+    }
+
+    /// Runs those as kernels of their own, each of which `launch` gets with its workspace.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let alone = Self { rotation: None, maximum: None, ..*self };
+        let parts =
+            [self.rope().map(Kernel::from), Some(alone.into()), measuring(self.out, self.maximum)];
+        parts.iter().flatten().try_for_each(|part| launch(part, workspace))
+    }
+}
+
+fn measuring<'a>(input: &'a Buffer, maximum: Option<&'a Buffer>) -> Option<Kernel<'a>> {
+    maximum.map(|out| AbsMax { input, out }.into())
 }
 
 impl Check for Attention<'_> {
@@ -142,6 +193,8 @@ impl Check for Attention<'_> {
         let square = dense(&[sequence, sequence]);
         let biases = if bias.is_some_and(|bias| bias.len() == square) { 1 } else { batch };
         checker.exact("bias", bias, DType::F32, dense(&[biases, square]))?;
+        checker.scalar("maximum", self.maximum)?;
+        self.rope().map_or(Ok(()), |rope| rope.check(checker))?;
 
         let (all, reach) =
             (sequence as f64, window.map_or(sequence, |keys| keys.min(sequence)) as f64);
@@ -153,15 +206,37 @@ impl Check for Attention<'_> {
     }
 }
 
-/// The gradient of [`Attention`]'s merged input.
+/// The gradient of [`Attention`]'s merged input, as it was before any rotation.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionBackward<'a> {
-    /// The forward, whose outputs are read.
+    /// The forward, with its buffers as it left them. It reads those, but not the maximum.
     pub forward: Attention<'a>,
     /// The gradient of the forward's output.
     pub gradient: &'a Buffer,
     /// Shaped like `qkv`.
     pub out: &'a Buffer,
+    /// Of `out`.
+    pub maximum: Option<&'a Buffer>,
+}
+
+impl AttentionBackward<'_> {
+    /// Whether it has a rotation or a maximum.
+    pub fn has_parts(&self) -> bool {
+        self.forward.rotation.is_some() || self.maximum.is_some()
+    }
+
+    /// Runs those as kernels of their own, each of which `launch` gets with its workspace.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let forward = Attention { rotation: None, ..self.forward };
+        let alone = Self { forward, maximum: None, ..*self };
+        let back = self.forward.rope().map(|rope| Rope { qkv: self.out, inverse: true, ..rope });
+        let parts = [Some(alone.into()), back.map(Kernel::from), measuring(self.out, self.maximum)];
+        parts.iter().flatten().try_for_each(|part| launch(part, workspace))
+    }
 }
 
 impl Check for AttentionBackward<'_> {
@@ -171,6 +246,7 @@ impl Check for AttentionBackward<'_> {
         // Five products to the forward's two, since the scores are made again.
         checker.cost.flops *= 2.5;
         checker.exact("gradient", self.gradient, out.dtype(), out.len())?;
-        checker.exact("out", self.out, qkv.dtype(), qkv.len())
+        checker.exact("out", self.out, qkv.dtype(), qkv.len())?;
+        checker.scalar("maximum", self.maximum)
     }
 }

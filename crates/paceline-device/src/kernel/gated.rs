@@ -18,16 +18,15 @@ pub struct GatedMatmul<'a> {
     pub gate_up: &'a Buffer,
     /// `[tokens, width]`.
     pub out: &'a Buffer,
-    /// For FP8 operands, and only then.
+    /// For FP8 operands, and only then. Both are E4M3, and the product accumulates fast.
     pub scaling: Option<Scaling<'a>>,
 }
 
-/// What a [`GatedMatmul`] of E4M3 operands has besides. It accumulates fast, and its operands
-/// follow [`Matmul`]'s rules for FP8.
+/// What these products have besides when their operands are FP8, which follow [`Matmul`]'s rules.
 #[derive(Clone, Copy, Debug)]
 pub struct Scaling<'a> {
-    /// The input's [scale](Operand::scale).
-    pub input: &'a Buffer,
+    /// The [scale](Operand::scale) of the input or the gradient.
+    pub left: &'a Buffer,
     /// The weight's.
     pub weight: &'a Buffer,
     /// Of `out`.
@@ -38,7 +37,7 @@ impl<'a> GatedMatmul<'a> {
     /// Its first part.
     pub fn product(&self) -> Matmul<'a> {
         let Self { shape: [tokens, width, hidden], input, weight, gate_up, scaling, .. } = *self;
-        let left = Operand { scale: scaling.map(|all| all.input), ..Operand::inner(input, hidden) };
+        let left = Operand { scale: scaling.map(|all| all.left), ..Operand::inner(input, hidden) };
         let right =
             Operand { scale: scaling.map(|all| all.weight), ..Operand::inner(weight, hidden) };
         let product = Matmul::new([tokens, dense(&[2, width]), hidden], left, right, gate_up);
@@ -82,15 +81,29 @@ pub struct GatedMatmulBackward<'a> {
     pub shape: [usize; 3],
     /// `[tokens, hidden]`: the gradient of that layer's output.
     pub gradient: &'a Buffer,
-    /// `[hidden, width]`: that layer's weight.
+    /// `[hidden, width]`: that layer's weight. In FP8, its transpose.
     pub weight: &'a Buffer,
     /// `[tokens, 2 * width]`: SwiGLU's input.
     pub gate_up: &'a Buffer,
     /// `[tokens, 2 * width]`. May be `gate_up`.
     pub out: &'a Buffer,
+    /// For FP8 operands, and only then. The gradient is E5M2, and the weight E4M3.
+    pub scaling: Option<Scaling<'a>>,
 }
 
-impl GatedMatmulBackward<'_> {
+impl<'a> GatedMatmulBackward<'a> {
+    /// Its first part, which writes `result`.
+    pub fn product(&self, result: &'a Buffer) -> Matmul<'a> {
+        let Self { shape: [_, width, hidden], gradient, weight, .. } = *self;
+        let mut left = Operand::inner(gradient, hidden);
+        let mut right = Operand::outer(weight, width);
+        if let Some(scaling) = self.scaling {
+            left.scale = Some(scaling.left);
+            right = Operand { scale: Some(scaling.weight), ..Operand::inner(weight, hidden) };
+        }
+        Matmul::new(self.shape, left, right, result)
+    }
+
     /// The start of the workspace, where [`Self::in_parts`] keeps the product's result.
     pub(crate) fn product_bytes(&self) -> usize {
         (self.out.bytes() / 2).next_multiple_of(crate::arena::ALIGNMENT)
@@ -102,24 +115,31 @@ impl GatedMatmulBackward<'_> {
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        let Self { shape: [rows, width, hidden], gradient, weight, gate_up: input, out } = *self;
-        let product = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
+        let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
+        let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
         let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
-        let (left, right) = (Operand::inner(gradient, hidden), Operand::outer(weight, width));
-        launch(&Matmul::new(self.shape, left, right, product).into(), rest)?;
-        let gating = SwiGluBackward { input, gradient: product, out, rows, width, maximum: None };
-        launch(&gating.into(), rest)
+        launch(&self.product(gradient).into(), rest)?;
+        let maximum = scaling.map(|all| all.maximum);
+        launch(&SwiGluBackward { input, gradient, out, rows, width, maximum }.into(), rest)
     }
 }
 
 impl Check for GatedMatmulBackward<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
-        let ([tokens, width, hidden], dtype) = (self.shape, checker.float(self.gradient)?);
-        checker.exact("gradient", self.gradient, dtype, dense(&[tokens, hidden]))?;
-        checker.exact("weight", self.weight, dtype, dense(&[hidden, width]))?;
+        let ([tokens, width, _], dtype) = (self.shape, checker.float(self.gate_up)?);
+        let operands =
+            if self.scaling.is_some() { [DType::F8E5M2, DType::F8E4M3] } else { [dtype; 2] };
+        checker.require(
+            [self.gradient.dtype(), self.weight.dtype()] == operands,
+            format_args!("needs operands of {} and {}", operands[0], operands[1]),
+        )?;
         checker.exact("gate_up", self.gate_up, dtype, dense(&[tokens, 2, width]))?;
         checker.exact("out", self.out, dtype, self.gate_up.len())?;
-        checker.multiplies(dtype, self.shape);
+        checker.scalar("maximum", self.scaling.map(|all| all.maximum))?;
+        // The product's result has the size of half the output, and need never be written.
+        let like_result = self.out.slice(0..self.out.len() / 2)?;
+        self.product(&like_result).check(checker)?;
+        checker.cost.bytes -= like_result.bytes();
         Ok(())
     }
 }

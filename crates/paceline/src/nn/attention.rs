@@ -1,10 +1,11 @@
 //! Multi-head self-attention.
 
+use paceline_device::Buffer;
 use paceline_device::kernel::{Heads, WeightDropout};
 
 use super::linear::Outputs;
 use super::{Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
-use crate::ops::{Attend, NormalizeHeads, Rotate};
+use crate::ops::{Attend, NormalizeHeads};
 use crate::tape::Call;
 use crate::tensor::elements;
 use crate::{Context, DType, Device, Error, Result, Tensor};
@@ -37,6 +38,16 @@ impl Rotary {
         }
         table.buffer.write(&values)?;
         Ok(Self { table })
+    }
+
+    /// The part of the table that these sequences reach.
+    fn angles(&self, Heads { sequence, head_dim, .. }: Heads) -> Result<Buffer> {
+        let positions = self.table.shape()[0];
+        if sequence > positions {
+            let reason = format!("{sequence} tokens exceed the {positions} rotary positions");
+            return Err(Error::invalid(NAME, reason));
+        }
+        self.table.buffer.slice(0..sequence * head_dim)
     }
 }
 
@@ -213,19 +224,6 @@ impl Attention {
         if let Some([query, key]) = &self.head_norms {
             qkv = NormalizeHeads { heads, query: query.0.clone(), key: key.0.clone() }.run(qkv)?;
         }
-        if let Some(Rotary { table }) = &self.config.rotary {
-            if heads.sequence > table.shape()[0] {
-                let reason = format!(
-                    "{} tokens exceed the {} rotary positions",
-                    heads.sequence,
-                    table.shape()[0]
-                );
-                return Err(Error::invalid(NAME, reason));
-            }
-            let positions = context.documents.as_ref().map(|(positions, _)| positions.clone());
-            qkv =
-                Call::new(Rotate { heads, table: table.clone(), positions }).run_one(vec![qkv])?;
-        }
         let attend = Attend {
             heads,
             causal: self.config.causal,
@@ -233,6 +231,8 @@ impl Attention {
             documents: context.documents.clone(),
             mask,
             dropout,
+            angles: self.config.rotary.as_ref().map(|rotary| rotary.angles(heads)).transpose()?,
+            measure: self.out.weight().is_fp8(),
         };
         Call::new(attend).run_one(vec![qkv])
     }

@@ -151,7 +151,8 @@ impl Linear {
     pub(super) fn gates_in_products(&self, second: &Self) -> bool {
         let (first, second) = (&self.weight, &second.weight);
         let alike = first.is_fp8() == second.is_fp8() && first.dtype() == second.dtype();
-        let unpadded = first.shape().iter().all(|len| len.is_multiple_of(Matmul::FP8_MULTIPLE));
+        let mut lengths = first.shape().iter().chain(second.shape());
+        let unpadded = lengths.all(|len| len.is_multiple_of(Matmul::FP8_MULTIPLE));
         self.bias.is_none() && alike && (unpadded || !first.is_fp8())
     }
 

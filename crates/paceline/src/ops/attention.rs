@@ -1,52 +1,13 @@
-//! Rotary positions and attention, on merged queries, keys and values.
+//! Attention with its rotary positions, on merged queries, keys and values.
 
-use paceline_device::kernel::{self, Documents, Heads, Visibility, WeightDropout};
+use paceline_device::Buffer;
+use paceline_device::kernel::{self, Documents, Heads, Rotation, Visibility, WeightDropout};
 
 use crate::tape::{Backward, Op, Slot, unpack};
 use crate::{DType, Result, Tensor};
 
-/// Rotates queries and keys by their positions, in place where it can.
-pub(crate) struct Rotate {
-    pub heads: Heads,
-    /// `[at least the sequence, head_dim]`.
-    pub table: Tensor,
-    pub positions: Option<Tensor>,
-}
-
-impl Rotate {
-    fn apply(&self, qkv: Tensor, inverse: bool) -> Result<Tensor> {
-        let qkv = qkv.into_unique()?;
-        qkv.launch(kernel::Rope {
-            heads: self.heads,
-            qkv: &qkv.buffer,
-            table: &self.table.buffer.slice(0..self.heads.sequence * self.heads.head_dim)?,
-            positions: self.positions.as_ref().map(Tensor::buffer),
-            inverse,
-        })?;
-        Ok(qkv)
-    }
-}
-
-impl Op for Rotate {
-    fn name(&self) -> &str {
-        "rope"
-    }
-
-    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        inputs.into_iter().map(|qkv| self.apply(qkv, false)).collect()
-    }
-
-    fn saves(&self, _: &[bool]) -> Vec<Slot> {
-        Vec::new()
-    }
-
-    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        let gradient = self.apply(pass.take_gradient()?, true)?;
-        pass.give(0, gradient)
-    }
-}
-
-/// Attention. Its second output is each softmax's logarithmic sum, which backward needs.
+/// Attention. Its further outputs are for backward: each softmax's logarithmic sum, and with `angles`
+/// the rotated input, which takes the input's place where it can.
 pub(crate) struct Attend {
     pub heads: Heads,
     pub causal: bool,
@@ -54,14 +15,24 @@ pub(crate) struct Attend {
     pub documents: Option<(Tensor, usize)>,
     pub mask: Option<Tensor>,
     pub dropout: Option<WeightDropout>,
+    /// `[sequence, head_dim]`: the table of rotary positions, which restart with each document.
+    pub angles: Option<Buffer>,
+    /// Both passes also find their output's maximum, for the FP8 product that follows.
+    pub measure: bool,
 }
 
 impl Attend {
+    /// Where backward finds the queries, keys and values.
+    fn qkv(&self) -> Slot {
+        if self.angles.is_some() { Slot::Output(2) } else { Slot::Input(0) }
+    }
+
     fn kernel<'a>(&'a self, [qkv, out, log_sums]: [&'a Tensor; 3]) -> kernel::Attention<'a> {
         let documents = |(positions, count): &'a (Tensor, usize)| Documents {
             positions: &positions.buffer,
             count: *count,
         };
+        let positions = self.documents.as_ref().map(|(positions, _)| &positions.buffer);
         kernel::Attention {
             heads: self.heads,
             visibility: Visibility {
@@ -71,9 +42,11 @@ impl Attend {
                 bias: self.mask.as_ref().map(Tensor::buffer),
             },
             dropout: self.dropout,
+            rotation: self.angles.as_ref().map(|table| Rotation { table, positions }),
             qkv: &qkv.buffer,
             out: &out.buffer,
             log_sums: &log_sums.buffer,
+            maximum: out.maximum.as_ref(),
         }
     }
 }
@@ -85,25 +58,29 @@ impl Op for Attend {
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [qkv] = unpack(self, inputs)?;
-        let out = qkv.sibling(&qkv.shape_ending(self.heads.out_width()))?;
+        let qkv = if self.angles.is_some() { qkv.into_unique()? } else { qkv };
+        let out = qkv.sibling(&qkv.shape_ending(self.heads.out_width()))?.measured(self.measure)?;
         let log_sums =
             Tensor::empty(&qkv.device(), DType::F32, &[self.heads.tokens(), self.heads.heads])?;
         qkv.launch(self.kernel([&qkv, &out, &log_sums]))?;
-        Ok(vec![out, log_sums])
+        Ok([out, log_sums].into_iter().chain(self.angles.is_some().then_some(qkv)).collect())
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
-        vec![Slot::Input(0), Slot::Output(0), Slot::Output(1)]
+        vec![self.qkv(), Slot::Output(0), Slot::Output(1)]
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        let (qkv, mixed, log_sums) = (pass.input(0)?, pass.output(0)?, pass.output(1)?);
-        let (gradient, out) = (pass.take_gradient()?, qkv.sibling(qkv.shape())?);
+        let (qkv, mixed, log_sums) =
+            (pass.take(self.qkv())?.read()?, pass.output(0)?, pass.output(1)?);
+        let (gradient, out) =
+            (pass.take_gradient()?, qkv.sibling(qkv.shape())?.measured(self.measure)?);
         let forward = self.kernel([&qkv, &mixed, &log_sums]);
         qkv.launch(kernel::AttentionBackward {
             forward,
             gradient: &gradient.buffer,
             out: &out.buffer,
+            maximum: out.maximum.as_ref(),
         })?;
         pass.give(0, out)
     }

@@ -1,8 +1,7 @@
 //! The two linear layers around SwiGLU, whose products take SwiGLU and its backward along.
 //!
-//! In floats, the activation between them carries no gradient: the second layer's backward goes
-//! straight to the gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had
-//! made it. In FP8 only the forward is joined, and the tape sees SwiGLU as an op of its own.
+//! The activation between them carries no gradient: the second layer's backward goes straight to the
+//! gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it.
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
@@ -11,6 +10,7 @@ use super::Project;
 use super::elementwise::adopt_swiglu;
 use super::linear::with_saved;
 use crate::tape::{Backward, Op, Slot, dropping_if, unpack};
+use crate::tensor::Quantized;
 use crate::{Result, Tensor};
 
 /// SwiGLU's input and output, on their way from the first layer to the second.
@@ -23,13 +23,12 @@ impl Gated {
     /// Runs `first`, which has no bias, and SwiGLU. With `drops_activation`, that is made again
     /// from the gates and ups when backward needs it.
     pub fn new(first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
-        let fp8 = first.weight().is_fp8();
         let mut outputs = first.call(Widen).run(vec![x])?;
         let mut activation = outputs.swap_remove(outputs.len() - 1).untracked();
         let gate_up = outputs.swap_remove(0);
-        if fp8 || (drops_activation && !activation.is_dropped()) {
-            let source = if fp8 { gate_up.clone() } else { gate_up.clone().untracked() };
-            activation = dropping_if(drops_activation, || adopt_swiglu(source, activation))?;
+        if drops_activation && !activation.is_dropped() {
+            let source = gate_up.clone().untracked();
+            activation = dropping_if(true, || adopt_swiglu(source, activation))?;
         }
         Ok(Self { gate_up, activation })
     }
@@ -37,10 +36,6 @@ impl Gated {
     /// Runs `second`, a layer of the same type and precision, on the activation.
     pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
         let Self { gate_up, activation } = self;
-        if second.weight().is_fp8() {
-            drop(gate_up);
-            return second.run(activation, residual);
-        }
         second.call(Narrow).run_one([activation, gate_up].into_iter().chain(residual).collect())
     }
 }
@@ -70,7 +65,7 @@ impl Op for Widen {
             return Ok(vec![gate_up, activation]);
         };
         let (weight, x) = (weight.quantized()?, self.0.quantize(&x)?);
-        let scaling = Scaling { input: &x.scale, weight: &weight.scale, maximum };
+        let scaling = Scaling { left: &x.scale, weight: &weight.scale, maximum };
         launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
         Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
     }
@@ -90,6 +85,38 @@ struct Narrow(Project);
 const GATE_UP: usize = 1;
 const RESIDUAL: usize = 2;
 
+impl Narrow {
+    fn gate_up_gradient(
+        &self,
+        gradient: &Tensor,
+        quantized: Option<Quantized>,
+        gate_up: Tensor,
+    ) -> Result<Tensor> {
+        let ([tokens, hidden], weight) = (gradient.matrix(), self.0.weight());
+        let shape = [tokens, gate_up.matrix()[1] / 2, hidden];
+        let result = gate_up.reused()?.measured(quantized.is_some())?;
+        let launch = |gradient: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
+            let (gate_up, out) = (&gate_up.buffer, &result.buffer);
+            out.device().launch(GatedMatmulBackward {
+                shape,
+                gradient,
+                weight,
+                gate_up,
+                out,
+                scaling,
+            })
+        };
+        if let Some((gradient, maximum)) = quantized.as_ref().zip(result.maximum.as_ref()) {
+            let weight = weight.quantized()?;
+            let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, maximum };
+            launch(gradient.rows()?.buffer, weight.columns()?.buffer, Some(scaling))?;
+        } else {
+            launch(&gradient.buffer, &weight.working()?, None)?;
+        }
+        Ok(result)
+    }
+}
+
 impl Op for Narrow {
     fn name(&self) -> &str {
         self.0.name()
@@ -108,21 +135,13 @@ impl Op for Narrow {
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let gradient = pass.take_gradient()?;
-        self.0.differentiate(pass, &gradient)?;
+        let quantized = self.0.train(pass, &gradient, pass.needs(GATE_UP))?;
         // The weight's job may make the activation again. After it, the gates and ups are free to
         // be overwritten.
         pass.run_jobs_unless_deferred()?;
         if pass.needs(GATE_UP) {
             let gate_up = pass.take(Slot::Input(GATE_UP))?.read()?;
-            let ([tokens, hidden], out) = (gradient.matrix(), gate_up.reused()?);
-            out.launch(GatedMatmulBackward {
-                shape: [tokens, gate_up.matrix()[1] / 2, hidden],
-                gradient: &gradient.buffer,
-                weight: &self.0.weight().working()?,
-                gate_up: &gate_up.buffer,
-                out: &out.buffer,
-            })?;
-            pass.give(GATE_UP, out)?;
+            pass.give(GATE_UP, self.gate_up_gradient(&gradient, quantized, gate_up)?)?;
         }
         if pass.needs(RESIDUAL) { pass.give(RESIDUAL, gradient) } else { Ok(()) }
     }

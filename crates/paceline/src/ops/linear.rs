@@ -58,15 +58,21 @@ impl Project {
         Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })
     }
 
-    /// The part of backward that concerns the parameters and the first input.
-    pub(super) fn differentiate(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+    /// The part of backward that concerns the parameters. An FP8 layer returns the gradient as the
+    /// product for its input takes it, if that is `wanted`.
+    pub(super) fn train(
+        &self,
+        pass: &mut Backward<'_>,
+        gradient: &Tensor,
+        wanted: bool,
+    ) -> Result<Option<Quantized>> {
         if let Some(bias) = self.bias.as_ref().filter(|_| self.trains_bias) {
             bias.add_gradient(&gradient.buffer)?;
         }
         if self.fp8 {
-            self.backward_fp8(pass, gradient)
+            self.train_fp8(pass, gradient, wanted)
         } else {
-            self.backward_float(pass, gradient)
+            self.train_float(pass, gradient).map(|()| None)
         }
     }
 
@@ -75,16 +81,24 @@ impl Project {
         [self.weight.shape()[0], self.weight.shape()[1]]
     }
 
-    fn backward_float(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+    fn input_gradient(&self, gradient: &Tensor, quantized: Option<Quantized>) -> Result<Tensor> {
         let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
-        if pass.needs(0) {
-            let (out, weight) =
-                (gradient.sibling(&gradient.shape_ending(inputs))?, self.weight.working()?);
+        let (shape, out) =
+            ([rows, inputs, outputs], gradient.sibling(&gradient.shape_ending(inputs))?);
+        if let Some(gradient) = quantized {
+            let weight = self.weight.quantized()?;
+            fp8_product(Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer))?;
+        } else {
+            let weight = self.weight.working()?;
             let (left, right) =
                 (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
-            out.launch(Matmul::new([rows, inputs, outputs], left, right, &out.buffer))?;
-            pass.give(0, out)?;
+            out.launch(Matmul::new(shape, left, right, &out.buffer))?;
         }
+        Ok(out)
+    }
+
+    fn train_float(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+        let [rows, outputs] = gradient.matrix();
         if self.trains_weight {
             let (weight, x, gradient) =
                 (self.weight.clone(), pass.take(Slot::Input(0))?, gradient.clone());
@@ -100,25 +114,23 @@ impl Project {
         Ok(())
     }
 
-    fn backward_fp8(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
-        let layouts = Layouts { rows: pass.needs(0), columns: self.trains_weight };
+    fn train_fp8(
+        &self,
+        pass: &mut Backward<'_>,
+        gradient: &Tensor,
+        wanted: bool,
+    ) -> Result<Option<Quantized>> {
+        let layouts = Layouts { rows: wanted, columns: self.trains_weight };
         if !layouts.rows && !layouts.columns {
-            return Ok(());
+            return Ok(None);
         }
         let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
         let mut quantized = Quantized::new(gradient, DType::F8E5M2, layouts)?;
-        if layouts.rows {
-            let (out, weight) =
-                (gradient.sibling(&gradient.shape_ending(inputs))?, self.weight.quantized()?);
-            fp8_product(Matmul::new(
-                [rows, inputs, outputs],
-                quantized.rows()?,
-                weight.columns()?,
-                &out.buffer,
-            ))?;
-            pass.give(0, out)?;
-            quantized.rows = None;
-        }
+        let for_input = Quantized {
+            rows: quantized.rows.take(),
+            columns: None,
+            scale: quantized.scale.clone(),
+        };
         if layouts.columns {
             let (weight, x) = (self.weight.clone(), self.take_fp8_input(pass)?);
             pass.defer(move || {
@@ -134,7 +146,7 @@ impl Project {
                 })
             });
         }
-        Ok(())
+        Ok(wanted.then_some(for_input))
     }
 
     fn take_fp8_input(&self, pass: &mut Backward<'_>) -> Result<Fp8Input> {
@@ -214,7 +226,10 @@ impl Op for Project {
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let gradient = pass.take_gradient()?;
-        self.differentiate(pass, &gradient)?;
+        let quantized = self.train(pass, &gradient, pass.needs(0))?;
+        if pass.needs(0) {
+            pass.give(0, self.input_gradient(&gradient, quantized)?)?;
+        }
         if pass.needs(1) { pass.give(1, gradient) } else { Ok(()) }
     }
 }

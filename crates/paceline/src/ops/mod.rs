@@ -12,7 +12,7 @@ mod loss;
 mod norm;
 mod reduce;
 
-pub(crate) use attention::{Attend, Rotate};
+pub(crate) use attention::Attend;
 pub(crate) use collective::{TensorSplit, TokenSplit, expect_tokens_of};
 pub(crate) use elementwise::{combine, dropout, swiglu};
 pub(crate) use embedding::Lookup;

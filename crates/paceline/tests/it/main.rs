@@ -1,6 +1,7 @@
 //! The library, through its public interface.
 
 mod common;
+mod joined;
 mod layers;
 mod mesh;
 mod misuse;

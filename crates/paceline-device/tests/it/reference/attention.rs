@@ -3,12 +3,15 @@
 use paceline_device::kernel::*;
 
 use super::linear::dot;
-use super::{kept, read};
+use super::{kept, read, round, with_maximum};
 
 pub fn rope(kernel: &Rope<'_>) -> Vec<f64> {
+    rotated(kernel, read(kernel.qkv))
+}
+
+fn rotated(kernel: &Rope<'_>, mut qkv: Vec<f64>) -> Vec<f64> {
     let Heads { sequence, heads, kv_heads, head_dim, .. } = kernel.heads;
-    let (mut qkv, table, positions) =
-        (read(kernel.qkv), read(kernel.table), kernel.positions.map(read));
+    let (table, positions) = (read(kernel.table), kernel.positions.map(read));
     let half = head_dim / 2;
     for (token, row) in qkv.chunks_mut(kernel.heads.qkv_width()).enumerate() {
         let position = positions.as_ref().map_or(token % sequence, |all| all[token] as usize);
@@ -74,8 +77,10 @@ fn each_query(kernel: &Attention<'_>, qkv: &[f64], mut visit: impl FnMut(usize, 
     }
 }
 
-pub fn forward(kernel: &Attention<'_>) -> Vec<f64> {
-    let (qkv, mut out) = (read(kernel.qkv), vec![0.0; kernel.out.len()]);
+pub fn forward(kernel: &Attention<'_>) -> Vec<Vec<f64>> {
+    let rounded = |all: Vec<f64>| all.into_iter().map(|x| round(kernel.qkv.dtype(), x)).collect();
+    let qkv = kernel.rope().map_or_else(|| read(kernel.qkv), |turn| rounded(rope(&turn)));
+    let mut out = vec![0.0; kernel.out.len()];
     each_query(kernel, &qkv, |_, at, seen| {
         for seen in seen {
             for element in 0..kernel.heads.head_dim {
@@ -83,7 +88,8 @@ pub fn forward(kernel: &Attention<'_>) -> Vec<f64> {
             }
         }
     });
-    out
+    let before = kernel.rotation.map(|_| qkv).into_iter().chain([read(kernel.log_sums)]);
+    before.chain(with_maximum(out)).collect()
 }
 
 /// By the softmax's Jacobian, without the forward's outputs.
@@ -103,5 +109,8 @@ pub fn backward(kernel: &AttentionBackward<'_>) -> Vec<f64> {
             }
         }
     });
-    out
+    match kernel.forward.rope() {
+        Some(turn) => rotated(&Rope { inverse: true, ..turn }, out),
+        None => out,
+    }
 }

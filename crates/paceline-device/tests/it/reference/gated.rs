@@ -37,9 +37,19 @@ pub fn matmul(kernel: &GatedMatmul<'_>) -> Vec<Vec<f64>> {
 
 pub fn matmul_backward(kernel: &GatedMatmulBackward<'_>) -> Vec<f64> {
     let [tokens, width, hidden] = kernel.shape;
-    let (left, right) =
-        (Operand::inner(kernel.gradient, hidden), Operand::outer(kernel.weight, width));
     let like_product = &kernel.out.slice(0..tokens * width).unwrap();
-    let gradient = rounded(Matmul::new(kernel.shape, left, right, like_product));
+    let gradient = match kernel.scaling {
+        None => {
+            let left = Operand::inner(kernel.gradient, hidden);
+            Matmul::new(kernel.shape, left, Operand::outer(kernel.weight, width), like_product)
+        }
+        Some(Scaling { left, weight, .. }) => {
+            let scaled =
+                |buffer, scale| Operand { scale: Some(scale), ..Operand::inner(buffer, hidden) };
+            let (left, right) = (scaled(kernel.gradient, left), scaled(kernel.weight, weight));
+            Matmul::new(kernel.shape, left, right, like_product)
+        }
+    };
+    let gradient = rounded(gradient);
     swiglu_backward(&read(kernel.gate_up), &gradient, width)
 }

@@ -40,6 +40,11 @@ fn maximum(maximum: Option<&Buffer>, of: &Buffer) -> Option<Output> {
     with("maximum", maximum?, Each(tolerance(of)))
 }
 
+/// The row itself demands the maximum of what this back end wrote.
+fn own_maximum(maximum: Option<&Buffer>) -> Option<Output> {
+    with("maximum", maximum?, Private)
+}
+
 /// The first tokens' results are many times the typical size, and so are their errors.
 fn attention(out: &Buffer) -> Option<Output> {
     with("out", out, Agreement::Norm { tolerance: tolerance(out), outliers: 32.0, on_gpu: 5e-6 })
@@ -100,18 +105,26 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         }
         Kernel::GatedMatmul(GatedMatmul { input, gate_up, out, scaling, .. }) => {
             let rounded = |name, out| product(name, out, input.dtype(), true);
-            // The row itself demands the maximum of what this back end wrote.
-            let maximum = scaling.and_then(|all| with("maximum", all.maximum, Private));
-            vec![rounded("gate_up", gate_up), rounded("out", out), maximum]
+            vec![
+                rounded("gate_up", gate_up),
+                rounded("out", out),
+                own_maximum(scaling.map(|all| all.maximum)),
+            ]
         }
-        Kernel::GatedMatmulBackward(kernel) => {
-            vec![product("out", kernel.out, kernel.out.dtype(), false)]
-        }
+        Kernel::GatedMatmulBackward(kernel) => vec![
+            product("out", kernel.out, kernel.gradient.dtype(), false),
+            own_maximum(kernel.scaling.map(|all| all.maximum)),
+        ],
         Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
-        Kernel::Attention(kernel) => {
-            vec![attention(kernel.out), with("log_sums", kernel.log_sums, Private)]
+        Kernel::Attention(kernel) => vec![
+            close("qkv", kernel.rotation.map(|_| kernel.qkv)),
+            with("log_sums", kernel.log_sums, Private),
+            attention(kernel.out),
+            own_maximum(kernel.maximum),
+        ],
+        Kernel::AttentionBackward(kernel) => {
+            vec![attention(kernel.out), own_maximum(kernel.maximum)]
         }
-        Kernel::AttentionBackward(kernel) => vec![attention(kernel.out)],
         Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
         Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::LogitSummary(kernel) => vec![with("out", kernel.out, Each(1e-5))],

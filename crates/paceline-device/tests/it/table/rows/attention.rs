@@ -21,8 +21,12 @@ enum Extra {
         shared: bool,
     },
     Dropout,
+    /// By the positions within documents, if there are any.
+    Rotated,
+    /// With both passes' maxima.
+    Measured,
 }
-use Extra::{Bias, Causal, Dropout, Packed, Window};
+use Extra::{Bias, Causal, Dropout, Measured, Packed, Rotated, Window};
 
 /// From `[batch, sequence, heads, kv_heads, head_dim]`.
 fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
@@ -31,7 +35,7 @@ fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
 
 pub(super) fn small(table: &mut Table) {
     const DOCUMENTS: Extra = Packed(&[1, 70, 3, 30]);
-    let options: [&[Extra]; 11] = [
+    let options: [&[Extra]; 13] = [
         &[],
         &[Causal],
         &[Causal, Window(1)],
@@ -42,7 +46,9 @@ pub(super) fn small(table: &mut Table) {
         &[Causal, Bias { shared: false }],
         &[Dropout],
         &[Causal, Dropout],
-        &[Causal, Window(20), DOCUMENTS, Bias { shared: false }, Dropout],
+        &[Rotated],
+        &[Causal, Measured],
+        &[Causal, Window(20), DOCUMENTS, Bias { shared: false }, Dropout, Rotated, Measured],
     ];
     for dtype in FLOATS {
         options.into_iter().for_each(|extras| attention(table, dtype, [2, 139, 4, 2, 6], extras));
@@ -58,16 +64,19 @@ pub(super) fn small(table: &mut Table) {
     }
     attention(table, F32, [1, 300, 2, 1, 16], &[Causal, Window(200)]);
     attention(table, BF16, [2, 203, 2, 1, 64], &[Causal]);
-    attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, DOCUMENTS]);
-    // Whole tiles, which Hopper has a backward for.
-    attention(table, BF16, [2, 384, 2, 2, 64], &[Causal]);
-    attention(table, BF16, [2, 384, 2, 2, 128], &[Causal]);
+    attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, DOCUMENTS, Rotated]);
+    // Whole tiles, which Hopper has its own kernels for.
+    for extras in [&[Causal][..], &[Causal, Rotated, Measured]] {
+        attention(table, BF16, [2, 384, 2, 2, 64], extras);
+        attention(table, BF16, [2, 384, 2, 2, 128], extras);
+    }
+    attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, Rotated]);
 }
 
 pub(super) fn large(table: &mut Table) {
     const DOCUMENTS: Extra = Packed(&[300, 1, 17, 1024, 128, 2, 513]);
-    attention(table, BF16, [2, 1024, 9, 3, 64], &[Causal]);
-    attention(table, BF16, [1, 1024, 8, 2, 128], &[Causal]);
+    attention(table, BF16, [2, 1024, 9, 3, 64], &[Causal, Rotated, Measured]);
+    attention(table, BF16, [1, 1024, 8, 2, 128], &[Causal, Rotated, Measured]);
     attention(table, BF16, [3, 203, 4, 4, 128], &[]);
     attention(table, F16, [2, 1024, 4, 4, 64], &[Causal]);
     attention(table, BF16, [2, 1024, 4, 1, 64], &[Causal, Window(300)]);
@@ -106,7 +115,7 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         let heads = heads(shape);
         let (tokens, sequence) = (heads.tokens(), heads.sequence);
         let (mut visibility, mut dropout) = (Visibility::default(), None);
-        let (mut packing, mut biases) = (None, None);
+        let (mut packing, mut biases, mut angles, mut maximum) = (None, None, None, None);
         for &extra in extras {
             match extra {
                 Causal => visibility.causal = true,
@@ -124,6 +133,8 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
                     let sample_stride = (2 * heads.heads * sequence * sequence) as u64;
                     dropout = Some(WeightDropout { mask, sample_stride });
                 }
+                Rotated => angles = Some(bench.within(F32, sequence * heads.head_dim, 1.0)?),
+                Measured => maximum = Some(bench.scalar()?),
             }
         }
         visibility.bias = biases.as_ref();
@@ -133,11 +144,33 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         let qkv = &bench.input(dtype, tokens * heads.qkv_width())?;
         let out = &bench.output(dtype, tokens * heads.out_width())?;
         let log_sums = &bench.output(F32, tokens * heads.heads)?;
-        let forward = Attention { heads, visibility, dropout, qkv, out, log_sums };
+        let positions = visibility.documents.map(|documents| documents.positions);
+        let rotation = angles.as_ref().map(|table| Rotation { table, positions });
+        let maximum = maximum.as_ref();
+        let forward =
+            Attention { heads, visibility, dropout, rotation, qkv, out, log_sums, maximum };
+        let unrotated = bench.copy(qkv)?;
         bench.launch(forward)?;
+        same_apart(bench, forward, &unrotated)?;
+        maximum.map_or(Ok(()), |maximum| bench.is_maximum(maximum, out))?;
+
         let (gradient, out) = (&bench.input(dtype, out.len())?, &bench.output(dtype, qkv.len())?);
-        bench.launch(AttentionBackward { forward, gradient, out })
+        let maximum = maximum.map(|_| bench.scalar()).transpose()?;
+        bench.launch(AttentionBackward { forward, gradient, out, maximum: maximum.as_ref() })?;
+        maximum.map_or(Ok(()), |maximum| bench.is_maximum(&maximum, out))
     });
+}
+
+/// Demands the bits that `joined` has left of a rotation and attention on their own.
+fn same_apart(bench: &mut Bench, joined: Attention<'_>, qkv: &Buffer) -> Result<()> {
+    let Some(rope) = joined.rope() else { return Ok(()) };
+    let out = &bench.output(qkv.dtype(), joined.out.len())?;
+    let log_sums = &bench.output(F32, joined.log_sums.len())?;
+    bench.prepare(Rope { qkv, ..rope })?;
+    bench.prepare(Attention { rotation: None, qkv, out, log_sums, maximum: None, ..joined })?;
+    [(qkv, joined.qkv), (out, joined.out), (log_sums, joined.log_sums)]
+        .into_iter()
+        .try_for_each(|(apart, joined)| bench.same("rotating apart", apart, joined))
 }
 
 fn rope(table: &mut Table, dtype: DType, shape: [usize; 5]) {

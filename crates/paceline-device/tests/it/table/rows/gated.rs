@@ -1,6 +1,6 @@
 //! The products that are joined with SwiGLU.
 
-use paceline_device::DType::{self, BF16, F8E4M3};
+use paceline_device::DType::{self, BF16, F8E4M3, F8E5M2};
 use paceline_device::kernel::*;
 use paceline_device::{Buffer, Result};
 
@@ -15,6 +15,9 @@ pub(super) fn small(table: &mut Table) {
         for shape in [[0, 8, 16], [7, 24, 48]] {
             add_fp8(table, dtype, shape);
         }
+        for shape in [[0, 16, 16], [7, 32, 48]] {
+            add_fp8_backward(table, dtype, shape);
+        }
     }
 }
 
@@ -27,6 +30,9 @@ pub(super) fn large(table: &mut Table) {
     for shape in [[2001, 2040, 80], [2560, 3072, 1408]] {
         add_fp8(table, BF16, shape);
     }
+    for shape in [[2001, 2032, 80], [2560, 3072, 1408]] {
+        add_fp8_backward(table, BF16, shape);
+    }
 }
 
 fn add_fp8(table: &mut Table, dtype: DType, shape: [usize; 3]) {
@@ -37,9 +43,22 @@ fn add_fp8(table: &mut Table, dtype: DType, shape: [usize; 3]) {
         let (weight, weight_scale) =
             &bench.quantized(F8E4M3, [2 * width, hidden], weight_bound(hidden))?;
         let maximum = &bench.scalar()?;
-        let scaling = Scaling { input: input_scale, weight: weight_scale, maximum };
+        let scaling = Scaling { left: input_scale, weight: weight_scale, maximum };
         let out = forward(bench, dtype, shape, [input, weight], Some(scaling))?;
         bench.is_maximum(maximum, &out)
+    });
+}
+
+fn add_fp8_backward(table: &mut Table, dtype: DType, shape: [usize; 3]) {
+    let [tokens, width, hidden] = shape;
+    let name = format!("matmul with swiglu's backward of {shape:?} x F8E5M2 into {dtype}");
+    table.add(name, move |bench| {
+        bench.placement = Placement::Aligned;
+        let (gradient, left) = &bench.quantized(F8E5M2, [tokens, hidden], 1.75)?;
+        let (weights, weight) = &bench.quantized(F8E4M3, [width, hidden], weight_bound(hidden))?;
+        let scaling = Scaling { left, weight, maximum: &bench.scalar()? };
+        let out = backward(bench, dtype, shape, [gradient, weights], Some(scaling))?;
+        bench.is_maximum(scaling.maximum, &out)
     });
 }
 
@@ -63,6 +82,21 @@ fn forward(
     bench.same("running swiglu apart", &out, apart).map(|()| out)
 }
 
+fn backward(
+    bench: &mut Bench,
+    dtype: DType,
+    shape: [usize; 3],
+    [gradient, weight]: [&Buffer; 2],
+    scaling: Option<Scaling<'_>>,
+) -> Result<Buffer> {
+    let gate_up = &bench.within(dtype, 2 * shape[0] * shape[1], 5.0)?;
+    let out = &bench.output(dtype, gate_up.len())?;
+    let backward = GatedMatmulBackward { shape, gradient, weight, gate_up, out, scaling };
+    bench.launch(backward)?;
+    bench.prepare(GatedMatmulBackward { out: gate_up, ..backward })?;
+    bench.same("working in place", out, gate_up).map(|()| out.clone())
+}
+
 fn add(table: &mut Table, dtype: DType, shape: [usize; 3]) {
     let [rows, width, hidden] = shape;
     let bound = weight_bound(hidden);
@@ -74,11 +108,6 @@ fn add(table: &mut Table, dtype: DType, shape: [usize; 3]) {
     table.add(format!("matmul with swiglu's backward of {shape:?} x {dtype}"), move |bench| {
         let gradient = &bench.input(dtype, rows * hidden)?;
         let weight = &bench.within(dtype, hidden * width, bound)?;
-        let gate_up = &bench.within(dtype, 2 * rows * width, 5.0)?;
-        let out = &bench.output(dtype, gate_up.len())?;
-        let backward = GatedMatmulBackward { shape, gradient, weight, gate_up, out };
-        bench.launch(backward)?;
-        bench.prepare(GatedMatmulBackward { out: gate_up, ..backward })?;
-        bench.same("working in place", out, gate_up)
+        backward(bench, dtype, shape, [gradient, weight], None).map(drop)
     });
 }

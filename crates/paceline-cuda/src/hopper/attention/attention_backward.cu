@@ -1,4 +1,5 @@
-// The backward of causal attention in `bf16`, for heads of `HEAD_DIM` elements.
+// The backward of causal attention in `bf16`, for heads of `HEAD_DIM` elements. It can take the
+// gradient back through a rotation on its way out.
 //
 // A block owns 128 keys of one key head. In each step it takes 64 queries of one of the query heads
 // that share them, from the sequence's end back to its own keys. Two warpgroups hold 64 keys each.
@@ -33,6 +34,7 @@ KERNEL(THREADS) prepare(const Problem problem) {
         const u64 first = row * problem.sequence + queries.token % problem.sequence;
         statistics.log_sums[threadIdx.x] = problem.log_sums[first + threadIdx.x] * LOG2_E;
     }
+    if (index == 0 && threadIdx.x == 0 && problem.maximum) *problem.maximum = 0.0f;
     if (threadIdx.x < WARPS && step < problem.members()) {
         problem.progress[(team * WARPS + threadIdx.x) * problem.members() + step] = 0;
     }
@@ -48,39 +50,11 @@ KERNEL(THREADS) prepare(const Problem problem) {
     }
 }
 
-// A warpgroup's left operand of 64 by 64 elements, by slice.
-typedef u32 Fragments[4][4];
-
-// The 16 bytes that a lane names to move its warp's part of a slice from or to a panel.
-DEVICE u32 fragment_offset(u32 slice) {
-    return swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16,
-                    2 * slice + threadIdx.x % 32 / 16);
-}
-
-DEVICE void load_fragments(Fragments& fragments, u32 panel) {
-    UNROLL for (int slice = 0; slice < 4; ++slice) {
-        load_matrices(fragments[slice], &shared_at<u8>(panel + fragment_offset(slice)));
-    }
-}
-
 DEVICE void load_fragments_transposed(Fragments& fragments, u32 panel) {
     const u32 warp = threadIdx.x % WARPGROUP / 32, lane = threadIdx.x % 32;
     UNROLL for (int slice = 0; slice < 4; ++slice) {
         const u32 at = swizzled(16 * slice + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
         load_matrices_transposed(fragments[slice], &shared_at<u8>(panel + at));
-    }
-}
-
-DEVICE void store_fragments(u32 panel, const Fragments& fragments) {
-    UNROLL for (int slice = 0; slice < 4; ++slice) {
-        store_matrices(panel + fragment_offset(slice), fragments[slice]);
-    }
-}
-
-// Rounds 32 sums.
-DEVICE void round_fragments(Fragments& fragments, const float* sums, float scale = 1.0f) {
-    UNROLL for (int i = 0; i < 16; ++i) {
-        fragments[i / 4][i % 4] = pack_pair(bf16{}, sums[2 * i] * scale, sums[2 * i + 1] * scale);
     }
 }
 
@@ -111,10 +85,17 @@ struct KeyHolder {
         DO_NOT_UNROLL for (u32 step = 0; step < whole; ++step) take<false>(step);
         DO_NOT_UNROLL for (u32 step = whole; step < steps; ++step) take<true>(step);
 
+        // Each warp passes its rows through where its values were, to store them whole.
         sync_threads(1 + half, WARPGROUP);
-        bf16* rows = problem.qkv_gradient + (u64)block.token(problem, half) * problem.qkv_width();
-        write(rows + block.key_column(problem), problem.qkv_width(), key_sums, SCALE);
-        write(rows + block.value_column(problem), problem.qkv_width(), value_sums, 1.0f);
+        const u32 tile = block.values(half), token = block.token(problem, half);
+        PairMaximum maximum;
+        store_sums(tile, value_sums);
+        problem.rows(tile, token, block.value_column(problem)).write(maximum);
+        __syncwarp();
+        store_sums(tile, key_sums, SCALE);
+        problem.rows(tile, token, block.key_column(problem))
+            .write_unrotated<2 * PANELS>(problem.angles_from(block.position(half)), maximum);
+        maximum.publish_of_warp(problem.maximum);
     }
 
     // The slopes are the gradient of the weights, and then that of the scaled scores. On the
@@ -200,23 +181,6 @@ struct KeyHolder {
             }
         }
     }
-
-    // Each warp passes its rows through where its values were, to store them whole.
-    DEVICE void write(bf16* rows, u64 stride, const float (&sums)[HEAD_DIM / 2], float scale) {
-        const u32 lane = threadIdx.x % 32, first = threadIdx.x % WARPGROUP / 32 * 16 + lane / 8;
-        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-            Fragments rounded;
-            round_fragments(rounded, sums + 32 * panel, scale);
-            store_fragments(block.values(half), rounded);
-            __syncwarp();
-            UNROLL for (int i = 0; i < 4; ++i) {
-                const u32 row = first + 4 * i, from = block.values(half) + swizzled(row, lane % 8);
-                const auto run = shared_at<Packed<bf16>>(from);
-                store_vector(rows + row * stride + panel * 64 + lane % 8 * 8, run.words);
-            }
-            __syncwarp();
-        }
-    }
 };
 
 // A warp's part in its team's sums. Pieces are counted through the steps and their panels.
@@ -284,23 +248,6 @@ struct QuerySums {
             UNROLL for (int j = 0; j < 4; ++j) sums[4 * i + j] = run[j];
         }
     }
-
-    // Rounds and transposes a finished piece: 16 columns of a panel that starts at `rows`.
-    DEVICE void write(bf16* rows, u64 stride, const float (&sums)[32]) const {
-        const u32 lane = threadIdx.x % 32, staged = block.finished(warp);
-        Fragments rounded;
-        round_fragments(rounded, sums, SCALE);
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const u32 query = 16 * i + lane / 16 * 8 + lane % 8;
-            store_matrices_transposed(staged + query * 32 + lane / 8 % 2 * 16, rounded[i]);
-        }
-        __syncwarp();
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const auto run = shared_at<Packed<bf16>>(staged + (32 * i + lane) * 16);
-            store_vector(rows + (16 * i + lane / 2) * stride + warp * 16 + lane % 2 * 8, run.words);
-        }
-        __syncwarp();
-    }
 };
 
 // The warpgroup that makes the queries' gradient, transposed so that the keys are the left operand.
@@ -329,6 +276,7 @@ struct QueryHolder {
         team.end_deliveries(shared_steps * PANELS);
 
         Queries queries(problem, block.team, shared_steps);
+        PairMaximum maximum;
         const u32 pieces = problem.steps(block.position(0)) * PANELS;
         const u32 joint_pieces = problem.steps(block.position(1)) * PANELS;
         DO_NOT_UNROLL for (u32 index = shared_steps * PANELS; index < pieces; ++index) {
@@ -336,11 +284,30 @@ struct QueryHolder {
             team.collect(index, sums);
             if (index < joint_pieces) make_piece<HALVES>(sums, index, true);
             else make_piece<1>(sums, index, true);
-            const u64 stride = problem.qkv_width();
-            const u32 column = queries.head * HEAD_DIM + index % PANELS * 64;
-            team.write(problem.qkv_gradient + queries.token * stride + column, stride, sums);
-            if (index % PANELS == PANELS - 1) queries.advance(problem);
+            transpose(sums, index % PANELS);
+            if (index % PANELS != PANELS - 1) continue;
+            const u32 position = block.position(index < joint_pieces ? 1 : 0);
+            problem.rows(block.finished(), queries.token, queries.head * HEAD_DIM)
+                .write_unrotated<1>(problem.angles_from(position), maximum);
+            queries.advance(problem);
         }
+        maximum.publish_of_warp(problem.maximum);
+    }
+
+    // Rounds a finished piece into 16 columns of the finished tile. After the last panel's, each
+    // warp can read its rows.
+    DEVICE void transpose(const float (&sums)[32], u32 panel) const {
+        constexpr u32 NAME = 1 + HALVES;
+        const u32 lane = threadIdx.x % 32, staged = block.finished() + panel * PANEL_BYTES;
+        Fragments rounded;
+        round_fragments(rounded, sums, SCALE);
+        if (panel == 0) sync_threads(NAME, WARPGROUP);
+        UNROLL for (int i = 0; i < 4; ++i) {
+            const u32 query = 16 * i + lane / 16 * 8 + lane % 8;
+            const u32 run = 2 * warp + lane / 8 % 2;
+            store_matrices_transposed(staged + swizzled(query, run), rounded[i]);
+        }
+        if (panel == PANELS - 1) sync_threads(NAME, WARPGROUP);
     }
 
     // The share of the first `SEEN` halves in a piece.

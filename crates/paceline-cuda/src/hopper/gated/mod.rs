@@ -3,19 +3,23 @@
 use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
-use super::ARCHITECTURE;
 use super::tensor_map::Matrix;
+use super::{ARCHITECTURE, SHARED_BYTES};
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 
-const SOURCE: Source = source!("gated.cu");
+const FORWARD: Source = source!("gated_forward.cu");
+const BACKWARD: Source = source!("gated_backward.cu");
+/// What both include.
+pub(crate) const HEADER: Source = source!("gated_tiles.cuh");
 
-// These follow from the constants in `gated.cu`.
+// These follow from the constants in that header.
 const BLOCKS: usize = 2;
 const BLOCK_THREADS: usize = 384;
-const SHARED_BYTES: usize = (224 << 10) + 128;
 const TILE_ROWS: u32 = 128;
 const TILE_COLUMNS: u32 = 256;
+const PROMOTING_COLUMNS: u32 = 128;
+const PANEL_ROWS: u32 = 64;
 const SLICE_BYTES: u32 = 128;
 const PATCH_ROWS: u32 = 16;
 
@@ -28,21 +32,18 @@ const CACHED_BYTES: usize = 8 << 20;
 /// With this many tiles in a band's height, the tiles that run at one time form about a square.
 const BAND_ROWS: u32 = 8;
 
-const FORWARD: &str = "gated_matmul";
-const FORWARD_FP8: &str = "gated_matmul_e4m3";
-const BACKWARD: &str = "gated_matmul_backward";
-
-/// The macro that selects one kernel of the source.
-fn define(kernel: &str) -> String {
-    format!("ONLY_{}", kernel.to_uppercase())
+fn defines(fp8: bool) -> [String; 2] {
+    [format!("FP8={fp8}"), format!("SHARED_BYTES={SHARED_BYTES}")]
 }
 
-pub(super) fn variants() -> [Variant; 3] {
-    [FORWARD, BACKWARD, FORWARD_FP8].map(|kernel| Variant {
-        source: SOURCE,
-        defines: vec![define(kernel)],
-        preload: true,
-        oldest: ARCHITECTURE,
+pub(super) fn variants() -> impl Iterator<Item = Variant> {
+    [FORWARD, BACKWARD].into_iter().flat_map(|source| {
+        [false, true].map(|fp8| Variant {
+            source,
+            defines: defines(fp8).into(),
+            preload: true,
+            oldest: ARCHITECTURE,
+        })
     })
 }
 
@@ -58,10 +59,10 @@ struct Tiling {
 
 impl Tiling {
     /// The tiles of `[tokens, width, hidden]` and the clusters that share them, if that suits a
-    /// card with these `processors`.
+    /// card with these `processors`. The weights have `sections` rows for each of the `width`.
     fn new(
         shape: [usize; 3],
-        tile_width: u32,
+        (tile_width, sections): (u32, usize),
         operands: DType,
         processors: usize,
     ) -> Option<(Self, usize)> {
@@ -73,7 +74,7 @@ impl Tiling {
             return None;
         }
         let tile_height = BLOCKS as u32 * TILE_ROWS;
-        let weight_bytes = width * hidden * operands.size() * (TILE_COLUMNS / tile_width) as usize;
+        let weight_bytes = width * hidden * operands.size() * sections;
         let tiling = Self {
             rows: (tokens as u32).div_ceil(tile_height),
             columns: (width as u32).div_ceil(tile_width),
@@ -91,7 +92,7 @@ impl Tiling {
 
 /// A product that the kernels take.
 pub(crate) struct Product<'a> {
-    name: &'static str,
+    source: Source,
     /// The kernel's parameters, each with the rows of its tiles.
     matrices: [(Matrix, u32); 6],
     tiling: Tiling,
@@ -125,49 +126,43 @@ impl<'a> Product<'a> {
             ups,
             (dense(call.out, [tokens, width]), PATCH_ROWS),
         ];
-        let name = match (call.input.dtype(), call.out.dtype()) {
-            (DType::BF16, _) => FORWARD,
-            (DType::F8E4M3, DType::BF16) => FORWARD_FP8,
-            _ => return None,
-        };
-        Some(Self {
-            scaling: call.scaling,
-            ..Self::new(gpu, name, matrices, call.shape, tile_width)?
-        })
+        Self::new(gpu, FORWARD, matrices, call.shape, (tile_width, 2), call.scaling)
     }
 
-    pub fn backward(gpu: &Gpu, call: &GatedMatmulBackward<'_>) -> Option<Self> {
-        if call.out.dtype() != DType::BF16 {
-            return None;
-        }
+    pub fn backward(gpu: &Gpu, call: &GatedMatmulBackward<'a>) -> Option<Self> {
         let [tokens, width, hidden] = call.shape;
         let [gates, ups] = halves(call.gate_up, [tokens, width]);
         let [gate_gradients, up_gradients] = halves(call.out, [tokens, width]);
+        let (weight_shape, tile_width) = match call.scaling {
+            Some(_) => ([width, hidden], PROMOTING_COLUMNS),
+            None => ([hidden, width], TILE_COLUMNS),
+        };
         let matrices = [
             (dense(call.gradient, [tokens, hidden]), TILE_ROWS),
-            (dense(call.weight, [hidden, width]), SLICE_BYTES / 2),
+            (dense(call.weight, weight_shape), PANEL_ROWS),
             gates,
             ups,
             gate_gradients,
             up_gradients,
         ];
-        Self::new(gpu, BACKWARD, matrices, call.shape, TILE_COLUMNS)
+        Self::new(gpu, BACKWARD, matrices, call.shape, (tile_width, 1), call.scaling)
     }
 
     fn new(
         gpu: &Gpu,
-        name: &'static str,
+        source: Source,
         matrices: [(Matrix, u32); 6],
         shape: [usize; 3],
-        tile_width: u32,
+        tile: (u32, usize),
+        scaling: Option<Scaling<'a>>,
     ) -> Option<Self> {
+        let [(left, _), .., (out, _)] = matrices;
         let aligned = matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16));
-        if gpu.architecture != ARCHITECTURE || !aligned {
+        if gpu.architecture != ARCHITECTURE || out.dtype != DType::BF16 || !aligned {
             return None;
         }
-        let (tiling, clusters) =
-            Tiling::new(shape, tile_width, matrices[0].0.dtype, gpu.processors)?;
-        Some(Self { name, matrices, tiling, clusters, scaling: None })
+        let (tiling, clusters) = Tiling::new(shape, tile, left.dtype, gpu.processors)?;
+        Some(Self { source, matrices, tiling, clusters, scaling })
     }
 
     /// Enqueues it.
@@ -176,14 +171,17 @@ impl<'a> Product<'a> {
     /// The device must have checked the call that it was made from, whose buffers are still live.
     pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
         let maps = self.matrices.iter().map(|(matrix, rows)| matrix.tensor_map(gpu, *rows));
-        let mut arguments: Vec<_> =
-            maps.chain([Ok(Argument::of(self.tiling))]).collect::<Result<_>>()?;
-        if let Some(Scaling { input, weight, maximum }) = self.scaling {
+        let scaling =
+            self.scaling.map(|all| [all.left, all.weight, all.maximum].map(Buffer::address));
+        let rest = [Argument::of(self.tiling), Argument::of(scaling.unwrap_or_default())];
+        let arguments: Vec<_> = maps.chain(rest.map(Ok)).collect::<Result<_>>()?;
+        if let Some(Scaling { maximum, .. }) = self.scaling {
             // SAFETY: the range is the buffer's.
             unsafe { gpu.memset(maximum.address(), 0, maximum.bytes()) }?;
-            arguments.extend([input, weight, maximum].map(Argument::from));
         }
-        let function = gpu.function(SOURCE, &[&define(self.name)], self.name)?;
+        let defines = defines(self.scaling.is_some());
+        let function =
+            gpu.function(self.source, &defines.each_ref().map(String::as_str), "product")?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
@@ -197,23 +195,10 @@ mod tests {
     use super::*;
 
     #[test]
-    #[ignore = "needs NVRTC"]
-    fn nvrtc_gives_each_variant_its_own_kernel() {
-        let kernels = [FORWARD, FORWARD_FP8, BACKWARD];
-        for kernel in kernels {
-            let cubin = crate::compiler::cubin(SOURCE, &[define(kernel)], ARCHITECTURE).unwrap();
-            let has_code = |name: &&str| {
-                let section = format!(".text.{name}\0");
-                cubin.windows(section.len()).any(|bytes| bytes == section.as_bytes())
-            };
-            assert_eq!(kernels.into_iter().filter(has_code).collect::<Vec<_>>(), [kernel]);
-        }
-    }
-
-    #[test]
     fn only_shapes_that_fill_the_card_are_taken() {
-        let clusters =
-            |shape, tile| Tiling::new(shape, tile, DType::BF16, 132).map(|(_, clusters)| clusters);
+        let clusters = |shape, tile| {
+            Tiling::new(shape, (tile, 1), DType::BF16, 132).map(|(_, clusters)| clusters)
+        };
         assert_eq!(clusters([16_384, 8192, 2048], 128), Some(66));
         assert_eq!(clusters([16_384, 8192, 2048], 256), Some(64));
         assert_eq!(clusters([2040, 2040, 72], 256), Some(64));

@@ -1,15 +1,9 @@
 // Which work a block of `attention_backward.cu` takes, and how that reaches its shared memory.
 #pragma once
-#include "hopper.cuh"
+#include "attention_tile.cuh"
 
-// Queries in a step, and keys in a warpgroup.
-constexpr int TILE = 64;
-// Warpgroups that hold keys.
+// Warpgroups that hold keys, a tile of them each.
 constexpr int HALVES = 2;
-constexpr int WARPS = WARPGROUP / 32;
-// A tile of a head is this many panels of 64 by 64 elements.
-constexpr int PANELS = HEAD_DIM / 64;
-constexpr u32 PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
 // A warp's part of a panel of the queries' gradient, which is summed as it lies in registers.
 constexpr u32 PIECE = TILE * 64 / WARPS;
 
@@ -21,8 +15,6 @@ constexpr int KEY_REGISTERS = RESIDENT ? 208 : 216, QUERY_REGISTERS = 3 * 168 - 
 constexpr int STAGES = RESIDENT ? 6 : 3, SLOTS = RESIDENT ? 4 : 3;
 // A warp announces its pieces after this many steps, since that takes about as long as a step.
 constexpr int STEPS_UNANNOUNCED = 4;
-
-constexpr float SCALE = HEAD_DIM == 64 ? 0.125f : 0.0883883476483184406f;
 
 // What a step needs to know of its queries' softmaxes.
 struct Statistics {
@@ -37,6 +29,9 @@ struct Problem {
     const bf16* gradient;
     const float* log_sums;
     bf16* qkv_gradient;
+    // The rotation's table, and the gradient's maximum. Either may be null.
+    const float* angles;
+    float* maximum;
     // `[teams, steps]`.
     Statistics* statistics;
     // `[teams, steps, PANELS, WARPS, PIECE]`.
@@ -51,6 +46,14 @@ struct Problem {
 
     DEVICE u32 members() const { return sequence / (HALVES * TILE); }
     DEVICE u32 qkv_width() const { return (heads + 2 * kv_heads) * HEAD_DIM; }
+
+    DEVICE Rows rows(u32 tile, u32 token, u32 column) const {
+        return {tile, qkv_gradient + (u64)token * qkv_width() + column, qkv_width()};
+    }
+
+    DEVICE const float* angles_from(u32 position) const {
+        return angles ? angles + (u64)position * HEAD_DIM : nullptr;
+    }
 
     // The steps that see the keys from `position` on.
     DEVICE u32 steps(u32 position = 0) const { return (sequence - position) / TILE * group; }
@@ -108,7 +111,7 @@ struct Block {
     static constexpr u32 VALUES = HALVES * TILE_BYTES, QUERIES = 2 * VALUES,
                          SCORES = QUERIES + STAGES * 2 * TILE_BYTES,
                          FINISHED = SCORES + SLOTS * HALVES * PANEL_BYTES,
-                         STATISTICS = FINISHED + PANEL_BYTES,
+                         STATISTICS = FINISHED + TILE_BYTES,
                          BARRIERS = STATISTICS + STAGES * sizeof(Statistics);
     static_assert(BARRIERS + 8 * (1 + STAGES + 2 * SLOTS) <= SHARED_BYTES);
 
@@ -131,8 +134,8 @@ struct Block {
     DEVICE Barrier scores_written(u32 slot) const { return barrier(1 + STAGES + 2 * slot); }
     DEVICE Barrier scores_read(u32 slot) const { return barrier(2 + STAGES + 2 * slot); }
 
-    // Where a warp transposes a finished piece.
-    DEVICE u32 finished(u32 warp) const { return memory + FINISHED + warp * PIECE * sizeof(bf16); }
+    // The tile in which a step's finished pieces are transposed.
+    DEVICE u32 finished() const { return memory + FINISHED; }
 
     DEVICE Barrier barrier(u32 index) const { return {memory + BARRIERS + 8 * index}; }
 };
@@ -145,13 +148,6 @@ struct Loader {
     // The step to load next, and its queries.
     u32 step = 0;
     Queries queries{problem, block.team, 0};
-
-    DEVICE static void load_head(u32 tile, const TensorMap& map, u32 token, u32 column,
-                                 Barrier loaded) {
-        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-            load_tile(tile + panel * PANEL_BYTES, map, token, column + panel * 64, loaded);
-        }
-    }
 
     DEVICE void load_keys() const {
         const Barrier loaded = block.keys_loaded();

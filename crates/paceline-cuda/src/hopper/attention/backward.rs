@@ -1,40 +1,15 @@
-//! The backward of plain causal attention. `attention_backward.cu` says how the work is divided.
+//! Launches the backward. `attention_backward.cu` says how the work is divided.
 
-use paceline_device::kernel::{Attention, AttentionBackward, Heads, Visibility};
-use paceline_device::workspace::cuda_kernels::{THREADS, VECTOR_BYTES};
-use paceline_device::{Address, Buffer, DType, Result};
+use paceline_device::kernel::{Attention, AttentionBackward, Heads};
+use paceline_device::workspace::cuda_kernels::THREADS;
+use paceline_device::{Address, Buffer, Result};
 
-use super::ARCHITECTURE;
-use super::tensor_map::Matrix;
-use crate::compiler::{Source, Variant, source};
+use super::{KEYS, SHARED_BYTES, TILE, WARPS, function, is_aligned, tensor_map};
+use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
+use crate::kernels::address;
 
-const SOURCE: Source = source!("attention_backward.cu");
-/// What it includes.
-pub(crate) const HEADER: Source = source!("attention_block.cuh");
-const HEAD_DIMS: [usize; 2] = [64, 128];
-/// Queries in a step.
-const TILE: usize = 64;
-/// Keys in a block.
-const BLOCK_KEYS: usize = 128;
-/// Warps in a warpgroup, of which a block has three.
-const WARPS: usize = 4;
-/// All that a block can have on Hopper.
-const SHARED_BYTES: usize = 227 << 10;
-
-fn defines(head_dim: usize) -> [String; 2] {
-    [format!("HEAD_DIM={head_dim}"), format!("SHARED_BYTES={SHARED_BYTES}")]
-}
-
-pub(super) fn variants() -> Vec<Variant> {
-    let variant = |head_dim| Variant {
-        source: SOURCE,
-        defines: defines(head_dim).into(),
-        preload: true,
-        oldest: ARCHITECTURE,
-    };
-    HEAD_DIMS.map(variant).into()
-}
+pub(super) const SOURCE: Source = source!("attention_backward.cu");
 
 /// Mirrors the kernel's.
 #[derive(Clone, Copy)]
@@ -44,6 +19,8 @@ struct Problem {
     gradient: Address,
     log_sums: Address,
     qkv_gradient: Address,
+    angles: Address,
+    maximum: Address,
     statistics: Address,
     query_sums: Address,
     progress: Address,
@@ -57,7 +34,7 @@ struct Problem {
 }
 
 fn blocks(heads: Heads) -> usize {
-    heads.tokens() / BLOCK_KEYS * heads.kv_heads
+    heads.tokens() / KEYS * heads.kv_heads
 }
 
 /// The bytes of the queries' sums, the statistics and the progress, which make up the workspace.
@@ -66,39 +43,23 @@ fn workspace_parts(heads: Heads) -> [usize; 3] {
     [rows * heads.head_dim, rows * 2, blocks(heads) * WARPS].map(|words| words * size_of::<u32>())
 }
 
-/// Whether the kernel takes this shape, and is the faster on a card with that many processors.
-fn suits(heads: Heads, processors: usize) -> bool {
-    // A block takes all query heads of a group in turn, so few blocks leave more of the card idle
-    // than cuDNN does.
-    let is_busy = heads.heads == heads.kv_heads || 2 * blocks(heads) >= 3 * processors;
-    let fits_indices = (1..=i32::MAX as usize).contains(&(heads.tokens() * heads.heads));
-    HEAD_DIMS.contains(&heads.head_dim)
-        && heads.sequence.is_multiple_of(BLOCK_KEYS)
-        && fits_indices
-        && is_busy
+/// Whether the kernel is the faster on a card with that many processors. A block takes all query
+/// heads of a group in turn, so few blocks leave more of the card idle than cuDNN does.
+fn is_busy(heads: Heads, processors: usize) -> bool {
+    heads.heads == heads.kv_heads || 2 * blocks(heads) >= 3 * processors
 }
 
 /// Whether [`launch`] takes `call`. The queries' gradient is then summed in no fixed order.
 pub(crate) fn takes(gpu: &Gpu, call: &AttentionBackward<'_>) -> bool {
-    let Attention { heads, visibility, dropout, qkv, out, .. } = call.forward;
-    let Visibility { causal, window, documents, bias } = visibility;
-    let sees_all_earlier = causal
-        && window.is_none_or(|keys| keys >= heads.sequence)
-        && documents.is_none()
-        && bias.is_none();
-    let is_aligned = |buffer: &&Buffer| buffer.address().is_multiple_of(VECTOR_BYTES as Address);
-    gpu.architecture == ARCHITECTURE
-        && qkv.dtype() == DType::BF16
-        && sees_all_earlier
-        && dropout.is_none()
-        && [qkv, out, call.gradient, call.out].iter().all(is_aligned)
-        && suits(heads, gpu.processors)
+    super::takes(gpu, &call.forward)
+        && [call.gradient, call.out].into_iter().all(is_aligned)
+        && is_busy(call.forward.heads, gpu.processors)
 }
 
 fn problem(gpu: &Gpu, call: &AttentionBackward<'_>, workspace: &Buffer) -> Problem {
-    let Attention { heads, out, log_sums, .. } = call.forward;
+    let Attention { heads, rotation, out, log_sums, .. } = call.forward;
     let [query_sums, statistics, _] = workspace_parts(heads).map(|bytes| bytes as Address);
-    let (teams, members) = (heads.batch * heads.kv_heads, heads.sequence / BLOCK_KEYS);
+    let (teams, members) = (heads.batch * heads.kv_heads, heads.sequence / KEYS);
     // The teams that fill the card. Larger heads need smaller waves, to stay within its cache.
     let filling = gpu.processors / members;
     Problem {
@@ -106,6 +67,8 @@ fn problem(gpu: &Gpu, call: &AttentionBackward<'_>, workspace: &Buffer) -> Probl
         gradient: call.gradient.address(),
         log_sums: log_sums.address(),
         qkv_gradient: call.out.address(),
+        angles: address(rotation.map(|angles| angles.table)),
+        maximum: address(call.maximum),
         query_sums: workspace.address(),
         statistics: workspace.address() + query_sums,
         progress: workspace.address() + query_sums + statistics,
@@ -129,12 +92,8 @@ pub(crate) unsafe fn launch(
     workspace: &Buffer,
 ) -> Result<()> {
     let heads = call.forward.heads;
-    let defines = defines(heads.head_dim);
-    let function = |name| gpu.function(SOURCE, &defines.each_ref().map(String::as_str), name);
-    let map = |buffer: &Buffer, width| {
-        let (start, shape) = (buffer.address(), [heads.tokens(), width]);
-        Matrix { start, dtype: DType::BF16, shape, stride: width }.tensor_map(gpu, TILE as u32)
-    };
+    let function = |name| function(gpu, SOURCE, heads, name);
+    let map = |buffer, width| tensor_map(gpu, buffer, width, TILE);
     let problem = Argument::of(problem(gpu, call, workspace));
     let arguments = [
         map(call.forward.qkv, heads.qkv_width())?,
@@ -156,13 +115,11 @@ pub(crate) unsafe fn launch(
 mod tests {
     use paceline_device::workspace::cuda::{AttentionLayout, Pass};
 
+    use super::super::is_tiled;
+    use super::super::tests::heads;
     use super::*;
 
     const H100: usize = 132;
-
-    fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
-        Heads { batch, sequence, heads, kv_heads, head_dim }
-    }
 
     #[test]
     fn it_takes_whole_tiles_within_the_workspace_of_cudnn() {
@@ -173,22 +130,14 @@ mod tests {
             [1, 128, 1, 1, 64],
             [4, 1 << 17, 64, 64, 64],
         ] {
-            assert!(suits(heads(shape), H100), "{shape:?}");
+            assert!(is_tiled(heads(shape)) && is_busy(heads(shape), H100), "{shape:?}");
             let given = AttentionLayout::of_shape(heads(shape), false, Pass::AtomicBackward).bytes;
             assert!(workspace_parts(heads(shape)).iter().sum::<usize>() <= given, "{shape:?}");
         }
     }
 
     #[test]
-    fn it_leaves_other_shapes_to_cudnn() {
-        for shape in [
-            [8, 1984, 32, 8, 64],
-            [8, 2048, 32, 8, 96],
-            [1, 2048, 32, 1, 64],
-            [0, 2048, 8, 8, 64],
-            [1 << 10, 1 << 17, 16, 16, 64],
-        ] {
-            assert!(!suits(heads(shape), H100), "{shape:?}");
-        }
+    fn it_leaves_few_grouped_heads_to_cudnn() {
+        assert!(!is_busy(heads([1, 2048, 32, 1, 64]), H100));
     }
 }

@@ -1,0 +1,123 @@
+// A tile of 64 tokens of one head in shared memory, and its ways to registers and to global memory.
+#pragma once
+#include "hopper.cuh"
+
+constexpr int TILE = 64;
+constexpr int WARPS = WARPGROUP / 32;
+// A tile is this many panels of 64 by 64 elements.
+constexpr int PANELS = HEAD_DIM / 64;
+constexpr u32 PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
+
+constexpr float SCALE = HEAD_DIM == 64 ? 0.125f : 0.0883883476483184406f;
+
+DEVICE void load_head(u32 tile, const TensorMap& map, u32 token, u32 column, Barrier loaded,
+                      u32 panel_bytes = PANEL_BYTES) {
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        load_tile(tile + panel * panel_bytes, map, token, column + panel * 64, loaded);
+    }
+}
+
+// The first of the calling warp's 16 rows.
+DEVICE u32 first_row() { return threadIdx.x % WARPGROUP / 32 * 16; }
+
+// A warpgroup's left operand of 64 by 64 elements, by slice.
+typedef u32 Fragments[4][4];
+
+// The 16 bytes that a lane names to move its warp's part of a slice from or to a panel.
+DEVICE u32 fragment_offset(u32 slice) {
+    return swizzled(first_row() + threadIdx.x % 16, 2 * slice + threadIdx.x % 32 / 16);
+}
+
+DEVICE void load_fragments(Fragments& fragments, u32 panel) {
+    UNROLL for (int slice = 0; slice < 4; ++slice) {
+        load_matrices(fragments[slice], &shared_at<u8>(panel + fragment_offset(slice)));
+    }
+}
+
+DEVICE void store_fragments(u32 panel, const Fragments& fragments) {
+    UNROLL for (int slice = 0; slice < 4; ++slice) {
+        store_matrices(panel + fragment_offset(slice), fragments[slice]);
+    }
+}
+
+// Rounds 32 sums.
+DEVICE void round_fragments(Fragments& fragments, const float* sums, float scale = 1.0f) {
+    UNROLL for (int i = 0; i < 16; ++i) {
+        fragments[i / 4][i % 4] = pack_pair(bf16{}, sums[2 * i] * scale, sums[2 * i + 1] * scale);
+    }
+}
+
+// Rounds a warpgroup's sums into a tile. Each warp can then read its own rows.
+DEVICE void store_sums(u32 tile, const float (&sums)[HEAD_DIM / 2], float scale = 1.0f) {
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        Fragments rounded;
+        round_fragments(rounded, sums + 32 * panel, scale);
+        store_fragments(tile + panel * PANEL_BYTES, rounded);
+    }
+    __syncwarp();
+}
+
+// A warp's 16 rows of a tile, and where the tile's first row lies in global memory.
+struct Rows {
+    u32 tile;
+    bf16* global;
+    u32 stride;
+
+    static constexpr int RUNS = HEAD_DIM / VECTOR<bf16>;
+
+    DEVICE Packed<bf16>& shared(u32 row, u32 run) const {
+        return shared_at<Packed<bf16>>(tile + run / 8 * PANEL_BYTES + swizzled(row, run % 8));
+    }
+
+    DEVICE void store(u32 row, u32 run, const Packed<bf16>& elements) const {
+        store_vector(global + (row * stride + run * VECTOR<bf16>), elements.words);
+    }
+
+    // Copies them to global memory.
+    DEVICE void write(PairMaximum& maximum) const {
+        UNROLL for (int pass = 0; pass < RUNS / 2; ++pass) {
+            const u32 index = pass * 32 + threadIdx.x % 32, row = first_row() + index / RUNS;
+            const Packed<bf16> elements = shared(row, index % RUNS);
+            maximum.note(elements.words);
+            store(row, index % RUNS, elements);
+        }
+    }
+
+    // Calls `use` with each row, run and its elements as `rope.cu` would leave them. `angles` is the
+    // table from the tile's first position on. A lane holds `AT_ONCE` rows' angles, in 16 registers
+    // each.
+    template <bool INVERSE, int AT_ONCE, class Use>
+    DEVICE void rotate(const float* angles, Use use) const {
+        constexpr int HALF = RUNS / 2, N = VECTOR<bf16>;
+        const u32 run = threadIdx.x % HALF;
+        DO_NOT_UNROLL for (int first = 0; first < HALF / 2; first += AT_ONCE) {
+            const auto row = [&](int pass) {
+                return first_row() + ((first + pass) * 32 + threadIdx.x % 32) / HALF;
+            };
+            Floats<N> cosines[AT_ONCE], sines[AT_ONCE];
+            UNROLL for (int pass = 0; pass < AT_ONCE; ++pass) {
+                const auto* runs = (const Floats<N>*)angles + (row(pass) * RUNS + run);
+                cosines[pass] = runs[0], sines[pass] = runs[HALF];
+            }
+            UNROLL for (int pass = 0; pass < AT_ONCE; ++pass) {
+                const Packed<bf16> x = shared(row(pass), run), y = shared(row(pass), run + HALF);
+                const auto turn = [&](int i) {
+                    const float sine = INVERSE ? -sines[pass][i] : sines[pass][i];
+                    return rotated(x[i], y[i], cosines[pass][i], sine);
+                };
+                use(row(pass), run, generate<bf16>([&](int i) { return turn(i).x; }));
+                use(row(pass), run + HALF, generate<bf16>([&](int i) { return turn(i).y; }));
+            }
+        }
+    }
+
+    // Copies a gradient to global memory, through the inverse rotation unless `angles` is null.
+    template <int AT_ONCE>
+    DEVICE void write_unrotated(const float* angles, PairMaximum& maximum) const {
+        if (!angles) return write(maximum);
+        rotate<true, AT_ONCE>(angles, [&](u32 row, u32 run, const Packed<bf16>& elements) {
+            maximum.note(elements.words);
+            store(row, run, elements);
+        });
+    }
+};

@@ -1,0 +1,70 @@
+//! Launches the forward. `attention_forward.cu` says how the work is divided.
+
+use paceline_device::kernel::Attention;
+use paceline_device::{Address, Result};
+
+use super::{KEYS, SHARED_BYTES, TILE, WARPS, function, tensor_map};
+use crate::compiler::{Source, source};
+use crate::gpu::{Argument, Geometry, Gpu};
+use crate::kernels::{self, address};
+
+pub(super) const SOURCE: Source = source!("attention_forward.cu");
+
+/// Tiles of queries in a job. A block has a warpgroup for each, and one that loads.
+const TAKERS: usize = 3;
+/// The keys and values of a wave's teams, which stay in the L2 cache while the queries pass.
+const WAVE_BYTES: usize = 16 << 20;
+
+/// Mirrors the kernel's.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Problem {
+    qkv: Address,
+    out: Address,
+    log_sums: Address,
+    angles: Address,
+    maximum: Address,
+    teams: u32,
+    sequence: u32,
+    heads: u32,
+    kv_heads: u32,
+    group: u32,
+    jobs: u32,
+    wave: u32,
+}
+
+/// Enqueues the forward. Its bits depend neither on timing nor on the card's size.
+///
+/// # Safety
+/// The device must have checked `call`, and [`super::takes`] must hold.
+pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
+    let Attention { heads, rotation, qkv, out, log_sums, maximum, .. } = *call;
+    let (teams, group) = (heads.batch * heads.kv_heads, heads.heads / heads.kv_heads);
+    let jobs = (heads.sequence / TILE * group).div_ceil(TAKERS);
+    let team_bytes = 2 * heads.sequence * heads.head_dim * qkv.dtype().size();
+    let problem = Problem {
+        qkv: qkv.address(),
+        out: out.address(),
+        log_sums: log_sums.address(),
+        angles: address(rotation.map(|angles| angles.table)),
+        maximum: address(maximum),
+        teams: teams as u32,
+        sequence: heads.sequence as u32,
+        heads: heads.heads as u32,
+        kv_heads: heads.kv_heads as u32,
+        group: group as u32,
+        jobs: jobs as u32,
+        wave: (WAVE_BYTES / team_bytes).clamp(1, teams) as u32,
+    };
+    let map = |rows| tensor_map(gpu, qkv, heads.qkv_width(), rows);
+    let arguments = [map(TILE)?, map(KEYS)?, Argument::of(problem)];
+    let blocks = Geometry::new((teams * jobs).min(gpu.processors), (TAKERS + 1) * WARPS * 32);
+    let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
+    // SAFETY: the maximum is one `f32`, the rotation was checked with the call, these are the
+    // kernel's parameters, and the shape is whole tiles of the checked buffers.
+    unsafe {
+        maximum.map_or(Ok(()), |maximum| gpu.memset(maximum.address(), 0, maximum.bytes()))?;
+        call.rope().map_or(Ok(()), |rope| kernels::rotate_keys(gpu, &rope))?;
+        gpu.launch_early(function(gpu, SOURCE, heads, "forward")?, geometry, &arguments)
+    }
+}

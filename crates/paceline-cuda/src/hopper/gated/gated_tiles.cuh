@@ -1,0 +1,233 @@
+// A product whose result, in `bf16`, is worked on further on its way out. With `FP8` the operands are
+// that, and else `bf16`. The file that includes this one says whether it `PROMOTES`.
+//
+// A block stays on its multiprocessor and works through tiles of sums. One thread loads the operands
+// in slices of 128 bytes along the summed axis, and two warpgroups multiply 64 rows each. Two blocks
+// form a cluster: they take tiles one above the other, and each loads half of the weights for both.
+//
+// A finished tile is rounded into half as many registers, and the next one starts at once. Each
+// warp then finishes its 16 rows in steps between that tile's slices, while the tensor cores run.
+#pragma once
+#include "hopper.cuh"
+
+constexpr int BLOCKS = 2, MULTIPLYING_WARPS = 8, BLOCK_THREADS = 3 * WARPGROUP;
+// FP8 tensor cores sum with fewer bits than `f32` has. A product that promotes adds each slice's
+// sums in `f32`, which leaves registers for half as many columns.
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = PROMOTES ? 128 : 256, STAGES = PROMOTES ? 6 : 4;
+// What a warp finishes at once.
+constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64;
+
+constexpr u32 LEFT_BYTES = TILE_ROWS * ROW_BYTES, RIGHT_BYTES = TILE_COLUMNS * ROW_BYTES;
+constexpr u32 STAGE_BYTES = LEFT_BYTES + RIGHT_BYTES, PATCH_BYTES = PATCH_ROWS * ROW_BYTES;
+
+// Shared memory holds a ring of slices, two patches for each warp, and the barriers.
+constexpr u32 PATCHES = STAGES * STAGE_BYTES;
+constexpr u32 BARRIERS = PATCHES + MULTIPLYING_WARPS * 2 * PATCH_BYTES;
+
+static_assert(BARRIERS + 8 * (2 * STAGES + MULTIPLYING_WARPS) <= SHARED_BYTES);
+
+DEVICE Barrier barrier(u32 index) { return {tile_memory() + BARRIERS + 8 * index}; }
+DEVICE Barrier patches_loaded(u32 warp) { return barrier(2 * STAGES + warp); }
+
+// The place in the ring of a block's slice number `count`, counted over all its tiles.
+struct Stage {
+    u32 count;
+
+    DEVICE u32 round() const { return count / STAGES; }
+    DEVICE u32 left() const { return tile_memory() + count % STAGES * STAGE_BYTES; }
+    DEVICE u32 right() const { return left() + LEFT_BYTES; }
+    DEVICE Barrier loaded() const { return barrier(count % STAGES); }
+    // Both blocks write to a stage, so it is free once the warps of both have read it.
+    DEVICE Barrier freed() const { return barrier(STAGES + count % STAGES); }
+
+    DEVICE void release() const {
+        if (threadIdx.x % 32 < BLOCKS) arrive_in_block(freed(), threadIdx.x % 32);
+    }
+};
+
+// The first token, and the first column of the activation.
+struct Corner { int row, column; };
+
+// The clusters' tiles. They are taken band by band, and within a band column by column, so that the
+// band's rows of the left operand stay in the L2 cache while the weights pass through it.
+struct Tiling {
+    u32 rows, columns, band_rows, slices;
+
+    DEVICE u32 first() const { return blockIdx.x / BLOCKS; }
+    DEVICE u32 stride() const { return gridDim.x / BLOCKS; }
+    DEVICE u32 count() const { return rows * columns; }
+
+    // This block's part of a tile that spans `width` columns of the activation.
+    DEVICE Corner corner(u32 tile, u32 width) const {
+        const u32 top = tile / (band_rows * columns) * band_rows, within = tile - top * columns;
+        const u32 height = min(band_rows, rows - top), row = top + within % height;
+        return {int((row * BLOCKS + blockIdx.x % BLOCKS) * TILE_ROWS),
+                int(within / height * width)};
+    }
+};
+
+// A thread's share of 16 by 16 elements, and of a warp's rows of a tile.
+typedef u32 Fragment[4];
+typedef Fragment Rounded[TILE_COLUMNS / 16];
+constexpr int PATCH_FRAGMENTS = PATCH_COLUMNS / 16;
+
+DEVICE float element(u32 pair, int half) {
+    return __uint_as_float(half ? pair & 0xffff0000u : pair << 16);
+}
+
+// One of a warp's two places for a patch on its way from or to global memory.
+struct Patch {
+    u32 address;
+
+    DEVICE Patch(u32 warp, int which)
+        : address(tile_memory() + PATCHES + (2 * warp + which) * PATCH_BYTES) {}
+
+    DEVICE u32 fragment(int index) const {
+        return address + swizzled(threadIdx.x % 16, 2 * index + threadIdx.x % 32 / 16);
+    }
+};
+
+// What the operands are multiplied by, and where the output's maximum goes. Only for `FP8`.
+struct Scaling {
+    const float *left, *weight;
+    float* maximum;
+};
+
+// A `Pass` has the layout of its `WEIGHTS`, the `WIDTH` of the activation that a tile spans, and these:
+// - `load_weights` starts loading half of a slice of them.
+// - `multiply` takes a `Product` through its slices, and finishes the tile before it, if there is one.
+// - `finish` finishes the last tile.
+template <class Pass>
+DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling) {
+    constexpr u32 SLICE = ROW_BYTES / (FP8 ? 1 : 2);
+    Stage stage = {0};
+    for (u32 tile = tiling.first(); tile < tiling.count(); tile += tiling.stride()) {
+        const Corner corner = tiling.corner(tile, Pass::WIDTH);
+        DO_NOT_UNROLL for (u32 slice = 0; slice < tiling.slices; ++slice, ++stage.count) {
+            stage.freed().wait(stage.round() - 1);
+            stage.loaded().arrive_expecting(STAGE_BYTES);
+            load_tile(stage.left(), left, corner.row, slice * SLICE, stage.loaded());
+            pass.load_weights(stage, blockIdx.x % BLOCKS, corner.column, slice * SLICE);
+        }
+    }
+}
+
+// A warpgroup's 64 rows of the tile that is being summed.
+template <Major WEIGHTS>
+struct Product {
+    const u32 warpgroup, slices;
+    float sums[TILE_COLUMNS / 2], slice_sums[PROMOTES ? TILE_COLUMNS / 2 : 1];
+    // The present slice, in the tile and in the ring.
+    u32 slice;
+    Stage stage = {0};
+
+    DEVICE Product(u32 warpgroup, u32 slices) : warpgroup(warpgroup), slices(slices) {}
+
+    DEVICE void begin() {
+        slice = 0;
+        if (PROMOTES) UNROLL for (float& sum : sums) sum = 0.0f;
+    }
+
+    // Goes on to slice `end`, and calls `meanwhile` while each runs. Unless it promotes, it leaves
+    // the last one running.
+    template <class Work>
+    DEVICE void advance(u32 end, Work meanwhile) {
+        // Shows the compiler that all lanes agree, so that it makes the descriptors once a warp.
+        stage.count = __shfl_sync(ALL_LANES, stage.count, 0);
+        DO_NOT_UNROLL for (; slice < end; ++slice, ++stage.count) {
+            start();
+            if (!PROMOTES) {
+                wait_for_products<1>();
+                if (slice > 0) Stage{stage.count - 1}.release();
+            }
+            meanwhile();
+            if constexpr (PROMOTES) {
+                wait_for_products<0>();
+                pin(slice_sums);
+                stage.release();
+                UNROLL for (int i = 0; i < TILE_COLUMNS / 2; ++i) sums[i] += slice_sums[i];
+            }
+        }
+    }
+
+    DEVICE void start() {
+        const SharedOperand<INNER> left(stage.left() + warpgroup * (LEFT_BYTES / 2));
+        const SharedOperand<WEIGHTS> right(stage.right());
+        stage.loaded().wait(stage.round());
+        begin_products();
+        UNROLL for (int i = 0; i < ROW_BYTES / 32; ++i) {
+            const bool add = i > 0 || (!PROMOTES && slice > 0);
+            if constexpr (PROMOTES) multiply_e5m2(slice_sums, left.slice(i), right.slice(i), add);
+            else if constexpr (FP8) multiply_e4m3(sums, left.slice(i), right.slice(i), add);
+            else multiply(sums, left.slice(i), right.slice(i), add);
+        }
+        commit_products();
+    }
+
+    // Waits for the sums and rounds them, which frees their registers for the next tile.
+    DEVICE void take(float scale, Rounded& tile) {
+        if (!PROMOTES) {
+            wait_for_products<0>();
+            pin(sums);
+            Stage{stage.count - 1}.release();
+        }
+        UNROLL for (int i = 0; i < TILE_COLUMNS / 4; ++i) {
+            float low = sums[2 * i], high = sums[2 * i + 1];
+            if (FP8) low *= scale, high *= scale;
+            tile[i / 4][i % 4] = pack_pair(bf16{}, low, high);
+        }
+    }
+};
+
+// A warp's rows of the tile that it is finishing.
+struct Finished {
+    const u32 warp;
+    Rounded tile;
+    // Where they start, and where the rows start that it will finish next.
+    Corner corner, next;
+    PairMaximum maximum;
+};
+
+template <class Pass>
+DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32 warp) {
+    const float scale = FP8 ? *scaling.left * *scaling.weight : 1.0f;
+    Product<Pass::WEIGHTS> product(warp / 4, tiling.slices);
+    Finished finished = {warp};
+    for (u32 tile = tiling.first(); tile < tiling.count(); tile += tiling.stride()) {
+        finished.next = tiling.corner(tile, Pass::WIDTH);
+        finished.next.row += warp * PATCH_ROWS;
+        product.begin();
+        pass.multiply(product, finished, tile != tiling.first());
+        product.take(scale, finished.tile);
+        finished.corner = finished.next;
+    }
+    pass.finish(finished);
+    if (FP8) finished.maximum.publish_of_warp(scaling.maximum);
+    if (is_elected()) wait_for_stores<0>();
+}
+
+// Every cluster must have a tile, and every tile a slice.
+template <class Pass>
+DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling scaling) {
+    if (threadIdx.x == 0) {
+        for (u32 count = 0; count < STAGES; ++count) {
+            Stage{count}.loaded().initialize(1);
+            Stage{count}.freed().initialize(BLOCKS * MULTIPLYING_WARPS);
+        }
+        for (u32 warp = 0; warp < MULTIPLYING_WARPS; ++warp) patches_loaded(warp).initialize(1);
+        publish_barriers();
+    }
+    sync_cluster();
+    const u32 warp = warp_index();
+    if (warp >= MULTIPLYING_WARPS) {
+        shrink_registers<40>();
+        if (warp == MULTIPLYING_WARPS && is_elected()) load_operands(pass, left, tiling);
+    } else {
+        grow_registers<232>();
+        multiply_tiles(pass, tiling, scaling, warp);
+    }
+    // A block must outlive the other's arrivals at its barriers.
+    sync_cluster();
+}
+
+#define MAP const __grid_constant__ TensorMap
