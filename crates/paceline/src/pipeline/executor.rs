@@ -26,11 +26,6 @@ pub trait Stages {
         None
     }
 
-    /// Called when the next action is the last of the step that adds to this stage's gradients.
-    fn last_weight_gradients(&mut self, _stage: Stage) -> Result<()> {
-        Ok(())
-    }
-
     /// Called after each action, once what it has made for another rank is on its way.
     fn finished(&mut self, _action: Action) -> Result<()> {
         Ok(())
@@ -82,7 +77,6 @@ pub(super) struct Executor {
     group: Group,
     links: Links,
     stage_count: usize,
-    micro_batches: usize,
     is_training: bool,
     tapes: HashMap<(Stage, MicroBatch), Tape>,
     jobs: HashMap<(Stage, MicroBatch), Vec<WeightJob>>,
@@ -104,7 +98,6 @@ impl Executor {
             group: group.clone(),
             links: Links::new(map, group, device),
             stage_count: map.stages(),
-            micro_batches: program.micro_batches(),
             is_training: program.is_training(),
             tapes: HashMap::new(),
             jobs: HashMap::new(),
@@ -175,9 +168,6 @@ impl Executor {
 
     fn compute(&mut self, action: Action, stages: &mut dyn Stages) -> Result<()> {
         let key = (action.stage, action.micro_batch);
-        if action.work.finishes_micro_batch() && action.micro_batch.0 + 1 == self.micro_batches {
-            stages.last_weight_gradients(action.stage)?;
-        }
         match action.work {
             Work::Forward if self.is_training => self.forward(action, stages),
             Work::Forward => no_grad(|| self.forward(action, stages)),

@@ -152,7 +152,7 @@ struct Stated {
     layers: Vec<Sequential>,
     x: Tensor,
     width: usize,
-    events: Vec<(Option<Work>, Stage)>,
+    events: Vec<Action>,
 }
 
 impl Stated {
@@ -173,13 +173,8 @@ impl Stages for Stated {
         Some(vec![Boundary { shape: vec![64, self.width], dtype: DType::F32, tracked: true }])
     }
 
-    fn last_weight_gradients(&mut self, stage: Stage) -> Result<()> {
-        self.events.push((None, stage));
-        Ok(())
-    }
-
     fn finished(&mut self, action: Action) -> Result<()> {
-        self.events.push((Some(action.work), action.stage));
+        self.events.push(action);
         Ok(())
     }
 }
@@ -195,13 +190,11 @@ fn peak(mesh: &Mesh, program: &Program) -> Result<usize> {
     let mut stages = Stated::new(&device, program.stage_map().stages(), WIDTH)?;
     execute(program, mesh.pipeline(), &device, &mut stages)?;
     for stage in program.stage_map().stages_of(paceline::pipeline::Rank(mesh.pipeline().rank())) {
-        let events: Vec<_> =
-            stages.events.iter().filter(|event| event.1 == stage).map(|event| event.0).collect();
-        assert!(
-            matches!(events[..], [.., None, Some(Work::Backward | Work::BackwardWeight)]),
-            "{events:?}"
-        );
-        assert_eq!(events.iter().filter(|event| event.is_none()).count(), 1);
+        let is_last =
+            |action: &&Action| matches!(action.work, Work::Backward | Work::BackwardWeight);
+        let own = stages.events.iter().filter(|action| action.stage == stage);
+        let done: Vec<_> = own.filter(is_last).map(|action| action.micro_batch.0).collect();
+        assert_eq!(done, (0..program.micro_batches()).collect::<Vec<_>>());
     }
     let peak = device.peak_bytes();
     drop(stages);
