@@ -80,8 +80,9 @@ fn rate(
     })
 }
 
+/// On a CPU, rows whose length is a power of two would crowd into a few cache sets.
 fn side(device: &paceline_device::Device) -> usize {
-    if device.info().target == Target::Cuda { 8192 } else { 1024 }
+    if device.info().target == Target::Cuda { 8192 } else { 1056 }
 }
 
 /// Bytes read and written in a second by a copy that is too large for the caches.
