@@ -124,7 +124,7 @@ DEVICE void sync_cluster() {
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // Between a thread's writes to shared memory and the barrier after which the copy engine or a
-// warpgroup's product reads them.
+// warpgroup's product reads or overwrites them.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void load_tile(u32 shared, const TensorMap& map, int row, int column, Barrier loaded) {

@@ -232,7 +232,8 @@ impl Attention {
             mask,
             dropout,
             angles: self.config.rotary.as_ref().map(|rotary| rotary.angles(heads)).transpose()?,
-            measure: self.out.weight().is_fp8(),
+            measures_output: self.out.weight().is_fp8(),
+            measures_gradient: self.qkv.weight().is_fp8() && self.head_norms.is_none(),
         };
         Call::new(attend).run_one(vec![qkv])
     }

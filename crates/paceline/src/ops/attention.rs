@@ -17,8 +17,10 @@ pub(crate) struct Attend {
     pub dropout: Option<WeightDropout>,
     /// `[sequence, head_dim]`: the table of rotary positions, which restart with each document.
     pub angles: Option<Buffer>,
-    /// Both passes also find their output's maximum, for the FP8 product that follows.
-    pub measure: bool,
+    /// Whether forward, and whether backward, also finds its output's maximum, for an FP8 product
+    /// that follows it.
+    pub measures_output: bool,
+    pub measures_gradient: bool,
 }
 
 impl Attend {
@@ -59,7 +61,9 @@ impl Op for Attend {
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [qkv] = unpack(self, inputs)?;
         let qkv = if self.angles.is_some() { qkv.into_unique()? } else { qkv };
-        let out = qkv.sibling(&qkv.shape_ending(self.heads.out_width()))?.measured(self.measure)?;
+        let out = qkv
+            .sibling(&qkv.shape_ending(self.heads.out_width()))?
+            .measured(self.measures_output)?;
         let log_sums =
             Tensor::empty(&qkv.device(), DType::F32, &[self.heads.tokens(), self.heads.heads])?;
         qkv.launch(self.kernel([&qkv, &out, &log_sums]))?;
@@ -74,7 +78,7 @@ impl Op for Attend {
         let (qkv, mixed, log_sums) =
             (pass.take(self.qkv())?.read()?, pass.output(0)?, pass.output(1)?);
         let (gradient, out) =
-            (pass.take_gradient()?, qkv.sibling(qkv.shape())?.measured(self.measure)?);
+            (pass.take_gradient()?, qkv.sibling(qkv.shape())?.measured(self.measures_gradient)?);
         let forward = self.kernel([&qkv, &mixed, &log_sums]);
         qkv.launch(kernel::AttentionBackward {
             forward,

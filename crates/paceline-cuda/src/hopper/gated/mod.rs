@@ -185,7 +185,7 @@ impl<'a> Product<'a> {
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
-        // span the checked buffers, and it begins by following the previous kernel.
+        // span the checked buffers, and the three scalars. It begins by following the previous kernel.
         unsafe { gpu.launch_early(function, geometry, &arguments) }
     }
 }
