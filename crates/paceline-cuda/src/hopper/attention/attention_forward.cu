@@ -1,5 +1,5 @@
-// Causal attention in `bf16`, for heads of `HEAD_DIM` elements. It can rotate the queries on the way;
-// the keys, which many blocks read, must be rotated beforehand.
+// Causal attention in `bf16`, for heads of `HEAD_DIM` elements. It can rotate the queries on the
+// way; the keys, which many blocks read, must be rotated beforehand.
 //
 // A block stays on its multiprocessor and works through jobs. One thread loads, and three warpgroups
 // take 64 queries each through the same keys, from their own back to the first. They take turns at

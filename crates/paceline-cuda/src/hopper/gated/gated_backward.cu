@@ -1,12 +1,12 @@
-// The product that gives the gradient of SwiGLU's output, and turns it into that of SwiGLU's input on
-// its way out.
+// The product that gives the gradient of SwiGLU's output, and turns it into that of SwiGLU's input
+// on its way out.
 constexpr bool PROMOTES = FP8;
 #include "gated_tiles.cuh"
 
 // A tile is columns of the activation's gradient.
 struct Backward {
-    // A patch takes four steps: one fetches its gates and ups, one gives them time to arrive, and two
-    // turn half of them each into gradients. Longer steps would leave the tensor cores idle.
+    // A patch takes four steps: one fetches its gates and ups, one gives them time to arrive, and
+    // two turn half of them each into gradients. Longer steps would leave the tensor cores idle.
     enum Phase : u32 { FETCH, REST, FIRST_HALF, SECOND_HALF, PHASES };
     static constexpr int HALF_FRAGMENTS = PATCH_FRAGMENTS / 2;
 

@@ -1,5 +1,5 @@
-// A product whose result, in `bf16`, is worked on further on its way out. With `FP8` the operands are
-// that, and else `bf16`. The file that includes this one says whether it `PROMOTES`.
+// A product whose result, in `bf16`, is worked on further on its way out. With `FP8` the operands
+// are that, and else `bf16`. The file that includes this one says whether it `PROMOTES`.
 //
 // A block stays on its multiprocessor and works through tiles of sums. One thread loads the operands
 // in slices of 128 bytes along the summed axis, and two warpgroups multiply 64 rows each. Two blocks
@@ -93,9 +93,9 @@ struct Scaling {
     float* maximum;
 };
 
-// A `Pass` has the layout of its `WEIGHTS`, the `WIDTH` of the activation that a tile spans, and these:
+// A `Pass` has its `WEIGHTS`' layout, the `WIDTH` of the activation that a tile spans, and these:
 // - `load_weights` starts loading half of a slice of them.
-// - `multiply` takes a `Product` through its slices, and finishes the tile before it, if there is one.
+// - `multiply` takes a `Product` through its slices, and finishes any tile before it meanwhile.
 // - `finish` finishes the last tile.
 template <class Pass>
 DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling) {
