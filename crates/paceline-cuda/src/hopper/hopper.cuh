@@ -226,6 +226,11 @@ DEVICE void load_matrices(u32 (&words)[4], u32 row) {
     load_matrices(words, __cvta_shared_to_generic(row));
 }
 
+// The low or the high `bf16` of a word.
+DEVICE float element(u32 pair, int half) {
+    return __uint_as_float(half ? pair & 0xffff0000u : pair << 16);
+}
+
 // The largest magnitude among rounded elements, which it takes in pairs.
 struct PairMaximum {
     u32 pair = 0;

@@ -59,8 +59,7 @@ DEVICE void load_fragments_transposed(Fragments& fragments, u32 panel) {
 }
 
 DEVICE float element(const Fragments& fragments, int i) {
-    const u32 pair = fragments[i / 8][i / 2 % 4];
-    return __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
+    return element(fragments[i / 8][i / 2 % 4], i % 2);
 }
 
 // A warpgroup that holds 64 keys.

@@ -71,10 +71,6 @@ typedef u32 Fragment[4];
 typedef Fragment Rounded[TILE_COLUMNS / 16];
 constexpr int PATCH_FRAGMENTS = PATCH_COLUMNS / 16;
 
-DEVICE float element(u32 pair, int half) {
-    return __uint_as_float(half ? pair & 0xffff0000u : pair << 16);
-}
-
 // One of a warp's two places for a patch on its way from or to global memory.
 struct Patch {
     u32 address;
