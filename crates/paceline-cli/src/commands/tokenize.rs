@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use paceline_train::data::{self, Conversion, Summary, Token};
+use paceline_train::data::{self, Conversion, Format, Summary, Token};
 use paceline_train::{Error, Result, hub};
 
 use crate::output;
@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Where to write PREFIX.bin and PREFIX.idx
     #[arg(long, value_name = "PREFIX")]
     out: PathBuf,
+    /// What the files hold, whatever they are named: auto, text, jsonl, csv or parquet
+    #[arg(long, value_parser = format, default_value = "auto")]
+    format: Format,
     /// The key or column that holds a row's text
     #[arg(long, value_name = "NAME", default_value = "text")]
     field: String,
@@ -28,8 +31,12 @@ pub struct Arguments {
     end_of_document: Option<Token>,
 }
 
+fn format(name: &str) -> serde_json::Result<Format> {
+    serde_json::from_value(name.into())
+}
+
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { inputs, out, field, .. } = arguments;
+    let Arguments { inputs, out, format, field, .. } = arguments;
     let mut progress = Progress::default();
     let tokenizer = hub::tokenizer(&arguments.tokenizer, &mut |it| progress.download(it))?;
     let refuse = |cause: &str| Error::input(format!("--end-of-document: {cause}"));
@@ -40,7 +47,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     let conversion = Conversion { tokenizer: &tokenizer, field, end_of_document };
     let Summary { documents, tokens, token_bytes, .. } =
-        data::tokenize(inputs, conversion, out, &mut |it| progress.data(it))?;
+        data::tokenize(inputs, *format, conversion, out, &mut |it| progress.data(it))?;
     let (out, plural) = (out.display(), if documents == 1 { "" } else { "s" });
     output::line(format_args!(
         "wrote {out}.bin and {out}.idx: {documents} document{plural}, {tokens} tokens, \

@@ -1,10 +1,15 @@
 //! The real binary, run in temporary folders.
 
+mod advice;
 mod bad_input;
 mod checkpoint;
 mod doctor;
+mod hub;
 mod plan;
 mod ranks;
+mod readers;
+mod released;
 mod sandbox;
 mod tokenize;
+mod tokens;
 mod train;

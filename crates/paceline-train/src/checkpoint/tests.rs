@@ -75,6 +75,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
         end_of_sequence: None,
         seed: 0,
         cache_dir: folder,
+        rules: crate::data::Rules::CURRENT,
     };
     let corpus = Corpus::open(&run.data, context, &mut |_| {})?;
     let rank = |mesh: &Mesh| {

@@ -1,13 +1,14 @@
 //! A run's training and validation data, cut into samples.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::files::{self, Kind};
+use super::files::Kind;
 use super::fingerprint::Identity;
+use super::sources::{Planned, plan};
 use super::stream::{Origin, Stream};
 use super::token_file::{IdType, TokenFile};
 use super::tokenize::{Conversion, Input};
-use super::{Fingerprint, Position, Progress, Settings, Sources, Token, Tokenizer, cache, order};
+use super::{Fingerprint, Position, Progress, Rules, Settings, Token, Tokenizer, cache, order};
 use crate::{Error, Result};
 
 /// What the data needs to know of the rest of the run.
@@ -23,6 +24,8 @@ pub struct Context<'a> {
     pub seed: u64,
     /// Where tokenized text is kept; usually [`default_cache_dir`](super::default_cache_dir).
     pub cache_dir: &'a Path,
+    /// Those of the checkpoint that the run resumes from, or else the current ones.
+    pub rules: Rules,
 }
 
 /// One sample of the [`Corpus`] that gave it out.
@@ -79,10 +82,12 @@ impl Corpus {
         context: Context,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let training = plan("data.train", &settings.train, progress)?;
+        let training = plan("data.train", &settings.train, settings, context.rules, progress)?;
         let validation = match settings.validation.is_empty() {
             true => Vec::new(),
-            false => plan("data.validation", &settings.validation, progress)?,
+            false => {
+                plan("data.validation", &settings.validation, settings, context.rules, progress)?
+            }
         };
         Opener { settings, context }.open(training, validation, progress)
     }
@@ -93,7 +98,8 @@ impl Corpus {
         context: Context,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let validation = plan("data.validation", &settings.validation, progress)?;
+        let validation =
+            plan("data.validation", &settings.validation, settings, context.rules, progress)?;
         Opener { settings, context }.open(Vec::new(), validation, progress)
     }
 
@@ -162,26 +168,6 @@ impl Corpus {
     pub fn fingerprint(&self) -> Fingerprint {
         Fingerprint { sources: self.training.iter().map(|(it, _)| it.clone()).collect() }
     }
-}
-
-/// A source whose files are found, and not yet opened.
-struct Planned {
-    name: String,
-    share: f64,
-    files: Vec<(PathBuf, Kind)>,
-}
-
-fn plan(key: &str, sources: &Sources, progress: &mut dyn FnMut(Progress)) -> Result<Vec<Planned>> {
-    let refuse = |cause: &str| Error::input(format!("{key}: {cause}"));
-    let shares = sources.shares().map_err(|cause| refuse(&cause))?;
-    let plan_one = |(paths, share): (&[String], f64)| {
-        let files = (files::find(paths, progress))
-            .map_err(|cause| refuse(&cause.to_string()))?
-            .into_iter()
-            .map(|path| Kind::of(&path).map(|kind| (path, kind)));
-        Ok(Planned { name: paths.join(", "), share, files: files.collect::<Result<_>>()? })
-    };
-    shares.into_iter().map(plan_one).collect()
 }
 
 struct Opener<'a> {

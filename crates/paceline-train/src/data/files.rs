@@ -4,10 +4,28 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use super::Progress;
 use crate::{Error, Result};
+
+/// The value of `data.format`: what the files hold, whatever they are named.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    /// Each file's name says it.
+    #[default]
+    Auto,
+    /// One document in each file.
+    Text,
+    /// JSON rows.
+    Jsonl,
+    /// Parquet rows.
+    Parquet,
+    /// Token ids.
+    Tokens,
+}
 
 /// How a file holds its documents.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +43,17 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    pub(super) fn of(path: &Path) -> Result<Self> {
+    pub(super) fn of(path: &Path, format: Format) -> Result<Self> {
+        match format {
+            Format::Auto => Self::by_name(path),
+            Format::Text => Ok(Self::Documents(Layout::Text)),
+            Format::Jsonl => Ok(Self::Documents(Layout::Json)),
+            Format::Parquet => Ok(Self::Documents(Layout::Parquet)),
+            Format::Tokens => Ok(Self::Tokens),
+        }
+    }
+
+    fn by_name(path: &Path) -> Result<Self> {
         let compressed = matches!(extension(path).as_str(), "gz" | "zst" | "zstd");
         let inner = if compressed { extension(&path.with_extension("")) } else { extension(path) };
         let refuse = |cause| Err(Error::reading(path, cause));

@@ -17,7 +17,9 @@ mod order;
 mod parquet_footer;
 mod parquet_rows;
 mod pieces;
+mod rules;
 mod settings;
+mod sources;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -30,8 +32,10 @@ use std::path::Path;
 
 pub use cache::default_cache_dir;
 pub use corpus::{Batch, Context, Corpus, SampleId, ValidationSet};
+pub use files::Format;
 pub use fingerprint::Fingerprint;
 pub use order::Position;
+pub use rules::Rules;
 pub use settings::{Settings, Sources, Token, WeightedSource};
 pub use tokenize::{Conversion, Summary, tokenize};
 pub use tokenizer::Tokenizer;

@@ -9,6 +9,8 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::Format;
+
 /// What to train on, and how to cut it into samples.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,6 +24,9 @@ pub struct Settings {
     /// `"bytes"`, a hub name, a folder or a `tokenizer.json`; by default the model's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<String>,
+    /// What the files hold, where their names do not say it.
+    #[serde(default)]
+    pub format: Format,
     /// The key or column that holds a row's text.
     #[serde(default = "default_field")]
     pub field: String,

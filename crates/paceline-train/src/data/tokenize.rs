@@ -17,7 +17,7 @@ use super::documents::{self, Sink};
 use super::files::{self, Kind, Layout};
 use super::pieces::{Cutter, PIECE_BYTES, Piece, boundary_before};
 use super::words::Encoder;
-use super::{Progress, Tokenizer, megatron};
+use super::{Format, Progress, Rules, Tokenizer, megatron, sources};
 use crate::{Error, Result};
 
 /// Jobs that may wait for each worker, and results for the collector.
@@ -57,6 +57,7 @@ pub(super) struct Input {
 /// An earlier pair is replaced only once the new one is complete.
 pub fn tokenize(
     patterns: &[PathBuf],
+    format: Format,
     conversion: Conversion,
     prefix: &Path,
     progress: &mut dyn FnMut(Progress),
@@ -68,8 +69,8 @@ pub fn tokenize(
     }
     let earlier_output = fs::canonicalize(files::with_suffix(prefix, ".bin")).ok();
     let mut inputs = Vec::new();
-    for path in files::find(patterns, progress)? {
-        match Kind::of(&path)? {
+    for (path, kind) in sources::resolve(patterns, format, Rules::CURRENT, progress)? {
+        match kind {
             Kind::Documents(layout) => inputs.push(Input { path, layout }),
             Kind::Tokens
                 if earlier_output.is_some() && path.canonicalize().ok() == earlier_output => {}

@@ -127,6 +127,13 @@ pub struct TrainSettings {
     /// What a loss or gradient that is not finite does.
     #[serde(default)]
     pub on_non_finite: OnNonFinite,
+    /// With [`OnNonFinite::Skip`], this many skipped steps in a row stop the run.
+    #[serde(default = "default_most_skipped")]
+    pub most_skipped: u64,
+}
+
+fn default_most_skipped() -> u64 {
+    20
 }
 
 impl TrainSettings {
@@ -134,6 +141,7 @@ impl TrainSettings {
         check_count("train.steps", usize::try_from(self.steps).unwrap_or(usize::MAX))?;
         check_count("train.batch_size", self.batch_size)?;
         check_count("train.micro_batch_size", self.micro_batch_size.unwrap_or(1))?;
+        require!(self.most_skipped > 0, "train.most_skipped", "must be at least 1");
         require!(
             self.validate_every == 0 || !data.validation.is_empty(),
             "train.validate_every",

@@ -32,6 +32,7 @@ impl Data {
             end_of_sequence: structure.config.eos.first().copied(),
             seed: run.run.seed,
             cache_dir: &data::default_cache_dir(),
+            rules: data::Rules::CURRENT,
         };
         let progress = &mut |progress: data::Progress<'_>| report(Event::Data(progress));
         let corpus = match task {

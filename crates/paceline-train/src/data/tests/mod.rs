@@ -74,7 +74,7 @@ impl Scratch {
     fn tokenize(&self, pattern: &str) -> Result<Vec<i64>> {
         let conversion =
             Conversion { tokenizer: &self.tokenizer, field: "text", end_of_document: 256 };
-        tokenize(&[self.path(pattern)], conversion, &self.path("out"), &mut |_| {})?;
+        tokenize(&[self.path(pattern)], Format::Auto, conversion, &self.path("out"), &mut |_| {})?;
         Ok(all_ids(&TokenFile::open(&self.path("out.bin"), None)?))
     }
 
@@ -102,6 +102,7 @@ impl Scratch {
             end_of_sequence: None,
             seed: 7,
             cache_dir: &self.path("cache"),
+            rules: Rules::CURRENT,
         };
         Corpus::open(&serde_json::from_value(settings).unwrap(), context, progress)
     }

@@ -1,0 +1,1 @@
+//! What a refusal suggests is near, works, and loses nothing.

@@ -1,0 +1,1 @@
+//! Runs that fetch their model from a hub on the loopback interface.

@@ -1,0 +1,1 @@
+//! What a release promised: its commands, flags, run-file keys and stored runs.

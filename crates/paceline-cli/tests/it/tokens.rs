@@ -1,0 +1,1 @@
+//! The model that comes out is the one that was trained.
