@@ -1,1 +1,0 @@
-//! What a release promised: its commands, flags, run-file keys and stored runs.
