@@ -4,6 +4,7 @@ use std::path::Path;
 
 use paceline::Group;
 
+use super::write::SealedFile;
 use super::{Checkpoint, Kind, Store, manifest, newest};
 use crate::hf::{Export, LogicalTensor};
 use crate::launch::Note;
@@ -31,6 +32,11 @@ fn newest_of_run(run_dir: &Path, note: Note<'_>) -> Result<Checkpoint> {
 impl Checkpoint {
     pub(super) fn export(&self, target: &Export) -> Result<()> {
         let source = &mut |tensor: &LogicalTensor| self.whole(Kind::Weights, &tensor.name);
-        target.write(self.config(), source, |folder| self.copy_tokenizer(folder))
+        target.write(self.config(), source, |folder| {
+            let write = |(name, bytes): &(String, Vec<u8>)| {
+                SealedFile::holding(&folder.join(name), bytes).map(drop)
+            };
+            self.tokenizer_files()?.iter().try_for_each(write)
+        })
     }
 }

@@ -1,8 +1,8 @@
 //! `manifest.json`: the counters, what the run was, and the checksums of all files and of itself.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -48,7 +48,7 @@ pub(super) struct Manifest {
     /// Where the next step's samples start.
     pub position: Position,
     pub run: Identity,
-    /// Every other file of the checkpoint, by name.
+    /// Every other file of the checkpoint, by its path from the folder.
     pub files: BTreeMap<String, Seal>,
 }
 
@@ -63,6 +63,28 @@ pub(super) struct LossScale {
 pub(super) struct Seal {
     pub bytes: u64,
     pub crc32: u32,
+}
+
+impl Seal {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { bytes: bytes.len() as u64, crc32: crc32fast::hash(bytes) }
+    }
+}
+
+/// Whether `name` is a path down from a checkpoint's folder, such as `a.json` or `a/b.jinja`.
+pub(super) fn stays_inside(name: &str) -> bool {
+    name.split('/').all(|part| !matches!(part, "" | "." | "..") && !part.contains('\0'))
+}
+
+/// The names inside `folder` that its manifest lists. One that is missing or torn lists none.
+pub(super) fn listed_files(folder: &Path) -> io::Result<Vec<String>> {
+    let bytes = match fs::read(folder.join(FILE)) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        bytes => bytes?,
+    };
+    let json: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+    let names = json["files"].as_object().into_iter().flat_map(|files| files.keys());
+    Ok(names.filter(|name| stays_inside(name)).cloned().collect())
 }
 
 /// What follows `body`: a last key, which holds the checksum of all that comes before it.

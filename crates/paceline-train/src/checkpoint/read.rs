@@ -1,7 +1,6 @@
 //! One checkpoint on disk: checking it, and reading any rectangle of any tensor.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -11,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 use safetensors::tensor::Metadata;
 
+use super::Identity;
 use super::manifest::{self, Fault, Manifest, Seal};
 use super::piece::{Kind, Rectangle};
 use super::store::is_part;
@@ -37,6 +37,7 @@ pub struct Checkpoint {
 
 /// A file that the manifest lists.
 struct Stored {
+    name: String,
     path: PathBuf,
     file: File,
     seal: Seal,
@@ -81,7 +82,7 @@ impl Checkpoint {
             let empty = || Tensor { whole: Rectangle::whole(&shape), pieces: Vec::new() };
             self.tensors.extend(kinds.iter().map(|kind| (kind.of(&name), empty())));
         }
-        for (index, stored) in self.files.iter().enumerate().filter(|(_, it)| is_part(&it.path)) {
+        for (index, stored) in self.files.iter().enumerate().filter(|(_, it)| is_part(&it.name)) {
             let (start, header) = stored.header().map_err(|cause| stored.damaged(cause))?;
             for (name, info) in header.tensors() {
                 let stray = || stored.damaged(format!("{name} is no part of the model"));
@@ -116,6 +117,11 @@ impl Checkpoint {
         &self.config
     }
 
+    /// The run that saved it.
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.manifest.run
+    }
+
     /// All of the logical tensor `name`.
     pub fn whole(&self, kind: Kind, name: &str) -> Result<Vec<f32>> {
         self.rectangles(kind, name, std::slice::from_ref(&self.tensor(kind, name)?.whole))
@@ -143,15 +149,14 @@ impl Checkpoint {
         self.tensors.get(&name).ok_or_else(absent)
     }
 
-    /// Copies the files that hold no tensors, which are the tokenizer's, into `folder`.
-    pub(super) fn copy_tokenizer(&self, folder: &Path) -> Result<()> {
-        for Stored { path, file, seal } in self.files.iter().filter(|it| !is_part(&it.path)) {
+    /// The path from the folder and the content of each file that holds no tensors.
+    pub(crate) fn tokenizer_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        let read = |Stored { name, path, file, seal }: &Stored| {
             let mut bytes = vec![0; seal.bytes as usize];
             file.read_exact_at(&mut bytes, 0).map_err(|cause| Error::reading(path, cause))?;
-            let copy = folder.join(path.file_name().unwrap_or_default());
-            std::fs::write(&copy, bytes).map_err(|cause| Error::writing(&copy, cause))?;
-        }
-        Ok(())
+            Ok((name.clone(), bytes))
+        };
+        self.files.iter().filter(|it| !is_part(&it.name)).map(read).collect()
     }
 }
 
@@ -186,7 +191,7 @@ impl Piece {
 impl Stored {
     fn open(folder: &Path, name: &str, seal: Seal) -> Result<Self, Fault> {
         let path = folder.join(name);
-        if path.file_name() != Some(OsStr::new(name)) {
+        if !manifest::stays_inside(name) {
             let cause = format!("it lists {name:?}, which is not a file of its folder");
             return Err(Fault::damaged(&folder.join(manifest::FILE), cause));
         }
@@ -196,7 +201,7 @@ impl Stored {
             let cause = format!("it has {bytes} bytes, and was saved with {}", seal.bytes);
             return Err(Fault::damaged(&path, cause));
         }
-        Ok(Self { path, file, seal })
+        Ok(Self { name: name.to_owned(), path, file, seal })
     }
 
     fn damaged(&self, cause: impl std::fmt::Display) -> Fault {

@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use super::job::Job;
 use super::manifest::{self, LossScale, Manifest, Seal};
 use super::snapshot::Snapshot;
-use super::store::part_name;
+use super::store::{is_part, part_name};
 use super::write::SealedFile;
 use super::{Identity, Store};
-use crate::data::{Position, Tokenizer};
+use crate::data::Position;
 use crate::launch::Note;
 use crate::run_file::{CheckpointSettings, OptimizerKind};
 use crate::trainer::Trainer;
@@ -63,7 +63,7 @@ struct Part {
 struct Publisher {
     store: Store,
     settings: CheckpointSettings,
-    tokenizer: Vec<(&'static str, String)>,
+    tokenizer_files: Vec<(String, Vec<u8>)>,
     /// How many values the ranks' files must hold together.
     values: usize,
 }
@@ -77,19 +77,25 @@ pub(super) fn has_moments(trainer: &Trainer<'_>) -> bool {
 }
 
 impl<'a> Saver<'a> {
+    /// Each checkpoint will hold `tokenizer_files`: paths from its folder, with their content.
     pub fn new(
         trainer: &Trainer<'_>,
         identity: Identity,
-        tokenizer: Option<&Tokenizer>,
+        tokenizer_files: Vec<(String, Vec<u8>)>,
         note: Note<'a>,
     ) -> Result<Self> {
         let (run, world) = (trainer.runner.run, trainer.runner.mesh.world().clone());
         let kinds = if has_moments(trainer) { 3 } else { 1 };
-        let tokenizer = tokenizer.filter(|_| world.rank() == 0);
+        let fits = |name| manifest::stays_inside(name) && !is_part(name) && name != manifest::FILE;
+        if let Some((name, _)) = tokenizer_files.iter().find(|(name, _)| !fits(name.as_str())) {
+            return Err(Error::input(format!(
+                "a checkpoint cannot hold a tokenizer file with the name {name:?}; rename it"
+            )));
+        }
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
             settings: run.checkpoint.clone(),
-            tokenizer: tokenizer.map(Tokenizer::files).unwrap_or_default(),
+            tokenizer_files: if world.rank() == 0 { tokenizer_files } else { Vec::new() },
             values: kinds * trainer.runner.model.config().parameters(),
         });
         let snapshot = Arc::new(Mutex::new(Snapshot::of(trainer)?));
@@ -207,11 +213,15 @@ impl Publisher {
             })?;
             manifest.files.insert(part_name(rank), part.seal);
         }
-        for &(name, ref text) in &self.tokenizer {
-            manifest.files.insert(name.into(), SealedFile::holding(&folder.join(name), text)?);
+        let seals =
+            self.tokenizer_files.iter().map(|(name, bytes)| (name.clone(), Seal::of(bytes)));
+        manifest.files.extend(seals);
+        // The manifest goes first, so that it tells a sweep which files are the checkpoint's own.
+        SealedFile::holding(&folder.join(manifest::FILE), manifest.text().as_bytes())?;
+        for (name, bytes) in &self.tokenizer_files {
+            SealedFile::holding(&folder.join(name), bytes)?;
         }
-        SealedFile::holding(&folder.join(manifest::FILE), &manifest.text())?;
-        self.store.publish(step)?;
+        self.store.publish(&manifest)?;
         Ok(self.store.prune(step, &self.settings).err().map(|error| error.to_string()))
     }
 }

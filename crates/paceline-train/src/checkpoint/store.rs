@@ -1,12 +1,12 @@
 //! The `checkpoints/` folder. A checkpoint gains and loses its name `step-…` by one rename each, so
 //! that a folder of that name is always whole.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::manifest;
-use crate::data::Tokenizer;
+use super::manifest::{self, Manifest};
 use crate::run_file::CheckpointSettings;
 use crate::{Error, Result};
 
@@ -34,12 +34,14 @@ pub(super) fn part_name(rank: usize) -> String {
     format!("rank-{rank:05}.safetensors")
 }
 
-pub(super) fn is_part(path: &Path) -> bool {
-    let rank = || {
-        let name = path.file_name()?.to_str()?;
-        name.strip_prefix("rank-")?.strip_suffix(".safetensors")?.parse::<usize>().ok()
-    };
+pub(super) fn is_part(name: &str) -> bool {
+    let rank = || name.strip_prefix("rank-")?.strip_suffix(".safetensors")?.parse::<usize>().ok();
     rank().is_some()
+}
+
+/// The folders between a checkpoint's `folder` and its file `name`, innermost first.
+fn subfolders(folder: &Path, name: &str) -> impl Iterator<Item = PathBuf> {
+    name.rmatch_indices('/').map(|(end, _)| folder.join(&name[..end]))
 }
 
 impl Store {
@@ -82,9 +84,11 @@ impl Store {
         Ok(steps)
     }
 
-    /// Gives the checkpoint of `step`, whose files are all synced, its name for good.
-    pub(super) fn publish(&self, step: u64) -> Result<()> {
-        let (partial, folder) = (self.partial(step), self.folder(step));
+    /// Gives a checkpoint, whose files are all synced, its name for good.
+    pub(super) fn publish(&self, manifest: &Manifest) -> Result<()> {
+        let (partial, folder) = (self.partial(manifest.step), self.folder(manifest.step));
+        let inner = manifest.files.keys().flat_map(|name| subfolders(&partial, name));
+        inner.collect::<BTreeSet<_>>().iter().try_for_each(|it| sync_folder(it))?;
         sync_folder(&partial)?;
         fs::rename(&partial, &folder).map_err(|cause| Error::writing(&folder, cause))?;
         sync_folder(&self.root)?;
@@ -131,24 +135,36 @@ impl Store {
 /// Removes a checkpoint's own files, and its folder unless the user has put others there. Of a
 /// link to another run's checkpoint, only the link goes.
 fn remove(folder: &Path) -> Result<()> {
-    let is_own = |path: &Path| {
-        let mut names = Tokenizer::FILE_NAMES.into_iter().chain([manifest::FILE]);
-        is_part(path) || names.any(|name| path.ends_with(name))
-    };
     let attempt = || {
         if folder.is_symlink() {
             return fs::remove_file(folder);
         }
         for entry in fs::read_dir(folder)? {
-            Some(entry?.path()).filter(|path| is_own(path)).map_or(Ok(()), fs::remove_file)?;
+            let entry = entry?;
+            if entry.file_name().to_str().is_some_and(is_part) {
+                fs::remove_file(entry.path())?;
+            }
         }
-        fs::remove_dir(folder)
+        // The manifest goes last, so that a removal that was cut short can be finished.
+        let mut names = manifest::listed_files(folder)?;
+        names.retain(|name| !subfolders(folder, name).any(|it| it.is_symlink()));
+        for name in names.iter().map(String::as_str).chain([manifest::FILE]) {
+            unless_gone_or_in_use(fs::remove_file(folder.join(name)))?;
+            subfolders(folder, name)
+                .try_for_each(|it| unless_gone_or_in_use(fs::remove_dir(it)))?;
+        }
+        unless_gone_or_in_use(fs::remove_dir(folder))
     };
-    match attempt() {
-        Err(cause) if cause.kind() != io::ErrorKind::DirectoryNotEmpty => {
-            Err(Error::failure(format!("cannot remove {}: {cause}", folder.display())))
-        }
-        _ => Ok(()),
+    attempt()
+        .map_err(|cause| Error::failure(format!("cannot remove {}: {cause}", folder.display())))
+}
+
+/// It is no failure to find nothing to remove, or a folder that still holds something.
+fn unless_gone_or_in_use(removal: io::Result<()>) -> io::Result<()> {
+    use io::ErrorKind::{DirectoryNotEmpty, NotFound};
+    match removal {
+        Err(cause) if matches!(cause.kind(), NotFound | DirectoryNotEmpty) => Ok(()),
+        removal => removal,
     }
 }
 

@@ -1,15 +1,19 @@
 //! What one layout saves is, element for element, what any other holds after loading it.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 
 use paceline::{Device, Layout, Mesh};
+use tempfile::TempDir;
 
-use super::{Identity, Saver, Store, newest};
+use super::manifest::{self, Manifest, Seal};
+use super::{Checkpoint, Identity, Saver, Store, export, newest};
 use crate::Result;
 use crate::data::{Context, Corpus, Position, SampleId};
+use crate::hf::{Existing, Export, FloatType};
 use crate::model::Structure;
-use crate::run_file::Run;
+use crate::run_file::{CheckpointSettings, Run};
 use crate::trainer::{Runner, Trainer};
 
 /// Sizes that nothing divides, a key head that tensor ranks share, and a head on another stage than
@@ -28,6 +32,23 @@ num_attention_heads = 6
 num_key_value_heads = 1
 tie_word_embeddings = true
 "#;
+
+/// A binary file, and two that lie deeper, of which one is named as a rank's file is.
+fn tokenizer_files() -> Vec<(String, Vec<u8>)> {
+    let files = [
+        ("pieces.model", &b"\x00\xff\xfe"[..]),
+        ("templates/old/rank-00000.safetensors", b""),
+        ("templates/tools.jinja", b"{{ tools }}"),
+    ];
+    files.map(|(name, bytes)| (name.to_owned(), bytes.to_vec())).into()
+}
+
+fn folder_with_tokens() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let tokens: Vec<u8> = (0..150_u32).map(|index| (index * index % 37) as u8).collect();
+    fs::write(folder.path().join("tokens.bin"), tokens).unwrap();
+    folder
+}
 
 /// What all ranks hold together.
 #[derive(Debug, Default, PartialEq)]
@@ -92,7 +113,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
             trainer.step(step, &corpus.read(&samples[trainer.runner.share(6)])?)?;
         }
         let identity = Identity::of(&run, &structure.config, &corpus, &device)?;
-        let mut saver = Saver::new(&trainer, identity, None, &|_| {})?;
+        let mut saver = Saver::new(&trainer, identity, tokenizer_files(), &|_| {})?;
         saver.save(step, &trainer, &position)?;
         saver.finish()?;
         state(&trainer, &corpus, position)
@@ -111,9 +132,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
 
 #[test]
 fn weights_moments_and_samples_are_identical_on_every_layout() {
-    let folder = tempfile::tempdir().unwrap();
-    let tokens: Vec<u8> = (0..150_u32).map(|index| (index * index % 37) as u8).collect();
-    std::fs::write(folder.path().join("tokens.bin"), tokens).unwrap();
+    let folder = folder_with_tokens();
     let one = Layout::default();
     let split = one.tensor(2).pipeline(2);
     let saved = pass_through(folder.path(), split, 2).unwrap();
@@ -122,4 +141,53 @@ fn weights_moments_and_samples_are_identical_on_every_layout() {
     for (step, layout) in (3..).zip(layouts) {
         assert!(pass_through(folder.path(), layout, step).unwrap() == saved, "{layout}");
     }
+}
+
+#[test]
+fn any_tokenizer_files_are_carried_exported_and_removed_and_the_users_own_stay() {
+    let folder = folder_with_tokens();
+    let store = Store::of(folder.path());
+    for step in 2..=4 {
+        pass_through(folder.path(), Layout::default().data(2), step).unwrap();
+    }
+    let checkpoint = Checkpoint::open(&store.folder(4)).unwrap();
+    assert_eq!(checkpoint.tokenizer_files().unwrap(), tokenizer_files());
+    let target = Export::new(folder.path().join("out"), FloatType::F32, Existing::Refuse);
+    export(folder.path(), &target, &|it| panic!("{it}")).unwrap();
+    for (name, bytes) in tokenizer_files() {
+        assert_eq!(fs::read(target.folder.join(name)).unwrap(), bytes);
+    }
+
+    fs::write(store.folder(2).join("templates/mine.jinja"), "mine").unwrap();
+    store.prune(4, &CheckpointSettings { keep: 1, ..CheckpointSettings::default() }).unwrap();
+    fs::rename(store.folder(4), store.partial(4)).unwrap();
+    store.sweep().unwrap();
+    let left = walkdir::WalkDir::new(store.root()).min_depth(1).into_iter();
+    let left: Vec<_> = left.map(|entry| entry.unwrap().file_name().to_owned()).collect();
+    assert_eq!(left, ["pruned-step-00000002", "templates", "mine.jinja"]);
+}
+
+#[test]
+fn a_manifest_leads_neither_a_reader_nor_a_removal_out_of_its_folder() {
+    let folder = folder_with_tokens();
+    let (store, outside) = (Store::of(folder.path()), folder.path().join("tools.jinja"));
+    fs::write(&outside, "mine").unwrap();
+    for name in ["../../tools.jinja", "templates/../../../tools.jinja", outside.to_str().unwrap()] {
+        pass_through(folder.path(), Layout::default(), 2).unwrap();
+        let (mut manifest, _) = Manifest::read(&store.folder(2)).unwrap();
+        manifest.files.insert(name.to_owned(), Seal::of(b"mine"));
+        fs::write(store.folder(2).join(manifest::FILE), manifest.text()).unwrap();
+        let error = Checkpoint::open(&store.folder(2)).err().unwrap().to_string();
+        assert!(error.contains("not a file of its folder"), "{error}");
+        fs::rename(store.folder(2), store.partial(2)).unwrap();
+        store.sweep().unwrap();
+        assert!(outside.exists() && !store.partial(2).exists());
+    }
+
+    pass_through(folder.path(), Layout::default(), 2).unwrap();
+    fs::remove_dir_all(store.folder(2).join("templates")).unwrap();
+    std::os::unix::fs::symlink(folder.path(), store.folder(2).join("templates")).unwrap();
+    fs::rename(store.folder(2), store.partial(2)).unwrap();
+    store.sweep().unwrap();
+    assert!(outside.exists());
 }

@@ -1,6 +1,6 @@
 //! Files that are checksummed as they are written.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -20,10 +20,13 @@ impl SealedFile {
         Ok(Self { path: path.to_owned(), file, bytes: 0, hasher: crc32fast::Hasher::new() })
     }
 
-    /// Writes and syncs a file that holds `text`.
-    pub fn holding(path: &Path, text: &str) -> Result<Seal> {
+    /// Writes and syncs a file that holds `bytes`, and makes its folder if need be.
+    pub fn holding(path: &Path, bytes: &[u8]) -> Result<Seal> {
+        if let Some(folder) = path.parent().filter(|folder| !folder.is_dir()) {
+            fs::create_dir_all(folder).map_err(|cause| Error::writing(folder, cause))?;
+        }
         let mut file = Self::create(path)?;
-        file.append(text.as_bytes())?;
+        file.append(bytes)?;
         file.finish()
     }
 

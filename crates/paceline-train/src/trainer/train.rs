@@ -104,7 +104,9 @@ impl Process<'_> {
         if is_first {
             tidy(run, &store, done, &damaged, note)?;
         }
-        let saver = || Saver::new(&trainer, identity, data.tokenizer.as_ref(), note);
+        let files = data.tokenizer.iter().flat_map(|tokenizer| tokenizer.files());
+        let tokenizer_files = files.map(|(name, content)| (name.into(), content.into())).collect();
+        let saver = || Saver::new(&trainer, identity, tokenizer_files, note);
         let saver = run.run.save.then(saver).transpose()?;
         let recorder = || Recorder::open(&run.run.dir, done, &settings_text(run));
         let recorder = is_first.then(recorder).transpose()?;
