@@ -105,7 +105,7 @@ impl<'a> Trainer<'a> {
         }
         let members = model.held().iter().map(|held| held.member.clone()).collect();
         let slots = model.config().tensors().len();
-        let optimizer = Optimizer::of_members(members, slots, config, runner.mesh, model.device())?;
+        let optimizer = Optimizer::of_members(members, slots, config, runner.mesh)?;
         Ok(Self { runner, optimizer })
     }
 

@@ -14,7 +14,7 @@ use config::Algorithm;
 pub use config::OptimizerConfig;
 use guard::Guard;
 pub use loss_scale::LossScale;
-use norm::SquaredNorm;
+use norm::{SquaredNorm, Stages};
 use paceline_device::Buffer;
 use paceline_device::kernel::{Adam, Sgd, Update};
 use paceline_device::transport::Reduction;
@@ -84,6 +84,7 @@ pub struct Optimizer {
     states: Vec<State>,
     devices: Vec<Device>,
     slots: usize,
+    stages: Stages,
     reducer: Reducer,
     loss_scale: Option<LossScale>,
     guard: Guard,
@@ -99,7 +100,7 @@ impl Optimizer {
     ///
     /// Gradients are *summed* over the data-parallel ranks, so divide each rank's loss by the size of
     /// the whole batch. Those ranks share the master weights and the state out among them. Clipping
-    /// and skipping go by the whole model's gradient.
+    /// and skipping go by the whole model's gradient. A pipeline rank may have no parameters.
     pub fn distributed(
         mut parameters: Vec<Parameter>,
         config: OptimizerConfig,
@@ -107,23 +108,20 @@ impl Optimizer {
     ) -> Result<Self> {
         let mut seen = HashSet::new();
         parameters.retain(|parameter| seen.insert(parameter.identity()));
-        let device = parameters
-            .first()
-            .ok_or_else(|| Error::invalid("optimizer", "has no parameters"))?
-            .device()
-            .clone();
-        let (parameters, frozen): (Vec<_>, _) =
+        let (parameters, frozen): (Vec<_>, Vec<_>) =
             parameters.into_iter().partition(Parameter::is_trainable);
 
         let counts = mesh.pipeline().exchange(&vec![0; parameters.len()])?;
         let slots = |ranks: usize| counts.iter().take(ranks).map(Vec::len).sum::<usize>();
         if slots(usize::MAX) == 0 {
-            return Err(Error::invalid("optimizer", "has no trainable parameters"));
+            let lack = if frozen.is_empty() { "parameters" } else { "trainable parameters" };
+            return Err(Error::invalid("optimizer", format!("has no {lack}")));
         }
         let member = |(slot, parameter)| Member { parameter, slot, tie: Tie::None };
         let members = (slots(mesh.pipeline().rank())..).zip(parameters).map(member).collect();
-        let optimizer = Self::of_members(members, slots(usize::MAX), config, mesh, &device)?;
-        Ok(Self { guard: Guard::new(frozen), ..optimizer })
+        let stages = Stages::new(mesh.pipeline(), |rank| !counts[rank].is_empty())?;
+        let optimizer = Self::of_members(members, slots(usize::MAX), config, mesh)?;
+        Ok(Self { guard: Guard::new(frozen), stages, ..optimizer })
     }
 
     /// Like [`Self::distributed`], for a caller that knows each parameter's place among `slots`.
@@ -133,10 +131,9 @@ impl Optimizer {
         slots: usize,
         config: OptimizerConfig,
         mesh: &Mesh,
-        device: &Device,
     ) -> Result<Self> {
         config.check()?;
-        let mut devices = vec![device.clone()];
+        let mut devices = Vec::new();
         for Member { parameter, .. } in &members {
             guard::check_split(parameter, mesh.tensor())?;
             parameter.shard_over(mesh.data())?;
@@ -165,6 +162,7 @@ impl Optimizer {
             reducer: Reducer::new(&members, mesh.data()),
             loss_scale: config.loss_scale.map(|scale| LossScale { scale, steady_steps: 0 }),
             guard: Guard::default(),
+            stages: Stages::new(mesh.pipeline(), |_| true)?,
             mesh: mesh.clone(),
             config,
             members,
@@ -227,8 +225,9 @@ impl Optimizer {
         let counted: Vec<&Member> =
             self.members.iter().filter(|member| is_active(member)).collect();
         let unscale = self.loss_scale().recip();
+        let groups = [self.mesh.tensor(), self.mesh.data(), self.stages.training()];
         let norm =
-            no_grad(|| SquaredNorm::of(&counted, &self.devices, self.slots, unscale, &self.mesh))?;
+            no_grad(|| SquaredNorm::of(&counted, &self.devices, self.slots, unscale, groups))?;
         for ((member, state), &active) in self.members.iter().zip(&self.states).zip(&active) {
             if active {
                 self.update(&member.parameter, state, norm.on(member.parameter.device()))?;
@@ -241,7 +240,7 @@ impl Optimizer {
         }
         self.reducer.gather_weights()?;
 
-        let gradient_norm = norm.read()?;
+        let gradient_norm = self.stages.share(norm.read()?)?;
         let skipped = !gradient_norm.is_finite();
         for (state, active) in self.states.iter_mut().zip(active) {
             state.updates += u64::from(active && !skipped);

@@ -7,7 +7,41 @@ use paceline_device::kernel::{Fill, SumSquares};
 use paceline_device::transport::Reduction;
 
 use super::{Member, Tie};
-use crate::{DType, Device, Error, Group, Mesh, Result, Tensor};
+use crate::{DType, Device, Error, Group, Result, Tensor};
+
+/// The ranks of a pipeline, as the norm sees them. One that trains nothing has no device to take
+/// part in the sum with, so the others tell it the result.
+pub(super) struct Stages {
+    all: Group,
+    /// The ranks that train something if this one does, and otherwise those that do not.
+    alike: Group,
+}
+
+impl Stages {
+    /// Every rank of `pipeline` calls it, with the same answers to which of them `trains`.
+    pub fn new(pipeline: &Group, trains: impl Fn(usize) -> bool) -> Result<Self> {
+        let alike = match (0..pipeline.size()).all(&trains) {
+            true => pipeline.clone(),
+            false => pipeline.split("optimizer", |rank| usize::from(trains(rank)))?,
+        };
+        Ok(Self { all: pipeline.clone(), alike })
+    }
+
+    /// The ranks that a rank with parameters sums the norm with.
+    pub fn training(&self) -> &Group {
+        &self.alike
+    }
+
+    /// The norm on every rank, given that of those which have computed it.
+    pub fn share(&self, own: Option<f32>) -> Result<f32> {
+        if let Some(norm) = own.filter(|_| self.alike.size() == self.all.size()) {
+            return Ok(norm);
+        }
+        let norms = self.all.exchange(bytemuck::cast_slice(own.as_slice()))?.concat();
+        let first = norms.first_chunk().copied().map(f32::from_ne_bytes);
+        first.ok_or_else(|| Error::invalid("optimizer", "has no trainable parameters"))
+    }
+}
 
 /// The squared norm, once on each device that has parameters.
 pub(super) struct SquaredNorm(Vec<Tensor>);
@@ -20,7 +54,7 @@ impl SquaredNorm {
         devices: &[Device],
         slots: usize,
         scale: f32,
-        mesh: &Mesh,
+        groups @ [tensor, ..]: [&Group; 3],
     ) -> Result<Self> {
         let mut all: Option<Tensor> = None;
         for device in devices {
@@ -28,7 +62,7 @@ impl SquaredNorm {
             device.0.launch(Fill { out: &sums.buffer, value: 0.0 })?;
             for member in members.iter().filter(|member| member.parameter.device() == device) {
                 let out = &sums.buffer.slice(member.slot..member.slot + 1)?;
-                let (input, share) = counted(member, mesh.tensor())?;
+                let (input, share) = counted(member, tensor)?;
                 device.0.launch(SumSquares { input: &input, scale: share * scale, out })?;
             }
             all = Some(match all {
@@ -36,8 +70,8 @@ impl SquaredNorm {
                 None => sums,
             });
         }
-        let all = all.ok_or_else(|| Error::invalid("optimizer", "has no parameters"))?;
-        for group in [mesh.tensor(), mesh.data(), mesh.pipeline()] {
+        let Some(all) = all else { return Ok(Self(Vec::new())) };
+        for group in groups {
             group.all_reduce(slice::from_ref(&all.buffer), Reduction::Sum)?;
         }
         let total = all.sum()?;
@@ -48,9 +82,9 @@ impl SquaredNorm {
         &self.0.iter().find(|total| total.device() == *device).unwrap_or(&self.0[0]).buffer
     }
 
-    /// The norm. It waits for the device.
-    pub fn read(&self) -> Result<f32> {
-        Ok(self.0[0].item()?.sqrt())
+    /// The norm, on a rank that has parameters. It waits for the device.
+    pub fn read(&self) -> Result<Option<f32>> {
+        self.0.first().map(|total| Ok(total.item()?.sqrt())).transpose()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The library, through its public interface.
 
 mod common;
+mod idle_stages;
 mod joined;
 mod layers;
 mod mesh;

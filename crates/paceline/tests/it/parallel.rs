@@ -362,7 +362,7 @@ fn tied_copies_on_two_stages_stay_identical(mesh: &Mesh, device: &Device) -> Res
     let split = Embedding::new(&mut init.tensor_parallel(mesh.tensor()), 11, 3)?;
     let tie = if mesh.pipeline().rank() == 0 { Tie::Original } else { Tie::Copy };
     let members = vec![Member { parameter: split.weight().clone(), slot: 0, tie }];
-    let mut optimizer = Optimizer::of_members(members, 1, config.clone(), mesh, device)?;
+    let mut optimizer = Optimizer::of_members(members, 1, config.clone(), mesh)?;
     let mut whole_optimizer = Optimizer::new(whole.parameters(), config)?;
     for _ in 0..3 {
         // Each stage and each data rank uses the table in a way of its own.
