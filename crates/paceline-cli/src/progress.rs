@@ -81,8 +81,13 @@ impl Progress {
     }
 
     /// Shows a download from the hub.
-    pub fn download(&mut self, Download { model, file, done, total }: Download) {
-        self.bytes(&format!("fetching {model}/{file}:"), done, total);
+    pub fn download(&mut self, download: Download) {
+        match download {
+            Download::Bytes { model, file, done, total } => {
+                self.bytes(&format!("fetching {model}/{file}:"), done, total);
+            }
+            Download::Note(text) => self.note(text),
+        }
     }
 }
 

@@ -1,45 +1,56 @@
 //! Turns a model's name on the Hugging Face hub into a local folder.
 //!
-//! Files go into the cache that Python's `huggingface_hub` keeps, under the same locks, so each
-//! tool finds what the other fetched and any number of ranks can ask at once.
+//! Files go into the cache that Python's `huggingface_hub` keeps, so each tool finds what the other
+//! fetched. Any number of processes can ask at once, even where file locks do not work.
 
+mod blob;
 mod cache;
+mod fault;
+mod http;
+mod model;
 mod remote;
+mod retry;
+mod snapshot;
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use self::cache::Cache;
-use self::remote::{Fault, Remote};
+pub use self::model::Model;
+pub(crate) use self::model::{DEFAULT_REVISION, is_revision};
+use crate::Result;
 use crate::data::Tokenizer;
-use crate::hf::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names};
-use crate::{Error, Result};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
+const ADAPTER_FILE: &str = "adapter_config.json";
 
 /// The files of a model that a caller needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     /// `config.json` and the generation config.
     Config,
-    /// The tokenizer's files, as far as the model has them, and `config.json`.
+    /// The tokenizer's files and chat templates, as far as the model has them, and `config.json`.
     Tokenizer,
-    /// The safetensors files.
+    /// The safetensors files, and the config of an adapter that lies beside them.
     Weights,
 }
 
-/// How far a download is.
+/// What the user is told while files are fetched.
 #[derive(Clone, Copy, Debug)]
-pub struct Download<'a> {
-    /// The model's name on the hub.
-    pub model: &'a str,
-    /// The file's name.
-    pub file: &'a str,
-    /// Bytes so far. The last report of a file has `done == total`.
-    pub done: u64,
-    /// The file's size.
-    pub total: u64,
+pub enum Download<'a> {
+    /// How far one file is.
+    Bytes {
+        /// The model's name on the hub.
+        model: &'a str,
+        /// The file's name.
+        file: &'a str,
+        /// Bytes so far. The last report of a file has `done == total`.
+        done: u64,
+        /// The file's size.
+        total: u64,
+    },
+    /// A line of its own, such as the reason for a wait.
+    Note(&'a str),
 }
 
 /// A hub, and the cache for its files.
@@ -55,12 +66,13 @@ pub struct Hub {
     pub offline: bool,
     /// How long the hub may stay silent in the middle of an answer.
     pub timeout: Duration,
+    /// The wait before a request's first retry. It doubles with each further one.
+    pub first_wait: Duration,
 }
 
-/// The folder that holds `part` of the model `name`: `name` itself if that is a folder, and
-/// otherwise one in the cache of the hub that the environment describes.
+/// As [`Model::folder`], for a caller that needs only one part.
 pub fn folder(name: &str, part: Part, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
-    Hub::from_environment().folder(name, part, progress)
+    Model::new(name).folder(part, progress)
 }
 
 /// The tokenizer that a user names: `bytes`, a `tokenizer.json`, a folder or a model on the hub.
@@ -71,7 +83,7 @@ pub fn tokenizer(name: &str, progress: &mut dyn FnMut(Download)) -> Result<Token
     } else if path.is_file() || path.extension().is_some_and(|ending| ending == "json") {
         Tokenizer::open(path)
     } else {
-        Tokenizer::open(&folder(name, Part::Tokenizer, progress)?)
+        Model::new(name).tokenizer(progress)
     }
 }
 
@@ -99,136 +111,11 @@ impl Hub {
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
         Self {
             timeout: Duration::from_secs(seconds.unwrap_or(30).max(1).into()),
+            first_wait: Duration::from_millis(500),
             endpoint: endpoint.trim().trim_end_matches('/').to_owned(),
             cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
         }
     }
-
-    /// As [`folder`], on this hub.
-    pub fn folder(
-        &self,
-        name: &str,
-        part: Part,
-        progress: &mut dyn FnMut(Download),
-    ) -> Result<PathBuf> {
-        let path = Path::new(name);
-        if path.is_dir() {
-            return Ok(path.to_owned());
-        }
-        if path.exists() {
-            let cause = "this is a file; name the model's folder, or a model on the hub";
-            return Err(Error::reading(path, cause));
-        }
-        if !is_hub_name(name) {
-            let cause = "there is no such folder, and a name on the hub has the form owner/name";
-            return Err(Error::input(format!("\"{name}\": {cause}")));
-        }
-        let mut snapshot = self.snapshot(name, progress)?;
-        snapshot.fetch_part(part)?;
-        Ok(snapshot.cache.snapshot(&snapshot.commit))
-    }
-
-    /// The newest revision, or the cached one where the hub cannot be asked.
-    fn snapshot<'a>(
-        &'a self,
-        name: &'a str,
-        progress: &'a mut dyn FnMut(Download),
-    ) -> Result<Snapshot<'a>> {
-        let cache = Cache::new(&self.cache, name);
-        let remote = Remote::new(self, name);
-        let newest = if self.offline { Err(Fault::Offline) } else { remote.newest_commit() };
-        let (commit, remote) = match (newest, cache.commit()) {
-            (Ok(commit), _) => (commit, Ok(remote)),
-            (Err(fault), Some(commit)) => (commit, Err(fault)),
-            // Even where the network is at fault: the name may as well be a mistyped folder.
-            (Err(fault), None) => return Err(Error::input(fault.explain(self, name))),
-        };
-        Ok(Snapshot { hub: self, name, cache, remote, commit, progress })
-    }
-}
-
-/// One revision of one model.
-struct Snapshot<'a> {
-    hub: &'a Hub,
-    name: &'a str,
-    cache: Cache,
-    /// The way to the hub, or why there is none.
-    remote: Result<Remote<'a>, Fault>,
-    commit: String,
-    progress: &'a mut dyn FnMut(Download),
-}
-
-impl Snapshot<'_> {
-    fn fetch_part(&mut self, part: Part) -> Result<()> {
-        match part {
-            Part::Config => {
-                self.require(CONFIG_FILE)?;
-                self.fetch(GENERATION_FILE)?;
-            }
-            Part::Tokenizer => {
-                let companions =
-                    ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
-                for file in [TOKENIZER_FILE, CONFIG_FILE].into_iter().chain(companions) {
-                    self.fetch(file)?;
-                }
-            }
-            Part::Weights if self.fetch(WEIGHTS_FILE)? => {}
-            Part::Weights if self.fetch(INDEX_FILE)? => {
-                for shard in shard_names(&self.cache.snapshot(&self.commit).join(INDEX_FILE))? {
-                    self.require(&shard)?;
-                }
-            }
-            Part::Weights => self.require(WEIGHTS_FILE)?,
-        }
-        self.cache.set_commit(&self.commit)
-    }
-
-    fn require(&mut self, file: &str) -> Result<()> {
-        if self.fetch(file)? {
-            return Ok(());
-        }
-        let Self { hub, name, .. } = *self;
-        Err(match &self.remote {
-            Err(fault) if !self.cache.lacks(&self.commit, file) => {
-                Error::input(format!("{file} is not in the cache. {}", fault.explain(hub, name)))
-            }
-            _ if file == WEIGHTS_FILE => Error::input(format!(
-                "{name} has no weights as safetensors on the hub, and Paceline never loads a \
-                 pickle; convert it with transformers' save_pretrained, and name that folder"
-            )),
-            _ => Error::input(format!("{name} has no {file} on the hub")),
-        })
-    }
-
-    /// Brings `file` into the cache, and tells whether it is there now.
-    fn fetch(&mut self, file: &str) -> Result<bool> {
-        let Self { hub, name, cache, remote, commit, progress } = self;
-        if cache.snapshot(commit).join(file).is_file() {
-            return Ok(true);
-        }
-        let (Ok(remote), false) = (remote, cache.lacks(commit, file)) else { return Ok(false) };
-        let explain = |fault: Fault| fault.explain(hub, name);
-        let Some(blob) = remote.describe(commit, file).map_err(explain)? else {
-            cache.note_lack(commit, file);
-            return Ok(false);
-        };
-        cache.store(&blob, |partial| {
-            let mut report =
-                |done| progress(Download { model: name, file, done, total: blob.bytes });
-            remote.download(&blob, partial, &mut report).map_err(explain)
-        })?;
-        cache.link(commit, file, &blob)?;
-        Ok(true)
-    }
-}
-
-/// `name` or `owner/name`, in the characters that the hub allows.
-fn is_hub_name(name: &str) -> bool {
-    let is_word = |word: &str| {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        word.chars().all(allowed) && !word.is_empty() && !word.starts_with(['.', '-'])
-    };
-    name.len() <= 200 && name.split('/').count() <= 2 && name.split('/').all(is_word)
 }

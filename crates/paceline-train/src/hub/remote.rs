@@ -1,234 +1,203 @@
-//! The hub's `resolve` address, over HTTP, with the system's certificates and proxies.
+//! What the hub is asked about one model: commits, listings, and its files' hashes and contents.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::sync::Arc;
-use std::time::Duration;
+use std::io::{Read, Seek, Write};
 
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use serde::Deserialize;
 
-use super::{CONFIG_FILE, Hub, TOKENIZER_FILE};
-use crate::Error;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const MOST_REDIRECTS: usize = 5;
-/// How often in a row a download may break off without having gained a byte.
-const ATTEMPTS: u32 = 3;
+use super::blob::{Blob, is_hash};
+use super::fault::Fault;
+use super::http::{Answer, Client, header};
+use super::retry::Retries;
+use super::{ADAPTER_FILE, DEFAULT_REVISION, Download, Hub, TOKENIZER_FILE};
+use crate::hf::CONFIG_FILE;
 
 /// One model on a hub.
-pub(super) struct Remote<'a> {
-    hub: &'a Hub,
-    model: &'a str,
-    agent: Agent,
+pub(super) struct Remote {
+    client: Client,
+    model: String,
 }
 
-/// The content of a file.
-pub(super) struct Blob {
-    pub url: String,
-    /// Its name in the cache.
-    pub hash: String,
-    pub bytes: u64,
+/// What the hub says of a file.
+pub(super) enum Description {
+    Found(Blob),
+    /// The hub's own word that the commit has no such file, which holds for good.
+    Absent,
+    /// Any other 404.
+    NotFound,
 }
 
-/// Why the hub gave no file.
-pub(super) enum Fault {
-    Offline,
-    Unknown,
-    Gated,
-    Unreachable(String),
-    Disk(io::Error),
-}
-
-impl<'a> Remote<'a> {
-    pub fn new(hub: &'a Hub, model: &'a str) -> Self {
-        #[allow(deprecated, reason = "only for its lack of post-quantum key exchange")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(provider));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("paceline/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // Large files come from other hosts, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(hub.timeout));
-        Self { hub, model, agent: config.build().new_agent() }
+impl Remote {
+    pub fn new(hub: &Hub, model: &str) -> Self {
+        Self { client: Client::new(hub), model: model.to_owned() }
     }
 
-    /// The commit of `main`. A repository that holds only a tokenizer has no config.
-    pub fn newest_commit(&self) -> Result<String, Fault> {
-        for file in [CONFIG_FILE, TOKENIZER_FILE] {
-            let (_, response) = self.head("main", file)?;
-            match header(&response, "x-repo-commit") {
+    /// The commit that `revision` stands for.
+    pub fn commit_of(&self, revision: &str) -> Result<String, Fault> {
+        // The hub names the commit even for a file that is absent. A mirror may not, and a
+        // repository may hold only a tokenizer or an adapter. The config gets a second chance.
+        for file in [CONFIG_FILE, TOKENIZER_FILE, ADAPTER_FILE, CONFIG_FILE] {
+            let answer = self.client.head(&self.path(revision, file))?;
+            check_commit(&answer, revision)?;
+            match header(&answer, "x-repo-commit") {
                 Some(commit) if is_hash(commit) => return Ok(commit.to_owned()),
-                _ if response.status() == 404 => {}
+                _ if answer.status() == 404 => {}
                 _ => return Err(not_a_hub("commit")),
             }
         }
-        Err(Fault::Unknown)
+        let has_main = || revision != DEFAULT_REVISION && self.commit_of(DEFAULT_REVISION).is_ok();
+        Err(if has_main() { Fault::UnknownRevision } else { Fault::UnknownModel })
     }
 
-    /// The file's hash and size, if the commit has such a file.
-    pub fn describe(&self, commit: &str, file: &str) -> Result<Option<Blob>, Fault> {
-        let (url, response) = self.head(commit, file)?;
-        if response.status() == 404 {
-            return Ok(None);
+    /// The paths of the files in `folder`, unless there is no such folder or the server lists none.
+    pub fn list(&self, commit: &str, folder: &str) -> Result<Option<Vec<String>>, Fault> {
+        #[derive(Deserialize)]
+        struct Item {
+            path: String,
         }
-        let either = |first, second| header(&response, first).or_else(|| header(&response, second));
+
+        let path = format!("api/models/{}/tree/{commit}/{folder}", self.model);
+        let mut answer = match self.client.get(path.trim_end_matches('/'), 0) {
+            Ok(answer) if answer.status() == 200 => answer,
+            Err(fault @ Fault::Passing { .. }) => return Err(fault),
+            _ => return Ok(None),
+        };
+        let text = (answer.body_mut().read_to_vec())
+            .map_err(|error| Fault::passing(format!("the listing broke off ({error})")))?;
+        let items = serde_json::from_slice::<Vec<Item>>(&text).ok();
+        Ok(items.map(|items| items.into_iter().map(|item| item.path).collect()))
+    }
+
+    /// The hash and size of `file`.
+    pub fn describe(&self, commit: &str, file: &str) -> Result<Description, Fault> {
+        let answer = self.client.head(&self.path(commit, file))?;
+        check_commit(&answer, commit)?;
+        match (answer.status().as_u16(), header(&answer, "x-error-code")) {
+            (404, Some("EntryNotFound")) => return Ok(Description::Absent),
+            (404, _) => return Ok(Description::NotFound),
+            _ => {}
+        }
+        let either = |first, second| header(&answer, first).or_else(|| header(&answer, second));
         let tag = either("x-linked-etag", "etag");
         let hash = tag.map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
         let hash = hash.filter(|hash| is_hash(hash)).ok_or_else(|| not_a_hub("hash"))?;
         let bytes = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
         let bytes = bytes.ok_or_else(|| not_a_hub("size"))?;
-        Ok(Some(Blob { url, hash: hash.to_owned(), bytes }))
+        Ok(Description::Found(Blob { hash: hash.to_owned(), bytes }))
     }
 
-    /// Appends to `file` what it lacks of the blob, and goes on after a broken connection.
+    /// Appends to `partial` what it lacks of `file`, and goes on after a broken connection.
     pub fn download(
         &self,
+        commit: &str,
+        file: &str,
         blob: &Blob,
-        file: &mut File,
-        report: &mut dyn FnMut(u64),
+        partial: &mut File,
+        mut retries: Retries,
+        progress: &mut dyn FnMut(Download),
     ) -> Result<(), Fault> {
-        let length = |file: &File| file.metadata().map(|data| data.len()).map_err(Fault::Disk);
-        let (mut furthest, mut failures) = (0, 0);
+        let (path, model, total) = (self.path(commit, file), &self.model, blob.bytes);
+        let mut furthest = partial.stream_position()?;
         loop {
-            let before = length(file)?;
-            if before == blob.bytes {
-                return Ok(());
+            let report = &mut |done| progress(Download::Bytes { model, file, done, total });
+            let Err(fault) = self.append(&path, total, partial, report) else { return Ok(()) };
+            let done = partial.stream_position()?;
+            if done > furthest {
+                furthest = done;
+                retries.reset();
             }
-            failures = if before > furthest { 1 } else { failures + 1 };
-            furthest = furthest.max(before);
-            match self.append(blob, file, before, report) {
-                Err(Fault::Unreachable(_)) if failures < ATTEMPTS => {
-                    std::thread::sleep(Duration::from_millis(250) * failures);
-                }
-                result => return result,
-            }
+            retries.wait_after(fault, progress)?;
         }
     }
 
     fn append(
         &self,
-        blob: &Blob,
-        file: &mut File,
-        mut done: u64,
+        path: &str,
+        total: u64,
+        partial: &mut File,
         report: &mut dyn FnMut(u64),
     ) -> Result<(), Fault> {
-        let mut request = self.agent.get(&blob.url);
-        if (1..blob.bytes).contains(&done) {
-            request = request.header("Range", format!("bytes={done}-"));
+        let mut done = partial.stream_position()?;
+        if done == total {
+            return Ok(());
         }
-        let response = self.send(request)?;
-        match response.status().as_u16() {
-            206 => {}
-            200 => {
-                file.set_len(0).map_err(Fault::Disk)?;
-                done = 0;
+        let answer = self.client.get(path, done).map_err(|fault| match fault {
+            // The hub has just described this file, so the refusal is that of a CDN before it.
+            Fault::Refused(cause) => Fault::passing(cause),
+            fault => fault,
+        })?;
+        let status = answer.status();
+        let length = header(&answer, "content-length").and_then(|size| size.parse::<u64>().ok());
+        let range = header(&answer, "content-range");
+        let is_rest = range.is_none_or(|range| range.starts_with(&format!("bytes {done}-")));
+        match (status.as_u16(), length) {
+            (206, _) if is_rest => {}
+            (200, Some(length)) if length != total => {
+                let cause = format!("the server sent {length} bytes for a file of {total}");
+                return Err(Fault::passing(cause));
             }
-            status => return Err(Fault::Unreachable(format!("it answered with status {status}"))),
+            (200, _) => done = start_over(partial)?,
+            (206 | 416, _) => {
+                start_over(partial)?;
+                return Err(Fault::passing("the server did not send the part that was asked for"));
+            }
+            _ => return Err(Fault::passing(format!("the server answered with status {status}"))),
         }
-        let mut body = response.into_body().into_reader().take(blob.bytes.saturating_sub(done));
+        let mut body = answer.into_body().into_reader().take(total - done);
         let mut buffer = vec![0; 1 << 20];
-        while done < blob.bytes {
+        while done < total {
             let broke_off = |cause: &dyn std::fmt::Display| {
-                let Blob { url, bytes, .. } = blob;
-                Fault::Unreachable(format!("{url} broke off at {done} of {bytes} bytes: {cause}"))
+                Fault::passing(format!(
+                    "the download broke off at {done} of {total} bytes ({cause})"
+                ))
             };
             let count = match body.read(&mut buffer) {
                 Ok(0) => return Err(broke_off(&"the connection was closed")),
                 read => read.map_err(|error| broke_off(&error))?,
             };
-            file.write_all(&buffer[..count]).map_err(Fault::Disk)?;
+            partial.write_all(&buffer[..count])?;
             done += count as u64;
             report(done);
         }
         Ok(())
     }
 
-    /// The answer that describes a file, and its address. Redirects are followed only up to that
-    /// answer: for a large file it is itself a redirect, to a host that knows no commits.
-    fn head(&self, revision: &str, file: &str) -> Result<(String, Response<Body>), Fault> {
-        let endpoint = &self.hub.endpoint;
-        let file = file.replace(' ', "%20");
-        let mut url = format!("{endpoint}/{}/resolve/{revision}/{file}", self.model);
-        let origin: Vec<&str> = endpoint.split('/').take(3).collect();
-        for _ in 0..MOST_REDIRECTS {
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
-            let path = header(&response, "location")
-                .map(|location| location.strip_prefix(&origin.join("/")).unwrap_or(location));
-            match path.filter(|path| path.starts_with('/') && !path.starts_with("//")) {
-                Some(path) if header(&response, "x-linked-size").is_none() => {
-                    url = origin.join("/") + path;
-                }
-                _ => return Ok((url, response)),
-            }
-        }
-        Err(Fault::Unreachable("it redirects without end".to_owned()))
-    }
-
-    /// Any answer but a refusal or a server's failure. A missing file is the caller's to judge.
-    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, Fault> {
-        if let Some(token) = &self.hub.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
-        let response = request.header("Accept-Encoding", "identity").call();
-        let response = response.map_err(|error| Fault::Unreachable(error.to_string()))?;
-        match (response.status().as_u16(), header(&response, "x-error-code")) {
-            (_, Some("GatedRepo")) => Err(Fault::Gated),
-            (401 | 403, _) | (_, Some("RepoNotFound")) => Err(Fault::Unknown),
-            (..=399 | 404, _) => Ok(response),
-            (status, _) => Err(Fault::Unreachable(format!("it answered with status {status}"))),
-        }
+    fn path(&self, revision: &str, file: &str) -> String {
+        let file: Vec<String> = file.split('/').map(escaped).collect();
+        format!("{}/resolve/{}/{}", self.model, escaped(revision), file.join("/"))
     }
 }
 
-impl Fault {
-    pub fn explain(&self, hub: &Hub, model: &str) -> Error {
-        let Hub { endpoint, cache, .. } = hub;
-        let token = match hub.token {
-            Some(_) => "check that the token in HF_TOKEN, or from `hf auth login`, may read it",
-            None => "set HF_TOKEN to a token that may read it",
-        };
-        match self {
-            Self::Offline => Error::input(format!(
-                "{model} is not a folder, and HF_HUB_OFFLINE forbids fetching it into {}; \
-                 unset that, or name a folder",
-                cache.display()
-            )),
-            Self::Unknown => Error::input(format!(
-                "{model} is not a folder, and {endpoint} shows no model of that name. \
-                 Check the spelling; if it is private, {token}"
-            )),
-            Self::Gated => Error::input(format!(
-                "{model} is gated: ask for access at {endpoint}/{model}, and {token}"
-            )),
-            Self::Unreachable(cause) => Error::failure(format!(
-                "{model} is not a folder, and cannot be fetched from {endpoint}: {cause}. \
-                 Check the network, HTTPS_PROXY and SSL_CERT_FILE, or name a folder"
-            )),
-            Self::Disk(error) => Error::writing(cache, format!("{error}; HF_HOME moves the cache")),
+/// Whether `revision` is a commit's whole hash, and so the same for good.
+pub(super) fn is_commit(revision: &str) -> bool {
+    [40, 64].contains(&revision.len()) && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// A mirror that has only one commit of a model may answer with it, whichever is asked for.
+fn check_commit(answer: &Answer, revision: &str) -> Result<(), Fault> {
+    match header(answer, "x-repo-commit") {
+        Some(commit) if is_commit(revision) && !commit.eq_ignore_ascii_case(revision) => {
+            Err(Fault::Refused(format!("the server gave commit {commit} in place of {revision}")))
         }
+        _ => Ok(()),
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
+fn start_over(partial: &mut File) -> std::io::Result<u64> {
+    partial.set_len(0).and_then(|()| partial.rewind()).map(|()| 0)
 }
 
 fn not_a_hub(what: &str) -> Fault {
-    Fault::Unreachable(format!("its answer names no {what}, as a model hub's would"))
+    Fault::passing(format!(
+        "the answer names no {what}, so it comes from a proxy or a login page and not from a hub"
+    ))
 }
 
-/// Commits and blobs become file names, so a server's word for them is checked.
-pub(super) fn is_hash(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
-    (1..=128).contains(&text.len()) && text.bytes().all(allowed)
+/// `text` as one step of a URL's path.
+fn escaped(text: &str) -> String {
+    let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    text.bytes().map(escape).collect()
 }

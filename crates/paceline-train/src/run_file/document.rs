@@ -13,6 +13,9 @@ use crate::{Error, Result};
 /// The keys whose strings are paths. No shell is there to expand a leading `~` in them.
 const PATH_KEYS: [&str; 5] =
     ["run.dir", "model.from", "data.train", "data.validation", "data.tokenizer"];
+/// The keys that take nothing but text, which may look like a number: `--set model.revision=1.0`.
+const TEXT_KEYS: [&str; 5] =
+    ["run.dir", "run.sample", "model.from", "model.revision", "data.field"];
 
 /// Where each dotted key was given: `run.toml, line 3`, or `--set train.steps=5`.
 #[derive(Clone, Debug, Default)]
@@ -80,7 +83,8 @@ fn apply(set: &str, tables: &mut Json, origins: &mut Origins) -> Result<()> {
         return Err(malformed());
     }
     let value = DeValue::parse(text.trim()).map(toml::Spanned::into_inner);
-    let value = value.unwrap_or_else(|_| DeValue::String(text.into()));
+    let value = value.ok().filter(|value| value.is_str() || !TEXT_KEYS.contains(&key));
+    let value = value.unwrap_or_else(|| DeValue::String(text.into()));
     origins.places.insert(key.to_owned(), place.clone());
     let value = Converter { origins, place: &|_| place.clone() }.value(key, &value);
     let value = value.map_err(|problem| origins.blame(&problem))?;

@@ -10,6 +10,7 @@ mod recompute;
 mod sections;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,7 +27,7 @@ pub use self::sections::{
 };
 use crate::data::Tokenizer;
 use crate::hf::{ConfigError, Json, ModelConfig, Positions, Weights};
-use crate::hub::{self, Download, Part};
+use crate::hub::{self, Download, Hub, Part};
 use crate::keys::{Checked, Problem, field_names, nearest, parse, require};
 use crate::text::read_text;
 use crate::{Error, Result, data};
@@ -48,6 +49,9 @@ pub struct Run {
     pub checkpoint: CheckpointSettings,
     #[serde(skip)]
     origins: Origins,
+    /// The model of `model.from`. Clones of the run share it, and with it the commit.
+    #[serde(skip)]
+    base: Arc<OnceLock<hub::Model>>,
 }
 
 impl Run {
@@ -77,6 +81,7 @@ impl Run {
             parallel: section(tables, "parallel")?,
             checkpoint: section(tables, "checkpoint")?,
             origins: Origins::default(),
+            base: Arc::default(),
         };
         if tables.get("run").and_then(|table| table.get("dir")).is_none() {
             run.run.dir.push(path.file_stem().unwrap_or_default());
@@ -117,6 +122,19 @@ impl Run {
         self.train.micro_batch_size.map_or(share, |size| size.min(share))
     }
 
+    /// The commit on the hub that all files of `model.from` come from. A folder has none.
+    pub fn model_commit(&self, progress: &mut dyn FnMut(Download)) -> Result<Option<String>> {
+        let commit = self.base().map_or(Ok(None), |base| base.commit(progress));
+        commit.map_err(|error| self.placed("model.from", error))
+    }
+
+    /// Takes all further files of `model.from` from `commit`, such as the one of another rank.
+    pub fn pin_model_commit(&self, commit: &str) {
+        if let Some(base) = self.base() {
+            base.pin(commit);
+        }
+    }
+
     /// The model's config, checked against the rest of the run. No weights are fetched.
     pub fn model_config(&self, progress: &mut dyn FnMut(Download)) -> Result<ModelConfig> {
         let folder = self.model_folder(Part::Config, progress)?;
@@ -145,7 +163,13 @@ impl Run {
     /// The tokenizer that `data.tokenizer` names, or else the model's, if that has one.
     pub fn tokenizer(&self, progress: &mut dyn FnMut(Download)) -> Result<Option<Tokenizer>> {
         if let Some(name) = &self.data.tokenizer {
-            let tokenizer = hub::tokenizer(name, progress);
+            // The hub ignores the case of a name.
+            let is_base = !Path::new(name).exists()
+                && self.model.from.as_ref().is_some_and(|from| from.eq_ignore_ascii_case(name));
+            let tokenizer = match self.base() {
+                Some(base) if is_base && !base.is_folder() => base.tokenizer(progress),
+                _ => hub::tokenizer(name, progress),
+            };
             return tokenizer.map(Some).map_err(|error| self.placed("data.tokenizer", error));
         }
         let folder = self.model_folder(Part::Tokenizer, progress)?;
@@ -169,12 +193,17 @@ impl Run {
         check().map_err(|problem| self.origins.blame(&problem))
     }
 
+    fn base(&self) -> Option<&hub::Model> {
+        let (name, revision) = (self.model.from.as_ref()?, &self.model.revision);
+        Some(self.base.get_or_init(|| hub::Model::on(Hub::from_environment(), name, revision)))
+    }
+
     fn model_folder(
         &self,
         part: Part,
         progress: &mut dyn FnMut(Download),
     ) -> Result<Option<PathBuf>> {
-        let folder = self.model.from.as_deref().map(|name| hub::folder(name, part, progress));
+        let folder = self.base().map(|base| base.folder(part, progress));
         folder.transpose().map_err(|error| self.placed("model.from", error))
     }
 

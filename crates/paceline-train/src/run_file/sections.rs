@@ -1,13 +1,14 @@
 //! The small sections: `[run]`, `[model]`, `[train]` and `[checkpoint]`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::check_count;
 use crate::data;
 use crate::hf::Json;
-use crate::keys::{Checked, require};
+use crate::hub::{DEFAULT_REVISION, is_revision};
+use crate::keys::{Checked, Problem, require};
 
 const MOST_THREADS: usize = 4096;
 const LONGEST_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
@@ -83,15 +84,23 @@ pub enum DeviceChoice {
 }
 
 /// `[model]`: the model to start from.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ModelSettings {
     /// A hub name or a folder. Without it, `config` describes a new model.
     pub from: Option<String>,
+    /// The branch, tag or commit of `from` on the hub.
+    pub revision: String,
     /// Whether to take only the shape of `from`, and draw new weights.
     pub fresh: bool,
     /// Keys of `config.json`.
     pub config: Json,
+}
+
+impl Default for ModelSettings {
+    fn default() -> Self {
+        Self { from: None, revision: DEFAULT_REVISION.into(), fresh: false, config: Json::new() }
+    }
 }
 
 impl ModelSettings {
@@ -101,6 +110,26 @@ impl ModelSettings {
             "model",
             "needs `from`, with a hub name or a folder, or [model.config] to describe a new model"
         );
+        let revision = &self.revision;
+        require!(
+            is_revision(revision),
+            "model.revision",
+            "{revision:?} is no branch, tag or commit"
+        );
+        match &self.from {
+            _ if revision == DEFAULT_REVISION => {}
+            Some(from) => {
+                require!(
+                    !Path::new(from).is_dir(),
+                    "model.revision",
+                    "applies to a model on the hub, and {from} is a folder; remove the key"
+                );
+            }
+            None => {
+                let message = "applies to a model on the hub; name one in model.from";
+                return Err(Problem::new("model.revision", message));
+            }
+        }
         Ok(())
     }
 }
