@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use super::LABEL;
+use crate::transport::threads::largest_world;
 use crate::{Address, Bytes, Error, Result};
 
 /// The smallest range that is worth having.
@@ -23,10 +25,10 @@ pub(super) struct Reservation {
 }
 
 impl Reservation {
-    /// Reserves all available memory, or less if `ulimit -v` or strict overcommit refuses that.
+    /// Reserves all available memory, or less under `ulimit -v` or strict overcommit.
     pub fn new() -> Result<Self> {
         let map = |bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
-        let wanted = available().max(SMALLEST);
+        let wanted = available().min(share_of_address_space()).max(SMALLEST);
         let mapping = map(wanted).or_else(|_| {
             let shrink = |&bytes: &usize| Some(bytes / 4 * 3).filter(|&less| less >= SMALLEST);
             let mut sizes = std::iter::successors(Some(wanted), shrink);
@@ -68,6 +70,33 @@ impl Reservation {
         }
         Ok(self.mapping.as_mut_ptr() as Address)
     }
+}
+
+/// What one arena may reserve under `ulimit -v` or `ulimit -d`. The ranks of the process get equal
+/// shares, and leave a third for the heap, the stacks and mapped files.
+///
+/// It is computed and not tried out, since a trial would for a moment leave other threads nothing.
+fn share_of_address_space() -> usize {
+    static FIRST_ROOM: OnceLock<u64> = OnceLock::new();
+    let read = |name| fs::read_to_string(Path::new("/proc/self").join(name)).unwrap_or_default();
+    let Some(room) = address_space_room(&read("limits"), &read("status")) else {
+        return usize::MAX;
+    };
+    let share = room.min(FIRST_ROOM.get_or_init(|| room) / largest_world() as u64) / 3 * 2;
+    usize::try_from(share).unwrap_or(usize::MAX)
+}
+
+/// What is left below the limits on mappings, if there are any, by Linux's files of these names.
+fn address_space_room(limits: &str, status: &str) -> Option<u64> {
+    let room = |(name, usage)| {
+        let values = limits.lines().find_map(|line| line.strip_prefix(name))?;
+        let limit: u64 = values.split_whitespace().next()?.parse().ok()?;
+        Some(limit.saturating_sub(field(status, usage)?.saturating_mul(1024)))
+    };
+    [("Max address space", "VmSize:"), ("Max data size", "VmData:")]
+        .into_iter()
+        .filter_map(room)
+        .min()
 }
 
 /// Bytes that this process can take without swapping or being killed.

@@ -1,9 +1,10 @@
 //! How the ranks of a run stop together, and what they say when they do.
 
 use std::fmt::{self, Display};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
+use super::pauses::Pauses;
 use crate::{Error, Result};
 
 /// The first reason to stop that this process has learned of. Clones share it, and so do all groups
@@ -12,6 +13,7 @@ use crate::{Error, Result};
 pub struct Alarm {
     reason: Arc<OnceLock<String>>,
     timeout: Duration,
+    pauses: Arc<Mutex<Pauses>>,
 }
 
 impl Alarm {
@@ -20,7 +22,8 @@ impl Alarm {
 
     /// An alarm that is raised when a rank has waited `timeout` for another.
     pub fn new(timeout: Duration) -> Self {
-        Self { reason: Arc::default(), timeout }
+        let pauses = Arc::new(Mutex::new(Pauses::new(timeout, Instant::now())));
+        Self { reason: Arc::default(), timeout, pauses }
     }
 
     /// How long a rank waits for another.
@@ -39,12 +42,19 @@ impl Alarm {
         self.reason.get().map(String::as_str)
     }
 
+    /// Whether a wait that began `waited` ago has outlasted the timeout. Ask throughout the wait:
+    /// a long gap between two calls is taken for a suspension of the process, and does not count.
+    pub fn is_overdue(&self, waited: Duration) -> bool {
+        let mut pauses = self.pauses.lock().unwrap_or_else(PoisonError::into_inner);
+        pauses.awake(waited, Instant::now()) > self.timeout
+    }
+
     /// Fails if the alarm has been raised, or raises it if `waited` is too long.
     pub fn check(&self, wait: &Wait, waited: Duration) -> Result<()> {
         if let Some(reason) = self.reason() {
             return Err(Error::Transport(format!("{wait} when the run stopped: {reason}")));
         }
-        if waited > self.timeout {
+        if self.is_overdue(waited) {
             let seconds = self.timeout.as_secs_f64();
             return Err(
                 self.fail(wait, format_args!("no answer within the timeout of {seconds} s"))

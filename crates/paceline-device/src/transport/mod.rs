@@ -13,6 +13,7 @@ mod dry;
 mod group;
 #[cfg(feature = "mpi")]
 pub mod mpi;
+mod pauses;
 pub mod threads;
 
 pub use alarm::{Alarm, Ranks, Wait};

@@ -198,7 +198,7 @@ impl RollCall<'_> {
             if let (Err(error), true) = (&self.settings, began.elapsed() > FAREWELL) {
                 return Err(error.clone());
             }
-            if self.alarm.reason().is_some() || began.elapsed() > self.alarm.timeout() {
+            if self.alarm.reason().is_some() || self.alarm.is_overdue(began.elapsed()) {
                 self.alarm.check(&self.wait(self.missing(answered.as_deref())), began.elapsed())?;
             }
             thread::sleep(pause(self.process.world_size));

@@ -148,7 +148,7 @@ impl Mesh {
                 world.barrier()?;
                 Ok(value)
             })
-        });
+        })?;
         if result.is_ok() && process.rank == 0 {
             let _ = fs::remove_dir_all(&folder.0);
         }

@@ -43,7 +43,7 @@ where
                 thread::Builder::new().name(format!("rank {index}")).stack_size(STACK_BYTES);
             builder.spawn_scoped(scope, || work(rank)).map_err(|error| {
                 let error =
-                    Error::Unavailable(format!("cannot start a thread for rank {index}: {error}"));
+                    Error::Backend(format!("cannot start a thread for rank {index}: {error}"));
                 alarm.raise(&error);
                 error
             })

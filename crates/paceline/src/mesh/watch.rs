@@ -14,7 +14,7 @@ use paceline_device::transport::{Alarm, Ranks};
 use super::Process;
 use super::pulse::Neighbours;
 use super::roll_call::{Folder, pause};
-use crate::Error;
+use crate::{Error, Result};
 
 const DIED: &str = "has died";
 
@@ -28,11 +28,11 @@ pub(super) struct Watch<'a> {
 
 impl Watch<'_> {
     /// Runs `work` while a second thread keeps watch.
-    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         let (working, done) = mpsc::channel::<()>();
         let neighbours = Neighbours::find(self.folder, self.process);
         thread::scope(|scope| {
-            scope.spawn(move || {
+            let watch = move || {
                 while self.alarm.reason().is_none()
                     && done.recv_timeout(self.interval()) == Err(RecvTimeoutError::Timeout)
                 {
@@ -44,9 +44,11 @@ impl Watch<'_> {
                     // If it cannot be written, the others still stop at their timeout.
                     let _ = self.folder.write(&self.note_name(self.process.rank), reason);
                 }
-            });
+            };
+            let failed = |error| Error::Backend(format!("cannot start a thread: {error}"));
+            thread::Builder::new().spawn_scoped(scope, watch).map_err(failed)?;
             let _working = working;
-            work()
+            Ok(work())
         })
     }
 

@@ -23,8 +23,16 @@ use crate::{Buffer, Result};
 /// all-reduces do.
 const STAY_AWAKE: Duration = Duration::from_micros(200);
 
+static LARGEST_WORLD: AtomicUsize = AtomicUsize::new(1);
+
+/// The most ranks that have been threads of this process together.
+pub(crate) fn largest_world() -> usize {
+    LARGEST_WORLD.load(Ordering::Relaxed)
+}
+
 /// Each rank's handle to a new world of `size` ranks.
 pub fn world(size: usize, timeout: Duration) -> Vec<Group> {
+    LARGEST_WORLD.fetch_max(size, Ordering::Relaxed);
     let alarm = Alarm::new(timeout);
     let hub = Hub::new((0..size).collect(), alarm.clone());
     let group = |rank| Group::world(rank, size, alarm.clone(), End::boxed(&hub, rank));
