@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A message for the user, with the cause and, where there is one, the way out.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     /// Something that the user gave cannot work as it is.
     #[error("{0}")]
@@ -37,13 +39,49 @@ impl Error {
     pub fn writing(path: &Path, cause: impl Display) -> Self {
         Self::Failure(format!("cannot write {}: {cause}", path.display()))
     }
+
+    /// A thread that the system would not start.
+    pub(crate) fn no_thread(cause: impl Display) -> Self {
+        Self::Failure(format!(
+            "cannot start a thread: {cause}; see the limits of `ulimit -u` and `ulimit -v`"
+        ))
+    }
+
+    /// The same kind of error, with a further `line`.
+    pub(crate) fn followed_by(self, line: impl Display) -> Self {
+        match self {
+            Self::Input(message) => Self::Input(format!("{message}\n{line}")),
+            Self::Failure(message) => Self::Failure(format!("{message}\n{line}")),
+        }
+    }
 }
+
+/// The library's checks that are given what the user wrote, unchecked: the launcher's variables,
+/// the degrees and `run.threads`. When any other op refuses its arguments, the fault is ours.
+const CHECKS_OF_INPUT: [&str; 3] = ["launch", "layout", "threads"];
 
 impl From<paceline::Error> for Error {
     fn from(error: paceline::Error) -> Self {
-        match error {
-            paceline::Error::Invalid { .. } | paceline::Error::Unavailable(_) => Self::input(error),
+        match &error {
+            paceline::Error::Invalid { op, .. } if CHECKS_OF_INPUT.contains(&op.as_str()) => {
+                Self::input(error)
+            }
+            paceline::Error::Unavailable(_) => Self::input(error),
             _ => Self::failure(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use paceline::{Device, Tensor};
+
+    use super::*;
+
+    #[test]
+    fn an_op_that_refuses_its_arguments_is_a_failure_and_a_setting_is_input() {
+        let tensor = Tensor::full(&Device::cpu_with_threads(1).unwrap(), &[2, 3], 0.0).unwrap();
+        assert!(matches!(tensor.reshape(&[7]).unwrap_err().into(), Error::Failure(_)));
+        assert!(matches!(Device::cpu_with_threads(9999).unwrap_err().into(), Error::Input(_)));
     }
 }

@@ -34,8 +34,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let reporter = Reporter::for_run(&run);
     let outcome = trainer::train(&run, &options, &|event| reporter.report(event))?;
     drop(reporter);
-    let Some(Outcome { step, ending, model }) = outcome else { return Ok(()) };
-    let news = match ending {
+    // The run is over and its work is safe, so a terminal that has closed does not fail it.
+    if let Some(Err(error)) = outcome.map(|outcome| print_outcome(&run, outcome)) {
+        output::note(format_args!("warning: {error}"));
+    }
+    Ok(())
+}
+
+fn print_outcome(run: &Run, Outcome { step, skipped, ending, model }: Outcome) -> Result<()> {
+    let mut news = match ending {
         Ending::Finished => format!("Trained to step {step}."),
         Ending::AlreadyFinished => format!("The run is already finished, at step {step}."),
         Ending::Stopped if run.run.save && step > 0 => {
@@ -43,13 +50,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
         Ending::Stopped => format!("Stopped after step {step}, with nothing saved."),
     };
+    match skipped {
+        0 => {}
+        1 => news += " 1 step was skipped.",
+        _ => news += &format!(" {skipped} steps were skipped."),
+    }
     let Some(model) = model else { return output::line(news) };
     output::line(format_args!("{news} The model is in {}", model.display()))?;
     if ending == Ending::AlreadyFinished {
         return Ok(());
     }
     // The model is safe by now, so a sample that fails does not fail the run.
-    if let Err(error) = print_sample(&run, &model) {
+    if let Err(error) = print_sample(run, &model) {
         output::note(format_args!("warning: there is no sample: {error}"));
     }
     Ok(())

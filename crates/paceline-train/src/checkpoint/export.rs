@@ -26,7 +26,13 @@ fn newest_of_run(run_dir: &Path, note: Note<'_>) -> Result<Checkpoint> {
     let absent = "it holds no checkpoint; name a run.dir, or a folder in its checkpoints/";
     let store = Store::of(run_dir);
     let search = newest(&store, &Group::single(), note)?;
-    search.checkpoint.ok_or_else(|| Error::reading(run_dir, absent))
+    let checkpoint = search.checkpoint.ok_or_else(|| Error::reading(run_dir, absent))?;
+    if store.ruined_steps()?.contains(&checkpoint.step()) {
+        let cause = "its checkpoints hold only ruined weights; to export one all the same, name \
+                     its folder";
+        return Err(Error::reading(run_dir, cause));
+    }
+    Ok(checkpoint)
 }
 
 impl Checkpoint {

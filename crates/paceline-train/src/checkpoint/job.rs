@@ -22,7 +22,7 @@ impl<T: Send + Serialize + DeserializeOwned + 'static> Job<T> {
         let (sender, receiver) = mpsc::channel();
         let run = move || sender.send(work().map_err(|error| error.to_string())).is_ok();
         let started = thread::Builder::new().name("checkpoint".into()).spawn(run);
-        let outcome = started.err().map(|cause| Err(format!("cannot start a thread: {cause}")));
+        let outcome = started.err().map(|cause| Err(Error::no_thread(cause).to_string()));
         Self { receiver, outcome }
     }
 

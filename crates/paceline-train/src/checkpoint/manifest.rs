@@ -19,20 +19,52 @@ pub(super) const VERSION: u64 = 1;
 pub(super) enum Fault {
     /// An older one may do instead.
     Damaged(String),
-    /// A later release wrote it, and to pass it over would throw its steps away.
-    Newer(String),
+    /// A later release wrote it, or this user may not read it. To pass it over would throw its
+    /// steps away.
+    Refused(String),
+    /// The disk or the system has failed, which says nothing about the checkpoint.
+    Unreadable(String),
 }
 
 impl Fault {
     pub fn damaged(path: &Path, cause: impl std::fmt::Display) -> Self {
         Self::Damaged(format!("{}: {cause}", path.display()))
     }
+
+    /// What it means that reading the file at `path` has failed.
+    pub fn reading(path: &Path, cause: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        let message = format!("cannot read {}: {cause}", path.display());
+        match cause.kind() {
+            InvalidData | UnexpectedEof | IsADirectory | NotADirectory => {
+                Self::damaged(path, cause)
+            }
+            NotFound if is_unlisted(path) => Self::damaged(path, cause),
+            PermissionDenied => Self::Refused(message),
+            _ => Self::Unreadable(message),
+        }
+    }
+}
+
+/// Whether the folder of `path` agrees that it is missing. A network file system may deny a file
+/// for a while that another machine has made, and a link may lead to a disk that is not mounted.
+fn is_unlisted(path: &Path) -> bool {
+    let Some(folder) = path.parent().filter(|it| !it.as_os_str().is_empty()) else { return true };
+    let name = |entry: io::Result<fs::DirEntry>| entry.map(|it| it.file_name());
+    match fs::read_dir(folder).and_then(|it| it.map(name).collect::<io::Result<Vec<_>>>()) {
+        Ok(names) => !names.iter().any(|name| Some(name.as_os_str()) == path.file_name()),
+        Err(cause) => cause.kind() == io::ErrorKind::NotFound && is_unlisted(folder),
+    }
 }
 
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
-        let (Fault::Damaged(message) | Fault::Newer(message)) = fault;
-        Self::Input(message)
+        match fault {
+            Fault::Damaged(message) | Fault::Refused(message) => Self::Input(message),
+            Fault::Unreadable(message) => Self::Failure(format!(
+                "{message}; the checkpoint is left as it is, so try again once it can be read"
+            )),
+        }
     }
 }
 
@@ -42,6 +74,8 @@ pub(super) struct Manifest {
     pub step: u64,
     /// The steps that changed the weights, for AdamW's bias correction.
     pub updates: u64,
+    #[serde(default, skip_serializing_if = "Skips::is_none")]
+    pub skips: Skips,
     pub loss_scale: Option<LossScale>,
     /// Whether AdamW's moments are stored beside the weights.
     pub has_moments: bool,
@@ -56,6 +90,31 @@ pub(super) struct Manifest {
 pub(super) struct LossScale {
     pub scale: f32,
     pub steady_steps: u32,
+}
+
+/// The steps that were skipped since the weights last changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Skips {
+    pub steps: u64,
+    /// Those that count towards `train.most_skipped`: all but the overflows of f16's loss scale
+    /// while it can still come down.
+    pub not_finite: u64,
+}
+
+impl Skips {
+    /// The counts after a further step.
+    pub fn after(self, is_skipped: bool, is_finite: bool) -> Self {
+        match is_finite && !is_skipped {
+            true => Self::default(),
+            false => {
+                Self { steps: self.steps + 1, not_finite: self.not_finite + u64::from(!is_finite) }
+            }
+        }
+    }
+
+    fn is_none(&self) -> bool {
+        self.steps == 0
+    }
 }
 
 /// What a file must hold.
@@ -106,12 +165,12 @@ impl Manifest {
     /// The manifest in `folder`, and its checksum, which stands for the whole checkpoint.
     pub fn read(folder: &Path) -> Result<(Self, u64), Fault> {
         let path = &folder.join(FILE);
-        let bytes = fs::read(path).map_err(|cause| Fault::damaged(path, cause))?;
+        let bytes = fs::read(path).map_err(|cause| Fault::reading(path, &cause))?;
         let json: Value =
             serde_json::from_slice(&bytes).map_err(|cause| Fault::damaged(path, cause))?;
         // This goes first, since a later version may be sealed in another way.
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
-            return Err(Fault::Newer(format!(
+            return Err(Fault::Refused(format!(
                 "{}: the checkpoint's format is version {version}, from Paceline {}, and this \
                  release reads up to version {VERSION}; use a newer release",
                 path.display(),

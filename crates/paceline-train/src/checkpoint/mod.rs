@@ -8,8 +8,10 @@ mod export;
 mod job;
 mod manifest;
 mod piece;
+mod pruning;
 mod read;
 mod resume;
+mod room;
 mod run_dir;
 mod save;
 mod signals;
@@ -25,18 +27,22 @@ use serde::de::DeserializeOwned;
 
 pub(crate) use self::changes::Identity;
 pub use self::export::export;
+pub(crate) use self::manifest::Skips;
 pub use self::piece::Kind;
 pub use self::read::Checkpoint;
 pub(crate) use self::resume::{Search, newest};
 pub(crate) use self::run_dir::RunDir;
 pub(crate) use self::save::Saver;
-pub(crate) use self::signals::StopRequest;
+pub(crate) use self::signals::{StopRequest, stop_signals};
 pub(crate) use self::snapshot::host_copy_bytes;
 pub(crate) use self::store::Store;
 use crate::{Error, Result};
 
 /// Every rank's `value`, in the order of the ranks.
-fn from_all<T: Serialize + DeserializeOwned>(world: &Group, value: &T) -> Result<Vec<T>> {
+pub(crate) fn from_all<T: Serialize + DeserializeOwned>(
+    world: &Group,
+    value: &T,
+) -> Result<Vec<T>> {
     let messages = world.exchange(&serde_json::to_vec(value).map_err(Error::failure)?)?;
     messages.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::failure)).collect()
 }

@@ -2,26 +2,30 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{io, thread};
 
 use rayon::prelude::*;
 use safetensors::tensor::Metadata;
 
 use super::Identity;
-use super::manifest::{self, Fault, Manifest, Seal};
+use super::manifest::{self, Fault, Manifest, Seal, Skips};
 use super::piece::{Kind, Rectangle};
 use super::store::is_part;
 use crate::hf::{LogicalTensor, ModelConfig};
 use crate::model::WeightSource;
-use crate::{Error, Result};
+use crate::{Error, Result, launch};
 
 /// How much of a file one thread checks at a time.
 const CHUNK_BYTES: u64 = 4 << 20;
 /// The limit of the safetensors format.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
+
+/// The pauses between attempts to open a checkpoint while the disk fails.
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 
 /// An open checkpoint. It can be read to the end even if a running run prunes it meanwhile.
 pub struct Checkpoint {
@@ -63,10 +67,21 @@ impl Checkpoint {
 
     /// Opens it, and verifies the files that fall to `rank` of `ranks`.
     pub(super) fn open_as_one_of(folder: &Path, rank: usize, ranks: usize) -> Result<Self, Fault> {
+        launch::start_thread_pool().map_err(|error| Fault::Unreadable(error.to_string()))?;
+        for pause in PAUSES {
+            match Self::attempt(folder, rank, ranks) {
+                Err(Fault::Unreadable(_)) => thread::sleep(pause),
+                outcome => return outcome,
+            }
+        }
+        Self::attempt(folder, rank, ranks)
+    }
+
+    fn attempt(folder: &Path, rank: usize, ranks: usize) -> Result<Self, Fault> {
+        allow_many_files();
         let (manifest, checksum) = Manifest::read(folder)?;
         let config = manifest.run.model_config();
         let config = config.map_err(|cause| Fault::damaged(&folder.join(manifest::FILE), cause))?;
-        allow_many_files();
         let files = manifest.files.iter().map(|(name, &seal)| Stored::open(folder, name, seal));
         let files = files.collect::<Result<Vec<_>, _>>()?;
         files.iter().skip(rank).step_by(ranks).try_for_each(Stored::verify)?;
@@ -83,7 +98,7 @@ impl Checkpoint {
             self.tensors.extend(kinds.iter().map(|kind| (kind.of(&name), empty())));
         }
         for (index, stored) in self.files.iter().enumerate().filter(|(_, it)| is_part(&it.name)) {
-            let (start, header) = stored.header().map_err(|cause| stored.damaged(cause))?;
+            let (start, header) = stored.header().map_err(|cause| stored.unread(&cause))?;
             for (name, info) in header.tensors() {
                 let stray = || stored.damaged(format!("{name} is no part of the model"));
                 let (tensor, rectangle) = Rectangle::parse(&name, &info.shape).ok_or_else(stray)?;
@@ -112,6 +127,11 @@ impl Checkpoint {
         self.manifest.step
     }
 
+    /// The steps that were skipped at its end.
+    pub(crate) fn skips(&self) -> Skips {
+        self.manifest.skips
+    }
+
     /// Its model.
     pub fn config(&self) -> &ModelConfig {
         &self.config
@@ -134,9 +154,9 @@ impl Checkpoint {
         let mut start = 0;
         for wanted in all {
             for piece in pieces.iter().filter(|piece| piece.rectangle.within(wanted).area() > 0) {
-                let Stored { path, file, .. } = &self.files[piece.file];
-                (piece.copy(file, wanted, &mut values[start..]))
-                    .map_err(|cause| Error::reading(path, cause))?;
+                let stored = &self.files[piece.file];
+                (piece.copy(&stored.file, wanted, &mut values[start..]))
+                    .map_err(|cause| stored.unread(&cause))?;
             }
             start += wanted.area();
         }
@@ -153,7 +173,7 @@ impl Checkpoint {
     pub(crate) fn tokenizer_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let read = |Stored { name, path, file, seal }: &Stored| {
             let mut bytes = vec![0; seal.bytes as usize];
-            file.read_exact_at(&mut bytes, 0).map_err(|cause| Error::reading(path, cause))?;
+            file.read_exact_at(&mut bytes, 0).map_err(|cause| Fault::reading(path, &cause))?;
             Ok((name.clone(), bytes))
         };
         self.files.iter().filter(|it| !is_part(&it.name)).map(read).collect()
@@ -196,7 +216,7 @@ impl Stored {
             return Err(Fault::damaged(&folder.join(manifest::FILE), cause));
         }
         let opened = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file)));
-        let (bytes, file) = opened.map_err(|cause| Fault::damaged(&path, cause))?;
+        let (bytes, file) = opened.map_err(|cause| Fault::reading(&path, &cause))?;
         if bytes != seal.bytes {
             let cause = format!("it has {bytes} bytes, and was saved with {}", seal.bytes);
             return Err(Fault::damaged(&path, cause));
@@ -206,6 +226,10 @@ impl Stored {
 
     fn damaged(&self, cause: impl std::fmt::Display) -> Fault {
         Fault::damaged(&self.path, cause)
+    }
+
+    fn unread(&self, cause: &io::Error) -> Fault {
+        Fault::reading(&self.path, cause)
     }
 
     fn verify(&self) -> Result<(), Fault> {
@@ -218,7 +242,7 @@ impl Stored {
         let chunks = (0..self.seal.bytes.div_ceil(CHUNK_BYTES)).into_par_iter();
         let hashes = chunks.map_init(Vec::new, hash).collect::<io::Result<Vec<_>>>();
         let mut all = crc32fast::Hasher::new();
-        hashes.map_err(|cause| self.damaged(cause))?.iter().for_each(|hash| all.combine(hash));
+        hashes.map_err(|cause| self.unread(&cause))?.iter().for_each(|hash| all.combine(hash));
         match all.finalize() == self.seal.crc32 {
             true => Ok(()),
             false => Err(self.damaged("its checksum does not match")),
@@ -231,7 +255,8 @@ impl Stored {
         self.file.read_exact_at(&mut word, 0)?;
         let (start, len) = (word.len() as u64, u64::from_le_bytes(word));
         if len > self.seal.bytes.min(MOST_HEADER_BYTES) {
-            return Err(io::Error::other(format!("it announces a header of {len} bytes")));
+            let cause = format!("it announces a header of {len} bytes");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
         let mut text = vec![0; len as usize];
         self.file.read_exact_at(&mut text, start)?;

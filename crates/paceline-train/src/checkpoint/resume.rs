@@ -17,11 +17,12 @@ use crate::{Error, Result};
 pub(crate) struct Search {
     /// `None` only if there is no checkpoint at all.
     pub checkpoint: Option<Checkpoint>,
-    /// The steps of newer ones, which do not verify.
+    /// The steps of newer ones, which do not verify or hold ruined weights.
     pub damaged: Vec<u64>,
 }
 
-/// The newest checkpoint that verifies. All ranks call this, share the work and get the same answer.
+/// The newest checkpoint that verifies and is not marked as ruined, unless all are. All ranks call
+/// this, share the work and get the same answer.
 pub(crate) fn newest(store: &Store, world: &Group, note: Note<'_>) -> Result<Search> {
     let (mut damaged, mut causes) = (Vec::new(), Vec::new());
     // It lists the folder anew each time, since a run that is going may prune what it has listed.
@@ -33,14 +34,24 @@ pub(crate) fn newest(store: &Store, world: &Group, note: Note<'_>) -> Result<Sea
                         "warning: the checkpoint of step {step} does not verify: {cause}"
                     ));
                 }
+                let ruined = on_first_rank(world, || store.ruined_steps())?;
+                for &ruined in ruined.iter().filter(|&&it| it >= step) {
+                    let fate = if ruined > step { "is passed over" } else { "has none before it" };
+                    note(&format!(
+                        "warning: the checkpoint of step {ruined} holds ruined weights, and {fate}."
+                    ));
+                }
+                damaged.extend(ruined.into_iter().filter(|&it| it > step));
+                damaged.sort_unstable();
+                damaged.dedup();
                 return Ok(Search { checkpoint: Some(checkpoint), damaged });
             }
-            Err(Fault::Damaged(_)) if !listed(store, world)?.contains(&step) => {}
+            Err(_) if !listed(store, world)?.contains(&step) => {}
             Err(Fault::Damaged(cause)) => {
                 damaged.push(step);
                 causes.push(cause);
             }
-            Err(newer) => return Err(newer.into()),
+            Err(other) => return Err(other.into()),
         }
     }
     if damaged.is_empty() {
@@ -54,10 +65,21 @@ pub(crate) fn newest(store: &Store, world: &Group, note: Note<'_>) -> Result<Sea
     )))
 }
 
-/// Machines may see a shared folder differently for a while, so the first rank's view holds.
+/// The steps of the checkpoints that a run may resume from.
 fn listed(store: &Store, world: &Group) -> Result<Vec<u64>> {
-    let steps = if world.rank() == 0 { store.steps()? } else { Vec::new() };
-    Ok(from_all(world, &steps)?.concat())
+    on_first_rank(world, || {
+        let (mut steps, ruined) = (store.steps()?, store.ruined_steps()?);
+        if steps.iter().any(|step| !ruined.contains(step)) {
+            steps.retain(|step| !ruined.contains(step));
+        }
+        Ok(steps)
+    })
+}
+
+/// Machines may see a shared folder differently for a while, so the first rank's view holds.
+fn on_first_rank(world: &Group, list: impl FnOnce() -> Result<Vec<u64>>) -> Result<Vec<u64>> {
+    let steps = if world.rank() == 0 { list() } else { Ok(Vec::new()) };
+    Ok(from_all(world, &steps)?.into_iter().collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// The checkpoint of `step`, or the first fault that any rank finds in it.

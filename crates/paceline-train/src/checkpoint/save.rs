@@ -10,22 +10,25 @@ use paceline_device::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
-use super::manifest::{self, LossScale, Manifest, Seal};
+use super::manifest::{self, LossScale, Manifest, Seal, Skips};
+use super::pruning::Pruning;
+use super::room::{self, Needs};
 use super::snapshot::Snapshot;
 use super::store::{is_part, part_name};
 use super::write::SealedFile;
-use super::{Identity, Store};
+use super::{Identity, Store, from_all, on_any_rank};
 use crate::data::Position;
 use crate::launch::Note;
-use crate::run_file::{CheckpointSettings, OptimizerKind};
+use crate::run_file::{OptimizerKind, Run};
 use crate::trainer::Trainer;
-use crate::{Error, Result};
+use crate::{Error, Result, launch};
 
 /// How often a rank that waits for its disk tells the others so, or they would take it for dead.
 const HEARTBEAT: Duration = Duration::from_millis(200);
 
 /// One rank's side of saving. All ranks make the same calls at the same points of the run.
 pub(crate) struct Saver<'a> {
+    run: &'a Run,
     world: Group,
     note: Note<'a>,
     identity: Identity,
@@ -34,6 +37,11 @@ pub(crate) struct Saver<'a> {
     /// Faults the snapshot's pages in, during the first steps.
     preparation: Job<()>,
     pending: Option<Save>,
+    /// The step of the newest checkpoint, or 0.
+    newest: u64,
+    pruning: Pruning,
+    /// Whether the last pruning kept more than the settings ask for.
+    has_spares: bool,
 }
 
 struct Save {
@@ -48,7 +56,7 @@ enum Stage {
     Publishing(Job<Warning>, Bytes, Duration),
 }
 
-/// Why older checkpoints could not be pruned, which does not end the run.
+/// Trouble that does not end the run, such as older checkpoints that could not be pruned.
 type Warning = Option<String>;
 
 /// What a rank says of its file.
@@ -62,10 +70,11 @@ struct Part {
 /// What the first rank needs to turn the ranks' files into a checkpoint.
 struct Publisher {
     store: Store,
-    settings: CheckpointSettings,
     tokenizer_files: Vec<(String, Vec<u8>)>,
     /// How many values the ranks' files must hold together.
     values: usize,
+    /// How many of them are weights.
+    parameters: usize,
 }
 
 fn locked(snapshot: &Mutex<Snapshot>) -> MutexGuard<'_, Snapshot> {
@@ -79,7 +88,7 @@ pub(super) fn has_moments(trainer: &Trainer<'_>) -> bool {
 impl<'a> Saver<'a> {
     /// Each checkpoint will hold `tokenizer_files`: paths from its folder, with their content.
     pub fn new(
-        trainer: &Trainer<'_>,
+        trainer: &Trainer<'a>,
         identity: Identity,
         tokenizer_files: Vec<(String, Vec<u8>)>,
         note: Note<'a>,
@@ -92,19 +101,89 @@ impl<'a> Saver<'a> {
                 "a checkpoint cannot hold a tokenizer file with the name {name:?}; rename it"
             )));
         }
+        let parameters = trainer.runner.model.config().parameters();
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
-            settings: run.checkpoint.clone(),
             tokenizer_files: if world.rank() == 0 { tokenizer_files } else { Vec::new() },
-            values: kinds * trainer.runner.model.config().parameters(),
+            values: kinds * parameters,
+            parameters,
         });
+        launch::start_thread_pool()?;
         let snapshot = Arc::new(Mutex::new(Snapshot::of(trainer)?));
         let shared = Arc::clone(&snapshot);
         let preparation = Job::start(move || {
             locked(&shared).fault_in();
             Ok(())
         });
-        Ok(Self { world, note, identity, publisher, snapshot, preparation, pending: None })
+        let settings = run.checkpoint.clone();
+        Ok(Self {
+            run,
+            world,
+            note,
+            identity,
+            publisher,
+            snapshot,
+            preparation,
+            pending: None,
+            newest: 0,
+            pruning: Pruning { settings, last_update: 0, skips: Skips::default() },
+            has_spares: false,
+        })
+    }
+
+    /// Prunes what the checkpoint of step `done` has replaced, if the run resumes from one. Then it
+    /// refuses, on all ranks, a disk that has no room for the next.
+    pub fn begin_after(&mut self, done: u64, skips: Skips) -> Result<()> {
+        (self.newest, self.pruning.skips) = (done, skips);
+        if done > 0 {
+            self.prune();
+        }
+        let check = || self.publisher.check_room(self.run, done);
+        let warning = if self.world.rank() == 0 { check() } else { Ok(None) };
+        for warning in from_all(&self.world, &warning)? {
+            warning?.iter().for_each(|it| (self.note)(&format!("warning: {it}.")));
+        }
+        Ok(())
+    }
+
+    /// Takes note that `step` is done, with `skips` at its end. A step that was not skipped shows
+    /// that the checkpoints before it are sound.
+    pub fn follow(&mut self, step: u64, skips: Skips) {
+        self.pruning.skips = skips;
+        if skips.steps == 0 {
+            self.pruning.last_update = step;
+        }
+        self.prune_if_due();
+    }
+
+    /// The step of the newest checkpoint that is published, or 0.
+    pub fn newest(&self) -> u64 {
+        self.newest
+    }
+
+    /// Whether older checkpoints are kept only until the newest is known to be sound.
+    pub fn has_spares(&self) -> bool {
+        self.has_spares
+    }
+
+    /// Removes those, since a trial step on the newest one's weights was finite.
+    pub fn prune_spares(&mut self) {
+        self.follow(self.newest + 1, Skips::default());
+    }
+
+    fn prune_if_due(&mut self) {
+        if self.has_spares && self.pending.is_none() && !self.pruning.keeps_spares(self.newest) {
+            self.prune();
+        }
+    }
+
+    fn prune(&mut self) {
+        self.has_spares = self.pruning.keeps_spares(self.newest);
+        if self.world.rank() == 0
+            && let Some(warning) = self.pruning.apply(&self.publisher.store, self.newest)
+        {
+            (self.note)(&format!("warning: {warning}"));
+        }
     }
 
     /// Starts to save the state after `step`, once the save before it is done.
@@ -117,6 +196,7 @@ impl<'a> Saver<'a> {
         let manifest = Manifest {
             step,
             updates: trainer.optimizer.updates(),
+            skips: self.pruning.skips,
             loss_scale: scale
                 .map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps }),
             has_moments: has_moments(trainer),
@@ -152,31 +232,48 @@ impl<'a> Saver<'a> {
         Ok(())
     }
 
+    /// Gives up a save that has just begun, since its weights have turned out to be ruined.
+    pub fn abandon(&mut self) -> Result<()> {
+        let Some(Save { stage: Stage::Writing(mut job, _), .. }) = self.pending.take() else {
+            return Ok(());
+        };
+        while on_any_rank(&self.world, job.wait(HEARTBEAT).is_none())? {}
+        self.sweep();
+        Ok(())
+    }
+
+    /// Frees the disk of a partial save. The next start does the same, so a failure changes nothing.
+    fn sweep(&self) {
+        if self.world.rank() == 0 {
+            let _ = self.publisher.store.sweep();
+        }
+    }
+
     fn advance(&mut self, patience: Duration) -> Result<()> {
         let Some(mut save) = self.pending.take() else { return Ok(()) };
         let is_done = self.is_done(&mut save, patience).map_err(|cause| {
-            if self.world.rank() == 0 {
-                // It frees the disk. The next start does the same, so a failure changes nothing.
-                let _ = self.publisher.store.sweep();
-            }
+            self.sweep();
             let step = save.step;
             Error::failure(format!(
                 "step {step} was not saved, and earlier checkpoints stand: {cause}"
             ))
         })?;
         self.pending = (!is_done).then_some(save);
+        self.prune_if_due();
         Ok(())
     }
 
-    fn is_done(&self, save: &mut Save, patience: Duration) -> Result<bool> {
+    fn is_done(&mut self, save: &mut Save, patience: Duration) -> Result<bool> {
         match &mut save.stage {
             Stage::Writing(job, manifest) => {
                 let Some(parts) = job.agreed(&self.world, patience)? else { return Ok(false) };
                 let bytes = Bytes(parts.iter().map(|part| part.seal.bytes as usize).sum());
                 let held_up = parts.iter().map(|part| part.held_up).max().unwrap_or_default();
                 let publisher = (self.world.rank() == 0).then(|| Arc::clone(&self.publisher));
-                let manifest = Manifest::clone(manifest);
-                let publish = move || publisher.map_or(Ok(None), |it| it.publish(manifest, &parts));
+                let (manifest, pruning) = (Manifest::clone(manifest), self.pruning.clone());
+                self.has_spares = pruning.keeps_spares(save.step);
+                let publish =
+                    move || publisher.map_or(Ok(None), |it| it.publish(manifest, &parts, &pruning));
                 save.stage = Stage::Publishing(Job::start(publish), bytes, held_up);
                 Ok(false)
             }
@@ -189,6 +286,7 @@ impl<'a> Saver<'a> {
                     held_up.as_secs_f64(),
                 ));
                 warnings.iter().flatten().for_each(|it| (self.note)(&format!("warning: {it}")));
+                self.newest = save.step;
                 Ok(true)
             }
         }
@@ -196,7 +294,28 @@ impl<'a> Saver<'a> {
 }
 
 impl Publisher {
-    fn publish(&self, mut manifest: Manifest, parts: &[Part]) -> Result<Warning> {
+    /// Whether the disk will hold what `run` saves after step `done`.
+    fn check_room(&self, run: &Run, done: u64) -> Result<Warning> {
+        let Some(free) = room::free_bytes(self.store.root()) else { return Ok(None) };
+        let tokenizer: usize = self.tokenizer_files.iter().map(|(_, bytes)| bytes.len()).sum();
+        let bytes = |values: usize| (values * size_of::<f32>() + tokenizer) as u64;
+        let needs = Needs {
+            settings: &run.checkpoint,
+            done,
+            last: run.train.steps,
+            existing: self.store.steps()?.len() as u64,
+            checkpoint_bytes: bytes(self.values),
+            model_bytes: bytes(self.parameters),
+        };
+        needs.check(&run.run.dir, free)
+    }
+
+    fn publish(
+        &self,
+        mut manifest: Manifest,
+        parts: &[Part],
+        pruning: &Pruning,
+    ) -> Result<Warning> {
         let (step, folder) = (manifest.step, self.store.partial(manifest.step));
         let values: usize = parts.iter().map(|part| part.values).sum();
         if values != self.values {
@@ -222,6 +341,6 @@ impl Publisher {
             SealedFile::holding(&folder.join(name), bytes)?;
         }
         self.store.publish(&manifest)?;
-        Ok(self.store.prune(step, &self.settings).err().map(|error| error.to_string()))
+        Ok(pruning.apply(&self.store, step))
     }
 }

@@ -6,7 +6,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::manifest::{self, Manifest};
+use super::manifest::{self, Fault, Manifest};
+use super::write::SealedFile;
 use crate::run_file::CheckpointSettings;
 use crate::{Error, Result};
 
@@ -14,6 +15,9 @@ use crate::{Error, Result};
 const PARTIAL: &str = ".partial-";
 const PRUNED: &str = "pruned-";
 const DAMAGED: &str = "damaged-";
+const RUINED: &str = "ruined-";
+/// A file in a checkpoint whose weights have turned out to give no finite step.
+const RUINED_FILE: &str = "ruined.txt";
 
 /// A run's checkpoints.
 #[derive(Clone, Debug)]
@@ -68,14 +72,35 @@ impl Store {
     }
 
     /// The steps that have a checkpoint, oldest first.
-    pub(super) fn steps(&self) -> Result<Vec<u64>> {
+    pub fn steps(&self) -> Result<Vec<u64>> {
         self.steps_after("")
+    }
+
+    /// Those of them that are [marked](Self::mark_ruined).
+    pub(super) fn ruined_steps(&self) -> Result<Vec<u64>> {
+        let mut steps = self.steps()?;
+        steps.retain(|&step| self.is_ruined(step));
+        Ok(steps)
+    }
+
+    fn is_ruined(&self, step: u64) -> bool {
+        self.folder(step).join(RUINED_FILE).exists()
+    }
+
+    /// Makes a resume pass over the checkpoint of `step`. Another run's, behind a link, is left alone.
+    pub fn mark_ruined(&self, step: u64) -> Result<()> {
+        if self.folder(step).is_symlink() {
+            return Ok(());
+        }
+        let text = "These weights give no finite step. While this file is here, Paceline prefers \
+                    an earlier checkpoint.\n";
+        SealedFile::holding(&self.folder(step).join(RUINED_FILE), text.as_bytes()).map(drop)
     }
 
     fn steps_after(&self, prefix: &str) -> Result<Vec<u64>> {
         let entries = match fs::read_dir(&self.root).and_then(Iterator::collect) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
-            entries => entries.map_err(|cause| Error::reading(&self.root, cause))?,
+            entries => entries.map_err(|cause| Fault::reading(&self.root, &cause))?,
         };
         let step =
             |entry: fs::DirEntry| step_named(entry.file_name().to_str()?.strip_prefix(prefix)?);
@@ -96,7 +121,7 @@ impl Store {
     }
 
     /// Removes what `settings` does not keep, given that the checkpoint of step `good` is sound.
-    pub fn prune(&self, good: u64, settings: &CheckpointSettings) -> Result<()> {
+    pub(super) fn prune(&self, good: u64, settings: &CheckpointSettings) -> Result<()> {
         let steps = self.steps()?.into_iter().rev().filter(|&step| step <= good);
         let is_kept = |step: &u64| step.checked_rem(settings.keep_every) == Some(0);
         for step in steps.skip(settings.keep).filter(|step| !is_kept(step)) {
@@ -105,9 +130,9 @@ impl Store {
         Ok(())
     }
 
-    /// Moves a checkpoint that does not verify out of the run's way, and says where to.
+    /// Moves a checkpoint that was passed over out of the run's way, and says where to.
     pub fn set_aside(&self, step: u64) -> Result<PathBuf> {
-        self.rename(step, DAMAGED)
+        self.rename(step, if self.is_ruined(step) { RUINED } else { DAMAGED })
     }
 
     fn rename(&self, step: u64, prefix: &str) -> Result<PathBuf> {
@@ -148,7 +173,7 @@ fn remove(folder: &Path) -> Result<()> {
         // The manifest goes last, so that a removal that was cut short can be finished.
         let mut names = manifest::listed_files(folder)?;
         names.retain(|name| !subfolders(folder, name).any(|it| it.is_symlink()));
-        for name in names.iter().map(String::as_str).chain([manifest::FILE]) {
+        for name in names.iter().map(String::as_str).chain([RUINED_FILE, manifest::FILE]) {
             unless_gone_or_in_use(fs::remove_file(folder.join(name)))?;
             subfolders(folder, name)
                 .try_for_each(|it| unless_gone_or_in_use(fs::remove_dir(it)))?;

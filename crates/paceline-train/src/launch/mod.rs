@@ -4,6 +4,7 @@
 //! Under torchrun, srun or mpirun it is one rank.
 
 mod devices;
+mod limits;
 mod supervisor;
 
 use std::process::Command;
@@ -17,6 +18,7 @@ use paceline_device::transport::Alarm;
 use serde_json::Value;
 
 use self::devices::{Hardware, Seat};
+pub use self::limits::start_thread_pool;
 use crate::run_file::{Run, RunSettings};
 use crate::{Error, Result};
 
@@ -57,6 +59,7 @@ pub fn run<T: Send>(
     note: Note<'_>,
     work: impl Fn(&Device, &Mesh) -> Result<T> + Sync,
 ) -> Result<Option<T>> {
+    limits::spare_address_space();
     let layout = run.parallel.layout();
     let ranks = layout.ranks();
     // A world of one is no launcher's world: srun often starts one task to use all GPUs of a node.
@@ -135,7 +138,7 @@ fn as_one_rank<T>(
     }
     let meeting = Meeting::new(&run.run.dir).timeout(timeout(run)).settings(settings(run));
     if is_supervised() {
-        listen_to_supervisor(meeting.alarm().clone());
+        listen_to_supervisor(meeting.alarm().clone())?;
     }
     let quiet = |_: &str| {};
     let device = Hardware::choose(
@@ -151,11 +154,12 @@ fn as_one_rank<T>(
 }
 
 /// The supervisor writes a line when a rank has died, and closes the pipe if it dies itself.
-fn listen_to_supervisor(alarm: Alarm) {
-    thread::spawn(move || {
+fn listen_to_supervisor(alarm: Alarm) -> Result<()> {
+    let listen = move || {
         let line = io::stdin().lines().next().and_then(Result::ok);
         alarm.raise(line.as_deref().unwrap_or("the process that started the ranks has ended"));
-    });
+    };
+    thread::Builder::new().spawn(listen).map(drop).map_err(Error::no_thread)
 }
 
 /// Runs `work`, and ends the process if it is still running `grace` after the alarm: a rank that
@@ -164,11 +168,11 @@ fn exiting_if_stuck<T>(
     alarm: &OnceLock<Alarm>,
     grace: Duration,
     note: Note<'_>,
-    work: impl FnOnce() -> T,
-) -> T {
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let (working, done) = mpsc::channel::<()>();
     thread::scope(|scope| {
-        scope.spawn(move || {
+        let watch = move || {
             let goes_on = |time| done.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
             while goes_on(Duration::from_millis(100)) {
                 if let Some(reason) = alarm.get().and_then(Alarm::reason)
@@ -178,7 +182,8 @@ fn exiting_if_stuck<T>(
                     std::process::exit(1);
                 }
             }
-        });
+        };
+        thread::Builder::new().spawn_scoped(scope, watch).map_err(Error::no_thread)?;
         let _working = working;
         work()
     })

@@ -8,18 +8,20 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use libc::{SIGINT, SIGTERM, c_int};
+use libc::c_int;
 use paceline_device::transport::{Alarm, Ranks};
 
+use crate::checkpoint::stop_signals;
 use crate::{Error, Result};
 
 /// The exit status of a rank that has refused its input.
 const BAD_INPUT: i32 = 2;
 
-/// From now on SIGTERM and SIGINT do not end this process, but leave their number in the result.
+/// From now on the signals that stop a run do not end this process, but leave their number in the
+/// result.
 pub(super) fn stop_requests() -> Result<Arc<AtomicUsize>> {
     let request = Arc::default();
-    for signal in [SIGTERM, SIGINT] {
+    for signal in stop_signals() {
         signal_hook::flag::register_usize(signal, Arc::clone(&request), signal as usize)
             .map_err(|error| Error::failure(format!("cannot handle signal {signal}: {error}")))?;
     }
@@ -173,7 +175,7 @@ mod tests {
 
     #[test]
     fn a_request_to_stop_reaches_every_rank() {
-        let (outcome, _) = run(&["exec sleep 60"; 2], &AtomicUsize::new(SIGTERM as usize));
+        let (outcome, _) = run(&["exec sleep 60"; 2], &AtomicUsize::new(libc::SIGTERM as usize));
         let message = outcome.unwrap_err().to_string();
         assert!(message.ends_with("was killed by signal 15"), "{message}");
     }

@@ -1,6 +1,6 @@
 //! `metrics.jsonl`: a line for each step and for each validation, once each.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,9 @@ use serde_json::{Map, Value};
 use crate::{Error, Result};
 
 pub(super) const FILE: &str = "metrics.jsonl";
+/// The line that could not be added to it. Its step is saved all the same, so no resume takes that
+/// step again, and the line waits here for the next start.
+const UNWRITTEN_FILE: &str = ".metrics-unwritten.jsonl";
 
 /// Whether a file that starts with `text` is a run's, though a failure may have torn its first line.
 pub(super) fn is_own(text: &str) -> bool {
@@ -100,13 +103,27 @@ impl MetricsFile {
     pub(super) fn open(
         run_dir: &Path,
         resumed_step: u64,
-        replay: impl FnMut(Line),
+        mut replay: impl FnMut(Line),
     ) -> Result<Self> {
-        let path = run_dir.join(FILE);
+        let (path, mut last_step) = (run_dir.join(FILE), 0);
+        let follow = |line: Line| {
+            last_step = line.step();
+            replay(line);
+        };
         let file = (File::options().read(true).append(true).create(true).open(&path))
-            .and_then(|file| cut_after(&file, resumed_step, replay).map(|()| file))
+            .and_then(|file| cut_after(&file, resumed_step, follow).map(|()| file))
             .map_err(|cause| Error::writing(&path, cause))?;
-        Ok(Self { file, path })
+        let (mut metrics, unwritten) = (Self { file, path }, run_dir.join(UNWRITTEN_FILE));
+        if let Ok(text) = fs::read(&unwritten) {
+            let is_missing = |line: &Line| line.step() == resumed_step && last_step < resumed_step;
+            if let Some(line) = serde_json::from_slice(&text).ok().filter(is_missing) {
+                metrics.append(&line)?;
+                metrics.sync()?;
+                replay(line);
+            }
+            fs::remove_file(&unwritten).map_err(|cause| Error::writing(&unwritten, cause))?;
+        }
+        Ok(metrics)
     }
 
     /// Appends `line` in one write, so that whoever follows the file sees it at once and whole.
@@ -115,7 +132,11 @@ impl MetricsFile {
         (line.serialize(&mut serde_json::Serializer::with_formatter(&mut text, Spaced)))
             .map_err(|cause| Error::writing(&self.path, cause))?;
         text.push(b'\n');
-        self.file.write_all(&text).map_err(|cause| Error::writing(&self.path, cause))
+        self.file.write_all(&text).map_err(|cause| {
+            // If this fails too, the record lacks a line, and the first error is the one to report.
+            let _ = fs::write(self.path.with_file_name(UNWRITTEN_FILE), &text);
+            Error::writing(&self.path, cause)
+        })
     }
 
     pub(super) fn sync(&self) -> Result<()> {

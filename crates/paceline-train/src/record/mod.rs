@@ -1,6 +1,7 @@
 //! What a run writes about itself: `metrics.jsonl`, `tensorboard/` and `report.html`.
 //!
 //! `metrics.jsonl` is the record. The other two are views, brought in line with it on a resume.
+//! A view that cannot be written is only a warning.
 
 mod chart;
 mod curve;
@@ -40,10 +41,13 @@ pub(crate) fn foreign_file(run_dir: &Path) -> Option<PathBuf> {
 /// Records one run. Only one rank has one.
 pub struct Recorder {
     metrics: MetricsFile,
-    events: EventFile,
+    /// Until a write to it fails, since readers give up at a torn record.
+    events: Option<EventFile>,
     report: Report,
     /// When the report was last written for a step.
     reported: Option<Instant>,
+    has_report_failed: bool,
+    warnings: Vec<String>,
     finished: bool,
 }
 
@@ -54,16 +58,28 @@ impl Recorder {
         fs::create_dir_all(run_dir).map_err(|cause| Error::writing(run_dir, cause))?;
         let mut report = Report::new(run_dir, settings);
         let metrics = MetricsFile::open(run_dir, resumed_step, |line| report.add(line))?;
-        let events = EventFile::create(run_dir, resumed_step + 1)?;
-        report.write(true)?;
-        Ok(Self { metrics, events, report, reported: None, finished: false })
+        let mut recorder = Self {
+            metrics,
+            events: None,
+            report,
+            reported: None,
+            has_report_failed: false,
+            warnings: Vec::new(),
+            finished: false,
+        };
+        match EventFile::create(run_dir, resumed_step + 1) {
+            Ok(events) => recorder.events = Some(events),
+            Err(error) => recorder.give_up_events(&error),
+        }
+        recorder.write_report();
+        Ok(recorder)
     }
 
     /// Records a step.
     pub fn step(&mut self, metrics: &StepMetrics) -> Result<()> {
         self.record(Line::Step(metrics.clone()))?;
         if self.reported.is_none_or(|time| time.elapsed() >= REPORT_INTERVAL) {
-            self.report.write(true)?;
+            self.write_report();
             self.reported = Some(Instant::now());
         }
         Ok(())
@@ -72,11 +88,11 @@ impl Recorder {
     /// Records the validation after `step`, unless that is on record already: the loss over all
     /// validation tokens, and each source's name and loss.
     pub fn validation(&mut self, step: u64, loss: f64, sources: &[(String, f64)]) -> Result<()> {
-        if self.has_validation(step) {
-            return Ok(());
+        if !self.has_validation(step) {
+            self.record(Line::Validation(ValidationMetrics::new(step, loss, sources)))?;
+            self.write_report();
         }
-        self.record(Line::Validation(ValidationMetrics::new(step, loss, sources)))?;
-        self.report.write(true)
+        Ok(())
     }
 
     /// Whether the latest validation on record is that of `step`. After a run was stopped during
@@ -85,25 +101,52 @@ impl Recorder {
         self.report.validated_step() == Some(step)
     }
 
-    /// Puts the metrics so far on disk for good. Call it before publishing a checkpoint, or a
-    /// power cut could lose steps that the resumed run will not take again.
-    pub fn sync(&self) -> Result<()> {
-        self.metrics.sync()?;
-        self.events.sync()
+    /// How many of the steps on record were skipped, in this start and in earlier ones.
+    pub fn skipped_steps(&self) -> u64 {
+        self.report.skipped_steps()
     }
 
-    /// Writes the final report, which no longer reloads itself.
-    pub fn finish(mut self) -> Result<()> {
+    /// Puts the metrics so far on disk for good. Call it before publishing a checkpoint, or a
+    /// power cut could lose steps that the resumed run will not take again.
+    pub fn sync(&mut self) -> Result<()> {
+        if let Some(Err(error)) = self.events.as_ref().map(EventFile::sync) {
+            self.give_up_events(&error);
+        }
+        self.metrics.sync()
+    }
+
+    /// The views that have failed since the last call. Each fails at most once.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Writes the final report, which does not reload itself, and returns the last warnings.
+    pub fn finish(mut self) -> Vec<String> {
         self.finished = true;
-        self.sync()?;
-        self.report.write(false)
+        self.write_report();
+        self.take_warnings()
     }
 
     fn record(&mut self, line: Line) -> Result<()> {
-        self.metrics.append(&line)?;
-        self.events.append(&line)?;
+        let appended = self.metrics.append(&line);
+        if let Some(Err(error)) = self.events.as_mut().map(|events| events.append(&line)) {
+            self.give_up_events(&error);
+        }
         self.report.add(line);
-        Ok(())
+        appended
+    }
+
+    fn give_up_events(&mut self, error: &Error) {
+        self.events = None;
+        self.warnings.push(format!("{error}; the run goes on without TensorBoard"));
+    }
+
+    fn write_report(&mut self) {
+        if let Err(error) = self.report.write(!self.finished)
+            && !std::mem::replace(&mut self.has_report_failed, true)
+        {
+            self.warnings.push(format!("{error}; the run goes on, and the report may fall behind"));
+        }
     }
 }
 

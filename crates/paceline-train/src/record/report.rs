@@ -71,6 +71,10 @@ impl Report {
             .map_err(|cause| Error::writing(&path, cause))
     }
 
+    pub(super) fn skipped_steps(&self) -> u64 {
+        self.skipped_steps
+    }
+
     fn source_curve(&mut self, name: &str) -> &mut Curve {
         let curves = &mut self.validation_by_source;
         let index = curves.iter().position(|(known, _)| known == name).unwrap_or_else(|| {

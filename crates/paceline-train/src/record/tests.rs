@@ -107,7 +107,7 @@ fn users_text_stays_text() {
     recorder.step(&metrics(1)).unwrap();
     recorder.validation(1, 2.0, &[(markup.into(), 1.0), ("b".into(), 3.0)]).unwrap();
     assert!(read(&dir, "<em>/report.html").contains("refresh"));
-    recorder.finish().unwrap();
+    assert!(recorder.finish().is_empty());
     let page = read(&dir, "<em>/report.html");
     assert_eq!(page.matches("&lt;/pre&gt;&lt;script&gt;&amp;lt;").count(), 2);
     assert_eq!(page.matches("<svg").count(), 5);

@@ -6,7 +6,7 @@ use super::memory::{self, Task};
 use super::setup::{self, Data, Shared, gather, speaking};
 use super::{Event, Report, Runner};
 use crate::checkpoint::{self, Store};
-use crate::data::Corpus;
+use crate::data::{Batch, Corpus};
 use crate::run_file::Run;
 use crate::{Result, launch};
 
@@ -49,27 +49,27 @@ pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<Evaluation>> {
             }
             None => setup::start_weights(run, &runner.model, &weights, report)?,
         }
-        validate(&runner, &data.corpus, &mut || Ok(false))
+        validate(&runner, &data.corpus, &mut |batch| batch.map(Some))
     });
     evaluation.map(Option::flatten)
 }
 
 /// Takes the validation samples in batches no larger than a training step's, so that it needs no
-/// more memory than one. It gives up, with `None`, if `stops` says so before some batch.
+/// more memory than one. Each batch that was read, or the failure to read it, passes through
+/// `proceed`, and if that gives `None`, so does the validation.
 pub(super) fn validate(
     runner: &Runner<'_>,
     corpus: &Corpus,
-    stops: &mut dyn FnMut() -> Result<bool>,
+    proceed: &mut dyn FnMut(Result<Batch>) -> Result<Option<Batch>>,
 ) -> Result<Option<Evaluation>> {
     let (train, length) = (&runner.run.train, runner.structure.sequence_length as u64);
     let (mut total, mut tokens, mut sources) = (0.0, 0, Vec::new());
     for set in corpus.validation(usize::try_from(train.validation_samples).unwrap_or(usize::MAX)) {
         let mut sum = 0.0;
         for samples in set.samples.chunks(train.batch_size) {
-            if stops()? {
-                return Ok(None);
-            }
-            let own = runner.evaluate(&corpus.read(&samples[runner.share(samples.len())])?)?;
+            let read = corpus.read(&samples[runner.share(samples.len())]);
+            let Some(batch) = proceed(read)? else { return Ok(None) };
+            let own = runner.evaluate(&batch)?;
             sum += gather(runner.mesh, [own])?.iter().map(|[loss]| loss).sum::<f64>();
         }
         let count = set.samples.len() as u64 * length;

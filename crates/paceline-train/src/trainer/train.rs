@@ -5,15 +5,13 @@ use std::path::PathBuf;
 use paceline::{Device, Mesh};
 
 use super::memory::{self, Task};
-use super::rank::Rank;
+use super::rank::{Rank, Start};
 use super::setup::{self, Data, Shared, speaking};
 use super::{Event, Report, Runner, Trainer};
-use crate::checkpoint::{self, Checkpoint, Identity, RunDir, Saver, Search, StopRequest, Store};
+use crate::checkpoint::{self, Checkpoint, Identity, RunDir, Search, Store};
 use crate::data::Position;
 use crate::hf::Weights;
-use crate::launch::Note;
 use crate::model::{Arithmetic, Structure};
-use crate::record::Recorder;
 use crate::run_file::Run;
 use crate::{Result, launch};
 
@@ -33,6 +31,8 @@ pub struct Options {
 pub struct Outcome {
     /// The last step that was taken, now or earlier.
     pub step: u64,
+    /// How many of the run's steps were skipped. It is 0 if there was nothing left to do.
+    pub skipped: u64,
     /// Why there was no further one.
     pub ending: Ending,
     /// The model's folder, if the run is finished and has one.
@@ -64,7 +64,7 @@ pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<
         process.as_rank(device, mesh, speaking(mesh.world().rank() == 0, report))
     })?;
     // No other rank has to wait for this, and the devices are free by now.
-    if let Some(Outcome { step, ending: Ending::Finished, model }) = &mut outcome {
+    if let Some(Outcome { step, ending: Ending::Finished, model, .. }) = &mut outcome {
         *model = run.run.save.then(|| RunDir::write_model(&run.run.dir, *step)).transpose()?;
     }
     Ok(outcome)
@@ -83,7 +83,7 @@ impl Process<'_> {
     fn as_rank(&self, device: &Device, mesh: &Mesh, report: Report<'_>) -> Result<Outcome> {
         let Self { run, options, structure, .. } = self;
         let note = &|line: &str| report(Event::Note(line));
-        let (store, is_first) = (Store::of(&run.run.dir), mesh.world().rank() == 0);
+        let store = Store::of(&run.run.dir);
         memory::check(run, structure, Task::Train, device, mesh)?;
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
         let data = self.data.get(|| Data::open(run, structure, Task::Train, report))?;
@@ -98,22 +98,26 @@ impl Process<'_> {
         }
 
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
+        let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let runner = Runner::new(run, structure, device, mesh)?;
         let (trainer, position) = self.trainer(runner, checkpoint, report)?;
-        let stop = StopRequest::listen()?;
-        if is_first {
-            tidy(run, &store, done, &damaged, note)?;
-        }
         let files = data.tokenizer.iter().flat_map(|tokenizer| tokenizer.files());
         let tokenizer_files = files.map(|(name, content)| (name.into(), content.into())).collect();
-        let saver = || Saver::new(&trainer, identity, tokenizer_files, note);
-        let saver = run.run.save.then(saver).transpose()?;
-        let recorder = || Recorder::open(&run.run.dir, done, &settings_text(run));
-        let recorder = is_first.then(recorder).transpose()?;
+        let rank = Rank::new(Start {
+            trainer,
+            corpus: &data.corpus,
+            position,
+            done,
+            skips,
+            damaged,
+            identity,
+            tokenizer_files,
+            options,
+            report,
+            note,
+        })?;
         report(started(run, structure, device, mesh, done)?);
-        let (corpus, saved) = (&data.corpus, done);
-        Rank { trainer, corpus, position, done, saved, recorder, saver, stop, options, report }
-            .run()
+        rank.run()
     }
 
     /// The outcome, if the run is as far already as it was asked to go.
@@ -121,12 +125,22 @@ impl Process<'_> {
         let (run, step) = (self.run, checkpoint.step());
         if step < run.train.steps {
             let is_past = self.options.stop_after.is_some_and(|last| last <= step);
-            return Ok(is_past.then_some(Outcome { step, ending: Ending::Stopped, model: None }));
+            return Ok(is_past.then_some(Outcome {
+                step,
+                skipped: 0,
+                ending: Ending::Stopped,
+                model: None,
+            }));
         }
         // The model is written last of all, so with it the last validation is on record too.
         let model = RunDir::model_of(&run.run.dir, checkpoint);
         let is_finished = checkpoint::on_any_rank(mesh.world(), model.is_some())?;
-        Ok(is_finished.then_some(Outcome { step, ending: Ending::AlreadyFinished, model }))
+        Ok(is_finished.then_some(Outcome {
+            step,
+            skipped: 0,
+            ending: Ending::AlreadyFinished,
+            model,
+        }))
     }
 
     /// Both ways allocate alike, so that a resumed run has the same `peak_bytes`.
@@ -144,23 +158,6 @@ impl Process<'_> {
         let mut trainer = Trainer::new(runner)?;
         checkpoint.restore(&mut trainer).map(|position| (trainer, position))
     }
-}
-
-/// Clears the way for the saves after step `done`, and finishes what a killed run was removing.
-fn tidy(run: &Run, store: &Store, done: u64, damaged: &[u64], note: Note<'_>) -> Result<()> {
-    for &step in damaged {
-        let folder = store.set_aside(step)?;
-        note(&format!("The checkpoint of step {step} is set aside as {}.", folder.display()));
-    }
-    let prune = || if run.run.save { store.prune(done, &run.checkpoint) } else { Ok(()) };
-    if let Err(error) = store.sweep().and_then(|()| prune()) {
-        note(&format!("warning: {error}"));
-    }
-    Ok(())
-}
-
-fn settings_text(run: &Run) -> String {
-    toml::to_string(run).unwrap_or_else(|_| format!("{:#}", serde_json::json!(run)))
 }
 
 fn started(

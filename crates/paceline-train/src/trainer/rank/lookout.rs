@@ -1,0 +1,95 @@
+//! How the ranks agree to halt. A signal or a failure may reach one rank alone, and a save needs
+//! them all, so that rank keeps it until the exchange that precedes every batch.
+
+use paceline::Group;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{Saver, StopRequest, from_all};
+use crate::{Error, Result};
+
+/// Why the steps ended. All ranks find the same, and all hold the state after the same step.
+pub(super) enum Halt {
+    LastStep,
+    Signal,
+    /// Something has failed outside a step.
+    Failed(Error),
+    /// The next step had this loss and gradient norm, and `train.on_non_finite` is `"stop"`.
+    NotFinite {
+        loss: f64,
+        norm: f64,
+    },
+    /// `train.most_skipped` steps in a row were not finite.
+    MostSkipped,
+}
+
+/// What a rank tells the others. The variants rise in weight.
+#[derive(Serialize, Deserialize)]
+enum News {
+    Nothing,
+    Signal,
+    Failure(Error),
+}
+
+pub(super) struct Lookout<'a> {
+    /// Unless the run saves nothing.
+    pub saver: Option<Saver<'a>>,
+    world: Group,
+    stop: StopRequest,
+    /// The first failure that the other ranks have not been told of.
+    failure: Option<Error>,
+}
+
+impl<'a> Lookout<'a> {
+    pub fn new(world: Group, saver: Option<Saver<'a>>, stop: StopRequest) -> Self {
+        Self { saver, world, stop, failure: None }
+    }
+
+    /// Keeps the failure of something that left the state sound for the next exchange. It returns
+    /// the failure instead if the ranks have lost touch, since there will be no exchange then.
+    pub fn endure(&mut self, result: Result<()>) -> Result<()> {
+        if self.world.alarm().reason().is_some() {
+            return result;
+        }
+        self.failure = self.failure.take().or(result.err());
+        Ok(())
+    }
+
+    /// What all ranks do before each batch: move a save along, and go on with the batch that each
+    /// has `read`, unless any of them has had a failure or a signal.
+    pub fn go_on_with<T>(&mut self, read: Result<T>) -> Result<Result<T, Halt>> {
+        let polled = self.saver.iter_mut().try_for_each(Saver::poll);
+        self.endure(polled)?;
+        Ok(match self.exchange(read.as_ref().err())? {
+            News::Nothing => Ok(read?),
+            News::Signal => Err(Halt::Signal),
+            News::Failure(error) => Err(Halt::Failed(error)),
+        })
+    }
+
+    /// This rank's `result`, or on every rank the failure that any has had.
+    pub fn agreed<T>(&mut self, result: Result<T>) -> Result<Result<T>> {
+        Ok(match self.exchange(result.as_ref().err())? {
+            News::Nothing | News::Signal => result,
+            News::Failure(error) => Err(error),
+        })
+    }
+
+    /// Returns once the save that is under way is published. All ranks get the same result.
+    pub fn finish_save(&mut self) -> Result<()> {
+        self.saver.iter_mut().try_for_each(Saver::finish)
+    }
+
+    /// The weightiest news of all ranks.
+    fn exchange(&mut self, latest: Option<&Error>) -> Result<News> {
+        let own = match self.failure.take().or_else(|| latest.cloned()) {
+            Some(error) => News::Failure(error),
+            None if self.stop.has_come() => News::Signal,
+            None => News::Nothing,
+        };
+        let weightier = |first, second| match (first, second) {
+            (first @ News::Failure(_), _) | (first, News::Nothing) => first,
+            (_, second) => second,
+        };
+        Ok(from_all(&self.world, &own)?.into_iter().fold(News::Nothing, weightier))
+    }
+}

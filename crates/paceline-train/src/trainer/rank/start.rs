@@ -1,0 +1,80 @@
+//! What a rank does between loading its state and taking its first step.
+
+use super::{Lookout, Rank};
+use crate::Result;
+use crate::checkpoint::{Identity, Saver, Skips, StopRequest, Store};
+use crate::data::{Corpus, Position};
+use crate::launch::Note;
+use crate::record::Recorder;
+use crate::run_file::Run;
+use crate::trainer::{Options, Report, Runner, Trainer};
+
+/// All that a rank starts from.
+pub(in crate::trainer) struct Start<'a> {
+    /// With the weights and the optimizer's state after step `done`.
+    pub trainer: Trainer<'a>,
+    pub corpus: &'a Corpus,
+    /// Where the next step's samples start.
+    pub position: Position,
+    /// The step of the checkpoint that the run resumes from, or 0.
+    pub done: u64,
+    /// That checkpoint's.
+    pub skips: Skips,
+    /// The steps of newer checkpoints, which were passed over.
+    pub damaged: Vec<u64>,
+    /// What the run's checkpoints will say of it.
+    pub identity: Identity,
+    /// What they will hold beside the tensors: paths from their folder, with the content.
+    pub tokenizer_files: Vec<(String, Vec<u8>)>,
+    pub options: &'a Options,
+    pub report: Report<'a>,
+    pub note: Note<'a>,
+}
+
+impl<'a> Rank<'a> {
+    /// Readies `run.dir` for the steps after `start.done`. From here on a signal saves the run.
+    pub fn new(start: Start<'a>) -> Result<Self> {
+        let Start { trainer, done, skips, note, .. } = start;
+        let Runner { run, mesh, .. } = trainer.runner;
+        let (stop, is_first) = (StopRequest::listen()?, mesh.world().rank() == 0);
+        if is_first {
+            tidy(&Store::of(&run.run.dir), &start.damaged, note)?;
+        }
+        let saver = || {
+            let mut saver = Saver::new(&trainer, start.identity, start.tokenizer_files, note)?;
+            saver.begin_after(done, skips).map(|()| saver)
+        };
+        let saver = run.run.save.then(saver).transpose()?;
+        let recorder = || Recorder::open(&run.run.dir, done, &settings_text(run));
+        Ok(Self {
+            recorder: is_first.then(recorder).transpose()?,
+            lookout: Lookout::new(mesh.world().clone(), saver, stop),
+            trainer,
+            corpus: start.corpus,
+            position: start.position,
+            done,
+            saved: done,
+            skips,
+            inherited_skips: skips,
+            last_finite_batch: None,
+            options: start.options,
+            report: start.report,
+        })
+    }
+}
+
+/// Clears the way for the next saves, and finishes what a killed run was removing.
+fn tidy(store: &Store, passed_over: &[u64], note: Note<'_>) -> Result<()> {
+    for &step in passed_over {
+        let folder = store.set_aside(step)?;
+        note(&format!("The checkpoint of step {step} is set aside as {}.", folder.display()));
+    }
+    if let Err(error) = store.sweep() {
+        note(&format!("warning: {error}"));
+    }
+    Ok(())
+}
+
+fn settings_text(run: &Run) -> String {
+    toml::to_string(run).unwrap_or_else(|_| format!("{:#}", serde_json::json!(run)))
+}
