@@ -7,6 +7,7 @@ pub mod data;
 mod error;
 pub mod hf;
 pub mod hub;
+mod json;
 mod keys;
 pub mod launch;
 pub mod model;

@@ -1,10 +1,12 @@
-//! Text as people save it: UTF-8 or UTF-16, with or without a byte-order mark.
+//! Text as people save it: UTF-8, or UTF-16 with a byte-order mark.
 //!
 //! Any other encoding is refused, since a guess would change the text without a word.
 
 use std::fs::File;
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs::{Decoder, DecoderResult, UTF_8};
 
 use crate::{Error, Result};
 
@@ -12,196 +14,181 @@ use crate::{Error, Result};
 const BLOCK_BYTES: usize = 64 << 10;
 /// The most that [`read_text`] holds. The largest real `tokenizer.json` has under 40 MiB.
 const MAX_SMALL_FILE_BYTES: usize = 256 << 20;
+const NOT_TEXT: &str =
+    "The file is binary, UTF-32, or UTF-16 without a byte-order mark; save text as UTF-8";
 
 /// Reads a small file, such as a run file or a `config.json`, without its byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
-        let mut reader = TextReader::new(File::open(path)?)?;
-        let mut text = String::new();
-        while reader.append_to(&mut text)? {
-            if text.len() > MAX_SMALL_FILE_BYTES {
+        let mut reader = TextReader::new(File::open(path)?, Controls::Few)?;
+        if let Some(cause) = lfs_pointer(reader.unread().as_bytes()) {
+            return Err(io::Error::other(cause));
+        }
+        while reader.read_block()? {
+            if reader.text.len() > MAX_SMALL_FILE_BYTES {
                 let limit = MAX_SMALL_FILE_BYTES >> 20;
                 return Err(io::Error::other(format!(
                     "larger than the {limit} MiB allowed for a file of settings"
                 )));
             }
         }
-        Ok(text)
+        Ok(reader.text)
     };
     read().map_err(|cause| Error::reading(path, cause))
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Encoding {
-    Utf8,
-    Utf16Little,
-    Utf16Big,
+/// The cause and the way out, if a file that begins with `start` only stands in for its content.
+pub(crate) fn lfs_pointer(start: &[u8]) -> Option<&'static str> {
+    let cause = "a Git LFS pointer, not the data; fetch it with `git lfs pull`";
+    start.starts_with(b"version https://git-lfs.github.com/spec/").then_some(cause)
 }
 
-impl Encoding {
-    /// The encoding of a file that begins with `start`, and the length of its byte-order mark.
-    fn detect(start: &[u8]) -> io::Result<(Self, usize)> {
-        match start {
-            [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Err(io::Error::other(
-                "the mark at byte offset 0 says UTF-32; save the file as UTF-8 or UTF-16",
-            )),
-            [0xef, 0xbb, 0xbf, ..] => Ok((Self::Utf8, 3)),
-            [0xff, 0xfe, ..] => Ok((Self::Utf16Little, 2)),
-            [0xfe, 0xff, ..] => Ok((Self::Utf16Big, 2)),
-            _ => Self::unmarked(start).map(|encoding| (encoding, 0)),
-        }
-    }
-
-    /// Unmarked UTF-16 in Latin letters is also valid UTF-8, but every other byte of it is zero.
-    fn unmarked(start: &[u8]) -> io::Result<Self> {
-        let (units, _) = start.as_chunks::<2>();
-        let mostly_zero =
-            |side: usize| 2 * units.iter().filter(|unit| unit[side] == 0).count() > units.len();
-        match (mostly_zero(0), mostly_zero(1)) {
-            (false, false) => Ok(Self::Utf8),
-            (false, true) => Ok(Self::Utf16Little),
-            (true, false) => Ok(Self::Utf16Big),
-            (true, true) => Err(io::Error::other(
-                "mostly zero bytes from byte offset 0 on, so it is not UTF-8 or UTF-16 text",
-            )),
-        }
-    }
-
-    /// Appends the whole characters at the start of `raw` to `text`. Returns the bytes they took,
-    /// as an error if what follows them can never become a character.
-    fn decode(self, raw: &[u8], text: &mut String) -> Result<usize, usize> {
-        match self {
-            Self::Utf8 => decode_utf8(raw, text),
-            Self::Utf16Little => decode_utf16(raw, u16::from_le_bytes, text),
-            Self::Utf16Big => decode_utf16(raw, u16::from_be_bytes, text),
-        }
-    }
+/// The control characters that text may hold. Binary data and unmarked UTF-16 are often valid
+/// UTF-8 too, and only these tell them from text.
+#[derive(Clone, Copy)]
+pub(crate) enum Controls {
+    /// No NUL, and a first block of which at most a quarter are [unusual](is_unusual_control).
+    Few,
+    /// Any, in a first block of which at most a quarter are NULs. Stored runs may have such text.
+    Any,
 }
 
-fn decode_utf8(raw: &[u8], text: &mut String) -> Result<usize, usize> {
-    match std::str::from_utf8(raw) {
-        Ok(whole) => {
-            text.push_str(whole);
-            Ok(raw.len())
-        }
-        Err(error) => {
-            let used = decode_utf8(&raw[..error.valid_up_to()], text)?;
-            error.error_len().map_or(Ok(used), |_| Err(used))
-        }
-    }
-}
-
-fn decode_utf16(raw: &[u8], unit: fn([u8; 2]) -> u16, text: &mut String) -> Result<usize, usize> {
-    let (units, _) = raw.as_chunks::<2>();
-    let mut used = 0;
-    for character in char::decode_utf16(units.iter().copied().map(unit)) {
-        match character {
-            Ok(character) => {
-                text.push(character);
-                used += 2 * character.len_utf16();
+impl Controls {
+    /// The offset in `block` of what shows that it is not text, and the cause.
+    fn check(self, block: &str, is_first: bool) -> Option<(usize, String)> {
+        let abound = |wanted: fn(&u8) -> bool| {
+            is_first && block.bytes().filter(wanted).count() > (block.len() / 4).max(2)
+        };
+        let nul = match self {
+            Self::Few => block.find('\0'),
+            Self::Any => abound(|&byte| byte == 0).then_some(0),
+        };
+        match (self, nul) {
+            (_, Some(at)) => {
+                let stray = "or remove stray NULs from UTF-8 with `tr -d '\\000'`";
+                Some((at, format!("a NUL, which text does not hold. {NOT_TEXT}, {stray}")))
             }
-            // The other half of the pair may be in the next block.
-            Err(_) if used + 2 == 2 * units.len() => break,
-            Err(_) => return Err(used),
+            (Self::Few, None) if abound(is_unusual_control) => {
+                Some((0, format!("full of control characters. {NOT_TEXT}")))
+            }
+            _ => None,
         }
     }
-    Ok(used)
 }
 
-/// Turns a stream of encoded text into valid UTF-8, a block at a time.
+/// Neither white space, a separator, nor what terminals use, such as backspace and escape.
+fn is_unusual_control(byte: &u8) -> bool {
+    matches!(byte, 0x00..=0x06 | 0x0e..=0x19)
+}
+
+/// A window on a stream of encoded text. It holds what is decoded and not yet passed.
 pub(crate) struct TextReader<R> {
     source: R,
-    encoding: Encoding,
-    /// Read, and not yet decoded.
-    raw: Vec<u8>,
-    /// The offset in the stream, and the line, of `raw`'s first byte.
+    decoder: Decoder,
+    controls: Controls,
+    /// The bytes taken from `source`, and whether that was all.
     offset: u64,
-    line: u64,
-    /// Decoded, and handed out up to `consumed`.
+    ended: bool,
+    /// The window is `text[passed..]`.
     text: String,
-    consumed: usize,
+    passed: usize,
+    /// The line on which `text` begins.
+    line: u64,
 }
 
 impl<R: Read> TextReader<R> {
-    /// Reads the first block, to tell the encoding.
-    pub(crate) fn new(mut source: R) -> io::Result<Self> {
-        let mut raw = Vec::new();
-        read_block(&mut source, &mut raw)?;
-        let (encoding, mark) = Encoding::detect(&raw)?;
-        raw.drain(..mark);
-        Ok(Self {
+    /// Opens the window on the first block.
+    pub(crate) fn new(source: R, controls: Controls) -> io::Result<Self> {
+        let mut reader = Self {
             source,
-            encoding,
-            raw,
-            offset: mark as u64,
-            line: 1,
+            // It follows a byte-order mark, and drops it.
+            decoder: UTF_8.new_decoder(),
+            controls,
+            offset: 0,
+            ended: false,
             text: String::new(),
-            consumed: 0,
-        })
-    }
-
-    /// Appends the next block to `text`, or returns false at the end. Not to be mixed with
-    /// reading by bytes, which may stop inside a character.
-    pub(crate) fn append_to(&mut self, text: &mut String) -> io::Result<bool> {
-        self.decode_block()?;
-        text.push_str(&self.text);
-        self.consumed = self.text.len();
-        Ok(!self.text.is_empty())
-    }
-
-    fn decode_block(&mut self) -> io::Result<()> {
-        self.text.clear();
-        self.consumed = 0;
-        let ended = read_block(&mut self.source, &mut self.raw)? < BLOCK_BYTES;
-        let decoded = self.encoding.decode(&self.raw, &mut self.text);
-        let (Ok(used) | Err(used)) = decoded;
-        self.raw.drain(..used);
-        self.offset += used as u64;
-        self.line += self.text.matches('\n').count() as u64;
-        if decoded.is_err() || (ended && !self.raw.is_empty()) {
-            self.text.clear();
-            return Err(self.undecodable());
-        }
-        Ok(())
-    }
-
-    fn undecodable(&self) -> io::Error {
-        let Self { line, offset, .. } = self;
-        let name = match self.encoding {
-            Encoding::Utf8 => "UTF-8",
-            Encoding::Utf16Little | Encoding::Utf16Big => "UTF-16",
+            passed: 0,
+            line: 1,
         };
-        io::Error::other(format!(
-            "line {line}, byte offset {offset}: not valid {name}. The file is in an unknown \
-             encoding, cut off, or not text; convert it, as with `iconv -f WINDOWS-1252 -t UTF-8`"
-        ))
+        reader.read_block()?;
+        Ok(reader)
     }
-}
 
-fn read_block(source: &mut impl Read, raw: &mut Vec<u8>) -> io::Result<usize> {
-    raw.reserve(BLOCK_BYTES);
-    source.take(BLOCK_BYTES as u64).read_to_end(raw)
-}
+    /// The text in the window.
+    pub(crate) fn unread(&self) -> &str {
+        &self.text[self.passed..]
+    }
 
-impl<R: Read> BufRead for TextReader<R> {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if self.consumed >= self.text.len() {
-            self.decode_block()?;
+    /// Moves the start of the window on by `bytes`.
+    pub(crate) fn pass(&mut self, bytes: usize) {
+        self.passed += bytes;
+    }
+
+    /// Passes all leading characters that are `blank`. Returns the next one, unless the text ends.
+    pub(crate) fn pass_while(&mut self, blank: fn(char) -> bool) -> io::Result<Option<char>> {
+        loop {
+            self.passed = self.text.len() - self.unread().trim_start_matches(blank).len();
+            let next = self.unread().chars().next();
+            if next.is_some() || !self.extend()? {
+                return Ok(next);
+            }
         }
-        Ok(&self.text.as_bytes()[self.consumed..])
     }
 
-    fn consume(&mut self, amount: usize) {
-        self.consumed += amount;
+    /// Adds text to the window, or returns false at the end. The window at least doubles, so a
+    /// parser that starts again after each call takes linear time.
+    pub(crate) fn extend(&mut self) -> io::Result<bool> {
+        // A last CR stays, since it may be half of a line end.
+        let dropped = self.passed - usize::from(self.text[..self.passed].ends_with('\r'));
+        self.line += line_ends(&self.text, dropped);
+        self.text.drain(..dropped);
+        self.passed -= dropped;
+        let held = self.unread().len();
+        while self.unread().len() <= 2 * held && self.read_block()? {}
+        Ok(self.unread().len() > held)
+    }
+
+    /// The line of the window's byte `at`. It is counted on each call, so this is for messages.
+    pub(crate) fn line_at(&self, at: usize) -> u64 {
+        self.line + line_ends(&self.text, self.passed + at)
+    }
+
+    fn read_block(&mut self) -> io::Result<bool> {
+        if self.ended {
+            return Ok(false);
+        }
+        let mut raw = Vec::with_capacity(BLOCK_BYTES);
+        self.ended = (&mut self.source).take(BLOCK_BYTES as u64).read_to_end(&mut raw)? == 0;
+        let room = self.decoder.max_utf8_buffer_length_without_replacement(raw.len());
+        let mut block = String::with_capacity(room.expect("a block is small"));
+        let (result, used) =
+            self.decoder.decode_to_string_without_replacement(&raw, &mut block, self.ended);
+        let (start, is_first) = (self.unread().len(), self.offset == 0);
+        self.text.push_str(&block);
+        self.offset += used as u64;
+        if let Some((at, cause)) = self.controls.check(&block, is_first) {
+            return Err(io::Error::other(format!("line {}: {cause}", self.line_at(start + at))));
+        }
+        let DecoderResult::Malformed(length, after) = result else { return Ok(true) };
+        let line = self.line_at(self.unread().len());
+        let offset = self.offset - u64::from(length + after);
+        let encoding = self.decoder.encoding();
+        let cause = match encoding == UTF_8 && raw.iter().any(is_unusual_control) {
+            true => NOT_TEXT,
+            false => "The file is in another encoding, or cut off; save it as UTF-8",
+        };
+        Err(io::Error::other(format!(
+            "line {line}, byte offset {offset}: not valid {}. {cause}",
+            encoding.name()
+        )))
     }
 }
 
-impl<R: Read> Read for TextReader<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.fill_buf()?.read(buffer)?;
-        self.consume(count);
-        Ok(count)
-    }
+/// The lines that end in `text` before the offset `end`, with LF, CRLF or CR.
+fn line_ends(text: &str, end: usize) -> u64 {
+    let before = &text[..(0..=end).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0)];
+    let lone = before.match_indices('\r').filter(|(at, _)| !text[at + 1..].starts_with('\n'));
+    (before.matches('\n').count() + lone.count()) as u64
 }
 
 #[cfg(test)]
@@ -209,36 +196,65 @@ mod tests {
     use super::*;
 
     fn decoded(bytes: &[u8]) -> io::Result<String> {
-        io::read_to_string(TextReader::new(bytes)?)
+        let (mut reader, mut text) = (TextReader::new(bytes, Controls::Few)?, String::new());
+        loop {
+            text.push_str(reader.unread());
+            reader.pass(reader.unread().len());
+            if !reader.extend()? {
+                return Ok(text);
+            }
+        }
     }
 
     fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
         text.encode_utf16().flat_map(unit).collect()
     }
 
-    #[test]
-    fn every_encoding_gives_the_same_text_across_blocks() {
-        let text = "naïve 🦀 text\r\n".repeat(20_000);
-        let marked = format!("\u{feff}{text}");
-        for form in [&text, &marked] {
-            assert_eq!(decoded(form.as_bytes()).unwrap(), text);
-            assert_eq!(decoded(&utf16(form, u16::to_le_bytes)).unwrap(), text);
-            assert_eq!(decoded(&utf16(form, u16::to_be_bytes)).unwrap(), text);
-        }
+    #[track_caller]
+    fn assert_refused(bytes: &[u8], expected: &str) {
+        let message = decoded(bytes).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
     }
 
     #[test]
-    fn other_encodings_are_refused_with_line_and_offset() {
-        let cases: [(&[u8], &str); 5] = [
-            (b"one\ncaf\xe9 au lait", "line 2, byte offset 7"),
-            (b"cut \xf0\x9f", "line 1, byte offset 4"),
-            (b"\xff\xfea\0\0\xdcb\0", "byte offset 4: not valid UTF-16"),
-            (b"\xff\xfe\0\0a\0\0\0", "UTF-32"),
-            (b"a\0\0\0b\0\0\0\0\0\0\0", "zero bytes"),
-        ];
-        for (bytes, expected) in cases {
-            let message = decoded(bytes).unwrap_err().to_string();
-            assert!(message.contains(expected), "{message}");
+    fn every_encoding_gives_the_same_text_across_blocks() {
+        let text = "naïve 🦀 \u{fffd}\x0c\x1b[1m\x08\x01 text\r\n".repeat(20_000);
+        let marked = format!("\u{feff}{text}");
+        assert!(decoded(text.as_bytes()).unwrap() == text);
+        assert!(decoded(marked.as_bytes()).unwrap() == text);
+        assert!(decoded(&utf16(&marked, u16::to_le_bytes)).unwrap() == text);
+        assert!(decoded(&utf16(&marked, u16::to_be_bytes)).unwrap() == text);
+    }
+
+    #[test]
+    fn bad_bytes_are_refused_with_line_and_offset() {
+        assert_refused(b"one\ncaf\xe9 au lait", "line 2, byte offset 7: not valid UTF-8");
+        assert_refused(b"one\rtwo\r\n\xe9 ", "line 3, byte offset 9");
+        assert_refused(b"cut \xf0\x9f", "line 1, byte offset 4");
+        assert_refused(b"\xff\xfea\0\0\xdcb\0", "byte offset 4: not valid UTF-16");
+        assert_refused(b"\xff\xfea\0b", "byte offset 4: not valid UTF-16");
+        assert_refused(b"\x9a\x01\x02", "binary");
+        // Some block ends between a CR and its LF.
+        let long = "a\r\n".repeat(70_000);
+        assert_refused(&[long.as_bytes(), b"\xff"].concat(), "line 70001, byte offset 210000");
+        assert_refused(&[long.as_bytes(), b"\0"].concat(), "line 70001: a NUL");
+    }
+
+    #[test]
+    fn only_a_mark_means_utf16() {
+        for text in ["plain words\n", "Добрый день", "Здравствуйте", "สวัสดี", "你好，世界\n"]
+        {
+            for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+                assert_refused(&utf16(text, unit), "UTF-16 without a byte-order mark");
+            }
+            for (text, unit) in [
+                (text.to_owned(), u32::to_le_bytes as fn(u32) -> [u8; 4]),
+                (format!("\u{feff}{text}"), u32::to_le_bytes),
+                (format!("\u{feff}{text}"), u32::to_be_bytes),
+            ] {
+                let bytes: Vec<u8> = text.chars().map(u32::from).flat_map(unit).collect();
+                assert_refused(&bytes, "UTF-32");
+            }
         }
     }
 }

@@ -1,77 +1,17 @@
-//! From the paths, folders and globs that users write to files of known kinds.
+//! From the paths, folders and globs that users write to files.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use super::Progress;
+pub use super::kinds::Format;
+pub(super) use super::kinds::{Kind, Layout};
+use super::{Progress, Rules};
 use crate::{Error, Result};
-
-/// The value of `data.format`: what the files hold, whatever they are named.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    /// Each file's name says it.
-    #[default]
-    Auto,
-    /// One document in each file.
-    Text,
-    /// JSON rows.
-    Jsonl,
-    /// Parquet rows.
-    Parquet,
-    /// Token ids.
-    Tokens,
-}
-
-/// How a file holds its documents.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Layout {
-    Text,
-    Json,
-    Parquet,
-}
-
-/// What a file's name says that it holds.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
-    Documents(Layout),
-    Tokens,
-}
-
-impl Kind {
-    pub(super) fn of(path: &Path, format: Format) -> Result<Self> {
-        match format {
-            Format::Auto => Self::by_name(path),
-            Format::Text => Ok(Self::Documents(Layout::Text)),
-            Format::Jsonl => Ok(Self::Documents(Layout::Json)),
-            Format::Parquet => Ok(Self::Documents(Layout::Parquet)),
-            Format::Tokens => Ok(Self::Tokens),
-        }
-    }
-
-    fn by_name(path: &Path) -> Result<Self> {
-        let compressed = matches!(extension(path).as_str(), "gz" | "zst" | "zstd");
-        let inner = if compressed { extension(&path.with_extension("")) } else { extension(path) };
-        let refuse = |cause| Err(Error::reading(path, cause));
-        match inner.as_str() {
-            "jsonl" | "ndjson" | "json" => Ok(Self::Documents(Layout::Json)),
-            "parquet" => Ok(Self::Documents(Layout::Parquet)),
-            "bin" | "idx" | "ds" if compressed => {
-                refuse("token files are read in place, so decompress this one first")
-            }
-            "bin" | "idx" | "ds" => Ok(Self::Tokens),
-            "pkl" | "pickle" | "pt" | "pth" => refuse(PICKLE),
-            _ => Ok(Self::Documents(Layout::Text)),
-        }
-    }
-}
-
-pub(super) const PICKLE: &str = "a pickle, which is never loaded because it can run code; \
-    save the data as JSON Lines, Parquet or bare token ids";
 
 /// In lower case, and empty if there is none.
 pub(super) fn extension(path: &Path) -> String {
@@ -94,38 +34,81 @@ pub(super) fn companion(path: &Path, suffix: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
-/// The files that `patterns` name, in their order, and within each in the order of their paths.
-/// Files that only describe another one in the list are left to that one.
-pub(super) fn find<P: AsRef<Path>>(
-    patterns: &[P],
+/// The files that `pattern` names, in the order of their paths.
+pub(super) fn find(
+    pattern: &Path,
+    rules: Rules,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for pattern in patterns {
-        let pattern = pattern.as_ref();
-        let mut found = Found::default();
-        found.search(pattern)?;
-        if let Some(example) = found.hidden.iter().min() {
-            progress(Progress::Note(&format!(
-                "{}: left out what is hidden ({} in all, such as {})",
-                pattern.display(),
-                found.hidden.len(),
-                example.display()
-            )));
-        }
-        if found.files.is_empty() {
-            return Err(nothing_at(pattern));
-        }
-        found.files.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
-        found.files.dedup();
-        files.append(&mut found.files);
+    let mut found = Found::default();
+    found.search(pattern)?;
+    if let Some(example) = found.hidden.iter().min() {
+        progress(Progress::Note(&format!(
+            "{}: left out what is hidden ({} in all, such as {})",
+            pattern.display(),
+            found.hidden.len(),
+            example.display()
+        )));
     }
-    Ok(without_companions(files))
+    let mut files = found.files;
+    if files.is_empty() {
+        return Err(nothing_at(pattern));
+    }
+    files.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+    files.dedup();
+    if rules != Rules::First && pattern.iter().any(|part| part == "**") {
+        refuse_loops(pattern, &files)?;
+    }
+    // Tokenizing may take hours to reach a file. A pipe is left alone, since opening it may wait.
+    for path in &files {
+        let open =
+            |metadata: fs::Metadata| metadata.is_file().then(|| File::open(path)).transpose();
+        fs::metadata(path).and_then(open).map_err(|cause| inaccessible(path, &cause))?;
+    }
+    Ok(files)
+}
+
+/// Says why `path` cannot be opened.
+fn inaccessible(path: &Path, cause: &io::Error) -> Error {
+    let cause = match (cause.kind(), fs::read_link(path)) {
+        (io::ErrorKind::PermissionDenied, _) => {
+            "no permission to read it; get access to it and its folders, or leave it out".to_owned()
+        }
+        (io::ErrorKind::NotFound, Ok(target)) => format!(
+            "a broken symbolic link: {} does not exist; restore that, or remove the link",
+            target.display()
+        ),
+        _ if cause.raw_os_error() == Some(libc::ELOOP) => LOOP.to_owned(),
+        _ => cause.to_string(),
+    };
+    Error::reading(path, cause)
+}
+
+const LOOP: &str = "a loop of symbolic links; remove the link, or name the files without it";
+
+/// `**` follows a link to a folder above it as far as the system allows, and so finds each file
+/// dozens of times.
+fn refuse_loops(pattern: &Path, files: &[PathBuf]) -> Result<()> {
+    let leads_up = |link: &Path| {
+        let folder = std::path::absolute(link).ok()?.parent()?.canonicalize().ok()?;
+        Some(folder.starts_with(link.canonicalize().ok()?))
+    };
+    let mut seen = HashSet::new();
+    let folders = files.iter().flat_map(|file| file.ancestors().skip(1));
+    let links =
+        folders.filter(|it| seen.insert(*it) && !pattern.starts_with(it) && it.is_symlink());
+    let first = links.filter(|link| leads_up(link) == Some(true)).min();
+    first.map_or(Ok(()), |link| Err(Error::reading(link, LOOP)))
 }
 
 fn nothing_at(pattern: &Path) -> Error {
     if pattern.is_dir() {
         return Error::reading(pattern, "the folder holds no data files");
+    }
+    if let Err(cause) = pattern.try_exists()
+        && cause.kind() == io::ErrorKind::PermissionDenied
+    {
+        return inaccessible(pattern, &cause);
     }
     let base = match std::env::current_dir() {
         Ok(folder) if pattern.is_relative() => format!(" (looked from {})", folder.display()),
@@ -146,7 +129,7 @@ struct Found {
 impl Found {
     fn search(&mut self, pattern: &Path) -> Result<()> {
         // A name that exists is taken as it is, even if it holds brackets.
-        if pattern.exists() {
+        if pattern.exists() || pattern.is_symlink() {
             return self.add(pattern);
         }
         if let Some(file) = companion(pattern, ".bin").or_else(|| companion(pattern, ".idx")) {
@@ -159,7 +142,7 @@ impl Found {
             Error::reading(pattern, format!("no such file, and not a glob: {cause}"))
         })?;
         for path in matches {
-            let path = path.map_err(|cause| Error::reading(cause.path(), cause.error()))?;
+            let path = path.map_err(|cause| inaccessible(cause.path(), cause.error()))?;
             if hidden_components(&path) > hidden_components(pattern) {
                 self.hidden.push(path);
             } else {
@@ -183,9 +166,18 @@ impl Found {
             !hidden
         });
         for entry in visible {
-            let entry = entry.map_err(|cause| Error::reading(path, cause))?;
-            if !entry.file_type().is_dir() {
-                self.files.push(entry.into_path());
+            match entry {
+                Ok(entry) if entry.file_type().is_dir() => {}
+                Ok(entry) => self.files.push(entry.into_path()),
+                Err(cause) => {
+                    let place = cause.path().unwrap_or(path);
+                    match cause.io_error() {
+                        // Editors mark an open file with a hidden link to nothing.
+                        _ if cause.depth() > 0 && place.file_name().is_some_and(is_hidden) => {}
+                        Some(cause) => return Err(inaccessible(place, cause)),
+                        None => return Err(Error::reading(place, LOOP)),
+                    }
+                }
             }
         }
         Ok(())
@@ -201,13 +193,14 @@ fn hidden_components(path: &Path) -> usize {
     path.components().filter(hidden).count()
 }
 
-fn without_companions(mut files: Vec<PathBuf>) -> Vec<PathBuf> {
-    let pairs: HashSet<PathBuf> = (files.iter())
-        .filter(|path| extension(path) == "bin")
+/// Leaves files that only describe a token file in the list to that one.
+pub(super) fn without_companions(mut files: Vec<(PathBuf, Kind)>) -> Vec<(PathBuf, Kind)> {
+    let tokens = || files.iter().filter(|(_, kind)| *kind == Kind::Tokens).map(|(path, _)| path);
+    let pairs: HashSet<PathBuf> = (tokens().filter(|path| extension(path) != "idx"))
         .map(|path| path.with_extension(""))
         .collect();
-    let has_datatrove = files.iter().any(|path| extension(path) == "ds");
-    files.retain(|path| match extension(path).as_str() {
+    let has_datatrove = tokens().any(|path| extension(path) == "ds");
+    files.retain(|(path, _)| match extension(path).as_str() {
         "idx" => !pairs.contains(&path.with_extension("")),
         // datatrove also describes a whole folder in a `.ds.metadata` with no `.ds` of its own.
         "index" | "metadata" | "loss" => {

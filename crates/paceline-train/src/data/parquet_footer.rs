@@ -6,9 +6,10 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use super::documents::MAX_NESTING;
 use super::token_file::read_bytes;
 
+/// The deepest that columns may be nested.
+const MAX_NESTING: usize = 100;
 const MAX_FOOTER_BYTES: u64 = 256 << 20;
 /// The footer's length and the magic number, which end the file.
 const TAIL_BYTES: u64 = 8;

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::files::{self, Kind};
-use super::{Format, Progress, Rules, Settings, Sources};
+use super::strays::{self, Purpose};
+use super::{Format, Progress, Rules, Settings, Sources, documents};
 use crate::{Error, Result};
 
 /// A source whose files are found, and not yet opened.
@@ -23,21 +24,67 @@ pub(super) fn plan(
 ) -> Result<Vec<Planned>> {
     let refuse = |cause: &str| Error::input(format!("{key}: {cause}"));
     let shares = sources.shares().map_err(|cause| refuse(&cause))?;
+    let purpose = if key == "data.validation" { Purpose::Validation } else { Purpose::Training };
     let plan_one = |(paths, share): (&[String], f64)| {
-        let files = resolve(paths, settings.format, rules, progress);
+        let files = resolve_for(purpose, paths, settings.format, rules, progress);
         let files = files.map_err(|cause| refuse(&cause.to_string()))?;
         Ok(Planned { name: paths.join(", "), share, files })
     };
     shares.into_iter().map(plan_one).collect()
 }
 
-/// The files that `patterns` name, each with what it holds.
+/// The files that `patterns` name, in their order, each with what it holds.
 pub(super) fn resolve<P: AsRef<Path>>(
     patterns: &[P],
     format: Format,
-    _rules: Rules,
+    rules: Rules,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<(PathBuf, Kind)>> {
-    let with_kind = |path: PathBuf| Kind::of(&path, format).map(|kind| (path, kind));
-    files::find(patterns, progress)?.into_iter().map(with_kind).collect()
+    resolve_for(Purpose::Unknown, patterns, format, rules, progress)
+}
+
+fn resolve_for<P: AsRef<Path>>(
+    purpose: Purpose,
+    patterns: &[P],
+    format: Format,
+    rules: Rules,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Vec<(PathBuf, Kind)>> {
+    let mut found = Vec::new();
+    for pattern in patterns.iter().map(AsRef::as_ref) {
+        let paths = files::find(pattern, rules, progress)?;
+        for warning in strays::warnings(pattern, &paths, purpose) {
+            progress(Progress::Note(&warning));
+        }
+        for path in paths {
+            let kind = Kind::of(&path, format, rules)?;
+            found.push((path, kind));
+        }
+    }
+    Ok(files::without_companions(found))
+}
+
+/// Refuses a `field` that was chosen with `key` and that none of `files` can have. The user then
+/// takes some file for rows that would be read as something else.
+#[allow(dead_code)]
+pub(super) fn check_field<'a>(
+    key: &str,
+    field: &str,
+    files: impl IntoIterator<Item = &'a (PathBuf, Kind)>,
+) -> Result<()> {
+    let mut files = files.into_iter().peekable();
+    let Some(&(first, kind)) = files.peek().filter(|_| field != "text") else { return Ok(()) };
+    let has_rows = |(path, kind): &(PathBuf, Kind)| match *kind {
+        Kind::Documents(layout) => documents::may_hold_rows(path, layout, field),
+        Kind::Tokens => false,
+    };
+    if files.any(has_rows) {
+        return Ok(());
+    }
+    let read_as = if *kind == Kind::Tokens { "tokens" } else { "plain text" };
+    Err(Error::input(format!(
+        "{key} is {field:?}, but no file is read as rows: {} is read as {read_as}. Leave {key} \
+         out, or if the files hold rows, set data.format or --format to \"jsonl\" or \"csv\"",
+        first.display()
+    )))
 }

@@ -2,8 +2,10 @@
 
 mod caching;
 mod encoding;
+mod naming;
 mod rows;
 mod samples;
+mod tables;
 mod token_files;
 
 use std::fs;

@@ -12,26 +12,26 @@ use parquet::schema::parser::parse_message_type;
 use proptest::prelude::*;
 
 use super::*;
-use crate::text::TextReader;
+use crate::text::{Controls, TextReader};
 
 const DOCUMENTS: [&str; 3] = ["one {\"[\\", "", "naïve\r\n🦀"];
 
-fn gzip(content: &[u8]) -> Vec<u8> {
+pub(super) fn gzip(content: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(content).unwrap();
     encoder.finish().unwrap()
 }
 
-fn zstd(content: &[u8]) -> Vec<u8> {
+pub(super) fn zstd(content: &[u8]) -> Vec<u8> {
     zstd::encode_all(content, 1).unwrap()
 }
 
-fn utf16(text: &str) -> Vec<u8> {
+pub(super) fn utf16(text: &str) -> Vec<u8> {
     u16_bytes("\u{feff}".encode_utf16().chain(text.encode_utf16()))
 }
 
 /// A table of one nullable column, in groups of two rows.
-fn parquet(column: &str, rows: &[Option<&str>], compression: Compression) -> Vec<u8> {
+pub(super) fn parquet(column: &str, rows: &[Option<&str>], compression: Compression) -> Vec<u8> {
     let schema = parse_message_type(&format!("message m {{ optional binary {column} (UTF8); }}"));
     let properties = WriterProperties::builder().set_compression(compression).build();
     let mut file =
@@ -56,7 +56,7 @@ fn json_objects<S: AsRef<str>>(documents: &[S]) -> Vec<Value> {
 
 fn json_documents(content: &[u8]) -> std::io::Result<Vec<String>> {
     let mut documents = Vec::new();
-    json_rows::read(TextReader::new(content)?, "text", &mut |text| {
+    json_rows::read(TextReader::new(content, Controls::Few)?, "text", &mut |text| {
         documents.push(text.to_owned());
         Ok(())
     })?;
@@ -95,6 +95,28 @@ fn rows_give_the_same_tokens_however_they_are_saved() {
 }
 
 #[test]
+fn what_python_writes_in_other_fields_is_read() {
+    let row = format!(
+        r#"{{"a": NaN, "b": [Infinity, {{"c": -Infinity, "d": "cut \ud83d"}}], "e": 1e999,
+            "text": "\ud83e\udd80 \\ud", "f": {}, "g": "\uDC80"}}"#,
+        "9".repeat(400)
+    );
+    assert_eq!(json_documents(row.repeat(2).as_bytes()).unwrap(), ["🦀 \\ud"; 2]);
+}
+
+#[test]
+fn a_row_may_cross_the_end_of_a_block_anywhere() {
+    let row =
+        r#"{"n": [-1.5e+3, -Infinity, null, true], "o": "\ud83d", "text": "é\ud83e\udd80\n"}"#;
+    for before_the_end in 0..=row.len() {
+        let content = format!("{}{row}{row}", " ".repeat((64 << 10) - before_the_end));
+        assert_eq!(json_documents(content.as_bytes()).unwrap(), ["é🦀\n"; 2]);
+    }
+    let long = ["short".to_owned(), "long ".repeat(100_000), "short".to_owned()];
+    assert!(json_documents(json!(json_objects(&long)).to_string().as_bytes()).unwrap() == long);
+}
+
+#[test]
 fn a_text_file_is_one_document_in_any_encoding() {
     let text = "naïve 🦀\r\n\n".repeat(20_000);
     let scratch = Scratch::new();
@@ -118,9 +140,11 @@ fn broken_rows_are_named_by_line() {
         ("{\"id\": 1, \"body\": \"a\"}", "no field \"text\"; present are [\"id\", \"body\"]"),
         ("{\"text\": null}", "field \"text\" is null, not a string"),
         ("{\"text\": \"a\", \"text\": \"b\"}", "broken JSON: field \"text\" again"),
-        ("{\"text\": \"\\ud800\"}", "broken JSON"),
+        (r#"{"text": "a\ud83d b"}"#, "field \"text\" holds half of a surrogate pair"),
+        (r#"{"text": "\udc80"}"#, "field \"text\" holds half of a surrogate pair"),
+        (r#"{"text": NaN}"#, "field \"text\" is NaN, not a string"),
         ("[{\"text\": \"a\"}]", "expected a row like"),
-        (&deep, "nested deeper than the limit of 100"),
+        (&deep, "broken JSON: nested deeper than the limit of 200"),
     ] {
         let result = scratch.tokenize_new("rows.jsonl", format!("{{\"text\": \"a\"}}\n\n{row}"));
         assert_refused(result, &format!("rows.jsonl: line 3, row 2: {expected}"));
@@ -246,7 +270,10 @@ proptest! {
 
     #[test]
     fn bytes_are_decoded_exactly_or_refused(bytes in prop::collection::vec(1..0xefu8, 0..6)) {
-        let decoded = TextReader::new(&bytes[..]).and_then(std::io::read_to_string);
+        let decoded = TextReader::new(&bytes[..], Controls::Any).and_then(|mut reader| {
+            reader.extend()?;
+            Ok(reader.unread().to_owned())
+        });
         prop_assert_eq!(decoded.ok(), String::from_utf8(bytes).ok());
     }
 }
