@@ -59,20 +59,16 @@ impl Controls {
         let abound = |wanted: fn(&u8) -> bool| {
             is_first && block.bytes().filter(wanted).count() > (block.len() / 4).max(2)
         };
-        let nul = match self {
-            Self::Few => block.find('\0'),
-            Self::Any => abound(|&byte| byte == 0).then_some(0),
+        let is_full = match self {
+            Self::Few => abound(is_unusual_control),
+            Self::Any => abound(|&byte| byte == 0),
         };
-        match (self, nul) {
-            (_, Some(at)) => {
-                let stray = "or remove stray NULs from UTF-8 with `tr -d '\\000'`";
-                Some((at, format!("a NUL, which text does not hold. {NOT_TEXT}, {stray}")))
-            }
-            (Self::Few, None) if abound(is_unusual_control) => {
-                Some((0, format!("full of control characters. {NOT_TEXT}")))
-            }
-            _ => None,
+        if is_full {
+            return Some((0, format!("full of NULs or other control characters. {NOT_TEXT}")));
         }
+        let at = matches!(self, Self::Few).then(|| block.find('\0')).flatten()?;
+        let stray = "or remove stray NULs from UTF-8 with `tr -d '\\000'`";
+        Some((at, format!("a NUL, which text does not hold. {NOT_TEXT}, {stray}")))
     }
 }
 
@@ -234,6 +230,7 @@ mod tests {
         assert_refused(b"\xff\xfea\0\0\xdcb\0", "byte offset 4: not valid UTF-16");
         assert_refused(b"\xff\xfea\0b", "byte offset 4: not valid UTF-16");
         assert_refused(b"\x9a\x01\x02", "binary");
+        assert_refused(b"a stray \0", "tr -d");
         // Some block ends between a CR and its LF.
         let long = "a\r\n".repeat(70_000);
         assert_refused(&[long.as_bytes(), b"\xff"].concat(), "line 70001, byte offset 210000");
@@ -242,6 +239,8 @@ mod tests {
 
     #[test]
     fn only_a_mark_means_utf16() {
+        let message = decoded(&utf16("Добрый день", u16::to_le_bytes)).unwrap_err().to_string();
+        assert!(!message.contains("tr -d"), "removing its NULs would ruin it: {message}");
         for text in ["plain words\n", "Добрый день", "Здравствуйте", "สวัสดี", "你好，世界\n"]
         {
             for unit in [u16::to_le_bytes, u16::to_be_bytes] {

@@ -100,6 +100,7 @@ fn holds_only_titles(above: &str, columns: usize) -> bool {
         quoted.map_or(!line.contains(SEPARATORS), |inside| !inside.contains('"'))
     };
     // The rows of one column look like titles, so there a title must be set apart.
-    let sets_apart = |line: &str| line.is_empty() || line.starts_with('#') || line.contains("sep=");
+    let sets_apart =
+        |line: &str| matches!(line, "" | "\"\"") || line.starts_with('#') || line.contains("sep=");
     lines().all(is_one_cell) && (columns > 1 || lines().next_back().is_none_or(sets_apart))
 }

@@ -201,15 +201,14 @@ impl<'a, R: Read> Table<'a, R> {
 
     /// Whether the row is the header of a file that was joined on, with its columns in any order.
     fn repeats_header(&self) -> io::Result<bool> {
-        let cells = || self.splitter.cells().map(str::trim);
-        let repeats = cells().len() == self.names.len()
-            && self.names.iter().all(|name| cells().any(|cell| cell == name));
-        if repeats && self.names.len() == 1 {
-            return Err(self.error(
+        match &self.names[..] {
+            [only] if self.splitter.cell(0).trim() == only => Err(self.error(
                 "the header again; delete the line, or rename the column if this is a document",
-            ));
+            )),
+            [_] => Ok(false),
+            names => Ok(self.splitter.cells().len() == names.len()
+                && names.iter().all(|name| self.splitter.cells().any(|cell| is_named(cell, name)))),
         }
-        Ok(repeats)
     }
 
     /// A row with other cells than the header has had its text cut at a separator or a line end.

@@ -57,6 +57,8 @@ fn what_surrounds_the_cells_is_left_out() {
         "TEXT,text\nno,one\nno,\"t,w;o\"\n",
         "id,text\n1,one\n\u{feff}\"text\",\"id\"\n\"t,w;o\",2\n",
         "text\none\n\nt,w;o\n",
+        "Reviews\n\"\"\ntext\none\n\"\"\nt,w;o\n",
+        "id,text\n1,one\nID,Text\n2,\"t,w;o\"\n",
         "Reviews\r\n\r\ntext\r\none\r\n\"t,w;o\"\r\n",
     ] {
         assert_eq!(documents(content).unwrap(), ["one", "t,w;o"], "{content:?}");
