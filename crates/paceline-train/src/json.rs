@@ -8,12 +8,19 @@ use serde_json::{Map, Value, json};
 use crate::text::read_text;
 use crate::{Error, Result};
 
-/// Reads a small file, such as a `config.json`.
+/// The object that a small file holds, such as a `config.json`.
+pub(crate) fn read_object(path: &Path) -> Result<Map<String, Value>> {
+    match read_json(path)? {
+        Value::Object(object) => Ok(object),
+        _ => Err(Error::reading(path, "expected a JSON object, in braces")),
+    }
+}
+
+/// Reads a small file.
 ///
 /// A [`Value`] cannot hold a number that is not finite. It becomes `{"__float__": "NaN"}` or the
 /// like, which transformers reads back as that number, and no key here takes for one.
-#[allow(dead_code)]
-pub(crate) fn read_json(path: &Path) -> Result<Value> {
+fn read_json(path: &Path) -> Result<Value> {
     let text = read_text(path)?;
     let read = || {
         // Skipping enforces the parser's limit on nesting, which bounds the recursion of `value`.

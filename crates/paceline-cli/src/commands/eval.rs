@@ -2,7 +2,8 @@
 
 use clap::Args;
 use paceline_train::Result;
-use paceline_train::trainer::{self, Evaluation};
+use paceline_train::trainer::{self, Evaluation, Scored};
+use serde_json::{Map, json};
 
 use super::run_file::RunFile;
 use crate::output;
@@ -12,20 +13,33 @@ use crate::reporter::Reporter;
 pub struct Arguments {
     #[command(flatten)]
     run_file: RunFile,
-    /// Print one JSON object with loss, perplexity and tokens
+    /// Print one JSON object with the loss, the perplexity, the tokens and what was scored
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (run, reporter) = (arguments.run_file.load()?, Reporter::default());
-    let Some(evaluation) = trainer::evaluate(&run, &|event| reporter.report(event))? else {
+    let Some((scored, evaluation)) = trainer::evaluate(&run, &|event| reporter.report(event))?
+    else {
         return Ok(());
     };
-    if arguments.json {
-        return output::line(serde_json::json!(evaluation));
-    }
     let Evaluation { loss, perplexity, tokens, sources } = evaluation;
+    if arguments.json {
+        let (weights, model, step) = match scored {
+            Scored::Checkpoint { folder, step } => {
+                ("checkpoint", Some(folder.display().to_string()), Some(step))
+            }
+            Scored::Base(name) => ("model", Some(name), None),
+            Scored::New => ("new", None, None),
+        };
+        let by_source: Map<_, _> =
+            sources.into_iter().map(|(name, it)| (name, it.into())).collect();
+        return output::line(json!({
+            "loss": loss, "perplexity": perplexity, "tokens": tokens, "loss_by_source": by_source,
+            "weights": weights, "model": model, "step": step,
+        }));
+    }
     output::line(format_args!("loss {loss:.4}  perplexity {perplexity:.3}  over {tokens} tokens"))?;
     if sources.len() > 1 {
         for (name, loss) in sources {

@@ -3,8 +3,9 @@
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use paceline::Device;
+use paceline_train::data::StartOfDocument;
 use paceline_train::run_file::{DeviceChoice, RunSettings};
-use paceline_train::trainer::{self, Sampling};
+use paceline_train::trainer::{self, Prompt, Sampling};
 use paceline_train::{Result, launch};
 
 use crate::output;
@@ -19,6 +20,9 @@ pub struct Arguments {
     /// The text to continue
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
+    /// The token, or its id, before the prompt; auto is the tokenizer's own, and false is none
+    #[arg(long, value_name = "TOKEN", default_value = "auto")]
+    start_of_document: StartOfDocument,
     /// The most tokens to add
     #[arg(long, value_name = "COUNT", default_value_t = DEFAULTS.max_tokens)]
     max_tokens: usize,
@@ -51,13 +55,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let settings = RunSettings { device, ..RunSettings::default() };
     let device = launch::single_device(&settings, &|line| output::note(line))?;
     let sampling = Sampling { max_tokens, temperature, top_k, seed };
-    print(&arguments.model, &arguments.prompt, &sampling, &device)
+    let prompt = Prompt { text: &arguments.prompt, start: &arguments.start_of_document };
+    print(&arguments.model, prompt, &sampling, &device)
 }
 
 /// Prints the prompt and its continuation, as it comes. Nothing is printed if the model is refused.
-pub fn print(model: &str, prompt: &str, sampling: &Sampling, device: &Device) -> Result<()> {
+pub fn print(model: &str, prompt: Prompt<'_>, sampling: &Sampling, device: &Device) -> Result<()> {
     let reporter = Reporter::default();
-    let mut unprinted = prompt;
+    let mut unprinted = prompt.text;
     let mut write =
         |text: &str| output::write(format_args!("{}{text}", std::mem::take(&mut unprinted)));
     trainer::generate(

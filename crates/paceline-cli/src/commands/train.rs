@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use clap::Args;
+use paceline_train::data::StartOfDocument;
 use paceline_train::run_file::Run;
-use paceline_train::trainer::{self, Ending, Options, Outcome, Sampling};
+use paceline_train::trainer::{self, Ending, Options, Outcome, Prompt, Sampling};
 use paceline_train::{Result, launch};
 
 use super::generate;
@@ -72,5 +73,6 @@ fn print_sample(run: &Run, model: &Path) -> Result<()> {
     let device = launch::single_device(&run.run, &|_| {})?;
     let sampling = Sampling { seed: run.run.seed, ..generate::DEFAULTS };
     output::line("\nA sample:\n")?;
+    let prompt = Prompt { text: prompt, start: &StartOfDocument::Auto };
     generate::print(&model.to_string_lossy(), prompt, &sampling, &device)
 }

@@ -25,7 +25,7 @@ use paceline::Group;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::changes::Identity;
+pub(crate) use self::changes::{Contents, Identity};
 pub use self::export::export;
 pub(crate) use self::manifest::Skips;
 pub use self::piece::Kind;

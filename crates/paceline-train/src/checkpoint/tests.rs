@@ -8,7 +8,7 @@ use paceline::{Device, Layout, Mesh};
 use tempfile::TempDir;
 
 use super::manifest::{self, Manifest, Seal};
-use super::{Checkpoint, Identity, Saver, Store, export, newest};
+use super::{Checkpoint, Contents, Identity, Saver, Store, export, newest};
 use crate::Result;
 use crate::data::{Context, Corpus, Position, SampleId};
 use crate::hf::{Existing, Export, FloatType};
@@ -112,7 +112,9 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
             let samples = corpus.next_step(&mut position, 6);
             trainer.step(step, &corpus.read(&samples[trainer.runner.share(6)])?)?;
         }
-        let identity = Identity::of(&run, &structure.config, &corpus, &device)?;
+        let (config, rules) = (&structure.config, context.rules);
+        let contents = Contents { config, tokenizer: None, corpus: &corpus, rules, commit: None };
+        let identity = Identity::of(&run, contents, &device)?;
         let mut saver = Saver::new(&trainer, identity, tokenizer_files(), &|_| {})?;
         saver.save(step, &trainer, &position)?;
         saver.finish()?;

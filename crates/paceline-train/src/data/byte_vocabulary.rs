@@ -6,18 +6,23 @@ use serde_json::{Map, Value, json};
 pub(super) const END_OF_DOCUMENT: u32 = 256;
 pub(super) const END_OF_DOCUMENT_TEXT: &str = "<|endoftext|>";
 
+/// How the vocabulary spells each byte. The byte-level alphabet keeps visible Latin-1 characters,
+/// and moves the others past 255.
+fn symbols() -> impl Iterator<Item = String> {
+    let mut stand_ins = '\u{100}'..;
+    (0..=u8::MAX).map(move |byte| match byte {
+        b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte).to_string(),
+        _ => String::from_iter(stand_ins.next()),
+    })
+}
+
+pub(super) fn text_of(id: u32) -> Option<String> {
+    symbols().chain([END_OF_DOCUMENT_TEXT.to_owned()]).nth(id as usize)
+}
+
 /// A byte-level BPE with no merges, in which each byte's id is its value.
 pub(super) fn definition() -> Value {
-    // The byte-level alphabet keeps visible Latin-1 characters, and moves the others past 255.
-    let mut stand_ins = '\u{100}'..;
-    let mut vocabulary = Map::new();
-    for byte in 0..=u8::MAX {
-        let symbol = match byte {
-            b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => Some(char::from(byte)),
-            _ => stand_ins.next(),
-        };
-        vocabulary.insert(String::from_iter(symbol), byte.into());
-    }
+    let vocabulary: Map<_, _> = symbols().zip((0..).map(|id: u32| id.into())).collect();
     let byte_level = json!({
         "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false,
     });

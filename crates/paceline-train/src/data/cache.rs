@@ -1,26 +1,43 @@
 //! Tokenizes a list of files once, however many runs and ranks ask for it.
 //!
 //! An entry is a folder named after what is asked for: the files' paths and the conversion. The
-//! token file in it is named after the files' present state, so an edit replaces it.
+//! folder in it is named after the files' present state, so an edit replaces it.
+//!
+//! A lock spares others the same work, but nothing depends on it, since a cluster's file system
+//! may grant it to everyone or to no one. Each process writes a folder of its own, and renames it.
 
 use std::fs::{self, File, TryLockError};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use twox_hash::XxHash64;
 
-use super::Progress;
-use super::files::with_suffix;
 use super::token_file::TokenFile;
 use super::tokenize::{Conversion, Input, convert};
+use super::{Progress, Rules};
 use crate::{Error, Result};
 
 /// Raised whenever the same files and conversion would give other tokens than before.
-const CACHE_VERSION: u64 = 1;
+const CACHE_VERSION: u64 = 2;
 /// A file's start is hashed too, since some file systems keep times only to the second.
 const HASHED_BYTES: u64 = 4096;
 const LOCK: &str = "lock";
+const TOKENS: &str = "tokens";
+const SUMMARY: &str = "tokens.digest";
+/// Before the host's name and the process's id, in the name of a folder that is being written.
+const PARTIAL: &str = "partial@";
+/// Another host's unfinished folder is abandoned once nothing in it has changed for this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(6 * 3600);
+
+/// The tokens of some files of documents.
+pub(super) struct Tokenized {
+    pub file: TokenFile,
+    /// A hash of all the tokens.
+    pub digest: u64,
+    pub largest_id: u32,
+}
 
 /// Where tokenized text is kept: `tokens` in `$PACELINE_CACHE`, or else in `paceline` under
 /// `$XDG_CACHE_HOME`, `~/.cache` or the temporary folder.
@@ -35,34 +52,43 @@ pub fn default_cache_dir() -> PathBuf {
     root.join("tokens")
 }
 
-/// The tokens of `inputs` and their hash, from the cache or else made now.
+/// The tokens of `inputs`, from the cache or else made now.
 pub(super) fn tokenized(
     cache_dir: &Path,
     inputs: &[Input],
     conversion: Conversion,
     progress: &mut dyn FnMut(Progress),
-) -> Result<(TokenFile, u64)> {
+) -> Result<Tokenized> {
     let (request, state) = describe(inputs, conversion)?;
     let entry = cache_dir.join(format!("{request:016x}"));
-    let prefix = entry.join(format!("{state:016x}"));
-    if let Ok(found) = load(&prefix) {
+    let finished = entry.join(format!("{state:016x}"));
+    if let Ok(found) = load(&finished) {
         return Ok(found);
     }
     let unwritable = |cause| {
         Error::writing(&entry, format!("{cause}; set PACELINE_CACHE to move the token cache"))
     };
     let _lock = lock(&entry, progress).map_err(unwritable)?;
-    if let Ok(found) = load(&prefix) {
+    // Listing the entry also makes a network file system forget what it has found missing there.
+    clear(&entry, &finished).map_err(unwritable)?;
+    if let Ok(found) = load(&finished) {
         return Ok(found);
     }
-    clear(&entry).map_err(unwritable)?;
-    let summary = convert(inputs, conversion, &prefix, progress)?;
+    let name = format!("{PARTIAL}{}@{}@", host(), std::process::id());
+    let partial = tempfile::Builder::new().prefix(&name).tempdir_in(&entry).map_err(unwritable)?;
+    let summary = convert(inputs, conversion, &partial.path().join(TOKENS), progress)?;
     if describe(inputs, conversion)? != (request, state) {
         let names = summarize(inputs);
         return Err(Error::input(format!("{names} changed while being tokenized; run again")));
     }
-    fs::write(with_suffix(&prefix, ".digest"), summary.digest.to_le_bytes()).map_err(unwritable)?;
-    load(&prefix)
+    let numbers = [summary.digest, summary.largest_id.into()].map(u64::to_le_bytes);
+    fs::write(partial.path().join(SUMMARY), numbers.as_flattened()).map_err(unwritable)?;
+    // If the name is taken, another process has been faster, or what it holds is damaged.
+    if fs::rename(partial.path(), &finished).is_err() && load(&finished).is_err() {
+        let _ = fs::remove_dir_all(&finished);
+        fs::rename(partial.path(), &finished).map_err(unwritable)?;
+    }
+    load(&finished)
 }
 
 /// Names a list of files in a few words.
@@ -74,39 +100,63 @@ pub(super) fn summarize(inputs: &[Input]) -> String {
     }
 }
 
-/// The digest is written last, so an entry that has one is complete.
-fn load(prefix: &Path) -> Result<(TokenFile, u64)> {
-    let path = with_suffix(prefix, ".digest");
-    let digest = (fs::read(&path).ok().and_then(|bytes| bytes.try_into().ok()))
-        .ok_or_else(|| Error::failure(format!("{} is missing or cut off", path.display())))?;
-    let tokens = TokenFile::open(&with_suffix(prefix, ".idx"), None)?;
-    Ok((tokens, u64::from_le_bytes(digest)))
+fn load(folder: &Path) -> Result<Tokenized> {
+    // This is for a network file system, as in `tokenized`.
+    let _ = fs::read_dir(folder);
+    let path = folder.join(SUMMARY);
+    let bytes = fs::read(&path).unwrap_or_default();
+    let (&[digest, largest_id], []) = bytes.as_chunks() else {
+        return Err(Error::failure(format!("{} is missing or cut off", path.display())));
+    };
+    Ok(Tokenized {
+        file: TokenFile::open(&folder.join(TOKENS).with_extension("idx"), None, Rules::CURRENT)?,
+        digest: u64::from_le_bytes(digest),
+        largest_id: u64::from_le_bytes(largest_id) as u32,
+    })
 }
 
-/// Waits until no other thread or process is making this entry. The lock dies with its holder.
+/// Waits until no other thread or process is making this entry, if the file system has locks. The
+/// lock dies with its holder.
 fn lock(entry: &Path, progress: &mut dyn FnMut(Progress)) -> io::Result<File> {
     fs::create_dir_all(entry)?;
     let file = File::create(entry.join(LOCK))?;
-    match file.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => {
-            progress(Progress::Note("waiting for another process to tokenize the same data"));
-            file.lock()?;
-        }
-        Err(TryLockError::Error(cause)) => return Err(cause),
+    if let Err(TryLockError::WouldBlock) = file.try_lock() {
+        progress(Progress::Note("waiting for another process to tokenize the same data"));
+        let _ = file.lock();
     }
     Ok(file)
 }
 
-/// Removes the tokens of earlier states, and whatever a killed attempt left.
-fn clear(entry: &Path) -> io::Result<()> {
-    for file in fs::read_dir(entry)? {
-        let file = file?;
-        if file.file_name() != LOCK {
-            fs::remove_file(file.path())?;
+/// Removes the tokens of other states than the `wanted` one, and what killed attempts have left.
+fn clear(entry: &Path, wanted: &Path) -> io::Result<()> {
+    for item in fs::read_dir(entry)? {
+        let (path, name) = item.map(|item| (item.path(), item.file_name()))?;
+        let is_stale = match name.to_string_lossy().strip_prefix(PARTIAL) {
+            Some(writer) => is_abandoned(&path, writer),
+            None => path != wanted && name != LOCK,
+        };
+        if is_stale {
+            // Another process may be removing it too, and what stays only takes room.
+            let _ = fs::remove_dir_all(path);
         }
     }
     Ok(())
+}
+
+fn is_abandoned(partial: &Path, writer: &str) -> bool {
+    let own_host = writer.strip_prefix(&format!("{}@", host()));
+    if let Some((process, _)) = own_host.and_then(|rest| rest.split_once('@'))
+        && Path::new("/proc/self").exists()
+    {
+        return !Path::new("/proc").join(process).exists();
+    }
+    let files = fs::read_dir(partial).into_iter().flatten().flatten().map(|file| file.path());
+    let age = |path: PathBuf| path.metadata().ok()?.modified().ok()?.elapsed().ok();
+    files.chain([partial.to_owned()]).all(|path| age(path) > Some(ABANDONED_AFTER))
+}
+
+fn host() -> String {
+    fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().replace('/', "-")
 }
 
 /// Hashes of what is asked for, and of the state that its files are in.
@@ -115,7 +165,8 @@ fn describe(inputs: &[Input], conversion: Conversion) -> Result<(u64, u64)> {
     let mut state = XxHash64::default();
     conversion.tokenizer.digest().hash(&mut request);
     (conversion.field, conversion.end_of_document).hash(&mut request);
-    for Input { path, .. } in inputs {
+    for Input { path, layout } in inputs {
+        layout.hash(&mut request);
         (std::path::absolute(path))
             .map(|path| path.hash(&mut request))
             .and_then(|()| hash_state(path, &mut state))

@@ -2,14 +2,12 @@
 
 use std::path::Path;
 
-use super::files::Kind;
 use super::fingerprint::Identity;
-use super::sources::{Planned, plan};
-use super::stream::{Origin, Stream};
-use super::token_file::{IdType, TokenFile};
-use super::tokenize::{Conversion, Input};
-use super::{Fingerprint, Position, Progress, Rules, Settings, Token, Tokenizer, cache, order};
-use crate::{Error, Result};
+use super::opening::Opener;
+use super::sources::plan;
+use super::stream::Stream;
+use super::{Fingerprint, Position, Progress, Rules, Settings, Tokenizer, order};
+use crate::Result;
 
 /// What the data needs to know of the rest of the run.
 #[derive(Clone, Copy)]
@@ -44,7 +42,7 @@ pub struct Batch {
     /// The token that follows each input.
     pub targets: Vec<i32>,
     /// With `mask_documents`, each input's position in its document: 0 at the start of a sample
-    /// and after each end-of-document token.
+    /// and of each document.
     pub positions: Option<Vec<i32>>,
 }
 
@@ -57,22 +55,38 @@ pub struct ValidationSet {
     pub samples: Vec<SampleId>,
 }
 
-/// All of a run's data, memory-mapped. It can be shared between threads.
+/// All of a run's data, read in place. It can be shared between threads.
 pub struct Corpus {
     /// The training sources, and then the validation sources.
-    sources: Vec<Source>,
+    pub(super) sources: Vec<Source>,
     /// Each training source's identity and share of the samples.
-    training: Vec<(Identity, f64)>,
-    sequence_length: usize,
-    shuffle_seed: Option<u64>,
-    end_of_document: Option<u32>,
-    mask_documents: bool,
+    pub(super) training: Vec<(Identity, f64)>,
+    pub(super) sequence_length: usize,
+    pub(super) shuffle_seed: Option<u64>,
+    pub(super) end_of_document: Option<u32>,
+    pub(super) mask_documents: bool,
 }
 
-struct Source {
-    name: String,
-    stream: Stream,
-    samples: u64,
+pub(super) struct Source {
+    pub name: String,
+    pub files: usize,
+    pub stream: Stream,
+    pub samples: u64,
+}
+
+/// What one source holds, and how much of it a run takes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourceSummary<'a> {
+    /// Its path, as the run file has it.
+    pub name: &'a str,
+    /// Its files, without their indices.
+    pub files: usize,
+    /// Unknown if some token file has no index.
+    pub documents: Option<u64>,
+    /// With those that start and end documents.
+    pub tokens: u64,
+    /// How often training goes through it. `None` for validation data.
+    pub epochs: Option<f64>,
 }
 
 impl Corpus {
@@ -122,20 +136,34 @@ impl Corpus {
     /// The tokens of `samples`. An id outside the vocabulary is an error that says where it is.
     pub fn read(&self, samples: &[SampleId]) -> Result<Batch> {
         let length = self.sequence_length;
-        let mut batch = Batch::default();
+        let mut batch = Batch { positions: self.mask_documents.then(Vec::new), ..Batch::default() };
         for &SampleId { source, index } in samples {
-            let start = index * length as u64;
-            let ids = (self.sources[source].stream).read(start..start + length as u64 + 1)?;
+            let (stream, start) = (&self.sources[source].stream, index * length as u64);
+            let ids = stream.read(start..start + length as u64 + 1)?;
             batch.inputs.extend(&ids[..length]);
             batch.targets.extend(&ids[1..]);
+            if let Some(positions) = &mut batch.positions {
+                positions.extend(stream.positions(start, &ids[..length], self.end_of_document)?);
+            }
         }
-        batch.positions = self.end_of_document.filter(|_| self.mask_documents).map(|end| {
-            let samples = batch.inputs.chunks(length);
-            let documents =
-                samples.flat_map(|sample| sample.split_inclusive(move |&id| id == end as i32));
-            documents.flat_map(|ids| 0..ids.len() as i32).collect()
-        });
         Ok(batch)
+    }
+
+    /// Each source, as it will be once training has taken `samples` more from `position` on.
+    pub fn summary(&self, position: &Position, samples: f64) -> Vec<SourceSummary<'_>> {
+        let mut position = position.clone();
+        self.next_step(&mut position, 0);
+        let shares = self.training.iter().map(|(_, share)| share);
+        let mut taken = position.taken().zip(shares).map(|(taken, it)| taken as f64 + it * samples);
+        (self.sources.iter())
+            .map(|source| SourceSummary {
+                name: &source.name,
+                files: source.files,
+                documents: source.stream.documents(),
+                tokens: source.stream.tokens(),
+                epochs: taken.next().map(|taken| taken / source.samples as f64),
+            })
+            .collect()
     }
 
     /// Each validation source with its first `most_samples` samples, or with all for 0.
@@ -154,6 +182,11 @@ impl Corpus {
         self.end_of_document
     }
 
+    /// Whether some training source was tokenized here, and not given as tokens.
+    pub(crate) fn has_text(&self) -> bool {
+        self.sources[..self.training.len()].iter().any(|source| source.stream.has_text())
+    }
+
     /// The tokens of all training sources together.
     pub fn training_tokens(&self) -> u64 {
         self.training.iter().map(|(source, _)| source.tokens).sum()
@@ -167,151 +200,5 @@ impl Corpus {
     /// What the training sources hold, to be kept with a checkpoint.
     pub fn fingerprint(&self) -> Fingerprint {
         Fingerprint { sources: self.training.iter().map(|(it, _)| it.clone()).collect() }
-    }
-}
-
-struct Opener<'a> {
-    settings: &'a Settings,
-    context: Context<'a>,
-}
-
-impl Opener<'_> {
-    fn open(
-        &self,
-        training: Vec<Planned>,
-        validation: Vec<Planned>,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Corpus> {
-        let settings = self.settings;
-        if settings.sequence_length == 0 {
-            return Err(Error::input("data.sequence_length must be at least 1"));
-        }
-        // Token files need none, unless documents are masked.
-        let end_of_document = match self.end_of_document() {
-            Err(cause) if settings.mask_documents => return Err(cause),
-            known => known.ok(),
-        };
-        // Tokenizing may take hours, so whatever can fail at once goes first.
-        for (path, kind) in training.iter().chain(&validation).flat_map(|it| &it.files) {
-            match kind {
-                Kind::Tokens => self.empty_stream().push(self.token_file(path)?, None)?,
-                Kind::Documents(_) => self.conversion(path).map(drop)?,
-            }
-        }
-        let mut open_all = |planned: &[Planned]| -> Result<Vec<Source>> {
-            planned.iter().map(|it| self.source(it, progress)).collect()
-        };
-        let held_out = open_all(&validation)?;
-        let mut sources = open_all(&training)?;
-        let identify = |(source, planned): (&Source, Planned)| {
-            let identity = Identity {
-                name: planned.name,
-                tokens: source.stream.tokens(),
-                digest: format!("{:016x}", source.stream.digest()),
-            };
-            (identity, planned.share)
-        };
-        let training = sources.iter().zip(training).map(identify).collect();
-        sources.extend(held_out);
-        Ok(Corpus {
-            sources,
-            training,
-            sequence_length: settings.sequence_length,
-            shuffle_seed: settings.shuffle.then_some(self.context.seed),
-            end_of_document,
-            mask_documents: settings.mask_documents,
-        })
-    }
-
-    fn source(&self, planned: &Planned, progress: &mut dyn FnMut(Progress)) -> Result<Source> {
-        let mut stream = self.empty_stream();
-        // Neighbouring files of documents share one token file, since there may be millions.
-        let runs = (planned.files).chunk_by(|a, b| a.1 != Kind::Tokens && b.1 != Kind::Tokens);
-        for run in runs {
-            let documents = run.iter().filter_map(|(path, kind)| match *kind {
-                Kind::Documents(layout) => Some(Input { path: path.clone(), layout }),
-                Kind::Tokens => None,
-            });
-            let (inputs, first) = (documents.collect::<Vec<_>>(), &run[0].0);
-            if inputs.is_empty() {
-                stream.push(self.token_file(first)?, None)?;
-            } else {
-                let (cache_dir, conversion) = (self.context.cache_dir, self.conversion(first)?);
-                let (file, digest) = cache::tokenized(cache_dir, &inputs, conversion, progress)?;
-                let name = cache::summarize(&inputs);
-                stream.push(file, Some(Origin { name, digest }))?;
-            }
-        }
-        let (name, tokens) = (planned.name.clone(), stream.tokens());
-        let length = self.settings.sequence_length as u64;
-        match tokens.saturating_sub(1) / length {
-            0 => Err(Error::input(format!(
-                "{name} holds {tokens} tokens, and one sample needs {}; add data, or lower \
-                 data.sequence_length",
-                length.saturating_add(1)
-            ))),
-            samples => Ok(Source { name, stream, samples }),
-        }
-    }
-
-    fn empty_stream(&self) -> Stream {
-        Stream::new(self.context.vocabulary_size)
-    }
-
-    fn token_file(&self, path: &Path) -> Result<TokenFile> {
-        let bare_type = self.settings.token_bytes.map(|bytes| {
-            IdType::of_width(bytes).ok_or_else(|| {
-                Error::input(format!("data.token_bytes is {bytes}; use 1, 2, 4 or 8"))
-            })
-        });
-        TokenFile::open(path, bare_type.transpose()?)
-    }
-
-    fn conversion(&self, path: &Path) -> Result<Conversion<'_>> {
-        let tokenizer = self.context.tokenizer.ok_or_else(|| {
-            let way_out = "set data.tokenizer to \"bytes\", a hub name, a folder or a file";
-            Error::reading(
-                path,
-                format!("text needs a tokenizer, and the model has none; {way_out}"),
-            )
-        })?;
-        let (needed, size) = (tokenizer.vocabulary_size(), self.context.vocabulary_size);
-        if tokenizer.base_vocabulary_size() > size {
-            return Err(Error::reading(
-                path,
-                format!(
-                    "the tokenizer's ids go up to {}, outside the model's vocabulary of {size}; use \
-                 the model's tokenizer, or set model.config.vocab_size = {needed}",
-                    needed - 1
-                ),
-            ));
-        }
-        Ok(Conversion {
-            tokenizer,
-            field: &self.settings.field,
-            end_of_document: self.end_of_document()?,
-        })
-    }
-
-    fn end_of_document(&self) -> Result<u32> {
-        let refuse = |cause: &str| Error::input(format!("data.end_of_document: {cause}"));
-        let Context { tokenizer, vocabulary_size, .. } = self.context;
-        let id = match (&self.settings.end_of_document, tokenizer) {
-            (Some(Token::Id(id)), _) => *id,
-            (Some(token), Some(tokenizer)) => {
-                (tokenizer.id_of(token)).map_err(|cause| refuse(&cause.to_string()))?
-            }
-            (Some(_), None) => return Err(refuse("there is no tokenizer, so give the token's id")),
-            (None, _) => (tokenizer.and_then(Tokenizer::end_of_sequence))
-                .or(self.context.end_of_sequence)
-                .ok_or_else(|| refuse("neither tokenizer nor model has an EOS, so name a token"))?,
-        };
-        if id as usize >= vocabulary_size {
-            return Err(refuse(&format!(
-                "id {id} is outside the model's vocabulary of {vocabulary_size}; name another \
-                 token, or raise model.config.vocab_size"
-            )));
-        }
-        Ok(id)
     }
 }

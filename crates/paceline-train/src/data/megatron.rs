@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::Summary;
 use super::files::with_suffix;
+use super::in_place::InPlace;
 use super::token_file::{IdType, read_bytes};
 use crate::{Error, Result};
 
@@ -28,9 +29,34 @@ const TYPE_CODES: [(u8, IdType); 6] = [
     (8, IdType::U16),
 ];
 
-/// The type of the tokens and the size of the `.bin`, from an index's header and last sequence.
-/// The rest is never read: it may be gigabytes, and samples take no notice of sequences.
-pub(super) fn read_index(mut index: impl Read + Seek) -> io::Result<(IdType, u64)> {
+/// What an index's header and last sequence say. The rest may be gigabytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Index {
+    pub id_type: IdType,
+    /// The size of the `.bin`.
+    pub bin_bytes: u64,
+    sequences: u64,
+    /// One more than the documents.
+    boundaries: u64,
+}
+
+impl Index {
+    pub fn documents(&self) -> u64 {
+        self.boundaries.saturating_sub(1)
+    }
+
+    /// The token that follows the last one of `document`, read from the index's `file`.
+    pub fn end_of(&self, document: u64, file: &InPlace) -> Result<u64> {
+        let next = file.number(HEADER_BYTES + 12 * self.sequences + 8 * (document + 1))?;
+        let offset = match next < self.sequences {
+            true => file.number(HEADER_BYTES + 4 * self.sequences + 8 * next)?,
+            false => self.bin_bytes,
+        };
+        Ok(offset / self.id_type.bytes() as u64)
+    }
+}
+
+pub(super) fn read_index(mut index: impl Read + Seek) -> io::Result<Index> {
     let file_bytes = index.seek(SeekFrom::End(0))?;
     index.rewind()?;
     let (id_type, sequences, boundaries) = read_header(&mut index, file_bytes)?;
@@ -42,13 +68,14 @@ pub(super) fn read_index(mut index: impl Read + Seek) -> io::Result<(IdType, u64
         )));
     }
     let Some(last) = sequences.checked_sub(1) else {
-        return Ok((id_type, 0));
+        return Ok(Index { id_type, bin_bytes: 0, sequences, boundaries });
     };
     index.seek(SeekFrom::Start(HEADER_BYTES + 4 * last))?;
     let length = u64::from(u32::from_le_bytes(read_bytes(&mut index)?));
     index.seek(SeekFrom::Start(HEADER_BYTES + 4 * sequences + 8 * last))?;
     let offset = u64::from_le_bytes(read_bytes(&mut index)?);
-    Ok((id_type, offset.saturating_add(length * id_type.bytes() as u64)))
+    let bin_bytes = offset.saturating_add(length * id_type.bytes() as u64);
+    Ok(Index { id_type, bin_bytes, sequences, boundaries })
 }
 
 /// The type of the tokens, and the lengths of the index's arrays.
@@ -128,6 +155,7 @@ impl Writer {
         (self.tokens.file.write_all(&self.encoded))
             .map_err(|cause| Error::writing(&self.tokens.target, cause))?;
         self.summary.tokens += ids.len() as u64;
+        self.summary.largest_id = ids.iter().copied().fold(self.summary.largest_id, u32::max);
         if ends_document {
             let length = self.summary.tokens - self.document_start;
             (self.lengths.write_all(&length.to_le_bytes()))

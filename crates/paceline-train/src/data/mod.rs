@@ -1,9 +1,10 @@
 //! Training data: from users' files to batches of token ids.
 //!
 //! Text and rows are tokenized once into Megatron's format (`tokenize`, `cache`), so that training
-//! only ever reads memory-mapped token files (`token_file`). A source's files are joined into one
+//! only ever reads token files in place (`token_file`). A source's files are joined into one
 //! `stream`, and which samples a step takes is a pure function of its [`Position`] (`order`).
 
+mod borders;
 mod byte_vocabulary;
 mod cache;
 mod compression;
@@ -14,9 +15,12 @@ mod csv_rows;
 mod documents;
 mod files;
 mod fingerprint;
+mod in_place;
 mod json_rows;
 mod kinds;
 mod megatron;
+mod numpy;
+mod opening;
 mod order;
 mod parquet_footer;
 mod parquet_rows;
@@ -36,14 +40,14 @@ mod words;
 use std::path::Path;
 
 pub use cache::default_cache_dir;
-pub use corpus::{Batch, Context, Corpus, SampleId, ValidationSet};
+pub use corpus::{Batch, Context, Corpus, SampleId, SourceSummary, ValidationSet};
 pub use files::Format;
 pub use fingerprint::Fingerprint;
 pub use order::Position;
 pub use rules::Rules;
-pub use settings::{Settings, Sources, Token, WeightedSource};
+pub use settings::{Settings, Sources, StartOfDocument, Token, WeightedSource};
 pub use tokenize::{Conversion, Summary, tokenize};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Files, Tokenizer};
 
 /// What is happening while data is prepared, for whoever owns the terminal.
 #[derive(Clone, Copy, Debug)]

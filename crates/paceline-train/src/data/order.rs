@@ -61,6 +61,11 @@ impl Position {
         }
     }
 
+    /// The samples taken from each source so far.
+    pub(super) fn taken(&self) -> impl Iterator<Item = u64> {
+        self.sources.iter().map(|cursor| cursor.taken)
+    }
+
     /// Moves on in the source furthest behind its share, the first of them in a tie. Returns that
     /// source and how many samples it had given before, or `None` if there is no source.
     pub(super) fn advance(&mut self) -> Option<(usize, u64)> {

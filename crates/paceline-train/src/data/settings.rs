@@ -30,6 +30,12 @@ pub struct Settings {
     /// The key or column that holds a row's text.
     #[serde(default = "default_field")]
     pub field: String,
+    /// What goes before each document.
+    #[serde(default)]
+    pub start_of_document: StartOfDocument,
+    /// Whether text that spells a special token is plain text; by default as the tokenizer says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split_special_tokens: Option<bool>,
     /// What follows each document; by default the tokenizer's EOS, else the model's first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_of_document: Option<Token>,
@@ -70,6 +76,52 @@ impl FromStr for Token {
     /// Digits are an id, and anything else is a token's text.
     fn from_str(text: &str) -> Result<Self, Infallible> {
         Ok(text.parse().map_or_else(|_| Self::Text(text.to_owned()), Self::Id))
+    }
+}
+
+/// The value of `data.start_of_document`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum StartOfDocument {
+    /// What the tokenizer puts before a text, if anything.
+    #[default]
+    Auto,
+    /// No token.
+    Nothing,
+    /// This token.
+    Token(Token),
+}
+
+impl FromStr for StartOfDocument {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match text {
+            "auto" => Self::Auto,
+            "false" => Self::Nothing,
+            _ => Self::Token(text.parse()?),
+        })
+    }
+}
+
+impl Serialize for StartOfDocument {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Auto => "auto".serialize(serializer),
+            Self::Nothing => false.serialize(serializer),
+            Self::Token(token) => token.serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for StartOfDocument {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match serde_json::Value::deserialize(deserializer)? {
+            value if value == "auto" => Ok(Self::Auto),
+            value if value == false => Ok(Self::Nothing),
+            value => Token::deserialize(value).map(Self::Token).map_err(|_| {
+                de::Error::custom("must be \"auto\", false, a token's text, or its id from 0 up")
+            }),
+        }
     }
 }
 

@@ -66,7 +66,6 @@ fn resolve_for<P: AsRef<Path>>(
 
 /// Refuses a `field` that was chosen with `key` and that none of `files` can have. The user then
 /// takes some file for rows that would be read as something else.
-#[allow(dead_code)]
 pub(super) fn check_field<'a>(
     key: &str,
     field: &str,

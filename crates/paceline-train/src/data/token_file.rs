@@ -1,19 +1,23 @@
-//! Token files of every known format, read in place through a memory map.
+//! Token files of every known format, read in place.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use memmap2::Mmap;
-
+use super::borders::Borders;
 use super::compression::foreign_format;
 use super::files::{companion, extension};
-use super::megatron;
-use crate::text::read_text;
+use super::in_place::InPlace;
+use super::{Rules, megatron, numpy};
+use crate::text::{lfs_pointer, read_text};
 use crate::{Error, Result};
 
-const LLMC_HEADER_BYTES: usize = 1024;
+/// Enough of a file's start for any header.
+const START_BYTES: u64 = 4096;
+/// Fewer ids than this can look like the halves of wider ones by chance.
+const FEWEST_TELLING_IDS: usize = 32;
+const LLMC_HEADER_BYTES: u64 = 1024;
 /// llm.c's magic numbers, each with its version and type.
 const LLMC_FORMATS: [(u32, u32, IdType); 2] =
     [(20_240_520, 1, IdType::U16), (20_240_801, 7, IdType::U32)];
@@ -69,85 +73,139 @@ impl IdType {
 /// What is known about a file's bytes.
 struct Format {
     id_type: IdType,
-    header_bytes: usize,
+    /// Whether only `data.token_bytes` gives the type.
+    is_bare: bool,
+    header_bytes: u64,
     /// The size that the file must have, and what says so.
     stated_size: Option<(u64, String)>,
+    borders: Option<Borders>,
+}
+
+impl Format {
+    fn stated(id_type: IdType, header_bytes: u64, size: u64, by: impl ToString) -> Self {
+        let stated_size = Some((size, by.to_string()));
+        Self { id_type, is_bare: false, header_bytes, stated_size, borders: None }
+    }
+
+    fn bare(id_type: IdType) -> Self {
+        Self { id_type, is_bare: true, header_bytes: 0, stated_size: None, borders: None }
+    }
 }
 
 pub(super) struct TokenFile {
-    path: PathBuf,
-    map: Mmap,
+    file: InPlace,
     format: Format,
 }
 
 impl TokenFile {
-    /// Opens a `.bin`, `.idx` or `.ds`. `bare_type` serves only if the file does not state its own.
-    pub(super) fn open(path: &Path, bare_type: Option<IdType>) -> Result<Self> {
+    /// Opens a token file, or its `.idx`. `bare_type` serves only if it does not state its own.
+    pub(super) fn open(path: &Path, bare_type: Option<IdType>, rules: Rules) -> Result<Self> {
         let path = match extension(path).as_str() {
             "idx" => companion(&path.with_extension(""), ".bin")
                 .ok_or_else(|| Error::reading(path, "the .bin of this index is missing"))?,
             _ => path.to_owned(),
         };
-        let map = File::open(&path)
-            // SAFETY: the map is only read, and any bytes are valid ids, checked after they are
-            // copied out. Our own writers replace files and never change them; that others leave
-            // a run's token files alone is the documented condition for reading them in place.
-            .and_then(|file| unsafe { Mmap::map(&file) })
-            .map_err(|cause| Error::reading(&path, cause))?;
-        let format = identify(&path, &map, bare_type)?;
-        let (size, width) = (map.len(), format.id_type.bytes());
+        let file = InPlace::open(&path)?;
+        let format = identify(&path, &file.start(START_BYTES)?, bare_type, rules)?;
+        let (size, width) = (file.bytes(), format.id_type.bytes() as u64);
         let cause = match &format.stated_size {
-            Some((stated, source)) if *stated != size as u64 => {
+            Some((stated, source)) if *stated != size => {
                 format!("cut off or damaged: {source} describes {stated} bytes, and it has {size}")
             }
-            _ if size % width != 0 => {
+            _ if (size - format.header_bytes) % width != 0 => {
                 format!("cut off, or not of {width}-byte tokens: it ends at byte offset {size}")
             }
-            _ => return Ok(Self { path, map, format }),
+            _ => return Ok(Self { file, format }),
         };
         Err(Error::reading(&path, cause))
     }
 
     pub(super) fn path(&self) -> &Path {
-        &self.path
+        self.file.path()
     }
 
     pub(super) fn tokens(&self) -> u64 {
-        ((self.map.len() - self.format.header_bytes) / self.format.id_type.bytes()) as u64
+        (self.file.bytes() - self.format.header_bytes) / self.format.id_type.bytes() as u64
     }
 
-    pub(super) fn byte_offset(&self, token: u64) -> usize {
-        self.format.header_bytes + token as usize * self.format.id_type.bytes()
+    /// Where its documents end, if it has an index that says so.
+    pub(super) fn borders(&self) -> Option<&Borders> {
+        self.format.borders.as_ref().filter(|borders| borders.documents() > 0)
+    }
+
+    pub(super) fn byte_offset(&self, token: u64) -> u64 {
+        self.format.header_bytes + token * self.format.id_type.bytes() as u64
     }
 
     /// Appends the ids of `tokens`, as stored.
-    pub(super) fn read(&self, tokens: Range<u64>, ids: &mut Vec<i64>) {
-        let stored = &self.map[self.byte_offset(tokens.start)..self.byte_offset(tokens.end)];
-        self.format.id_type.decode(stored, ids);
+    pub(super) fn read(&self, tokens: Range<u64>, ids: &mut Vec<i64>) -> Result<()> {
+        let (start, end) = (self.byte_offset(tokens.start), self.byte_offset(tokens.end));
+        self.format.id_type.decode(&self.file.read(start, (end - start) as usize)?, ids);
+        Ok(())
+    }
+
+    /// Refuses a bare file whose first `ids` are plainly the low and high halves of wider ones.
+    /// Those are all inside the vocabulary, so nothing else would notice.
+    pub(super) fn check_width(&self, ids: &[i32], vocabulary_size: usize) -> Result<()> {
+        let width = self.format.id_type.bytes();
+        let highest = if width == 2 { (vocabulary_size.saturating_sub(1) >> 16) as i32 } else { 0 };
+        let are_high = |first, step| ids.iter().skip(first).step_by(step).all(|&id| id <= highest);
+        let may_be_wider = self.format.is_bare && width < 8 && self.tokens().is_multiple_of(2);
+        if !may_be_wider || ids.len() < FEWEST_TELLING_IDS || !are_high(1, 2) || are_high(0, 2) {
+            return Ok(());
+        }
+        let mut wider = 2;
+        while wider * width < 8 && are_high(wider, 2 * wider) {
+            wider *= 2;
+        }
+        let (wider, high) = (wider * width, if highest == 0 { "0" } else { "close to 0" });
+        let cause = format!(
+            "with data.token_bytes = {width}, every second id is {high}, so the ids are wider \
+             than that; set data.token_bytes = {wider}"
+        );
+        Err(Error::reading(self.path(), cause))
     }
 }
 
-fn identify(path: &Path, content: &[u8], bare_type: Option<IdType>) -> Result<Format> {
+fn identify(path: &Path, start: &[u8], bare_type: Option<IdType>, rules: Rules) -> Result<Format> {
+    let refuse = |cause| Error::reading(path, cause);
+    if let Some(cause) = lfs_pointer(start) {
+        return Err(refuse(cause.to_owned()));
+    }
+    if start.starts_with(numpy::MAGIC) && rules != Rules::First {
+        let numpy::Header { id_type, bytes, elements } =
+            numpy::read_header(start).map_err(refuse)?;
+        let size = elements.saturating_mul(id_type.bytes() as u64).saturating_add(bytes);
+        return Ok(Format::stated(id_type, bytes, size, "its NumPy header"));
+    }
     let stated = if extension(path) == "ds" {
         datatrove(path, bare_type)?
     } else if let Some(index) = companion(&path.with_extension(""), ".idx") {
-        let (id_type, bytes) = (File::open(&index).and_then(megatron::read_index))
-            .map_err(|cause| Error::reading(&index, cause))?;
-        Some(Format {
-            id_type,
-            header_bytes: 0,
-            stated_size: Some((bytes, index.display().to_string())),
-        })
+        Some(megatron(&index)?)
     } else {
-        llmc(content).map_err(|cause| Error::reading(path, cause))?
+        llmc(start).map_err(refuse)?
     };
-    let bare = bare_type.map(|id_type| Format { id_type, header_bytes: 0, stated_size: None });
-    stated.or(bare).ok_or_else(|| {
-        let guess = foreign_format(content).map(|format| format!(". It begins like {format}"));
-        let cause = "the width of its tokens is unknown: no .idx, llm.c header or .ds.metadata \
-            states it. For bare ids set data.token_bytes, which is 2 for nanoGPT's files";
-        Error::reading(path, format!("{cause}{}", guess.unwrap_or_default()))
-    })
+    // Ids may spell a mark of two or three bytes by chance, but hardly a longer one.
+    let has_long_mark = foreign_format(&start[..start.len().min(3)]).is_none();
+    match (stated, foreign_format(start), bare_type) {
+        (Some(format), ..) => Ok(format),
+        (None, Some(other), _) if has_long_mark && rules != Rules::First => {
+            Err(refuse(other.into()))
+        }
+        (None, _, Some(id_type)) => Ok(Format::bare(id_type)),
+        (None, other, None) => Err(refuse(format!(
+            "the width of its tokens is unknown: no header, .idx or .ds.metadata states it. For \
+             bare ids set data.token_bytes, which is 2 for nanoGPT's files{}",
+            other.map(|format| format!(". It begins like {format}")).unwrap_or_default()
+        ))),
+    }
+}
+
+fn megatron(path: &Path) -> Result<Format> {
+    let index = File::open(path).and_then(megatron::read_index);
+    let index = index.map_err(|cause| Error::reading(path, cause))?;
+    let borders = Some(Borders::Megatron(InPlace::open(path)?, index));
+    Ok(Format { borders, ..Format::stated(index.id_type, 0, index.bin_bytes, path.display()) })
 }
 
 fn llmc(content: &[u8]) -> Result<Option<Format>, String> {
@@ -160,26 +218,23 @@ fn llmc(content: &[u8]) -> Result<Option<Format>, String> {
     if let Some(found) = word(1).filter(|&found| found != version) {
         return Err(format!("llm.c header version {found} at byte offset 4; expected {version}"));
     }
-    let bytes = LLMC_HEADER_BYTES as u64 + u64::from(word(2).unwrap_or(0)) * id_type.bytes() as u64;
-    Ok(Some(Format {
-        id_type,
-        header_bytes: LLMC_HEADER_BYTES,
-        stated_size: Some((bytes, "its llm.c header".to_owned())),
-    }))
+    let bytes = LLMC_HEADER_BYTES + u64::from(word(2).unwrap_or(0)) * id_type.bytes() as u64;
+    Ok(Some(Format::stated(id_type, LLMC_HEADER_BYTES, bytes, "its llm.c header")))
 }
 
 fn datatrove(path: &Path, bare_type: Option<IdType>) -> Result<Option<Format>> {
     let metadata = companion(path, ".metadata");
-    let stated_type = metadata.map(|it| datatrove_type(&it)).transpose()?;
-    let Some(id_type) = stated_type.flatten().or(bare_type) else {
+    let stated_type = metadata.map(|it| datatrove_type(&it)).transpose()?.flatten();
+    let Some(id_type) = stated_type.or(bare_type) else {
         return Ok(None);
     };
-    let stated_size = companion(path, ".index").map(|index| {
-        let tokens = last_document_end(&index).map_err(|cause| Error::reading(&index, cause))?;
-        let bytes = tokens.saturating_mul(id_type.bytes() as u64);
-        Result::<_>::Ok((bytes, index.display().to_string()))
-    });
-    Ok(Some(Format { id_type, header_bytes: 0, stated_size: stated_size.transpose()? }))
+    let Some(index) = companion(path, ".index") else {
+        return Ok(Some(Format { is_bare: stated_type.is_none(), ..Format::bare(id_type) }));
+    };
+    let ends = InPlace::open(&index)?;
+    let bytes = last_document_end(&ends)?.saturating_mul(id_type.bytes() as u64);
+    let borders = Some(Borders::Datatrove(ends));
+    Ok(Some(Format { borders, ..Format::stated(id_type, 0, bytes, index.display()) }))
 }
 
 /// Early versions of datatrove wrote the tokenizer's name with no width after it.
@@ -194,15 +249,11 @@ fn datatrove_type(metadata: &Path) -> Result<Option<IdType>> {
     width.map(parse).transpose()
 }
 
-fn last_document_end(index: &Path) -> io::Result<u64> {
-    let mut file = File::open(index)?;
-    match file.metadata()?.len() {
+fn last_document_end(index: &InPlace) -> Result<u64> {
+    match index.bytes() {
         0 => Ok(0),
-        size if size % 8 != 0 => Err(io::Error::other(format!("cut off at byte offset {size}"))),
-        size => {
-            file.seek(SeekFrom::Start(size - 8))?;
-            read_bytes(&mut file).map(u64::from_le_bytes)
-        }
+        size if size % 8 == 0 => index.number(size - 8),
+        size => Err(Error::reading(index.path(), format!("cut off at byte offset {size}"))),
     }
 }
 

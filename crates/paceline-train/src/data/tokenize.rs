@@ -26,7 +26,7 @@ const QUEUE_LENGTH: usize = 8;
 /// How documents become tokens.
 #[derive(Clone, Copy)]
 pub struct Conversion<'a> {
-    /// Encodes each document, with no special tokens added.
+    /// Encodes each document, and gives the token that goes before it.
     pub tokenizer: &'a Tokenizer,
     /// The key or column that holds a row's text.
     pub field: &'a str,
@@ -39,12 +39,13 @@ pub struct Conversion<'a> {
 pub struct Summary {
     /// Text files and rows.
     pub documents: u64,
-    /// Tokens, with those that end documents.
+    /// Tokens, with those that start and end documents.
     pub tokens: u64,
     /// The width of each token.
     pub token_bytes: usize,
     /// A hash of all the tokens.
     pub(super) digest: u64,
+    pub(super) largest_id: u32,
 }
 
 /// A file of documents.
@@ -69,7 +70,9 @@ pub fn tokenize(
     }
     let earlier_output = fs::canonicalize(files::with_suffix(prefix, ".bin")).ok();
     let mut inputs = Vec::new();
-    for (path, kind) in sources::resolve(patterns, format, Rules::CURRENT, progress)? {
+    let files = sources::resolve(patterns, format, Rules::CURRENT, progress)?;
+    sources::check_field("--field", conversion.field, &files)?;
+    for (path, kind) in files {
         match kind {
             Kind::Documents(layout) => inputs.push(Input { path, layout }),
             Kind::Tokens
@@ -102,10 +105,15 @@ pub(super) fn convert(
             tokens,
         });
     };
+    let mut begins_document = true;
     encode_in_order(inputs, &sizes, conversion, &mut |job| {
-        for (ids, ends_document) in &job.parts {
-            digest.write(bytemuck::cast_slice(ids));
-            writer.write(ids, *ends_document)?;
+        for (mut ids, ends_document) in job.parts {
+            if std::mem::replace(&mut begins_document, ends_document) {
+                conversion.tokenizer.add_start(&mut ids);
+            }
+            ids.extend(ends_document.then_some(conversion.end_of_document));
+            digest.write(bytemuck::cast_slice(&ids));
+            writer.write(&ids, ends_document)?;
         }
         report(job.file, job.read_bytes, writer.summary().tokens);
         Ok(())
@@ -151,11 +159,14 @@ fn encode_in_order(
         for _ in 0..cores {
             let (job_sender, jobs) = sync_channel(QUEUE_LENGTH);
             let (result_sender, result) = sync_channel(QUEUE_LENGTH);
-            scope.spawn(move || work(conversion, jobs, &result_sender));
+            let worker = move || work(conversion, jobs, &result_sender);
+            thread::Builder::new().spawn_scoped(scope, worker).map_err(Error::no_thread)?;
             workers.push(job_sender);
             results.push(result);
         }
-        let reader = scope.spawn(move || read_all(inputs, sizes, conversion, &workers));
+        let reader = move || read_all(inputs, sizes, conversion, &workers);
+        let reader =
+            thread::Builder::new().spawn_scoped(scope, reader).map_err(Error::no_thread)?;
         // Leaving early drops the receivers, which stops the workers and then the reader.
         (results.iter().cycle())
             .map_while(|worker| worker.recv().ok())
@@ -172,9 +183,7 @@ fn work<'a>(
     let mut encoder = Encoder::new(conversion.tokenizer);
     for job in jobs {
         let encode = |(piece, ends_document): &(Piece, bool)| {
-            let mut ids = piece.encode(&mut encoder).map_err(io::Error::other)?;
-            ids.extend(ends_document.then_some(conversion.end_of_document));
-            Ok((ids, *ends_document))
+            Ok((piece.encode(&mut encoder).map_err(io::Error::other)?, *ends_document))
         };
         let parts = contained(job.file, || job.parts.iter().map(encode).collect());
         let encoded = parts.map(|parts| Job { file: job.file, read_bytes: job.read_bytes, parts });

@@ -67,14 +67,9 @@ fn word_ends(text: &str) -> impl Iterator<Item = usize> {
 }
 
 fn encodes_words_alone(library: &tokenizers::Tokenizer) -> bool {
-    use PreTokenizerWrapper::{ByteLevel, Digits, Sequence, Split};
+    use PreTokenizerWrapper::{ByteLevel, Digits, Split};
 
-    let steps = match library.get_pre_tokenizer() {
-        Some(Sequence(steps)) => steps.as_ref(),
-        Some(step) => std::slice::from_ref(step),
-        None => &[],
-    };
-    let cuts_at_words = match steps {
+    let cuts_at_words = match steps(library) {
         [ByteLevel(level)] | [Digits(_), ByteLevel(level)] => level.use_regex,
         [Split(split), ByteLevel(_)] => {
             matches!(&split.pattern, SplitPattern::Regex(it) if PATTERNS.contains(&it.as_str()))
@@ -87,4 +82,21 @@ fn encodes_words_alone(library: &tokenizers::Tokenizer) -> bool {
     cuts_at_words
         && matches!(library.get_normalizer(), None | Some(NormalizerWrapper::NFC(_)))
         && added.all(|token| !token.rstrip && word_ends(&token.content).next().is_none())
+}
+
+impl Tokenizer {
+    /// Whether it cuts text up as Qwen's does.
+    pub(crate) fn cuts_as_qwen(&self) -> bool {
+        let steps = self.library().map(steps).unwrap_or_default();
+        matches!(steps, [PreTokenizerWrapper::Split(split), _]
+            if split.pattern == SplitPattern::Regex(PATTERNS[1].into()))
+    }
+}
+
+fn steps(library: &tokenizers::Tokenizer) -> &[PreTokenizerWrapper] {
+    match library.get_pre_tokenizer() {
+        Some(PreTokenizerWrapper::Sequence(steps)) => steps.as_ref(),
+        Some(step) => std::slice::from_ref(step),
+        None => &[],
+    }
 }

@@ -6,9 +6,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::family::{self, Family};
-use super::json::{Keys, read_object};
+use super::json::Keys;
 use super::rotary::{Rotary, SCALING_KEYS};
-use super::{CONFIG_FILE, FloatType, GENERATION_FILE, Json};
+use super::{CONFIG_FILE, FloatType, GENERATION_FILE, Json, adapter};
+use crate::json::read_object;
 use crate::keys::{Checked, Problem, parse, require};
 use crate::{Error, Result};
 
@@ -93,9 +94,10 @@ pub struct ModelConfig {
     /// The config as given, with every key that was read stated.
     #[serde(skip)]
     pub(super) json: Json,
-    /// Whether the run file set the layer count, so that a folder may hold more layers.
+    /// The keys that the run file set. With those of the sizes, a folder may hold more layers or a
+    /// smaller vocabulary.
     #[serde(skip)]
-    pub(super) layers_overridden: bool,
+    pub(super) overridden: Vec<String>,
 }
 
 /// A kind of norm.
@@ -197,11 +199,20 @@ impl ModelConfig {
         }
     }
 
+    /// This config under `overrides`.
+    pub(crate) fn overridden(&self, overrides: &Json) -> Checked<Self> {
+        let config = Self::merge(self.json.clone(), overrides.clone())?;
+        Ok(Self { generation: self.generation.clone(), ..config })
+    }
+
     fn merge(mut json: Json, mut overrides: Json) -> Checked<Self> {
         let family = family::named(overrides.get("model_type").or(json.get("model_type")))?;
         (family.normalize)(&mut json);
         (family.normalize)(&mut overrides);
         let file_keys: Vec<String> = json.keys().cloned().collect();
+        if overrides.get("vocab_size").is_some_and(|size| json.get("vocab_size") != Some(size)) {
+            count_padding_from_the_start(&mut json);
+        }
         for (key, value) in &overrides {
             override_key(&mut json, key, value);
         }
@@ -213,8 +224,7 @@ impl ModelConfig {
         check_spelling(&overrides, &known)?;
         let (config, resolved) = (config?, keys.resolved);
         json.extend(resolved);
-        let layers_overridden = overrides.contains_key(family.layers_key);
-        Ok(Self { json, layers_overridden, ..config })
+        Ok(Self { json, overridden: overrides.keys().cloned().collect(), ..config })
     }
 
     fn read(family: &'static Family, keys: &mut Keys) -> Checked<Self> {
@@ -247,14 +257,6 @@ impl ModelConfig {
         self.family.model_type
     }
 
-    /// The ids at which sampling stops: those of the config and of the generation config.
-    pub fn stop_tokens(&self) -> Vec<u32> {
-        let mut ids = self.eos.clone();
-        let more = self.generation.get("eos_token_id").and_then(|ids| token_ids(ids).ok());
-        ids.extend(more.into_iter().flatten().filter(|id| !self.eos.contains(id)));
-        ids
-    }
-
     /// The `config.json` for weights stored as `float_type`, for transformers 4 and 5.
     pub fn config_json(&self, float_type: FloatType) -> Json {
         let mut json = self.json.clone();
@@ -267,20 +269,6 @@ impl ModelConfig {
         json.insert("torch_dtype".into(), float_type.torch_name().into());
         json.insert("eos_token_id".into(), one_or_list(&self.eos));
         json.insert(WRITER_KEY.into(), env!("CARGO_PKG_VERSION").into());
-        json.sort_keys();
-        json
-    }
-
-    /// The `generation_config.json`: the original's settings, and the special ids.
-    pub fn generation_json(&self) -> Json {
-        let mut json = self.generation.clone();
-        json.shift_remove("transformers_version");
-        json.insert("eos_token_id".into(), one_or_list(&self.stop_tokens()));
-        for key in ["bos_token_id", "pad_token_id"] {
-            if let Some(id) = self.json.get(key).filter(|id| id.is_u64()) {
-                json.entry(key).or_insert(id.clone());
-            }
-        }
         json.sort_keys();
         json
     }
@@ -300,6 +288,7 @@ fn refusal(path: &Path, problem: &Problem) -> Error {
 fn read_folder(folder: &Path) -> Result<(PathBuf, Json, Json)> {
     let path = folder.join(CONFIG_FILE);
     if !path.exists() {
+        adapter::refuse_alone(folder)?;
         let inner = folder.join("model");
         let advice = match inner.join(CONFIG_FILE).exists() {
             true => format!("did you mean {}?", inner.display()),
@@ -327,6 +316,14 @@ fn override_key(json: &mut Json, key: &str, value: &Value) {
     }
 }
 
+/// A negative id counts from the vocabulary's end, and would become one of the rows that it gains.
+fn count_padding_from_the_start(json: &mut Json) {
+    let number = |key| json.get(key).and_then(Value::as_i64);
+    if let (Some(id @ ..0), Some(size)) = (number("pad_token_id"), number("vocab_size")) {
+        json.insert("pad_token_id".into(), size.saturating_add(id).into());
+    }
+}
+
 /// The keys that a family reads, found by reading its defaults, and those that are merely carried.
 fn known_keys(family: &'static Family, file_keys: &[String]) -> Vec<String> {
     let nothing = Json::new();
@@ -350,14 +347,14 @@ fn check_spelling(overrides: &Json, known: &[String]) -> Checked {
     }
 }
 
-fn token_ids(value: &Value) -> Checked<Vec<u32>> {
+pub(super) fn token_ids(value: &Value) -> Checked<Vec<u32>> {
     match value {
         Value::Array(_) => parse("eos_token_id", value),
         _ => Ok(vec![parse("eos_token_id", value)?]),
     }
 }
 
-fn one_or_list(ids: &[u32]) -> Value {
+pub(super) fn one_or_list(ids: &[u32]) -> Value {
     match ids {
         [] => Value::Null,
         [id] => json!(id),

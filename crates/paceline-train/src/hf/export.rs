@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
 use serde_json::json;
+use walkdir::WalkDir;
 
 use super::config::WRITER_KEY;
-use super::json::read_object;
 use super::tensors::transpose;
 use super::{
     CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Json, LogicalTensor, ModelConfig, WEIGHTS_FILE,
 };
+use crate::json::read_object;
 use crate::{Error, Result};
 
 /// The number type of exported weights.
@@ -258,16 +259,16 @@ impl Staging {
             return Err(io::Error::other("another process is writing a model there"));
         }
         for entry in fs::read_dir(&path)? {
-            fs::remove_file(entry?.path())?;
+            let left = entry?.path();
+            if left.is_dir() { fs::remove_dir_all(left) } else { fs::remove_file(left) }?;
         }
         Ok(Self { path, target, _lock: lock })
     }
 
     fn publish(self, replace: bool) -> io::Result<()> {
-        for entry in fs::read_dir(&self.path)? {
+        for entry in WalkDir::new(&self.path).contents_first(true) {
             File::open(entry?.path())?.sync_all()?;
         }
-        File::open(&self.path)?.sync_all()?;
         let parent = self.target.parent().unwrap_or(&self.target);
         if replace {
             self.replace(parent)?;
@@ -285,17 +286,25 @@ impl Staging {
             fs::rename(&old, &self.target)?;
             return Err(error);
         }
-        for entry in fs::read_dir(&old)? {
-            let name = entry?.file_name();
-            let text = name.to_string_lossy();
-            let shard = text.starts_with("model-0") && text.ends_with(".safetensors");
-            let weights = shard || text == WEIGHTS_FILE || text == INDEX_FILE;
-            if !weights && !self.target.join(&name).exists() {
-                fs::rename(old.join(&name), self.target.join(&name))?;
-            }
-        }
+        keep_added_files(&old, &self.target)?;
         fs::remove_dir_all(old)
     }
+}
+
+/// Moves what the folder `old` has and `new` lacks over, apart from weights.
+fn keep_added_files(old: &Path, new: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(old)? {
+        let entry = entry?;
+        let (name, target) = (entry.file_name(), new.join(entry.file_name()));
+        let text = name.to_string_lossy();
+        let shard = text.starts_with("model-0") && text.ends_with(".safetensors");
+        if entry.file_type()?.is_dir() && target.is_dir() {
+            keep_added_files(&entry.path(), &target)?;
+        } else if !shard && text != WEIGHTS_FILE && text != INDEX_FILE && !target.exists() {
+            fs::rename(entry.path(), target)?;
+        }
+    }
+    Ok(())
 }
 
 impl Drop for Staging {

@@ -1,6 +1,4 @@
-//! Reads the JSON files of a model folder, and a config's keys with transformers' defaults.
-
-use std::path::Path;
+//! Reads a config's keys, with transformers' defaults.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -8,20 +6,9 @@ use serde_json::{Value, json};
 
 use super::Json;
 use crate::keys::{Checked, parse, require};
-use crate::text::read_text;
-use crate::{Error, Result};
 
 /// Kernels index a dimension with 32 bits.
 const LARGEST_SIZE: usize = i32::MAX as usize;
-
-/// The object that the file holds.
-pub(super) fn read_object(path: &Path) -> Result<Json> {
-    match serde_json::from_str(&read_text(path)?) {
-        Ok(Value::Object(object)) => Ok(object),
-        Ok(_) => Err(Error::reading(path, "expected a JSON object, in braces")),
-        Err(error) => Err(Error::reading(path, format!("not valid JSON: {error}"))),
-    }
-}
 
 /// A config's keys. Every key that is read is recorded with the value that was used, which tells
 /// the keys that a family knows, and lets the export state each one, whatever a reader's defaults.

@@ -3,11 +3,13 @@
 //! The rest of the trainer sees one [`ModelConfig`] and one set of [`LogicalTensor`]s, whatever the
 //! family. A family is a file under `family/` that maps its config keys and weight names to those.
 
+mod adapter;
 mod config;
 mod export;
 mod family;
 mod json;
 mod rotary;
+mod special_ids;
 mod tensors;
 mod weights;
 

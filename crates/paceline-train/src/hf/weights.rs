@@ -10,15 +10,16 @@ use memmap2::Mmap;
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::json::read_object;
 use super::tensors::{StoredTensor, transpose};
-use super::{INDEX_FILE, LogicalTensor, ModelConfig, Role, WEIGHTS_FILE};
+use super::{INDEX_FILE, LogicalTensor, ModelConfig, Role, WEIGHTS_FILE, adapter};
+use crate::json::read_object;
 use crate::{Error, Result};
 
 /// The weights of a model folder, whose names, shapes and number types fit a config.
 pub struct Weights {
     shards: Vec<Shard>,
     tensors: HashMap<String, (LogicalTensor, Vec<Part>)>,
+    notes: Vec<String>,
 }
 
 struct Shard {
@@ -28,8 +29,28 @@ struct Shard {
     data_start: usize,
 }
 
-/// The tensors of all shards, by their names without the family's prefix.
-type Found = BTreeMap<String, (usize, TensorInfo)>;
+/// What training frameworks put into the names of a model that they wrap.
+const WRAPPERS: [&str; 6] = [
+    "module",
+    "_orig_mod",
+    "_forward_module",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "base_model",
+];
+/// The rows that are read at a time for their mean.
+const ROWS_AT_ONCE: usize = 1024;
+
+/// The tensors of all shards, by their [bare names](bare_name).
+type Found = BTreeMap<String, Entry>;
+
+#[derive(Clone)]
+struct Entry {
+    /// As the file has it.
+    name: String,
+    shard: usize,
+    info: TensorInfo,
+}
 
 /// A stored tensor that was found and checked.
 struct Part {
@@ -42,13 +63,14 @@ struct Part {
 impl Weights {
     /// Maps the folder's files and checks their headers against `config`.
     pub fn open(folder: &Path, config: &ModelConfig) -> Result<Self> {
-        let mut weights = Self { shards: Vec::new(), tensors: HashMap::new() };
+        let notes = adapter::warning(folder).into_iter().collect();
+        let mut weights = Self { shards: Vec::new(), tensors: HashMap::new(), notes };
         let mut found = Found::new();
         for path in shard_paths(folder)? {
             let (shard, tensors) = Shard::open(path)?;
             for (name, info) in tensors {
-                let entry = (weights.shards.len(), info);
-                if found.insert(bare_name(config, &name).to_owned(), entry).is_some() {
+                let entry = Entry { name: name.clone(), shard: weights.shards.len(), info };
+                if found.insert(bare_name(config, &name), entry).is_some() {
                     return Err(Error::reading(&shard.path, format!("{name} is stored twice")));
                 }
             }
@@ -59,12 +81,26 @@ impl Weights {
         }
         for tensor in config.tensors() {
             let parts = weights.take(folder, config, &tensor, &mut found)?;
+            let (stored, rows) = (parts[0].stored.rows, tensor.shape[0]);
+            if tensor.role == Role::Embedding && stored < rows {
+                weights.notes.push(format!(
+                    "The vocabulary grows from {stored} to {rows} tokens. Each new row starts as \
+                     the mean of the others."
+                ));
+            }
             weights.tensors.insert(tensor.name.clone(), (tensor, parts));
         }
-        match found.keys().find(|name| !is_unused(config, name)) {
+        match found.iter().find(|(name, _)| !is_unused(config, name)) {
             None => Ok(weights),
-            Some(name) => Err(mismatch(folder, format!("the model has no place for {name}"))),
+            Some((_, Entry { name, .. })) => {
+                Err(mismatch(folder, format!("the model has no place for {name}")))
+            }
         }
+    }
+
+    /// What the user should know about these weights, one line each.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// Rows of the logical tensor `name`, as `[rows.len(), columns]`; of a vector, its elements.
@@ -79,7 +115,25 @@ impl Weights {
             self.read_part(part, own(rows.start)..own(rows.end), tensor.columns(), &mut values);
             first += part.stored.rows;
         }
+        // Only a vocabulary that has grown has rows past the stored ones.
+        if let added @ 1.. = rows.end.saturating_sub(first.max(rows.start)) {
+            values.extend(self.mean_row(&parts[0], tensor.columns()).repeat(added));
+        }
         Ok(values)
+    }
+
+    /// A token with this row gets the mean of the others' logits, so it leaves the model's
+    /// predictions nearly as they were.
+    fn mean_row(&self, part: &Part, columns: usize) -> Vec<f32> {
+        let (rows, mut sums, mut values) = (part.stored.rows, vec![0.0; columns], Vec::new());
+        for first in (0..rows).step_by(ROWS_AT_ONCE) {
+            values.clear();
+            self.read_part(part, first..rows.min(first + ROWS_AT_ONCE), columns, &mut values);
+            for row in values.chunks(columns) {
+                sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+            }
+        }
+        sums.into_iter().map(|sum| (sum / rows as f64) as f32).collect()
     }
 
     fn read_part(&self, part: &Part, rows: Range<usize>, columns: usize, out: &mut Vec<f32>) {
@@ -110,12 +164,24 @@ impl Weights {
         tensor: &LogicalTensor,
         found: &mut Found,
     ) -> Result<Vec<Part>> {
-        let part = |stored: StoredTensor| {
-            let name = &stored.name;
-            let (shard, info) = found
-                .remove(bare_name(config, name))
-                .ok_or_else(|| mismatch(folder, format!("{name} is missing")))?;
+        let may_grow = matches!(tensor.role, Role::Embedding | Role::Head)
+            && config.overridden.iter().any(|key| key == "vocab_size");
+        let part = |mut stored: StoredTensor| {
+            let Some(Entry { name, shard, info }) = found.remove(&bare_name(config, &stored.name))
+            else {
+                let other = found.values().map(|it| &it.name).find(|it| it.ends_with(&stored.name));
+                let other = other.or(found.values().map(|it| &it.name).next());
+                let example = other.map(|name| format!(", and the files have names like {name}"));
+                let fault = format!("{} is missing{}", stored.name, example.unwrap_or_default());
+                return Err(mismatch(folder, fault));
+            };
             let Shard { path, data_start, .. } = &self.shards[shard];
+            if let (true, &[rows, columns]) = (may_grow, &info.shape[..])
+                && (1..stored.rows).contains(&rows)
+                && columns == tensor.columns()
+            {
+                (stored.rows, stored.shape) = (rows, info.shape.clone());
+            }
             if info.shape != stored.shape {
                 let (is, wanted) = (&info.shape, &stored.shape);
                 return Err(mismatch(path, format!("{name} is {is:?}, and should be {wanted:?}")));
@@ -134,9 +200,8 @@ impl Weights {
     /// make the model silently another one.
     fn drop_tied_head(&self, folder: &Path, config: &ModelConfig, found: &mut Found) -> Result<()> {
         let tensors = [Role::Embedding, Role::Head].map(|role| config.tensor(role, None, false));
-        let [embedding, head] = tensors
-            .each_ref()
-            .map(|tensor| bare_name(config, &config.stored(tensor)[0].name).to_owned());
+        let [embedding, head] =
+            tensors.each_ref().map(|tensor| bare_name(config, &config.stored(tensor)[0].name));
         if found.contains_key(&embedding) && found.contains_key(&head) {
             let first = self.take(folder, config, &tensors[0], &mut found.clone())?;
             let second = self.take(folder, config, &tensors[1], found)?;
@@ -145,7 +210,10 @@ impl Weights {
                 self.read_part(&parts[0], row..row + 1, config.hidden, &mut values);
                 values
             };
-            if (0..config.vocabulary).any(|index| row(&first, index) != row(&second, index)) {
+            let rows = first[0].stored.rows;
+            if rows != second[0].stored.rows
+                || (0..rows).any(|index| row(&first, index) != row(&second, index))
+            {
                 let cause = format!(
                     "the config ties the head to the embedding, but {head} differs from \
                      {embedding}; set tie_word_embeddings to false"
@@ -195,14 +263,16 @@ fn explain_header(bytes: &[u8], error: &SafeTensorError) -> String {
 }
 
 fn mismatch(path: &Path, fault: String) -> Error {
-    let advice = "Correct the config, or set model.fresh = true for new weights";
+    let advice = "Check that config.json belongs to these weights. [model.config] can take layers \
+                  away and raise vocab_size, and any other change of shape makes a new model";
     Error::reading(path, format!("the weights do not fit the config: {fault}. {advice}"))
 }
 
-/// A name without the family's prefix, and without the one that `torch.compile` adds.
-fn bare_name<'a>(config: &ModelConfig, name: &'a str) -> &'a str {
-    let name = name.strip_prefix("_orig_mod.").unwrap_or(name);
-    name.strip_prefix(config.family.names.prefix).unwrap_or(name)
+/// A name without what wrappers have added, and without the family's prefix.
+fn bare_name(config: &ModelConfig, name: &str) -> String {
+    let prefixes = ["model", config.family.names.prefix.trim_end_matches('.')];
+    let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
+    parts.skip_while(|part| prefixes.contains(part)).collect::<Vec<_>>().join(".")
 }
 
 /// Buffers, and the layers that a run file cut off on purpose.
@@ -210,7 +280,8 @@ fn is_unused(config: &ModelConfig, name: &str) -> bool {
     let names = config.family.names;
     let layer = name.strip_prefix(names.blocks).and_then(|rest| rest.split('.').nth(1));
     let cut_off = layer.and_then(|layer| layer.parse::<usize>().ok()) >= Some(config.layers);
-    names.buffers.iter().any(|ending| name.ends_with(ending)) || config.layers_overridden && cut_off
+    let sets_layers = config.overridden.iter().any(|key| key == config.family.layers_key);
+    names.buffers.iter().any(|ending| name.ends_with(ending)) || sets_layers && cut_off
 }
 
 fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -221,6 +292,7 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
         let names = shard_names(&folder.join(INDEX_FILE))?;
         return Ok(names.iter().map(|name| folder.join(name)).collect());
     }
+    adapter::refuse_alone(folder)?;
     let entries = fs::read_dir(folder).map_err(|error| Error::reading(folder, error))?;
     let pickle = entries.flatten().map(|entry| entry.path()).find(|path| {
         let known = |ending: &str| ["bin", "pt", "pth", "ckpt"].contains(&ending);
@@ -228,7 +300,9 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
     });
     let advice = match pickle {
         Some(path) => format!("{} may be a pickle. {NO_PICKLES}", path.display()),
-        None => "For new weights of this shape, set model.fresh = true".to_owned(),
+        None => {
+            "Put the weights there, or set model.fresh = true to start from new ones".to_owned()
+        }
     };
     Err(Error::reading(folder, format!("it has neither {WEIGHTS_FILE} nor {INDEX_FILE}. {advice}")))
 }

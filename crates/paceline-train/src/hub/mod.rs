@@ -70,11 +70,6 @@ pub struct Hub {
     pub first_wait: Duration,
 }
 
-/// As [`Model::folder`], for a caller that needs only one part.
-pub fn folder(name: &str, part: Part, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
-    Model::new(name).folder(part, progress)
-}
-
 /// The tokenizer that a user names: `bytes`, a `tokenizer.json`, a folder or a model on the hub.
 pub fn tokenizer(name: &str, progress: &mut dyn FnMut(Download)) -> Result<Tokenizer> {
     let path = Path::new(name);

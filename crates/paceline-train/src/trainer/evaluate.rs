@@ -1,17 +1,17 @@
 //! The loss on the validation data.
 
-use serde::Serialize;
+use std::path::PathBuf;
 
-use super::memory::{self, Task};
-use super::setup::{self, Data, Shared, gather, speaking};
+use super::memory::Task;
+use super::setup::{Inputs, Setup, gather, speaking};
 use super::{Event, Report, Runner};
-use crate::checkpoint::{self, Store};
+use crate::checkpoint::{self, Checkpoint, Store};
 use crate::data::{Batch, Corpus};
 use crate::run_file::Run;
 use crate::{Result, launch};
 
 /// A model's loss on the validation data.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Evaluation {
     /// The mean over all tokens.
     pub loss: f64,
@@ -20,36 +20,71 @@ pub struct Evaluation {
     /// How many tokens were predicted.
     pub tokens: u64,
     /// Each source's name and loss.
-    #[serde(skip)]
     pub sources: Vec<(String, f64)>,
+}
+
+/// The weights that an evaluation has scored.
+#[derive(Clone, Debug)]
+pub enum Scored {
+    /// The run's newest checkpoint.
+    Checkpoint {
+        /// Where it is.
+        folder: PathBuf,
+        /// The step that it was saved after.
+        step: u64,
+    },
+    /// The model that `model.from` names.
+    Base(String),
+    /// Random ones.
+    New,
+}
+
+impl Scored {
+    fn of(run: &Run, checkpoint: Option<&Checkpoint>) -> Self {
+        match (checkpoint, &run.model.from) {
+            (Some(it), _) => Self::Checkpoint { folder: it.folder().to_owned(), step: it.step() },
+            (None, Some(name)) if !run.model.fresh => Self::Base(name.clone()),
+            (None, _) => Self::New,
+        }
+    }
+
+    fn announcement(&self, run: &Run) -> String {
+        let absent = format!("{} holds no checkpoint", run.run.dir.display());
+        match self {
+            Self::Checkpoint { folder, .. } => format!("Evaluating {}.", folder.display()),
+            Self::Base(name) => format!("Evaluating {name}, since {absent}."),
+            Self::New => {
+                format!("warning: {absent}, so this scores new, random weights; check run.dir")
+            }
+        }
+    }
 }
 
 /// Evaluates the run's newest checkpoint, or else the model that it starts from, on the run's
 /// layout. Only the first rank's process gets the result.
-pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<Evaluation>> {
+pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<(Scored, Evaluation)>> {
     if run.data.validation.is_empty() {
         return Err(run.error_at(
             "data.validation",
             "there is nothing to evaluate on; name the held-out data",
         ));
     }
-    let structure = setup::structure(run, speaking(launch::is_first_process(), report))?;
-    let (data, weights) = (Shared::default(), Shared::default());
+    let setup = Setup::new(run, Task::Evaluate, report)?;
     let evaluation = launch::run(run, &|line| report(Event::Note(line)), |device, mesh| {
         let report = speaking(mesh.world().rank() == 0, report);
-        memory::check(run, &structure, Task::Evaluate, device, mesh)?;
-        let data = data.get(|| Data::open(run, &structure, Task::Evaluate, report))?;
-        let runner = Runner::new(run, &structure, device, mesh)?;
         let note = &|line: &str| report(Event::Note(line));
-        match checkpoint::newest(&Store::of(&run.run.dir), mesh.world(), note)?.checkpoint {
-            Some(checkpoint) => {
-                checkpoint.check_shape(&structure.config)?;
-                note(&format!("Evaluating {}.", checkpoint.folder().display()));
-                runner.model.load(&checkpoint)?;
-            }
-            None => setup::start_weights(run, &runner.model, &weights, report)?,
+        let checkpoint =
+            checkpoint::newest(&Store::of(&run.run.dir), mesh.world(), note)?.checkpoint;
+        let Inputs { basis, corpus, .. } = setup.open(checkpoint.as_ref(), device, mesh)?;
+        let scored = Scored::of(run, checkpoint.as_ref());
+        note(&scored.announcement(run));
+        let runner = Runner::new(run, &basis.structure, device, mesh)?;
+        match &checkpoint {
+            Some(checkpoint) => runner.model.load(checkpoint)?,
+            None => setup.start_weights(&runner.model)?,
         }
-        validate(&runner, &data.corpus, &mut |batch| batch.map(Some))
+        let evaluation = validate(&runner, &corpus, &mut |batch| batch.map(Some))?;
+        Ok(evaluation.map(|evaluation| (scored, evaluation)))
     });
     evaluation.map(Option::flatten)
 }

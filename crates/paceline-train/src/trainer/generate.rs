@@ -10,7 +10,7 @@ use paceline::{Context, Device, Mesh, Tensor, no_grad};
 use paceline_device::{Target, random};
 
 use super::{Event, Report};
-use crate::data::Tokenizer;
+use crate::data::{StartOfDocument, Tokenizer};
 use crate::hf::{ModelConfig, Weights};
 use crate::hub::{self, Part};
 use crate::model::{Arithmetic, Model, Pass, Structure, Tokens};
@@ -31,6 +31,15 @@ pub struct Sampling {
     pub top_k: usize,
     /// Decides the draws.
     pub seed: u64,
+}
+
+/// The text to continue.
+#[derive(Clone, Copy, Debug)]
+pub struct Prompt<'a> {
+    /// As the user wrote it.
+    pub text: &'a str,
+    /// What goes before it.
+    pub start: &'a StartOfDocument,
 }
 
 impl Sampling {
@@ -62,12 +71,11 @@ impl Sampling {
 }
 
 /// The whole model on one device, for texts of up to `length` tokens.
-fn load(config: ModelConfig, folder: &Path, length: usize, device: &Device) -> Result<Model> {
-    let weights = Weights::open(folder, &config)?;
+fn load(config: ModelConfig, weights: &Weights, length: usize, device: &Device) -> Result<Model> {
     let structure = Structure::new(config, length, &ParallelSettings::default())?;
     let model =
         Model::new(&structure, Arithmetic::of(Precision::Auto, device)?, device, &Mesh::single())?;
-    model.load(&weights).map(|()| model)
+    model.load(weights).map(|()| model)
 }
 
 /// The residual stream after the last block, for `ids` padded to `length`.
@@ -81,7 +89,9 @@ fn residual(model: &Model, ids: &[u32], length: usize) -> paceline::Result<Tenso
 
 /// The logits `[ids, vocabulary]` that the model in `folder` gives, in `f32` on the CPU.
 pub fn logits(folder: &Path, ids: &[u32]) -> Result<Vec<f32>> {
-    let model = load(ModelConfig::open(folder)?, folder, ids.len(), &Device::cpu()?)?;
+    let config = ModelConfig::open(folder)?;
+    let weights = Weights::open(folder, &config)?;
+    let model = load(config, &weights, ids.len(), &Device::cpu()?)?;
     Ok(no_grad(|| model.logits(&residual(&model, ids, ids.len())?)?.to_vec())?)
 }
 
@@ -89,18 +99,29 @@ pub fn logits(folder: &Path, ids: &[u32]) -> Result<Vec<f32>> {
 /// by piece. It ends at an end-of-text token. A text longer than the model's positions loses its start.
 pub fn generate(
     name: &str,
-    prompt: &str,
+    prompt: Prompt<'_>,
     sampling: &Sampling,
     device: &Device,
     report: Report<'_>,
     write: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<()> {
     let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
-    let config = ModelConfig::open(&hub::folder(name, Part::Config, progress)?)?;
-    let tokenizer = hub::tokenizer(name, progress)?;
+    let source = hub::Model::new(name);
+    let config = ModelConfig::open(&source.folder(Part::Config, progress)?)?;
+    let mut tokenizer = source.tokenizer(progress)?;
+    (tokenizer.set_start(prompt.start))
+        .map_err(|cause| Error::input(format!("--start-of-document: {cause}")))?;
     let stops: Vec<u32> =
         config.stop_tokens().into_iter().chain(tokenizer.end_of_sequence()).collect();
-    let mut ids = tokenizer.encode(prompt)?;
+    let mut ids = tokenizer.encode(prompt.text)?;
+    tokenizer.add_start(&mut ids);
+    if let Some(id) = ids.iter().find(|&&id| id as usize >= config.vocabulary) {
+        return Err(Error::input(format!(
+            "the prompt has the token {:?}, whose id {id} is outside the model's vocabulary of {}",
+            tokenizer.text_of(*id).unwrap_or_default(),
+            config.vocabulary
+        )));
+    }
     if ids.is_empty() {
         // In training, each document but the first follows the end of another.
         ids.push(*stops.first().ok_or_else(|| {
@@ -113,7 +134,10 @@ pub fn generate(
         .saturating_add(sampling.max_tokens)
         .saturating_add(multiple)
         .min(config.max_positions);
-    let model = load(config, &hub::folder(name, Part::Weights, progress)?, longest, device)?;
+    let weights = Weights::open(&source.folder(Part::Weights, progress)?, &config)?;
+    weights.notes().iter().for_each(|line| report(Event::Note(line)));
+    let model = load(config, &weights, longest, device)?;
+    drop(weights);
 
     let mut text = Text { tokenizer: &tokenizer, written: tokenizer.decode(&ids)?.len() };
     for turn in 0..sampling.max_tokens {

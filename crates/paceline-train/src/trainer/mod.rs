@@ -1,5 +1,6 @@
 //! Training, evaluation and sampling.
 
+mod basis;
 mod evaluate;
 mod generate;
 mod memory;
@@ -7,10 +8,11 @@ mod profile;
 mod rank;
 mod setup;
 mod step;
+mod summary;
 mod train;
 
-pub use evaluate::{Evaluation, evaluate};
-pub use generate::{Sampling, generate, logits};
+pub use evaluate::{Evaluation, Scored, evaluate};
+pub use generate::{Prompt, Sampling, generate, logits};
 pub use profile::Profile;
 pub(crate) use profile::{copy_rate, product_rate};
 pub use step::{Runner, StepResult, Trainer};

@@ -2,49 +2,123 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use paceline::{Device, Mesh, Process};
+
+use super::basis::Basis;
+use super::memory::{self, Task};
 use super::{Event, Report};
 use crate::Result;
-use crate::data::{self, Corpus, Tokenizer};
+use crate::checkpoint::{Checkpoint, Store};
+use crate::data::{self, Corpus};
 use crate::hf::Weights;
+use crate::hub::Download;
+use crate::launch;
 use crate::model::{Model, Structure};
 use crate::run_file::Run;
 
-use super::memory::Task;
-
-/// Reads the model's config, and cuts the model as the run file says. No weights are fetched.
-pub(super) fn structure(run: &Run, report: Report<'_>) -> Result<Structure> {
-    let config = run.model_config(&mut |download| report(Event::Download(download)))?;
-    Structure::new(config, run.data.sequence_length, &run.parallel)
+/// What the ranks of one process share. Whichever of them comes first makes each part, so the
+/// process reports on that, and not the rank.
+pub(super) struct Setup<'a> {
+    run: &'a Run,
+    task: Task,
+    report: Report<'a>,
+    basis: Shared<Basis>,
+    corpus: Shared<Corpus>,
+    weights: Shared<Option<Weights>>,
 }
 
-/// The data of a run.
-pub(super) struct Data {
-    pub tokenizer: Option<Tokenizer>,
-    pub corpus: Corpus,
+/// All that a rank reads, but the weights.
+pub(super) struct Inputs {
+    pub basis: Arc<Basis>,
+    pub corpus: Arc<Corpus>,
+    /// The hub's commit of `model.from`.
+    pub commit: Option<String>,
 }
 
-impl Data {
-    pub fn open(run: &Run, structure: &Structure, task: Task, report: Report<'_>) -> Result<Self> {
-        let tokenizer = run.tokenizer(&mut |download| report(Event::Download(download)))?;
+impl<'a> Setup<'a> {
+    /// Refuses a new run whose model cannot work before any rank is started. No weights are fetched.
+    pub fn new(run: &'a Run, task: Task, report: Report<'a>) -> Result<Self> {
+        if Store::of(&run.run.dir).steps().unwrap_or_default().is_empty() {
+            let report = speaking(launch::is_first_process(), report);
+            let config = run.model_config(&mut |download| report(Event::Download(download)))?;
+            Structure::new(config, run.data.sequence_length, &run.parallel)?;
+        }
+        let has_first_rank = Process::from_environment()?.is_none_or(|process| process.rank == 0);
+        let (basis, corpus, weights) = Default::default();
+        Ok(Self { run, task, report: speaking(has_first_rank, report), basis, corpus, weights })
+    }
+
+    /// Checks that the run fits in memory, and opens its data. All ranks call this.
+    pub fn open(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> Result<Inputs> {
+        let Self { run, task, report, .. } = *self;
+        let commit = self.agree_on_commit(checkpoint, mesh)?;
+        let basis = self.basis.get(|| Basis::new(run, checkpoint, report))?;
+        // The data would be refused too, and with advice that a resume cannot take.
+        checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.structure.config))?;
+        memory::check(run, &basis.structure, task, device, mesh)?;
+        let corpus = self.corpus.get(|| self.open_corpus(&basis))?;
+        Ok(Inputs { basis, corpus, commit })
+    }
+
+    /// Has all ranks take `model.from` from one commit: the checkpoint's, or else the first rank's.
+    fn agree_on_commit(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        mesh: &Mesh,
+    ) -> Result<Option<String>> {
+        let stored = checkpoint.map(Checkpoint::identity).filter(|it| it.has_base_of(self.run));
+        let own = match stored {
+            Some(identity) => identity.commit().map(str::to_owned),
+            None if mesh.world().rank() == 0 => self.run.model_commit(&mut self.progress())?,
+            None => None,
+        };
+        let first = mesh.world().exchange(own.unwrap_or_default().as_bytes())?.swap_remove(0);
+        let commit = String::from_utf8(first).ok().filter(|commit| !commit.is_empty());
+        Ok(commit.inspect(|commit| self.run.pin_model_commit(commit)))
+    }
+
+    fn open_corpus(&self, Basis { structure, tokenizer, rules }: &Basis) -> Result<Corpus> {
         let context = data::Context {
             tokenizer: tokenizer.as_ref(),
             vocabulary_size: structure.config.vocabulary,
             end_of_sequence: structure.config.eos.first().copied(),
-            seed: run.run.seed,
+            seed: self.run.run.seed,
             cache_dir: &data::default_cache_dir(),
-            rules: data::Rules::CURRENT,
+            rules: *rules,
         };
-        let progress = &mut |progress: data::Progress<'_>| report(Event::Data(progress));
-        let corpus = match task {
-            Task::Train => Corpus::open(&run.data, context, progress),
-            Task::Evaluate => Corpus::open_validation(&run.data, context, progress),
-        }?;
-        Ok(Self { tokenizer, corpus })
+        let progress = &mut |progress: data::Progress<'_>| (self.report)(Event::Data(progress));
+        match self.task {
+            Task::Train => Corpus::open(&self.run.data, context, progress),
+            Task::Evaluate => Corpus::open_validation(&self.run.data, context, progress),
+        }
+    }
+
+    /// Gives `model` the weights of `model.from`, or fresh ones.
+    pub fn start_weights(&self, model: &Model) -> Result<()> {
+        let open = || {
+            let weights = self.run.weights(model.config(), &mut self.progress())?;
+            let notes = weights.iter().flat_map(Weights::notes);
+            notes.for_each(|line| (self.report)(Event::Note(line)));
+            Ok(weights)
+        };
+        match &*self.weights.get(open)? {
+            Some(weights) => model.load(weights),
+            None => model.draw(self.run.run.seed),
+        }
+    }
+
+    fn progress(&self) -> impl FnMut(Download<'_>) {
+        |download| (self.report)(Event::Download(download))
     }
 }
 
 /// Something that the first rank to want it makes for all ranks of the process.
-pub(super) struct Shared<T>(Mutex<Option<Arc<T>>>);
+struct Shared<T>(Mutex<Option<Arc<T>>>);
 
 impl<T> Default for Shared<T> {
     fn default() -> Self {
@@ -53,24 +127,10 @@ impl<T> Default for Shared<T> {
 }
 
 impl<T> Shared<T> {
-    pub fn get(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    fn get(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let value = slot.take().map_or_else(|| make().map(Arc::new), Ok)?;
         Ok(Arc::clone(slot.insert(value)))
-    }
-}
-
-/// Gives `model` the weights of `model.from`, or fresh ones.
-pub(super) fn start_weights(
-    run: &Run,
-    model: &Model,
-    weights: &Shared<Option<Weights>>,
-    report: Report<'_>,
-) -> Result<()> {
-    let open = || run.weights(model.config(), &mut |download| report(Event::Download(download)));
-    match &*weights.get(open)? {
-        Some(weights) => model.load(weights),
-        None => model.draw(run.run.seed),
     }
 }
 

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use paceline::{Device, Mesh};
 
-use super::memory::{self, Task};
+use super::basis::Basis;
+use super::memory::Task;
 use super::rank::{Rank, Start};
-use super::setup::{self, Data, Shared, speaking};
-use super::{Event, Report, Runner, Trainer};
-use crate::checkpoint::{self, Checkpoint, Identity, RunDir, Search, Store};
-use crate::data::Position;
-use crate::hf::Weights;
+use super::setup::{Inputs, Setup, speaking};
+use super::{Event, Report, Runner, Trainer, summary};
+use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
+use crate::data::{Position, Tokenizer};
 use crate::model::{Arithmetic, Structure};
 use crate::run_file::Run;
 use crate::{Result, launch};
@@ -55,11 +55,10 @@ pub enum Ending {
 pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<Outcome>> {
     let note = &|line: &str| report(Event::Note(line));
     let is_first = launch::is_first_process();
-    let structure = setup::structure(run, speaking(is_first, report))?;
+    let setup = Setup::new(run, Task::Train, report)?;
     let take = || RunDir::take(&run.run.dir, note).inspect_err(|error| launch::excuse(run, error));
     let _run_dir = is_first.then(take).transpose()?;
-    let (data, weights) = (Shared::default(), Shared::default());
-    let process = Process { run, options, structure, data, weights };
+    let process = Process { run, options, setup };
     let mut outcome = launch::run(run, note, |device, mesh| {
         process.as_rank(device, mesh, speaking(mesh.world().rank() == 0, report))
     })?;
@@ -74,20 +73,25 @@ pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<
 struct Process<'a> {
     run: &'a Run,
     options: &'a Options,
-    structure: Structure,
-    data: Shared<Data>,
-    weights: Shared<Option<Weights>>,
+    setup: Setup<'a>,
 }
 
 impl Process<'_> {
     fn as_rank(&self, device: &Device, mesh: &Mesh, report: Report<'_>) -> Result<Outcome> {
-        let Self { run, options, structure, .. } = self;
+        let Self { run, options, setup } = self;
         let note = &|line: &str| report(Event::Note(line));
         let store = Store::of(&run.run.dir);
-        memory::check(run, structure, Task::Train, device, mesh)?;
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
-        let data = self.data.get(|| Data::open(run, structure, Task::Train, report))?;
-        let identity = Identity::of(run, &structure.config, &data.corpus, device)?;
+        let Inputs { basis, corpus, commit } = setup.open(checkpoint.as_ref(), device, mesh)?;
+        let Basis { structure, tokenizer, rules } = &*basis;
+        let contents = Contents {
+            config: &structure.config,
+            tokenizer: tokenizer.as_ref(),
+            corpus: &corpus,
+            rules: *rules,
+            commit: commit.as_deref(),
+        };
+        let identity = Identity::of(run, contents, device)?;
         if let Some(checkpoint) = &checkpoint {
             let accepted = identity.may_follow(checkpoint, options.accept_changes)?;
             if let Some(outcome) = self.without_work(checkpoint, mesh)? {
@@ -100,12 +104,12 @@ impl Process<'_> {
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let runner = Runner::new(run, structure, device, mesh)?;
-        let (trainer, position) = self.trainer(runner, checkpoint, report)?;
-        let files = data.tokenizer.iter().flat_map(|tokenizer| tokenizer.files());
-        let tokenizer_files = files.map(|(name, content)| (name.into(), content.into())).collect();
+        let (trainer, position) = self.trainer(runner, checkpoint)?;
+        let summary = summary::lines(run, &structure.config, &corpus, &position, done);
+        let tokenizer_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
         let rank = Rank::new(Start {
             trainer,
-            corpus: &data.corpus,
+            corpus: &corpus,
             position,
             done,
             skips,
@@ -116,6 +120,7 @@ impl Process<'_> {
             report,
             note,
         })?;
+        summary.iter().chain(&basis.warnings(run)).for_each(|line| note(line));
         report(started(run, structure, device, mesh, done)?);
         rank.run()
     }
@@ -148,10 +153,9 @@ impl Process<'_> {
         &self,
         runner: Runner<'a>,
         checkpoint: Option<Checkpoint>,
-        report: Report<'_>,
     ) -> Result<(Trainer<'a>, Position)> {
         let Some(checkpoint) = checkpoint else {
-            setup::start_weights(self.run, &runner.model, &self.weights, report)?;
+            self.setup.start_weights(&runner.model)?;
             return Ok((Trainer::new(runner)?, Position::default()));
         };
         runner.model.load(&checkpoint)?;

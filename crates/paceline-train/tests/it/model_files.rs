@@ -128,10 +128,19 @@ fn eight_and_sixty_four_bit_floats_are_decoded() {
 
 #[test]
 fn names_as_other_tools_save_them_are_understood() {
-    let changes: [fn(&mut Stored); 3] = [
+    fn rename(tensors: &mut Stored, new: fn(&str) -> String) {
+        *tensors = tensors.iter().map(|(name, tensor)| (new(name), tensor.clone())).collect();
+    }
+    let changes: [fn(&mut Stored); 6] = [
+        |tensors| rename(tensors, |name| format!("module._orig_mod.{name}")),
+        |tensors| rename(tensors, |name| format!("base_model.model.{name}")),
         |tensors| {
-            *tensors =
-                tensors.iter().map(|(n, t)| (n.replace("transformer.", ""), t.clone())).collect();
+            rename(tensors, |name| {
+                name.replace(".mlp", "._checkpoint_wrapped_module._orig_mod.mlp")
+            })
+        },
+        |tensors| {
+            rename(tensors, |name| name.replace("transformer.", ""));
             tensors.insert("h.0.attn.bias".into(), (Dtype::U8, vec![1], vec![1]));
         },
         |tensors| {
@@ -151,6 +160,11 @@ fn names_as_other_tools_save_them_are_understood() {
 fn weights_that_do_not_fit_the_config_are_refused() {
     let missing = altered("qwen3", |tensors| drop(tensors.remove("model.norm.weight")));
     assert_refused(open(missing.path()), &["model.norm.weight is missing"]);
+    let wrapped = altered("qwen3", |tensors| {
+        *tensors =
+            tensors.iter().map(|(name, it)| (format!("student.{name}"), it.clone())).collect();
+    });
+    assert_refused(open(wrapped.path()), &["names like student.model.embed_tokens.weight"]);
     for (name, dtype, shape, part) in [
         ("model.norm.weight", Dtype::BF16, vec![17], "is [17], and should be [16]"),
         ("model.norm.weight", Dtype::I16, vec![16], "holds I16"),
@@ -158,9 +172,14 @@ fn weights_that_do_not_fit_the_config_are_refused() {
             "model.layers.0.mlp.up_proj.bias",
             Dtype::BF16,
             vec![20],
-            "no place for layers.0.mlp.up_proj.bias",
+            "no place for model.layers.0.mlp.up_proj.bias",
         ),
-        ("model.layers.4.input_layernorm.weight", Dtype::BF16, vec![16], "no place for layers.4"),
+        (
+            "model.layers.4.input_layernorm.weight",
+            Dtype::BF16,
+            vec![16],
+            "no place for model.layers.4",
+        ),
         ("lm_head.weight", Dtype::BF16, vec![37, 16], "set tie_word_embeddings to false"),
     ] {
         let bytes = vec![0; 2 * shape.iter().product::<usize>()];

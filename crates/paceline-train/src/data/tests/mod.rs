@@ -33,7 +33,7 @@ fn byte_ids<S: AsRef<str>>(documents: &[S]) -> Vec<i64> {
 
 fn all_ids(file: &TokenFile) -> Vec<i64> {
     let mut ids = Vec::new();
-    file.read(0..file.tokens(), &mut ids);
+    file.read(0..file.tokens(), &mut ids).unwrap();
     ids
 }
 
@@ -77,7 +77,7 @@ impl Scratch {
         let conversion =
             Conversion { tokenizer: &self.tokenizer, field: "text", end_of_document: 256 };
         tokenize(&[self.path(pattern)], Format::Auto, conversion, &self.path("out"), &mut |_| {})?;
-        Ok(all_ids(&TokenFile::open(&self.path("out.bin"), None)?))
+        Ok(all_ids(&TokenFile::open(&self.path("out.bin"), None, Rules::CURRENT)?))
     }
 
     fn tokenize_new(&self, name: &str, content: impl AsRef<[u8]>) -> Result<Vec<i64>> {

@@ -206,7 +206,7 @@ fn unreadable_files_are_refused_and_leave_the_earlier_output() {
     let earlier = scratch.tokenize_new("good.txt", "good").unwrap();
     for (name, content, expected) in cases {
         assert_refused(scratch.tokenize_new(name, content), expected);
-        let kept = TokenFile::open(&scratch.path("out.idx"), None).unwrap();
+        let kept = TokenFile::open(&scratch.path("out.idx"), None, Rules::CURRENT).unwrap();
         assert_eq!(all_ids(&kept), earlier);
         assert!(!scratch.path(".out.bin.partial").exists());
     }

@@ -78,7 +78,7 @@ fn a_pair_counts_once_however_it_is_named() {
 #[test]
 fn unusable_files_are_refused_by_name() {
     let scratch = Scratch::new();
-    let open = |name| TokenFile::open(&scratch.path(name), None);
+    let open = |name| TokenFile::open(&scratch.path(name), None, Rules::CURRENT);
     scratch.write("a.bin", u16_bytes(0..4));
     assert_refused(open("a.bin"), "set data.token_bytes");
     for (content, expected) in [
@@ -95,7 +95,7 @@ fn unusable_files_are_refused_by_name() {
     scratch.write("new.bin", llmc(20240520, 2, &[1], 2));
     assert_refused(open("new.bin"), "version 2");
     let odd = scratch.write("odd.bin", [1, 0, 2]);
-    assert_refused(TokenFile::open(&odd, Some(IdType::U16)), "cut off");
+    assert_refused(TokenFile::open(&odd, Some(IdType::U16), Rules::CURRENT), "cut off");
 }
 
 #[test]
@@ -136,6 +136,122 @@ fn files_are_read_past_four_gibibytes() {
     assert_eq!(batch.targets, [2, 3, 4, 5, 0, 0, 0, 0]);
 }
 
+fn npy(descr: &str, order: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+    let text = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': {shape}, }}");
+    [b"\x93NUMPY\x01\0\x76\0", format!("{text:117}\n").as_bytes(), data].concat()
+}
+
+#[test]
+fn numpy_arrays_are_read_by_their_header_or_refused_by_name() {
+    let (scratch, ids) = (Scratch::new(), [7, 300, 0, 9, 999, 4]);
+    let open = |name, content: Vec<u8>| {
+        scratch.open(json!({"train": scratch.write(name, content), "token_bytes": 2}))
+    };
+    for (name, content) in [
+        ("a.npy", npy("<u2", "False", "(6,)", &stored(&ids, 2))),
+        ("b.npy", npy("<i8", "False", "(2, 3)", &stored(&ids, 8))),
+        ("saved.bin", npy("<u4", "False", "(6,)", &stored(&ids, 4))),
+        ("headerless.npy", stored(&ids, 2)),
+    ] {
+        assert_eq!(first_batch(&open(name, content).unwrap(), 1).targets, [300, 0, 9, 999]);
+    }
+    for (content, expected) in [
+        (npy("<f4", "False", "(6,)", &[0; 24]), "of type \"<f4\""),
+        (npy(">u2", "False", "(6,)", &[0; 12]), "little-endian"),
+        (npy("|O", "False", "(6,)", &[0; 12]), "of type \"|O\""),
+        (npy("<u2", "True", "(2, 3)", &[0; 12]), "Fortran"),
+        (npy("<u2", "False", "(7,)", &[0; 12]), "its NumPy header describes 142 bytes"),
+        (b"\x93NUMPY\x01\0\x76\0{".into(), "header is cut off"),
+    ] {
+        assert_refused(open("bad.npy", content), expected);
+    }
+}
+
+#[test]
+fn a_width_that_is_too_small_is_refused_with_the_right_one() {
+    let scratch = Scratch::new();
+    let ids: Vec<i64> = (0..64).map(|index| 1 + index * 7 % 200).collect();
+    for (name, width, stated) in [("a.bin", 4, 2), ("b.bin", 8, 2), ("c.ds", 8, 4), ("d.npy", 2, 1)]
+    {
+        let train = scratch.write(name, stored(&ids, width));
+        let open = |bytes: usize| scratch.open(json!({"train": train, "token_bytes": bytes}));
+        assert_refused(open(stated), &format!("set data.token_bytes = {width}"));
+        assert_eq!(first_batch(&open(width).unwrap(), 1).inputs, [1, 8, 15, 22]);
+    }
+    // In a vocabulary of 128,256 the high halves are 0 or 1.
+    let large = scratch.write("large.bin", stored(&[100_000, 17].repeat(16), 4));
+    let file = TokenFile::open(&large, Some(IdType::U16), Rules::CURRENT).unwrap();
+    let halves: Vec<i32> = all_ids(&file).into_iter().map(|id| id as i32).collect();
+    assert_refused(file.check_width(&halves, 128_256), "set data.token_bytes = 4");
+}
+
+#[test]
+fn a_pointer_is_not_taken_for_bare_ids() {
+    let scratch = Scratch::new();
+    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12345\n";
+    let train = scratch.write("a.bin", pointer);
+    assert_refused(scratch.open(json!({"train": train, "token_bytes": 1})), "git lfs pull");
+    // These ids begin as a pickle does.
+    let train = scratch.write("b.bin", u16_bytes([640, 1, 2, 3, 4]));
+    assert!(scratch.open(json!({"train": train, "token_bytes": 2})).is_ok());
+}
+
+#[test]
+fn a_loss_mask_is_named_in_a_warning() {
+    let scratch = Scratch::new();
+    let train = scratch.write("part.ds", u16_bytes(1..9));
+    scratch.write("part.ds.loss", [0, 0, 1, 1, 0, 0, 1, 1]);
+    let mut notes = String::new();
+    let mut watch = |progress: Progress| notes += &format!("{progress:?}");
+    scratch.open_watched(json!({"train": train, "token_bytes": 2}), &mut watch).unwrap();
+    assert!(notes.contains("warning: loss masks") && notes.contains("part.ds.loss"), "{notes}");
+}
+
+#[test]
+fn a_file_that_is_cut_off_during_a_run_is_named() {
+    let scratch = Scratch::new();
+    let train = scratch.write("a.bin", u16_bytes(1..900));
+    let corpus = scratch.open(json!({"train": train, "token_bytes": 2})).unwrap();
+    fs::File::options().write(true).open(&train).unwrap().set_len(100).unwrap();
+    let samples = corpus.next_step(&mut Position::default(), 200);
+    assert_refused(corpus.read(&samples), "a.bin: cut off while it was in use: it had 1798 bytes");
+}
+
+#[test]
+fn more_files_are_read_than_can_be_open_at_once() {
+    let scratch = Scratch::new();
+    for index in 0..1500 {
+        scratch.write(&format!("many/{index:04}.bin"), u16_bytes([index % 1000]));
+    }
+    let corpus = scratch.open(json!({"train": scratch.path("many"), "token_bytes": 2})).unwrap();
+    assert!(first_batch(&corpus, 374).inputs.into_iter().eq((0..1496).map(|it| it % 1000)));
+}
+
+#[test]
+fn an_index_gives_the_borders_and_the_end_token_does_only_without_one() {
+    let scratch = Scratch::new();
+    let ids = [1, 256, 2, 256, 3, 256, 4, 5, 256];
+    // Its first document has two sequences.
+    let mut megatron = index(8, 2, &[2, 2, 5]);
+    megatron[26] = 3;
+    megatron.truncate(megatron.len() - 32);
+    megatron.extend(stored(&[0, 2, 3], 8));
+    scratch.write("m.idx", megatron);
+    scratch.write("d.ds.index", stored(&[4, 4, 9], 8));
+    let positions = |name: &str, length: usize| {
+        let train = scratch.write(name, stored(&ids, 2));
+        let settings = json!({
+            "train": [train, train], "token_bytes": 2, "mask_documents": true, "sequence_length": length,
+        });
+        first_batch(&scratch.open(settings).unwrap(), 12 / length).positions.unwrap()
+    };
+    for name in ["m.bin", "d.ds"] {
+        assert_eq!(positions(name, 12), [0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1, 2], "{name}");
+        assert_eq!(positions(name, 3), [0, 1, 2, 0, 0, 1, 0, 1, 2, 0, 1, 2], "{name}");
+    }
+    assert_eq!(positions("bare.bin", 12), [0, 1, 0, 1, 0, 1, 0, 1, 2, 0, 1, 0]);
+}
+
 proptest! {
     #![proptest_config(seeded(24))]
 
@@ -147,10 +263,10 @@ proptest! {
         let scratch = Scratch::new();
         for files in self_describing(&ids) {
             let paths: Vec<_> = files.iter().map(|(name, it)| scratch.write(name, it)).collect();
-            prop_assert_eq!(&all_ids(&TokenFile::open(&paths[0], None).unwrap()), &ids);
+            prop_assert_eq!(&all_ids(&TokenFile::open(&paths[0], None, Rules::CURRENT).unwrap()), &ids);
             for (name, content) in files.iter().take(2) {
                 scratch.write(name, &content[..cut.index(content.len())]);
-                prop_assert!(TokenFile::open(&paths[0], None).is_err(), "{}", name);
+                prop_assert!(TokenFile::open(&paths[0], None, Rules::CURRENT).is_err(), "{}", name);
                 scratch.write(name, content);
             }
         }
@@ -164,6 +280,7 @@ proptest! {
     fn a_changed_header_never_describes_the_same_tokens(at in 0..34usize, flip in 1..=255u8) {
         let mut bytes = index(8, 2, &[3, 4]);
         bytes[at] ^= flip;
-        prop_assert_ne!(megatron::read_index(Cursor::new(bytes)).ok(), Some((IdType::U16, 14)));
+        let index = megatron::read_index(Cursor::new(bytes)).ok();
+        prop_assert_ne!(index.map(|it| (it.id_type, it.bin_bytes)), Some((IdType::U16, 14)));
     }
 }

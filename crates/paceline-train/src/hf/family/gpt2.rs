@@ -87,7 +87,7 @@ fn read(keys: &mut Keys) -> Checked<ModelConfig> {
         generation: Json::new(),
         family: &GPT2,
         json: Json::new(),
-        layers_overridden: false,
+        overridden: Vec::new(),
     })
 }
 

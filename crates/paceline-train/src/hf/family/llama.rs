@@ -114,7 +114,7 @@ pub(super) fn read_shared(
         generation: Json::new(),
         family,
         json: Json::new(),
-        layers_overridden: false,
+        overridden: Vec::new(),
     })
 }
 

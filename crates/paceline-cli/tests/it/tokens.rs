@@ -1,1 +1,0 @@
-//! The model that comes out is the one that was trained.
