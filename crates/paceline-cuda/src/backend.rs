@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::attention::{self, Cudnn, FusedAttention, Operands};
 use crate::background::{self, Compiling, Starting};
-use crate::compiler::{self, Nvrtc};
+use crate::compiler;
 use crate::driver::{self, Context, Event, Hardware, Status};
 use crate::gpu::Gpu;
 use crate::hopper::attention::{backward, forward};
@@ -17,6 +17,7 @@ use crate::hopper::{self, gated};
 use crate::kernels;
 use crate::matmul::{CublasLt, Products};
 use crate::memory::{GRANULE, Range};
+use crate::nvrtc::Nvrtc;
 use crate::refusal::Warnings;
 use crate::report::Card;
 use crate::staging::Staging;
@@ -44,7 +45,9 @@ pub fn open(ordinal: usize, deterministic: bool) -> Result<Device> {
     background::spawn(|| _ = load_libraries());
     let hardware = Hardware::new(ordinal)?;
     let card = supported_card(hardware)?;
-    let mut variants = compiler::variants(card.architecture);
+    let nvrtc = Nvrtc::usable().or_else(|error| load_libraries().and(Err(error)))?;
+    nvrtc.check_architecture(card.architecture)?;
+    let mut variants = compiler::variants(card.architecture, nvrtc.version());
     variants.retain(|variant| variant.preload);
     let compiling = background::compile(variants, card.architecture);
 
@@ -53,6 +56,10 @@ pub fn open(ordinal: usize, deterministic: bool) -> Result<Device> {
     let capacity = context.free_bytes()?.saturating_sub(RESERVE_BYTES) / GRANULE * GRANULE;
     let (label, fp8) = (format!("cuda:{ordinal}"), card.has_fp8());
     let [for_products, for_attention] = [&context; 2].map(Arc::clone);
+    let mut warnings = Warnings::default();
+    if card.architecture == hopper::ARCHITECTURE {
+        warnings.unread.extend(nvrtc.version().hopper_note());
+    }
     Ok(Device::new(Cuda {
         products: Starting::new(move || Products::new(&for_products, deterministic)),
         attention: Starting::new(move || FusedAttention::new(&for_attention, deterministic)),
@@ -61,14 +68,15 @@ pub fn open(ordinal: usize, deterministic: bool) -> Result<Device> {
         staging: Mutex::new(Staging::new(&context)?),
         gpu: Gpu::new(context, card.architecture)?,
         timestamps: Mutex::default(),
-        warnings: Mutex::default(),
+        warnings: Mutex::new(warnings),
         _compiling: compiling,
     }))
 }
 
-/// NVRTC comes first, since cuDNN then finds the same copy. The error names all that are missing.
+/// NVRTC comes first, since cuDNN then finds the same copy if both are for the same CUDA. The error
+/// names all that are missing.
 fn load_libraries() -> Result<()> {
-    let errors = [Nvrtc::get().err(), CublasLt::get().err(), Cudnn::usable().err()];
+    let errors = [Nvrtc::usable().err(), CublasLt::get().err(), Cudnn::usable().err()];
     let lines: Vec<String> = errors.iter().flatten().map(Error::to_string).collect();
     if lines.is_empty() { Ok(()) } else { Err(Error::Unavailable(lines.join("\n"))) }
 }
@@ -88,7 +96,8 @@ fn supported_card(hardware: Hardware) -> Result<Card> {
 }
 
 /// A sentence for each kind of large product or attention that `device` has run on a slow general
-/// kernel since the last call, with the reason. Each is given once.
+/// kernel since the last call, with the reason, and one if NVRTC's version rules out our Hopper
+/// kernels. Each is given once.
 pub fn fallbacks(device: &Device) -> Vec<String> {
     device
         .backend_as::<Cuda>()

@@ -12,39 +12,8 @@ use parking_lot::Mutex;
 use crate::cache::Cache;
 use crate::hopper;
 use crate::kernels::{self, HEADERS};
-use crate::libraries::{NVRTC, api};
-
-api! {
-    /// NVIDIA's run-time compiler.
-    Nvrtc: NVRTC;
-    fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> c_int;
-    fn nvrtcCreateProgram(
-        program: *mut *mut c_void,
-        text: *const c_char,
-        name: *const c_char,
-        header_count: c_int,
-        header_texts: *const *const c_char,
-        header_names: *const *const c_char,
-    ) -> c_int;
-    fn nvrtcCompileProgram(program: *mut c_void, count: c_int, options: *const *const c_char) -> c_int;
-    fn nvrtcGetProgramLogSize(program: *mut c_void, bytes: *mut usize) -> c_int;
-    fn nvrtcGetProgramLog(program: *mut c_void, log: *mut u8) -> c_int;
-    fn nvrtcGetCUBINSize(program: *mut c_void, bytes: *mut usize) -> c_int;
-    fn nvrtcGetCUBIN(program: *mut c_void, cubin: *mut u8) -> c_int;
-    fn nvrtcDestroyProgram(program: *mut *mut c_void) -> c_int;
-}
-
-/// NVRTC's status for an option that it does not know, such as a newer architecture.
-const INVALID_OPTION: c_int = 5;
-
-impl Nvrtc {
-    pub fn version(&self) -> String {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: both pointers are valid.
-        unsafe { self.nvrtcVersion(&mut major, &mut minor) };
-        format!("{major}.{minor}")
-    }
-}
+use crate::libraries::NVRTC;
+use crate::nvrtc::{Nvrtc, Version};
 
 /// A file of CUDA C++.
 #[derive(Clone, Copy, Debug)]
@@ -74,10 +43,11 @@ pub(crate) struct Variant {
     pub oldest: u32,
 }
 
-/// Every variant that runs on `architecture`. Hopper's take longest to compile, so they come first.
-pub(crate) fn variants(architecture: u32) -> Vec<Variant> {
+/// Every variant that is used on `architecture` with that version of NVRTC. Hopper's take longest
+/// to compile, so they come first.
+pub(crate) fn variants(architecture: u32, nvrtc: Version) -> Vec<Variant> {
     let mut all =
-        if architecture == hopper::ARCHITECTURE { hopper::variants() } else { Vec::new() };
+        if hopper::is_used(architecture, nvrtc) { hopper::variants() } else { Vec::new() };
     all.extend(kernels::variants());
     all.push(crate::attention::variant());
     all.retain(|variant| variant.oldest <= architecture);
@@ -110,8 +80,10 @@ fn options(defines: &[impl AsRef<str>], architecture: u32) -> Vec<String> {
 }
 
 fn through_disk(source: Source, options: &[String]) -> Result<Cubin> {
-    let nvrtc = Nvrtc::get()?;
-    let key = format!("{} {options:?} {source:?} {HEADERS:?}", nvrtc.version());
+    static COMPILER: OnceLock<String> = OnceLock::new();
+    let nvrtc = Nvrtc::usable()?;
+    let compiler = COMPILER.get_or_init(|| nvrtc.identity());
+    let key = format!("{compiler} {options:?} {source:?} {HEADERS:?}");
     let cache = Cache::new("kernels");
     if let Some(cubin) = cache.get(&key) {
         return Ok(cubin.into());
@@ -182,14 +154,18 @@ impl Program {
         if status == 0 {
             return self.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN);
         }
-        let log = self.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
-        let log = String::from_utf8_lossy(&log);
-        let log = log.trim_end_matches(['\0', '\n']);
-        if status == INVALID_OPTION {
-            return Err(NVRTC.unusable(format!("version {} says: {log}", nvrtc.version())));
-        }
-        let (name, options) = (self.name, options.join(" "));
-        Err(Error::Backend(format!("NVRTC cannot compile {name} with {options}:\n{log}")))
+        let (version, name, options) = (nvrtc.version(), self.name, options.join(" "));
+        Err(Error::Backend(format!(
+            "NVRTC {version} cannot compile {name} with {options}:\n{}\nTo get another NVRTC, {}",
+            self.log()?,
+            NVRTC.remedy()
+        )))
+    }
+
+    /// The compiler's errors and remarks.
+    fn log(&self) -> Result<String> {
+        let log = self.output(self.nvrtc.nvrtcGetProgramLogSize, self.nvrtc.nvrtcGetProgramLog)?;
+        Ok(String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned())
     }
 
     fn output(&self, size: Query<usize>, contents: Query<u8>) -> Result<Vec<u8>> {
@@ -221,36 +197,50 @@ impl Drop for Program {
 mod tests {
     use super::*;
 
-    fn compile(source: Source, defines: &[String], architecture: u32) -> Result<Vec<u8>> {
-        Program::new(Nvrtc::get()?, source)?.compile(&options(defines, architecture))
+    #[test]
+    fn hopper_kernels_are_compiled_only_for_hopper_and_by_a_trusted_compiler() {
+        let has_them = |architecture, version| {
+            variants(architecture, version).iter().any(|it| it.oldest == hopper::ARCHITECTURE)
+        };
+        assert!(has_them(90, Version(13, 0)) && !has_them(100, Version(13, 0)));
+        assert!((0..=9).all(|minor| !has_them(90, Version(12, minor))));
     }
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn nvrtc_compiles_every_kernel_for_every_architecture() {
+    fn nvrtc_compiles_every_kernel_that_it_would_be_given() {
+        let nvrtc = Nvrtc::usable().unwrap();
+        let compile_all = |architecture| {
+            for Variant { source, defines, .. } in variants(architecture, nvrtc.version()) {
+                let program = Program::new(nvrtc, source).unwrap();
+                let cubin = program.compile(&options(&defines, architecture));
+                assert!(cubin.unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+                // Such a kernel is right, but its tensor cores wait for each product.
+                let log = program.log().unwrap();
+                assert!(!log.contains("serialized"), "{}: {log}", source.name);
+            }
+        };
         std::thread::scope(|scope| {
             for architecture in [80, 89, 90, 100] {
-                scope.spawn(move || {
-                    for Variant { source, defines, .. } in variants(architecture) {
-                        let cubin = compile(source, &defines, architecture);
-                        let cubin = cubin.unwrap_or_else(|error| panic!("{error}"));
-                        assert!(cubin.starts_with(b"\x7fELF"), "{}", source.name);
-                    }
-                });
+                if architecture < 100 || nvrtc.check_architecture(architecture).is_ok() {
+                    scope.spawn(move || compile_all(architecture));
+                }
             }
         });
     }
 
     #[test]
     #[ignore = "needs NVRTC"]
-    fn nvrtc_errors_name_the_file_or_the_way_out() {
+    fn nvrtc_errors_name_the_file_and_the_way_out() {
         let source =
             Source { name: "value.cu", text: "__global__ void set(int* x) { *x = VALUE; }" };
-        let defines = ["VALUE=1".to_owned()];
-        assert!(compile(source, &defines, 90).unwrap().starts_with(b"\x7fELF"));
-        let message = compile(source, &[], 90).unwrap_err().to_string();
-        assert!(message.contains("value.cu(1)") && message.contains("VALUE"), "{message}");
-        let message = compile(source, &defines, 990).unwrap_err().to_string();
-        assert!(message.contains("pip install --upgrade"), "{message}");
+        let compile = |defines: &[&str]| {
+            Program::new(Nvrtc::usable()?, source)?.compile(&options(defines, 90))
+        };
+        assert!(compile(&["VALUE=1"]).unwrap().starts_with(b"\x7fELF"));
+        let message = compile(&[]).unwrap_err().to_string();
+        for part in ["value.cu(1)", "VALUE", "pip install --upgrade"] {
+            assert!(message.contains(part), "{message}");
+        }
     }
 }

@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 
 use crate::compiler::{self, Source};
 use crate::driver::{Context, Stream};
+use crate::hopper;
+use crate::nvrtc::Nvrtc;
 
 /// A kernel that is ready to launch, for as long as its [`Gpu`] lives.
 #[derive(Clone, Copy, Debug)]
@@ -109,6 +111,8 @@ pub(crate) struct Gpu {
     pub stream: Stream,
     /// The compute capability, such as 90 for 9.0.
     pub architecture: u32,
+    /// Whether the card and the compiler suit the kernels in [`hopper`].
+    pub uses_hopper_kernels: bool,
     /// Its multiprocessors.
     pub processors: usize,
     /// The most shared memory that a block can have.
@@ -123,6 +127,7 @@ impl Gpu {
             stream: Stream::new(&context)?,
             context,
             architecture,
+            uses_hopper_kernels: hopper::is_used(architecture, Nvrtc::usable()?.version()),
             processors: hardware.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes_limit: hardware
                 .attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,

@@ -17,6 +17,7 @@ mod libraries;
 mod matmul;
 mod memory;
 pub mod nccl;
+mod nvrtc;
 mod peak;
 mod refusal;
 mod report;

@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use paceline_device::{Bytes, Result};
 
 use crate::attention::Cudnn;
-use crate::compiler::Nvrtc;
 use crate::driver::{self, Driver, Hardware};
+use crate::hopper;
 use crate::libraries::{self, Library, api, file_at};
 use crate::matmul::CublasLt;
+use crate::nvrtc::Nvrtc;
 
 api! {
     /// All that the report needs of NCCL.
@@ -97,6 +98,8 @@ pub struct Report {
     pub libraries: Vec<Component>,
     /// The cards, by ordinal.
     pub cards: Vec<Card>,
+    /// What this NVRTC cannot do for these cards, and the way out.
+    pub notes: Vec<String>,
 }
 
 impl Display for Report {
@@ -108,7 +111,8 @@ impl Display for Report {
             writeln!(f, "No GPU was found.")?;
         }
         self.driver.fmt(f)?;
-        self.libraries.iter().try_for_each(|library| write!(f, "\n{library}"))
+        self.libraries.iter().try_for_each(|library| write!(f, "\n{library}"))?;
+        self.notes.iter().try_for_each(|note| write!(f, "\n{note}"))
     }
 }
 
@@ -131,7 +135,7 @@ pub fn report() -> Report {
     });
     let libraries = vec![
         Component::new(libraries::NVRTC, || {
-            Nvrtc::get().map(|nvrtc| (nvrtc.version(), nvrtc.nvrtcVersion as usize))
+            Nvrtc::usable().map(|nvrtc| (nvrtc.version().to_string(), nvrtc.nvrtcVersion as usize))
         }),
         Component::new(libraries::CUBLASLT, || {
             CublasLt::get().map(|api| (dotted(api.version()), api.cublasLtCreate as usize))
@@ -146,7 +150,36 @@ pub fn report() -> Report {
             Ok((dotted(version as usize), nccl.ncclGetVersion as usize))
         }),
     ];
-    let cards = (0..device_count())
-        .map_while(|ordinal| Hardware::new(ordinal).and_then(Hardware::card).ok());
-    Report { driver, libraries, cards: cards.collect() }
+    let cards: Vec<Card> = (0..device_count())
+        .map_while(|ordinal| Hardware::new(ordinal).and_then(Hardware::card).ok())
+        .collect();
+    let notes = Nvrtc::usable().map(|nvrtc| notes(nvrtc, &cards)).unwrap_or_default();
+    Report { driver, libraries, cards, notes }
+}
+
+fn notes(nvrtc: &Nvrtc, cards: &[Card]) -> Vec<String> {
+    let mut supported = cards.iter().filter(|card| card.is_supported());
+    let refusal = supported.find_map(|it| nvrtc.check_architecture(it.architecture).err());
+    // A machine without cards may be a cluster's login node, with the software of its GPU nodes.
+    let for_hopper =
+        cards.is_empty() || cards.iter().any(|card| card.architecture == hopper::ARCHITECTURE);
+    let slower = nvrtc.version().hopper_note().filter(|_| for_hopper);
+    refusal.map(|error| error.to_string()).into_iter().chain(slower).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_12_is_noted_for_hopper_and_any_version_for_a_card_that_it_does_not_know() {
+        let nvrtc = Nvrtc::usable().unwrap();
+        let notes = |architecture| {
+            notes(nvrtc, &[Card { name: String::new(), memory_bytes: 0, architecture }]).join("")
+        };
+        assert_eq!(notes(90).contains("cuDNN and cuBLASLt"), nvrtc.version().0 == 12);
+        assert_eq!(notes(80), "");
+        assert!(notes(990).contains("cannot compile for compute capability 99.0"));
+    }
 }

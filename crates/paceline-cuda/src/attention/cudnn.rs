@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Debug;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use cudarc::cudnn::sys::cudnnBackendAttributeType_t::{self as Kind, *};
 use cudarc::cudnn::sys::{
@@ -15,7 +15,7 @@ use cudarc::driver::sys::CUstream;
 use paceline_device::{Address, Error, Result};
 
 use crate::driver::{self, Context, Stream};
-use crate::libraries::{CUDNN, api};
+use crate::libraries::{CUDNN, NVRTC, api};
 use crate::report::dotted;
 
 /// A descriptor that something else owns.
@@ -66,6 +66,10 @@ impl Cudnn {
                 CUDNN.unusable(format!("it is built for CUDA {cuda}, and the driver is older"))
             );
         }
+        // cuDNN opens the NVRTC of its own CUDA by name alone, and ours may be a newer one. If
+        // there is none, cuDNN says so itself.
+        static ITS_COMPILER: Once = Once::new();
+        ITS_COMPILER.call_once(|| _ = NVRTC.open_for(cuda as u32));
         Ok(api)
     }
 

@@ -72,7 +72,7 @@ fn patterns() -> Vec<(Pattern, usize)> {
 #[test]
 #[ignore = "needs cuDNN, and a driver or its stub"]
 fn cudnn_fuses_every_graph_within_our_workspace() {
-    crate::compiler::Nvrtc::get().unwrap();
+    crate::nvrtc::Nvrtc::get().unwrap();
     let version = Cudnn::usable().unwrap().version();
     let mut failures = Vec::new();
     for architecture in [80, 89, 90, 100] {

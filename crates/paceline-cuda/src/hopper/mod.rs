@@ -5,6 +5,7 @@ pub(crate) mod gated;
 mod tensor_map;
 
 use crate::compiler::{Source, Variant, source};
+use crate::nvrtc::Version;
 
 /// Hopper's instructions, for these kernels to `#include`.
 pub(crate) const HEADER: Source = source!("hopper.cuh");
@@ -14,6 +15,12 @@ pub(crate) const ARCHITECTURE: u32 = 90;
 
 /// All the shared memory that a block can have.
 const SHARED_BYTES: usize = 227 << 10;
+
+/// Whether they are used on that architecture with that compiler. Otherwise none is ever compiled,
+/// and the libraries do their work, in workspaces that are sized for the libraries anyway.
+pub(crate) fn is_used(architecture: u32, nvrtc: Version) -> bool {
+    architecture == ARCHITECTURE && nvrtc.builds_hopper_kernels()
+}
 
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {

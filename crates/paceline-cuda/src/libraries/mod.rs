@@ -22,16 +22,25 @@ pub(crate) struct Library {
     companions: &'static [&'static str],
     /// Its wheels for CUDA 13 and for CUDA 12. The driver has none.
     wheels: Option<[&'static str; 2]>,
+    /// Whether its best file is looked for everywhere before the next. Otherwise the first folder
+    /// with any of them wins.
+    best_first: bool,
 }
 
-pub(crate) const DRIVER: Library =
-    Library { name: "NVIDIA driver", files: &[("libcuda.so.1", 0)], companions: &[], wheels: None };
+pub(crate) const DRIVER: Library = Library {
+    name: "NVIDIA driver",
+    files: &[("libcuda.so.1", 0)],
+    companions: &[],
+    wheels: None,
+    best_first: false,
+};
 
 pub(crate) const NVRTC: Library = Library {
     name: "NVRTC",
     files: &[("libnvrtc.so.13", 13), ("libnvrtc.so.12", 12)],
     companions: &["libnvrtc-builtins.so."],
-    wheels: Some(["'nvidia-cuda-nvrtc==13.*'", "nvidia-cuda-nvrtc-cu12"]),
+    wheels: Some(["'nvidia-cuda-nvrtc>=13,<13.6'", "nvidia-cuda-nvrtc-cu12"]),
+    best_first: true,
 };
 
 pub(crate) const CUBLASLT: Library = Library {
@@ -39,6 +48,7 @@ pub(crate) const CUBLASLT: Library = Library {
     files: &[("libcublasLt.so.13", 13), ("libcublasLt.so.12", 12)],
     companions: &[],
     wheels: Some(["'nvidia-cublas==13.*'", "nvidia-cublas-cu12"]),
+    best_first: false,
 };
 
 pub(crate) const CUDNN: Library = Library {
@@ -46,6 +56,7 @@ pub(crate) const CUDNN: Library = Library {
     files: &[("libcudnn.so.9", 12)],
     companions: &["libcudnn_graph.so.", "libcudnn_heuristic.so.", "libcudnn_engines_"],
     wheels: Some(["nvidia-cudnn-cu13", "nvidia-cudnn-cu12"]),
+    best_first: false,
 };
 
 pub(crate) const NCCL: Library = Library {
@@ -53,6 +64,7 @@ pub(crate) const NCCL: Library = Library {
     files: &[("libnccl.so.2", 12)],
     companions: &[],
     wheels: Some(["nvidia-nccl-cu13", "nvidia-nccl-cu12"]),
+    best_first: false,
 };
 
 impl Library {
@@ -62,19 +74,32 @@ impl Library {
         driver.map_or(u32::MAX, |version| version / 1000)
     }
 
+    /// The file names that suit a driver for that CUDA major version, best first.
+    fn files_for(&self, cuda: u32) -> Vec<&'static str> {
+        self.files.iter().filter(|&&(_, needed)| needed <= cuda).map(|&(file, _)| file).collect()
+    }
+
     /// How to get a recent copy.
     pub fn remedy(&self) -> String {
+        self.remedy_for(self.newest_cuda())
+    }
+
+    /// How to get a recent copy for that CUDA major version.
+    pub fn remedy_for(&self, cuda: u32) -> String {
         let Some([cuda_13, cuda_12]) = self.wheels else {
             return "install version 525 or later of NVIDIA's driver (start a container with \
                     `--gpus all`), or use the CPU"
                 .into();
         };
-        let wheel = if self.newest_cuda() >= 13 { cuda_13 } else { cuda_12 };
-        format!(
-            "run `pip install --upgrade {wheel}` in the active Python environment, or name the \
-             library's folder in {}",
-            search::FOLDERS
-        )
+        let wheel = if cuda >= 13 { cuda_13 } else { cuda_12 };
+        let install =
+            format!("run `pip install --upgrade {wheel}` in the active Python environment");
+        // A copy that the variable names would be taken before the new one.
+        let (variable, files) = (search::FOLDERS, self.files_for(u32::MAX));
+        if search::named(&files).next().is_some() {
+            return format!("{install}, and name the new library's folder first in {variable}");
+        }
+        format!("{install}, or name the library's folder in {variable}")
     }
 
     /// The error for a copy that cannot be used because of `problem`.
@@ -84,11 +109,16 @@ impl Library {
 
     /// Opens the first copy that loads.
     pub fn open(&self) -> Result<Opened> {
-        let newest = self.newest_cuda();
-        let usable = self.files.iter().filter(|&&(_, cuda)| cuda <= newest);
-        let files: Vec<&str> = usable.map(|&(file, _)| file).collect();
+        self.open_for(self.newest_cuda())
+    }
+
+    /// Opens the first copy that loads and is for that CUDA major version or an earlier one.
+    pub fn open_for(&self, cuda: u32) -> Result<Opened> {
+        let files = self.files_for(cuda);
+        let rounds = || files.chunks(if self.best_first { 1 } else { usize::MAX });
+        let elsewhere = rounds().flat_map(|files| search::elsewhere(files, self.wheels.is_some()));
         let mut problem = None;
-        for path in search::candidates(&files, self.wheels.is_some()) {
+        for path in rounds().flat_map(search::named).chain(elsewhere) {
             match self.open_at(&path) {
                 Ok(handle) => return Ok(Opened { library: *self, handle }),
                 Err(reason) if path.is_absolute() => problem = problem.or(Some(reason)),
@@ -196,6 +226,12 @@ mod tests {
         let message = absent.open().err().unwrap().to_string();
         assert!(message.starts_with("cuDNN: libpaceline-absent.so.9 was not found"), "{message}");
         assert!(message.contains("pip install --upgrade nvidia-cudnn-cu1"), "{message}");
+    }
+
+    #[test]
+    fn a_library_for_a_newer_cuda_than_the_drivers_is_not_looked_for() {
+        assert_eq!(NVRTC.files_for(12), ["libnvrtc.so.12"]);
+        assert_eq!(NVRTC.files_for(13), ["libnvrtc.so.13", "libnvrtc.so.12"]);
     }
 
     #[test]

@@ -8,29 +8,33 @@ use std::sync::LazyLock;
 /// Folders to search before all others, separated as in `PATH`.
 pub(super) const FOLDERS: &str = "PACELINE_CUDA_LIBRARIES";
 
-/// The paths to try for a library with one of the names `files`, best first. A bare name leaves the
-/// search to the system's loader.
-pub(super) fn candidates<'a>(
+/// The files with one of the names `files` in the folders that the user named.
+pub(super) fn named<'a>(files: &'a [&str]) -> impl Iterator<Item = PathBuf> + 'a {
+    listed_in(FOLDERS).into_iter().flat_map(|folder| within(folder, files))
+}
+
+/// The other paths to try, best first. A bare name leaves the search to the system's loader.
+pub(super) fn elsewhere<'a>(
     files: &'a [&str],
     packaged: bool,
 ) -> impl Iterator<Item = PathBuf> + 'a {
-    let within = move |folder: PathBuf| {
-        let paths =
-            files.iter().filter_map(move |file| std::path::absolute(folder.join(file)).ok());
-        paths.filter(|path| path.is_file())
-    };
-    let mut preferred = listed_in(FOLDERS);
-    let mut toolkits = Vec::new();
+    let within = |folder| within(folder, files);
+    let (mut wheels, mut toolkits) = (Vec::new(), Vec::new());
     if packaged {
-        preferred.extend(environments().iter().flat_map(|prefix| in_environment(prefix)));
+        wheels.extend(environments().iter().flat_map(|prefix| in_environment(prefix)));
         let roots = listed_in("CUDA_HOME").into_iter().chain(["/usr/local/cuda".into()]);
         toolkits.extend(roots.map(|root| root.join("lib64")));
         toolkits.extend(listed_in("CONDA_PREFIX").iter().map(|prefix| prefix.join("lib")));
     }
     let last_resort = packaged.then_some(()).into_iter().flat_map(|()| KNOWN_TO_PYTHON.clone());
-    (preferred.into_iter().flat_map(within))
+    (wheels.into_iter().flat_map(within))
         .chain(files.iter().map(PathBuf::from))
         .chain(toolkits.into_iter().chain(last_resort).flat_map(within))
+}
+
+fn within<'a>(folder: PathBuf, files: &'a [&str]) -> impl Iterator<Item = PathBuf> + 'a {
+    let paths = files.iter().filter_map(move |file| std::path::absolute(folder.join(file)).ok());
+    paths.filter(|path| path.is_file())
 }
 
 fn listed_in(variable: &str) -> Vec<PathBuf> {

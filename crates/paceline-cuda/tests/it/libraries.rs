@@ -84,10 +84,10 @@ fn check_attention(
 
     let fast = attend(heads, visibility, device, BF16)?;
     if count == 0 || paceline_cuda::report().cards[0].architecture == 90 {
-        assert_eq!(paceline_cuda::fallbacks(device), [""; 0], "{shape:?}");
+        assert_eq!(on_general_kernels(device), [""; 0], "{shape:?}");
     }
     let general = attend(heads, visibility, device, F32)?;
-    assert!(paceline_cuda::fallbacks(device).concat().contains("use bf16"));
+    assert!(on_general_kernels(device).concat().contains("use bf16"));
     for ((got, expected), tolerance) in fast.iter().zip(&general).zip([4e-3, 1e-5, 6e-3]) {
         let error = relative_error(got, expected)?;
         assert!(error < tolerance, "{shape:?} with {count} documents: {got:?} is off by {error}");
@@ -201,6 +201,13 @@ fn timing_the_algorithms_adds_a_product_only_once() -> Result<()> {
     assert_eq!(relative_error(&timed, &repeated)?, 0.0);
     let exact = add(&[converted(&operands[0], F32)?, converted(&operands[1], F32)?])?;
     assert!(relative_error(&timed, &exact)? < 2e-5);
-    assert_eq!(paceline_cuda::fallbacks(device), [""; 0]);
+    assert_eq!(on_general_kernels(device), [""; 0]);
     Ok(())
+}
+
+/// The warnings about work that a library refused, without any about NVRTC's version.
+fn on_general_kernels(device: &Device) -> Vec<String> {
+    let mut warnings = paceline_cuda::fallbacks(device);
+    warnings.retain(|warning| warning.contains("general kernel"));
+    warnings
 }

@@ -65,7 +65,7 @@ pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
         && window.is_none_or(|keys| keys >= heads.sequence)
         && documents.is_none()
         && bias.is_none();
-    gpu.architecture == ARCHITECTURE
+    gpu.uses_hopper_kernels
         && qkv.dtype() == DType::BF16
         && sees_all_earlier
         && dropout.is_none()

@@ -158,7 +158,7 @@ impl<'a> Product<'a> {
     ) -> Option<Self> {
         let [(left, _), .., (out, _)] = matrices;
         let aligned = matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16));
-        if gpu.architecture != ARCHITECTURE || out.dtype != DType::BF16 || !aligned {
+        if !gpu.uses_hopper_kernels || out.dtype != DType::BF16 || !aligned {
             return None;
         }
         let (tiling, clusters) = Tiling::new(shape, tile, left.dtype, gpu.processors)?;
