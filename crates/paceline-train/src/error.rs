@@ -57,8 +57,9 @@ impl Error {
 }
 
 /// The library's checks that are given what the user wrote, unchecked: the launcher's variables,
-/// the degrees and `run.threads`. When any other op refuses its arguments, the fault is ours.
-const CHECKS_OF_INPUT: [&str; 3] = ["launch", "layout", "threads"];
+/// the degrees, what they leave of a block, and `run.threads`. When any other op refuses its
+/// arguments, the fault is ours.
+const CHECKS_OF_INPUT: [&str; 4] = ["launch", "layout", "block", "threads"];
 
 impl From<paceline::Error> for Error {
     fn from(error: paceline::Error) -> Self {

@@ -9,6 +9,7 @@ mod job;
 mod manifest;
 mod piece;
 mod pruning;
+mod publish;
 mod read;
 mod resume;
 mod room;

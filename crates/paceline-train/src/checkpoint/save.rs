@@ -7,15 +7,13 @@ use std::time::{Duration, Instant};
 
 use paceline::Group;
 use paceline_device::Bytes;
-use serde::{Deserialize, Serialize};
 
 use super::job::Job;
-use super::manifest::{self, LossScale, Manifest, Seal, Skips};
+use super::manifest::{self, LossScale, Manifest, Skips};
 use super::pruning::Pruning;
-use super::room::{self, Needs};
+use super::publish::{Part, Publisher, Warning};
 use super::snapshot::Snapshot;
 use super::store::{is_part, part_name};
-use super::write::SealedFile;
 use super::{Identity, Store, from_all, on_any_rank};
 use crate::data::Position;
 use crate::launch::Note;
@@ -34,6 +32,8 @@ pub(crate) struct Saver<'a> {
     identity: Identity,
     publisher: Arc<Publisher>,
     snapshot: Arc<Mutex<Snapshot>>,
+    /// The size of this rank's file.
+    own_bytes: usize,
     /// Faults the snapshot's pages in, during the first steps.
     preparation: Job<()>,
     pending: Option<Save>,
@@ -54,27 +54,6 @@ enum Stage {
     Writing(Job<Part>, Box<Manifest>),
     /// With the checkpoint's size, and the longest that a rank's training waited.
     Publishing(Job<Warning>, Bytes, Duration),
-}
-
-/// Trouble that does not end the run, such as older checkpoints that could not be pruned.
-type Warning = Option<String>;
-
-/// What a rank says of its file.
-#[derive(Serialize, Deserialize)]
-struct Part {
-    seal: Seal,
-    values: usize,
-    held_up: Duration,
-}
-
-/// What the first rank needs to turn the ranks' files into a checkpoint.
-struct Publisher {
-    store: Store,
-    tokenizer_files: Vec<(String, Vec<u8>)>,
-    /// How many values the ranks' files must hold together.
-    values: usize,
-    /// How many of them are weights.
-    parameters: usize,
 }
 
 fn locked(snapshot: &Mutex<Snapshot>) -> MutexGuard<'_, Snapshot> {
@@ -109,7 +88,8 @@ impl<'a> Saver<'a> {
             parameters,
         });
         launch::start_thread_pool()?;
-        let snapshot = Arc::new(Mutex::new(Snapshot::of(trainer)?));
+        let snapshot = Snapshot::of(trainer)?;
+        let (own_bytes, snapshot) = (snapshot.bytes(), Arc::new(Mutex::new(snapshot)));
         let shared = Arc::clone(&snapshot);
         let preparation = Job::start(move || {
             locked(&shared).fault_in();
@@ -123,6 +103,7 @@ impl<'a> Saver<'a> {
             identity,
             publisher,
             snapshot,
+            own_bytes,
             preparation,
             pending: None,
             newest: 0,
@@ -138,7 +119,8 @@ impl<'a> Saver<'a> {
         if done > 0 {
             self.prune();
         }
-        let check = || self.publisher.check_room(self.run, done);
+        let tensor_bytes = from_all(&self.world, &self.own_bytes)?.into_iter().sum();
+        let check = || self.publisher.check_room(self.run, done, tensor_bytes);
         let warning = if self.world.rank() == 0 { check() } else { Ok(None) };
         for warning in from_all(&self.world, &warning)? {
             warning?.iter().for_each(|it| (self.note)(&format!("warning: {it}.")));
@@ -290,57 +272,5 @@ impl<'a> Saver<'a> {
                 Ok(true)
             }
         }
-    }
-}
-
-impl Publisher {
-    /// Whether the disk will hold what `run` saves after step `done`.
-    fn check_room(&self, run: &Run, done: u64) -> Result<Warning> {
-        let Some(free) = room::free_bytes(self.store.root()) else { return Ok(None) };
-        let tokenizer: usize = self.tokenizer_files.iter().map(|(_, bytes)| bytes.len()).sum();
-        let bytes = |values: usize| (values * size_of::<f32>() + tokenizer) as u64;
-        let needs = Needs {
-            settings: &run.checkpoint,
-            done,
-            last: run.train.steps,
-            existing: self.store.steps()?.len() as u64,
-            checkpoint_bytes: bytes(self.values),
-            model_bytes: bytes(self.parameters),
-        };
-        needs.check(&run.run.dir, free)
-    }
-
-    fn publish(
-        &self,
-        mut manifest: Manifest,
-        parts: &[Part],
-        pruning: &Pruning,
-    ) -> Result<Warning> {
-        let (step, folder) = (manifest.step, self.store.partial(manifest.step));
-        let values: usize = parts.iter().map(|part| part.values).sum();
-        if values != self.values {
-            return Err(Error::failure(format!(
-                "the ranks wrote {values} of {} values",
-                self.values
-            )));
-        }
-        for (rank, part) in parts.iter().enumerate() {
-            let path = folder.join(part_name(rank));
-            // Opening it also makes a network file system ask its server.
-            fs::File::open(&path).map_err(|cause| {
-                Error::reading(&path, format!("{cause}; all ranks must share run.dir"))
-            })?;
-            manifest.files.insert(part_name(rank), part.seal);
-        }
-        let seals =
-            self.tokenizer_files.iter().map(|(name, bytes)| (name.clone(), Seal::of(bytes)));
-        manifest.files.extend(seals);
-        // The manifest goes first, so that it tells a sweep which files are the checkpoint's own.
-        SealedFile::holding(&folder.join(manifest::FILE), manifest.text().as_bytes())?;
-        for (name, bytes) in &self.tokenizer_files {
-            SealedFile::holding(&folder.join(name), bytes)?;
-        }
-        self.store.publish(&manifest)?;
-        Ok(pruning.apply(&self.store, step))
     }
 }

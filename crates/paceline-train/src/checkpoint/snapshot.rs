@@ -84,6 +84,11 @@ impl Snapshot {
         self.memory.len() / size_of::<f32>()
     }
 
+    /// The size of its file.
+    pub fn bytes(&self) -> usize {
+        self.header.len() + self.memory.len()
+    }
+
     pub fn fault_in(&mut self) {
         self.memory.par_chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 1);
     }
