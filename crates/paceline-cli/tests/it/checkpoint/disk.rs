@@ -1,5 +1,5 @@
-//! A disk that fills up or hangs, and a death, at each call that writes: `faults.c` stands between
-//! the real binary and the C library.
+//! A disk that is too small, fills up, hangs or fails to read, and a death at each call that writes:
+//! `faults.c` stands between the real binary and the C library.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -8,7 +8,7 @@ use std::{fs, thread};
 
 use paceline_train::checkpoint::Checkpoint;
 
-use super::{copy, project, train};
+use super::{copy, files, project, train};
 use crate::ranks::Running;
 use crate::sandbox::Sandbox;
 
@@ -63,17 +63,21 @@ fn disturb_each_call(action: &str, check: impl Fn(&str, &mut Running)) {
 fn a_full_disk_is_an_error_that_names_the_file_and_loses_nothing() {
     disturb_each_call("full", |call, running| {
         let (kind, path) = call.split_once(' ').unwrap();
+        if path.contains("report.html") || path.contains("tensorboard") && kind != "mkdir" {
+            running.exits(0, &["No space left"]);
+            assert_eq!(running.log().matches("warning: cannot write").count(), 1);
+            return;
+        }
         // A folder that is there need not be made, and a failure to remove something ends no run.
         if running.ends(&[]) == Some(0) {
             assert!(kind == "mkdir" || kind == "remove" || path.contains("pruned-"));
             return;
         }
+        if path.ends_with("metrics.jsonl") && kind != "create" {
+            running.exits(1, &["Step 2 is saved"]);
+        }
         // Files that are written under a hidden name are reported under the one they would get.
-        let name = match path {
-            _ if path.contains(".model.partial") => "model",
-            _ if path.contains(".report.html") => "report.html",
-            _ => path,
-        };
+        let name = if path.contains(".model.partial") { "model" } else { path };
         running.exits(1, &[name, "No space left"]);
     });
 }
@@ -113,14 +117,62 @@ fn training_goes_on_beside_a_slow_save_and_a_second_signal_does_not_wait_for_it(
     let sets = "parallel.data=2 train.steps=1000 checkpoint.every=20 run.timeout_seconds=2";
     let mut running = start(&sandbox, sets, &[("FAULT_AT", slow), ("FAULT_ACTION", "hang")]);
     sandbox.wait_for_step("disturbed", 40);
-    running.signal("INT");
-    thread::sleep(Duration::from_millis(100));
+    for signal in ["HUP", "XCPU", "HUP", "XCPU", "INT"] {
+        running.signal(signal);
+        thread::sleep(Duration::from_millis(100));
+    }
     // SAFETY: the child has not been waited for, so its id is still its own.
     unsafe { libc::kill(running.child.id() as libc::pid_t, libc::SIGTERM) };
-    // Neither a signal that its parent passes on nor a wait for the disk ends the run.
+    // Neither repeated notices, nor a signal that its parent passes on, nor a wait for the disk
+    // ends the run.
     thread::sleep(Duration::from_secs(3));
     assert!(running.child.try_wait().unwrap().is_none());
     running.signal("INT");
     running.exits(130, &[]);
     assert!(sandbox.saved_steps("disturbed").is_empty());
+}
+
+#[test]
+fn a_disk_that_is_too_small_is_found_before_the_first_step() {
+    let sandbox = project_with_faults();
+    // A checkpoint takes about 145 KiB, and the model a third of that.
+    let on_disk = |sizes, sets| start(&sandbox, sets, &[("FAULT_DISK", sizes)]);
+    for sets in ["", "parallel.pipeline=2 parallel.data=2"] {
+        on_disk("9000 100", sets).exits(2, &["a checkpoint takes 1", "100.0 KiB free", "run.dir"]);
+        assert!(!sandbox.path("disturbed").exists());
+    }
+    on_disk("9000 100", "run.save=false train.steps=1").exits(0, &[]);
+    let mut tight = on_disk("9000 400", "checkpoint.every=2 --stop-after=1");
+    tight.exits(0, &["warning: the run will need 5", "400.0 KiB free", "checkpoint.keep"]);
+    for (sizes, sets) in [("9000 400", "--stop-after=2"), ("0 0", "")] {
+        let mut running = on_disk(sizes, sets);
+        running.exits(0, &[]);
+        assert!(!running.log().contains("warning"), "{}", running.log());
+    }
+}
+
+#[test]
+fn a_failure_to_read_is_tried_again_or_reported_and_is_never_damage() {
+    let sandbox = project_with_faults();
+    sandbox.succeeds(&train("disturbed", "checkpoint.every=1 --stop-after=2"));
+    let cases = [
+        ("open", "manifest.json", libc::EIO, 1),
+        ("open", "tokenizer.json", libc::EMFILE, 1),
+        ("open", "rank-00000.safetensors", libc::ENOENT, 1),
+        ("open", "rank-00000.safetensors", libc::EACCES, 2),
+        ("read", "rank-00000.safetensors", libc::ESTALE, 1),
+    ];
+    for (step, (call, name, errno, code)) in (2..).zip(cases) {
+        let path = format!("disturbed/checkpoints/step-{step:08}/{name}");
+        let (line, errno) = (format!("{call} {path}"), errno.to_string());
+        let sets = &format!("parallel.data=2 --stop-after={}", step + 1);
+        let mut variables = vec![("FAULT_READ", line.as_str()), ("FAULT_ERRNO", &errno)];
+        let before = files(&sandbox.path("disturbed"));
+        start(&sandbox, sets, &variables).exits(code, &[&path, &format!("os error {errno}")]);
+        assert!(files(&sandbox.path("disturbed")) == before);
+        // A lack of permission is not tried again.
+        variables.push(("FAULT_ONCE", "1"));
+        let variables = if code == 1 { &variables[..] } else { &[] };
+        start(&sandbox, sets, variables).exits(0, &[&format!("step-{step:08}.\n")]);
+    }
 }

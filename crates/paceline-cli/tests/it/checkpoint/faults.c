@@ -4,6 +4,13 @@
 //   FAULT_LOG     a file that gets all lines
 //   FAULT_AT      the line at which to act
 //   FAULT_ACTION  "full" fails as a full disk does, "kill" dies, "hang" never returns
+//
+// It also makes reading fail, and reports the size of a disk:
+//
+//   FAULT_READ    a line such as "open disturbed/a.json" or "read disturbed/a.json"
+//   FAULT_ERRNO   the error that this call gets
+//   FAULT_ONCE    if set, it gets that only the first time
+//   FAULT_DISK    the disk's size and its free room, in KiB
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -14,6 +21,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -33,10 +41,28 @@ static int is_chosen(const char *call, const char *path) {
     return chosen && !strcmp(line, chosen);
 }
 
-static int is_chosen_file(const char *call, int descriptor) {
-    char link[64], path[LINE_BYTES / 2] = {0};
+static const char *path_of(int descriptor, char path[LINE_BYTES / 2]) {
+    char link[64];
     snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    return readlink(link, path, sizeof path - 1) > 0 && is_chosen(call, path);
+    ssize_t length = readlink(link, path, LINE_BYTES / 2 - 1);
+    path[length > 0 ? length : 0] = 0;
+    return path;
+}
+
+static int is_chosen_file(const char *call, int descriptor) {
+    char path[LINE_BYTES / 2];
+    return is_chosen(call, path_of(descriptor, path));
+}
+
+static int fails_to_read(const char *call, const char *path) {
+    static int count;
+    const char *inside = strstr(path, "disturbed"), *chosen = getenv("FAULT_READ");
+    if (!inside || !chosen) return 0;
+    char line[LINE_BYTES];
+    snprintf(line, sizeof line, "%s %s", call, inside);
+    if (strcmp(line, chosen) || (getenv("FAULT_ONCE") && __sync_fetch_and_add(&count, 1))) return 0;
+    errno = atoi(getenv("FAULT_ERRNO"));
+    return 1;
 }
 
 static int act(void) {
@@ -52,7 +78,20 @@ int open64(const char *path, int flags, ...) {
     va_start(rest, flags);
     int mode = flags & O_CREAT ? va_arg(rest, int) : 0;
     va_end(rest);
+    if (fails_to_read("open", path)) return -1;
     return flags & O_CREAT && is_chosen("create", path) ? act() : REAL(open64)(path, flags, mode);
+}
+
+ssize_t pread64(int file, void *bytes, size_t count, off64_t offset) {
+    char path[LINE_BYTES / 2];
+    return fails_to_read("read", path_of(file, path)) ? -1 : REAL(pread64)(file, bytes, count, offset);
+}
+
+int statvfs(const char *path, struct statvfs *disk) {
+    int result = REAL(statvfs)(path, disk);
+    const char *sizes = getenv("FAULT_DISK");
+    if (sizes && sscanf(sizes, "%lu %lu", &disk->f_blocks, &disk->f_bavail) == 2) disk->f_frsize = 1024;
+    return result;
 }
 
 // Half of the bytes still fit.

@@ -6,8 +6,10 @@ mod damage;
 mod disk;
 mod exact;
 mod export;
+mod failures;
 mod folder;
 mod interruptions;
+mod skips;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -104,3 +104,16 @@ fn a_rank_that_freezes_stops_the_others_at_the_timeout() {
 fn a_signal_to_one_rank_makes_all_save_and_stop() {
     assert_a_signal_saves_the_run(&mpirun(2), "parallel.data=2", RANK);
 }
+
+#[test]
+fn a_batch_that_one_rank_cannot_read_makes_all_save() {
+    let project = Project::new(LLAMA);
+    // An id beyond the vocabulary, in the last sample of step 4.
+    let id = |index| if index == 1199 * 16 + 8 { 999 } else { index as u16 % 200 };
+    let tokens: Vec<u8> = (0..40_000_usize).flat_map(|index| id(index).to_le_bytes()).collect();
+    fs::write(project.path("bad.bin"), tokens).unwrap();
+    let sets = "parallel.data=2 data.train=bad.bin data.token_bytes=2 data.shuffle=false \
+                train.steps=9 train.batch_size=300 train.micro_batch_size=150";
+    project.start(project.command(&mpirun(2), "run", sets)).exits(2, &["999", "Step 3 is saved"]);
+    assert!(project.path("run/checkpoints/step-00000003").exists());
+}
