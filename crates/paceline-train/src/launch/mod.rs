@@ -24,6 +24,8 @@ use crate::{Error, Result};
 
 /// Set for the processes that this command starts. Their standard input then comes from it.
 const SUPERVISED: &str = "PACELINE_SUPERVISED";
+/// Ranks that are threads take memory that grows with the square of their number.
+const MOST_THREAD_RANKS: usize = 1024;
 /// How long a thread has to come back once the run has stopped.
 const THREAD_GRACE: Duration = Duration::from_secs(2);
 /// The same for a process, which may have NCCL to abort first.
@@ -71,6 +73,13 @@ pub fn run<T: Send>(
         hardware if ranks == 1 => {
             work(&hardware.open(&run.run, Seat::local(0, 1))?, &Mesh::single()).map(Some)
         }
+        Hardware::Cpu if ranks > MOST_THREAD_RANKS => Err(run.error_at(
+            "parallel",
+            format!(
+                "{ranks} ranks on the CPU would be threads of one process, and the limit for those \
+                 is {MOST_THREAD_RANKS}; lower the degrees, or start the ranks with a launcher"
+            ),
+        )),
         Hardware::Cpu => on_threads(run, layout, note, work),
         hardware @ Hardware::Gpus(_) => start_processes(run, hardware, ranks).map(|()| None),
     }

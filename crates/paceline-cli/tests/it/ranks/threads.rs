@@ -66,6 +66,7 @@ fn any_balance_and_any_count_of_micro_batches_work() {
 fn a_layout_that_cannot_work_is_refused_before_any_work() {
     let project = Project::new(LLAMA);
     let cases = [
+        ("parallel.data=1025 train.batch_size=2050", "the limit for those is 1024"),
         ("parallel.pipeline=10", "10 stages are more than the 9 parts"),
         (
             "parallel.pipeline=2 parallel.balance=[4,4]",
