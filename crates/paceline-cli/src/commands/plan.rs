@@ -2,6 +2,9 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use clap::Args;
 use paceline_train::plan::{self, Machine, Plan};
@@ -13,6 +16,9 @@ use serde_json::json;
 use super::run_file::RunFile;
 use crate::output;
 use crate::reporter::Reporter;
+
+/// Work that takes longer than this is announced.
+const SILENCE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -60,20 +66,36 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let config = run.model_config(&mut |download| reporter.report(Event::Download(download)))?;
     let machine = arguments.machine(&run, &reporter)?;
     if let Some(cards) = &arguments.fit {
-        let fit = plan::fit(&run, &config, cards.count, &machine)?;
+        let search = || plan::fit(&run, &config, cards.count, &machine);
+        let fit = announced("Searching the settings", search)?;
         arguments.draw(&fit.best)?;
         return if arguments.json { output::line(json!(fit)) } else { output::line(fit) };
     }
-    let plan = Plan::new(&run, &config, &machine)?;
+    let plan = announced("Rehearsing a step", || Plan::new(&run, &config, &machine))?;
     arguments.draw(&plan)?;
     if arguments.json {
         return output::line(json!(plan));
     }
     output::line(&plan)?;
     if !plan.fits {
-        output::line(format_args!("\n{}", plan::cheapest_change(&run, &config, &machine)?))?;
+        let search = || plan::cheapest_change(&run, &config, &machine);
+        output::line(format_args!("\n{}", announced("Searching for a change that fits", search)?))?;
     }
     Ok(())
+}
+
+/// Runs `work`, and says what it is `doing` if that takes long.
+fn announced<T>(doing: &'static str, work: impl FnOnce() -> T) -> T {
+    let (_working, done) = mpsc::channel::<()>();
+    // A plan does as well without the line, if no thread can be started for it.
+    let _ = thread::Builder::new().spawn(move || {
+        if done.recv_timeout(SILENCE) == Err(RecvTimeoutError::Timeout) {
+            output::note(format_args!(
+                "{doing}. With thousands of cards or micro-batches this can take minutes."
+            ));
+        }
+    });
+    work()
 }
 
 impl Arguments {

@@ -100,6 +100,6 @@ fn a_folder_of_the_users_is_not_overwritten() {
 fn a_run_that_diverges_fails_and_writes_no_model() {
     let sandbox = with_run_file();
     let streams = sandbox.exits(1, "train tiny.toml --set optimizer.learning_rate=1e30");
-    assert!(streams.stderr.contains("on_non_finite"), "{}", streams.stderr);
+    assert!(streams.stderr.contains("step 2 is not finite"), "{}", streams.stderr);
     assert!(!sandbox.path("runs/tiny/model").exists());
 }

@@ -14,6 +14,12 @@ pub(super) fn duration(seconds: f64) -> String {
     if seconds < 1.0 { format!("{:.1} ms", seconds * 1e3) } else { format!("{seconds:.2} s") }
 }
 
+/// A need that is not met, rounded up to the digit that is shown, so that the figure would do.
+pub(crate) fn at_least(bytes: usize) -> Bytes {
+    let tenth = 1024f64.powi(bytes.max(1).ilog(1024) as i32) / 10.0;
+    Bytes(((bytes as f64 / tenth).ceil() * tenth) as usize)
+}
+
 /// Such as `0-3, 8`.
 fn runs(ranges: impl IntoIterator<Item = Range<usize>>) -> String {
     let mut joined: Vec<Range<usize>> = Vec::new();
@@ -86,6 +92,20 @@ impl Setting {
 }
 
 impl Plan {
+    /// Such as `needs 23.5 GiB of 79.2 GiB, with a rank's reserve of 2.1 GiB for CUDA and NCCL`.
+    pub(super) fn need(&self) -> String {
+        let needed = if self.fits { Bytes(self.needed_bytes) } else { at_least(self.needed_bytes) };
+        let mut text = format!("needs {needed} of {}", Bytes(self.memory_bytes));
+        if self.reserve_bytes > 0 {
+            let reserve = Bytes(self.reserve_bytes);
+            text += &format!(", with a rank's reserve of {reserve} for CUDA and NCCL");
+        }
+        if self.saving_bytes > 0 {
+            text += &format!(", with a copy of {} for saving", Bytes(self.saving_bytes));
+        }
+        text
+    }
+
     /// A row for each set of ranks with the same layers and bytes.
     fn write_ranks(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut groups: Vec<(&RankPlan, Vec<Range<usize>>)> = Vec::new();
@@ -132,14 +152,7 @@ impl fmt::Display for Plan {
         writeln!(f, "Layout      {layout}, micro-batches of {size}")?;
         writeln!(f, "Recomputes  {}\n", setting.recomputed())?;
         self.write_ranks(f)?;
-        write!(f, "\nMemory      needs {} of {}", Bytes(*needed_bytes), Bytes(*memory_bytes))?;
-        if self.reserve_bytes > 0 {
-            let reserve = Bytes(self.reserve_bytes);
-            write!(f, ", with a rank's reserve of {reserve} for CUDA and NCCL")?;
-        }
-        if self.saving_bytes > 0 {
-            write!(f, ", with a copy of {} for saving", Bytes(self.saving_bytes))?;
-        }
+        write!(f, "\nMemory      {}", self.need())?;
         let difference = Bytes(needed_bytes.abs_diff(*memory_bytes));
         match self.fits {
             true => writeln!(f, ": fits, with {difference} to spare")?,

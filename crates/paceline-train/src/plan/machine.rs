@@ -20,7 +20,7 @@ pub struct Machine {
     /// Of one card, or of one host.
     pub(super) memory_bytes: usize,
     /// What each rank takes of that beside its arena.
-    pub(super) reserve_bytes: usize,
+    pub(crate) reserve_bytes: usize,
     /// The part of the profile's rates that one rank can use at most.
     most_share: f64,
 }

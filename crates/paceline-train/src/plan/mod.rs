@@ -8,6 +8,7 @@ mod display;
 mod dry_run;
 mod fit;
 mod kinds;
+mod limits;
 mod machine;
 mod price;
 mod profile;
@@ -21,17 +22,19 @@ use paceline_schedule::{Program, Rank};
 use rayon::prelude::*;
 use serde::Serialize;
 
+pub(crate) use self::display::at_least;
 pub use self::dry_run::Memory;
 use self::dry_run::Trace;
 pub(crate) use self::dry_run::{blank_batch, rehearse};
 pub use self::fit::{Fit, cheapest_change, fit};
+pub(crate) use self::limits::check_step;
 pub use self::machine::Machine;
 pub use self::setting::Setting;
 use self::timing::Timing;
 use crate::hf::ModelConfig;
 use crate::model::Structure;
 use crate::run_file::{OptimizerKind, Run};
-use crate::{Error, Result};
+use crate::{Error, Result, launch};
 
 /// What a run will take.
 #[derive(Clone, Debug, Serialize)]
@@ -81,6 +84,8 @@ pub struct RankPlan {
 impl Plan {
     /// Takes a step of `run`, whose model is `config`, as one rank of each kind.
     pub fn new(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<Self> {
+        check_step(run, config)?;
+        launch::start_thread_pool()?;
         let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
         let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
         Self::of_kinds(run, &structure, machine, &firsts)

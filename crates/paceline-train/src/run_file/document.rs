@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Number, Value};
 use toml::de::{DeTable, DeValue};
 
+use super::unknown::for_bare_key;
 use crate::hf::Json;
 use crate::keys::{Checked, Problem};
 use crate::{Error, Result};
@@ -78,7 +79,10 @@ fn apply(set: &str, tables: &mut Json, origins: &mut Origins) -> Result<()> {
     let malformed = || Error::input(format!("{place}: expected the form section.key=value"));
     let (key, text) = set.split_once('=').ok_or_else(malformed)?;
     let key = key.trim();
-    let (parents, name) = key.rsplit_once('.').ok_or_else(malformed)?;
+    let (parents, name) = key.rsplit_once('.').ok_or_else(|| match for_bare_key(key) {
+        Some(advice) => Error::input(format!("{}; {advice}", malformed())),
+        None => malformed(),
+    })?;
     if key.split('.').any(str::is_empty) || key.split('.').count() > 8 {
         return Err(malformed());
     }

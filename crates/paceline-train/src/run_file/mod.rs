@@ -5,9 +5,11 @@
 
 pub(crate) mod document;
 mod optimizer;
+mod other_names;
 mod parallel;
 mod recompute;
 mod sections;
+mod unknown;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -25,10 +27,11 @@ pub use self::sections::{
     CheckpointSettings, DeviceChoice, ModelSettings, OnNonFinite, Precision, RunSettings,
     TrainSettings,
 };
+use self::unknown::check_keys;
 use crate::data::Tokenizer;
 use crate::hf::{ConfigError, Json, ModelConfig, Positions, Weights};
 use crate::hub::{self, Download, Hub, Part};
-use crate::keys::{Checked, Problem, field_names, nearest, parse, require};
+use crate::keys::{Checked, Problem, parse, require};
 use crate::text::read_text;
 use crate::{Error, Result, data};
 
@@ -96,7 +99,7 @@ impl Run {
         check_count("data.sequence_length", self.data.sequence_length)?;
         self.train.check(&self.data)?;
         self.optimizer.check(self.train.steps)?;
-        self.parallel.check()?;
+        self.parallel.check(self.train.batch_size)?;
         self.recompute.check(self.parallel.stages())?;
         self.checkpoint.check()
     }
@@ -225,42 +228,5 @@ fn check_count(key: &str, count: usize) -> Checked {
         key,
         "must be from 1 to {LARGEST_COUNT}, but is {count}"
     );
-    Ok(())
-}
-
-/// Refuses unknown keys before anything else, since a misspelling also makes its key go missing.
-fn check_keys(tables: &Json) -> Checked {
-    let sections = [
-        ("run", field_names::<RunSettings>()),
-        ("model", field_names::<ModelSettings>()),
-        ("data", field_names::<data::Settings>()),
-        ("train", field_names::<TrainSettings>()),
-        ("optimizer", field_names::<OptimizerSettings>()),
-        ("recompute", field_names::<RecomputeSettings>()),
-        ("parallel", field_names::<ParallelSettings>()),
-        ("checkpoint", field_names::<CheckpointSettings>()),
-    ];
-    let home = |key: &str| sections.iter().find(|(_, keys)| keys.contains(&key)).map(|s| s.0);
-    for (name, table) in tables {
-        let keys = sections.iter().find(|section| section.0 == name).map(|section| section.1);
-        let (Some(keys), Some(table)) = (keys, table.as_object()) else {
-            let nearest = nearest(name, sections.map(|section| section.0)).unwrap_or_default();
-            let message = match home(name) {
-                _ if table.is_object() => format!("unknown section; did you mean [{nearest}]?"),
-                Some(home) => format!("is in no section; did you mean `{home}.{name}`?"),
-                None => format!("expected a section, such as [{nearest}]"),
-            };
-            return Err(Problem::new(name, message));
-        };
-        if let Some(key) = table.keys().find(|key| !keys.contains(&key.as_str())) {
-            let problem = match home(key) {
-                Some(home) => {
-                    Problem::new(key, format!("unknown key; did you mean `{home}.{key}`?"))
-                }
-                None => Problem::unknown(key, keys.iter().copied()),
-            };
-            return Err(problem.inside(name));
-        }
-    }
     Ok(())
 }

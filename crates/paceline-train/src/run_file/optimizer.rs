@@ -100,7 +100,11 @@ impl OptimizerSettings {
             require!((value as f32).is_finite(), key, "{value:e} is beyond the range of f32");
         }
         // A parameter without a gradient, such as an unused token's row, would become 0 / 0.
-        require!(self.epsilon as f32 > 0.0, "optimizer.epsilon", "must be above 0 in f32");
+        require!(
+            self.epsilon as f32 >= f32::MIN_POSITIVE,
+            "optimizer.epsilon",
+            "must be at least 1.2e-38"
+        );
         let betas = self.betas;
         require!(
             betas.iter().all(|&beta| (0.0..1.0).contains(&(beta as f32))),

@@ -8,6 +8,8 @@ use crate::hf::ModelConfig;
 use crate::keys::{Checked, Problem, alternatives, require};
 
 pub(crate) const MOST_RANKS: usize = 1 << 17;
+/// Up to this many ranks, some data ranks may go without a sample. Beyond, that is a slip.
+const MOST_RANKS_WITH_IDLE_ONES: usize = 1 << 14;
 
 /// `[parallel]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,7 +82,7 @@ impl ParallelSettings {
         })
     }
 
-    pub(super) fn check(&self) -> Checked {
+    pub(super) fn check(&self, batch_size: usize) -> Checked {
         for (name, count) in [
             ("pipeline", self.pipeline),
             ("tensor", self.tensor),
@@ -99,6 +101,13 @@ impl ParallelSettings {
             "parallel",
             "{ranks} ranks are above the limit of {MOST_RANKS}"
         );
+        let data = self.data;
+        require!(
+            data <= batch_size || ranks <= MOST_RANKS_WITH_IDLE_ONES,
+            "parallel.data",
+            "{data} is more than train.batch_size = {batch_size}, and the limit for a run in which \
+             some ranks get no sequence is {MOST_RANKS_WITH_IDLE_ONES} ranks; use at most {batch_size}"
+        );
         self.stage_map().map(drop).map_err(blaming("parallel.stages_per_rank"))
     }
 
@@ -114,12 +123,14 @@ impl ParallelSettings {
             "{count} {kind} heads cannot be split over tensor = {tensor}; use {}",
             alternatives(Self::tensor_degrees(config))
         );
+        let is_too_deep = self.stages_per_rank.is_none() || self.pipeline > config.layers;
+        let key = if is_too_deep { "parallel.pipeline" } else { "parallel.stages_per_rank" };
         match &self.balance {
             Some(counts) => check_layer_balance(counts, config.layers, self.stages())
                 .map_err(blaming("parallel.balance")),
             None => balance_layers(1.0, &vec![1.0; config.layers], 1.0, self.stages())
                 .map(drop)
-                .map_err(blaming("parallel.pipeline")),
+                .map_err(blaming(key)),
         }
     }
 }

@@ -231,7 +231,7 @@ impl CheckpointSettings {
         require!(
             self.keep > 0,
             "checkpoint.keep",
-            "must be at least 1; run.save = false saves nothing"
+            "must be at least 1; to keep all of them, set checkpoint.keep_every = 1"
         );
         Ok(())
     }

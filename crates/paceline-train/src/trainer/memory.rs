@@ -9,13 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::Trainer;
 use crate::checkpoint::host_copy_bytes;
 use crate::model::Structure;
-use crate::plan::{Machine, blank_batch, cheapest_change, rehearse};
+use crate::plan::{Machine, at_least, blank_batch, cheapest_change, check_step, rehearse};
 use crate::run_file::Run;
 use crate::{Error, Result};
-
-/// For a task that the planner cannot search for.
-const GENERAL_ADVICE: &str = "Lower train.micro_batch_size or data.sequence_length, or spread the \
-                              model over more GPUs in [parallel]";
 
 /// What a rank is about to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +43,14 @@ impl Place {
     }
 }
 
+/// The bytes of one activation, if that alone is too much. The run then cannot fit, and is not
+/// rehearsed, since its tokens may be too many for the host.
+fn oversized_activation(run: &Run, structure: &Structure, info: &Info) -> Option<usize> {
+    let tokens = (run.micro_batch_size() * structure.sequence_length) as f64;
+    let bytes = 2.0 * tokens * structure.config.hidden as f64 / run.parallel.tensor as f64;
+    (bytes > info.capacity as f64).then_some(bytes as usize)
+}
+
 /// The arena's peak and the host's copy for saving, from the task's first step on the dry back end.
 fn needs(
     run: &Run,
@@ -55,11 +59,9 @@ fn needs(
     info: &Info,
     rank: usize,
 ) -> Result<[usize; 2]> {
-    // Beyond this the run cannot fit, and its tokens may be too many for the host.
-    let tokens = (run.micro_batch_size() * structure.sequence_length) as f64;
-    let one_activation = 2.0 * tokens * structure.config.hidden as f64 / run.parallel.tensor as f64;
-    if one_activation > info.capacity as f64 {
-        return Ok([one_activation as usize, 0]);
+    check_step(run, &structure.config)?;
+    if let Some(bytes) = oversized_activation(run, structure, info) {
+        return Ok([bytes, 0]);
     }
     rehearse(run, structure, (info, rank), |runner, _| {
         let (batch, device) = (blank_batch(&runner)?, runner.model.device().clone());
@@ -130,24 +132,41 @@ fn refusal(run: &Run, structure: &Structure, task: Task, info: &Info, place: &Pl
         _ => format!("{} ranks of this run need", place.ranks.len()),
     };
     let Claim { capacity, arena, saving, .. } = place.sum;
-    let (needed, free) = (Bytes(place.needed()), Bytes(capacity));
     if arena == 0 {
+        let (needed, free) = (at_least(saving), Bytes(capacity));
         return format!(
             "{who} {needed} of the host's memory for the copy that checkpoints are written from, and \
-             {free} are free. Give the job more memory or more hosts, or set run.save = false"
+             {free} are free. Give the job more memory or more hosts"
         );
     }
-    let copy = match saving {
-        0 => String::new(),
-        _ => format!(" Of that, {} is a copy for saving, unless run.save = false.", Bytes(saving)),
+    // Both figures count the reserve, as those of a plan do.
+    let machine = Machine::of_device(info, Some(place.ranks.len())).ok();
+    let reserve = machine.as_ref().map_or(0, |machine| machine.reserve_bytes);
+    let needed = at_least(place.needed().saturating_add(reserve * place.ranks.len()));
+    let free = Bytes(capacity + reserve);
+    let bound =
+        if oversized_activation(run, structure, info).is_some() { "more than " } else { "" };
+    let share = match (reserve, saving) {
+        (0, 0) => String::new(),
+        (0, _) => format!(" Of that need, {} is a copy for saving.", Bytes(saving)),
+        _ => format!(" That counts a rank's reserve of {} for CUDA and NCCL.", Bytes(reserve)),
     };
-    let search = || {
-        let machine = Machine::of_device(info, Some(place.ranks.len()))?;
-        cheapest_change(run, &structure.config, &machine)
-    };
-    let advice = (task == Task::Train).then(search).and_then(Result::ok);
-    let (Info { label, name, .. }, advice) = (info, advice.as_deref().unwrap_or(GENERAL_ADVICE));
-    format!("{who} {needed} of memory on {label} ({name}), which has {free} free.{copy}\n{advice}")
+    let search = |machine| cheapest_change(run, &structure.config, &machine).ok();
+    let advice = machine.filter(|_| task == Task::Train).and_then(search);
+    let advice = advice.unwrap_or_else(|| general_advice(run, info).to_owned());
+    let Info { label, name, .. } = info;
+    format!(
+        "{who} {bound}{needed} of memory on {label} ({name}), which has {free} free.{share}\n{advice}"
+    )
+}
+
+/// For a task that the planner cannot search for.
+fn general_advice(run: &Run, info: &Info) -> &'static str {
+    match info.target {
+        _ if run.micro_batch_size() > 1 => "Lower train.micro_batch_size",
+        Target::Cpu => "Use a machine with more memory, or a shorter data.sequence_length",
+        _ => "Spread the model over more GPUs, with parallel.tensor or parallel.pipeline",
+    }
 }
 
 #[cfg(test)]
@@ -193,7 +212,26 @@ mod tests {
         assert_eq!(on_cpu("run.save=true", |arenas, copy| arenas + copy), None);
         assert_eq!(on_cpu("run.save=false", |arenas, _| arenas), None);
         let message = on_cpu("run.save=true", |arenas, copy| arenas + copy - 1).unwrap();
-        assert!(message.contains("2 ranks") && message.contains("run.save = false"), "{message}");
+        assert!(message.contains("2 ranks") && message.contains("copy for saving"), "{message}");
+    }
+
+    #[test]
+    fn a_cards_refusal_gives_the_figures_of_its_plan() {
+        let sets = ["parallel.data=1", "model.config.n_embd=4096"].map(str::to_owned);
+        let run = Run::parse(Path::new("run.toml"), RUN_FILE, &sets).unwrap();
+        let config = run.model_config(&mut |_| {}).unwrap();
+        let structure = Structure::new(config, 8, &run.parallel).unwrap();
+        let (label, name, target) = ("device".to_owned(), "test".to_owned(), Target::Cuda);
+        let info = Info { label, name, target, capacity: 5 << 30, deterministic: false, fp8: true };
+        let [arena, _] = needs(&run, &structure, Task::Train, &info, 0).unwrap();
+        let place = overfull(vec![claims(&run, &info, [arena, 0])]).unwrap();
+        let message = refusal(&run, &structure, Task::Train, &info, &place);
+
+        let machine = Machine::of_device(&info, None).unwrap();
+        let plan = crate::plan::Plan::new(&run, &structure.config, &machine).unwrap();
+        let needed = format!("this run needs {}", at_least(plan.needed_bytes));
+        let free = format!("has {} free", Bytes(plan.memory_bytes));
+        assert!(message.contains(&needed) && message.contains(&free), "{message}\n{plan}");
     }
 
     #[test]

@@ -102,6 +102,7 @@ fn errors_name_the_line_or_the_argument() {
         ("optimizer.lr=1", "did you mean `learning_rate`?"),
         ("data.seq_len=1", "did you mean `sequence_length`?"),
         ("optimizer.learning_rate=nan", "out of range"),
+        ("optimizer.epsilon=1e-40", "at least 1.2e-38"),
         ("optimizer.betas=[0.9,1]", "below 1"),
         ("optimizer.betas=[0.9,0.9,0.9]", "invalid length 3"),
         ("optimizer.decay_steps=11", "11 is more than the 10 steps"),

@@ -10,16 +10,20 @@ use paceline_device::Bytes;
 use serde::Serialize;
 
 use self::search::Search;
+use self::space::Candidate;
+use super::limits::check_micro_batches;
 use super::{Machine, Plan, Setting};
 use crate::hf::ModelConfig;
 use crate::model::Structure;
-use crate::run_file::{MOST_RANKS, Run};
-use crate::{Error, Result};
+use crate::run_file::Run;
+use crate::{Error, Result, launch};
 
 /// The plans that a search shows.
 const SHOWN: usize = 5;
 /// The plans of which advice takes the best.
 const COMPARED: usize = 2;
+/// The time of a search grows with the cards.
+const MOST_SEARCHED_CARDS: usize = 1 << 16;
 /// Advice looks no further than this many cards.
 const MOST_CARDS: usize = 1 << 14;
 /// Beyond this many, advice counts cards in whole nodes.
@@ -55,12 +59,19 @@ pub struct Fit {
 /// # Errors
 /// If none fits. The message says by how much, and what would be enough.
 pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> Result<Fit> {
-    if !(1..=MOST_RANKS).contains(&cards) {
-        let message = format!("the number of cards must be from 1 to {MOST_RANKS}, but is {cards}");
-        return Err(Error::input(message));
+    if !(1..=MOST_SEARCHED_CARDS).contains(&cards) {
+        let advice =
+            if cards > 0 { "; for more, state the degrees and plan with --on" } else { "" };
+        return Err(Error::input(format!(
+            "the number of cards must be from 1 to {MOST_SEARCHED_CARDS}, which is the limit of a \
+             search, but is {cards}{advice}"
+        )));
     }
+    launch::start_thread_pool()?;
     let keeps = |key: &str| run.states(key);
     let search = Search::new(run, config, (cards, machine), &keeps);
+    let fewest = search.all_candidates().iter().map(Candidate::all_micro_batches).min();
+    check_micro_batches(run, config, fewest.unwrap_or(0))?;
     let mut plans = search.fastest(SHOWN)?.into_iter();
     if let Some(best) = plans.next() {
         return Ok(Fit { best, alternatives: plans.collect() });
@@ -87,13 +98,11 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
         )
     });
     Err(Error::input(format!(
-        "nothing fits on {cards} x {}, by {}: the leanest setting, {}, needs {} of memory where \
-         there are {}.{}{kept}",
+        "nothing fits on {cards} x {}, by {}: the leanest setting, {}, {}.{}{kept}",
         leanest.device,
         Bytes(leanest.needed_bytes.saturating_sub(leanest.memory_bytes)),
         leanest.setting.layout(),
-        Bytes(leanest.needed_bytes),
-        Bytes(leanest.memory_bytes),
+        leanest.need(),
         more.unwrap_or_default(),
     )))
 }
@@ -101,33 +110,45 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
 /// A sentence on how `run`, which does not fit, can be made to: by its micro-batch size and
 /// recomputation if those are enough, else by another layout, else by more cards.
 pub fn cheapest_change(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<String> {
+    launch::start_thread_pool()?;
     let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
     let changes = |plan: &Plan| plan.setting.changes_from(&Setting::of(run, &structure)).join("; ");
     let ranks = (run.parallel.ranks(), machine);
     let same_layout = Search::new(run, config, ranks, &|key| key.starts_with("parallel."));
     let any_layout = Search::new(run, config, ranks, &|_| false);
-    for search in [&same_layout, &any_layout] {
+    let has_few_cards = ranks.0 <= MOST_CARDS;
+    for search in [Some(&same_layout), has_few_cards.then_some(&any_layout)].into_iter().flatten() {
         if let Some(plan) = search.fastest(COMPARED)?.first() {
             return Ok(format!("The cheapest change that fits: {}", changes(plan)));
         }
     }
+    if !has_few_cards {
+        let advice = "No train.micro_batch_size or recomputation is enough for this layout; raise \
+                      parallel.tensor or parallel.pipeline";
+        return Ok(advice.to_owned());
+    }
     let mut advice = "No layout, train.micro_batch_size or recomputation is enough".to_owned();
     if let Some(leanest) = any_layout.leanest()? {
-        let reserves = machine.reserve_bytes * machine.sharers(run, ranks.0);
-        advice += &format!(": the leanest still needs {}", Bytes(leanest.needed_bytes - reserves));
+        advice += &format!(": the leanest still {}", leanest.need());
     }
     Ok(match fewest_cards(&any_layout)? {
         Some(plan) => {
             format!("{advice}. It fits on {} cards: {}", plan.ranks.len(), changes(&plan))
         }
+        None if !has_room(&any_layout) => format!("{advice}. No model fits beside the reserve"),
         None => format!("{advice}. Take a smaller model or a shorter data.sequence_length"),
     })
+}
+
+/// Whether a card's memory is more than its reserve.
+fn has_room(Search { machine, .. }: &Search<'_>) -> bool {
+    machine.memory_bytes > machine.reserve_bytes
 }
 
 /// The fastest plan on the fewest cards, beyond those of `search`, that are found to be enough.
 fn fewest_cards(search: &Search<'_>) -> Result<Option<Plan>> {
     // More ranks on a host bring no more memory.
-    if search.machine.is_cpu() {
+    if search.machine.is_cpu() || !has_room(search) {
         return Ok(None);
     }
     let on = |cards| Search::new(search.run, search.config, (cards, search.machine), search.keeps);

@@ -4,6 +4,7 @@ use paceline_schedule::Schedule;
 
 use super::Search;
 use super::probe::Shape;
+use crate::plan::limits::most_micro_batches;
 use crate::run_file::{LayerCount, ParallelSettings};
 
 /// Larger micro-batches make no kernel faster.
@@ -52,8 +53,15 @@ impl Search<'_> {
         if (self.keeps)(key) { vec![stated] } else { open.into_iter().collect() }
     }
 
-    /// Every candidate that uses all the ranks and keeps what has to be kept.
+    /// Those of [`Self::all_candidates`] whose step is within the limit on micro-batches.
     pub fn candidates(&self) -> Vec<Candidate> {
+        let (mut candidates, most) = (self.all_candidates(), most_micro_batches(self.config));
+        candidates.retain(|candidate| candidate.all_micro_batches() <= most);
+        candidates
+    }
+
+    /// Every candidate that uses all the ranks and keeps what has to be kept.
+    pub fn all_candidates(&self) -> Vec<Candidate> {
         let mut candidates = Vec::new();
         for parallel in self.degrees().iter().flat_map(|degrees| self.layouts(degrees)) {
             let samples = self.run.train.batch_size.div_ceil(parallel.data);

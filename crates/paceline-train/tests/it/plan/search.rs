@@ -87,12 +87,25 @@ fn when_nothing_fits_it_names_the_memory_and_the_cards_that_would_do() {
         rest.split([' ', ',']).next().unwrap().parse().unwrap()
     };
     let (lack, needed) = (number_after(", by "), number_after("needs "));
-    assert!((needed - lack - 16.0).abs() < 0.11, "{message}");
-    assert!(
-        fit(&run, 1, &card(needed + 0.05)).is_ok() && fit(&run, 1, &card(needed - 0.1)).is_err()
-    );
+    // The need is rounded up to a tenth, and the lack to the nearest.
+    assert!((-0.051..0.151).contains(&(needed - lack - 16.0)), "{message}");
+    assert!(fit(&run, 1, &card(needed)).is_ok() && fit(&run, 1, &card(needed - 0.1)).is_err());
     assert_eq!(number_after("enough are "), 2.0);
     assert!(fit(&run, 2, &card(16.0)).is_ok());
+}
+
+#[test]
+fn advice_and_search_give_one_figure_for_the_leanest_setting() {
+    let run = run_file(LLAMA_1B, "");
+    let config = run.model_config(&mut |_| {}).unwrap();
+    let figure = |text: String| -> f64 {
+        assert!(text.contains("reserve of 2.1 GiB"), "{text}");
+        text.split_once("needs ").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+    };
+    let needed = figure(fit(&run, 1, &card(16.0)).unwrap_err().to_string());
+    // Short by less than the reserve.
+    let advice = plan::cheapest_change(&run, &config, &card(needed - 1.0)).unwrap();
+    assert_eq!(figure(advice), needed);
 }
 
 #[test]

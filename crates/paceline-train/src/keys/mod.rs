@@ -1,7 +1,14 @@
 //! Settings by key, for run files and `config.json`: typed reading, with messages for people.
 
+mod spelling;
+
+use std::fmt::Display;
+
 use serde::de::{self, DeserializeOwned, Visitor};
 use serde_json::Value;
+
+use self::spelling::synonyms;
+pub(crate) use self::spelling::{misspelt, near, plain};
 
 /// What is wrong with one key. Whoever knows where the key was written adds the file and line.
 #[derive(Debug)]
@@ -21,8 +28,12 @@ impl Problem {
 
     /// A key that is none of `known`.
     pub fn unknown<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
-        let advice = nearest(key, known).map(|name| format!("; did you mean `{name}`?"));
-        Self::new(key, format!("unknown key{}", advice.unwrap_or_default()))
+        let mut known: Vec<&str> = known.into_iter().collect();
+        known.sort_unstable();
+        known.dedup();
+        let listed = || format!("the keys here are {}", known.join(", "));
+        let advice = did_you_mean(near(key, &known)).unwrap_or_else(listed);
+        Self::new(key, format!("unknown key; {advice}"))
     }
 
     /// The same problem, seen from the table that holds `table`.
@@ -42,17 +53,10 @@ macro_rules! require {
 }
 pub(crate) use require;
 
-/// The one of `known` that the writer of `word` most likely meant.
-pub(crate) fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.to_lowercase();
-    let likeness = |name: &str| {
-        let initials: String = name.split('_').filter_map(|part| part.chars().next()).collect();
-        let abbreviates = initials.len() > 1 && word == initials;
-        let contains = word.len() > 2 && (name.contains(&word) || word.contains(name));
-        strsim::normalized_damerau_levenshtein(&word, name)
-            + if abbreviates || contains { 0.4 } else { 0.0 }
-    };
-    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+/// The question whether one of `names` was meant, if there are any.
+pub(crate) fn did_you_mean(names: impl IntoIterator<Item = impl Display>) -> Option<String> {
+    let names = alternatives(names.into_iter().map(|name| format!("`{name}`")));
+    (!names.is_empty()).then(|| format!("did you mean {names}?"))
 }
 
 /// "a, b or c".
@@ -110,9 +114,15 @@ fn in_plain_words(message: &str) -> String {
         _ if wanted.starts_with("struct ") => "a table",
         _ => wanted,
     };
-    let found = ["invalid type: ", "invalid value: ", "unknown variant "]
-        .iter()
-        .find_map(|prefix| found.strip_prefix(prefix));
+    // Values are short, so one letter from another is no sign of a slip: "gpu" is not "cpu".
+    if let Some(value) = found.strip_prefix("unknown variant ") {
+        let known: Vec<&str> = wanted.split('`').skip(1).step_by(2).collect();
+        let advice = did_you_mean(synonyms(value.trim_matches('`'), &known));
+        let advice = advice.map(|advice| format!("; {advice}")).unwrap_or_default();
+        return format!("expected {wanted}, but found {value}{advice}");
+    }
+    let found =
+        ["invalid type: ", "invalid value: "].iter().find_map(|prefix| found.strip_prefix(prefix));
     match found {
         Some("sequence") => format!("expected {wanted}, but found a list"),
         Some("map") => format!("expected {wanted}, but found a table"),

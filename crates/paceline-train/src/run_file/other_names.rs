@@ -1,0 +1,182 @@
+//! What other trainers call our keys, and their keys for what Paceline lacks. The names are those of
+//! transformers and TRL, torchtitan, Megatron, nanotron and axolotl.
+//!
+//! A name applies in any section, unless it is written with one. A final `*` stands for any ending.
+
+use crate::keys::{misspelt, plain};
+
+/// What to tell the writer of another trainer's key.
+#[derive(Clone, Copy)]
+pub(super) enum Advice {
+    /// Our key, which means the same.
+    Same(&'static str),
+    /// Our key, and how its meaning differs.
+    Similar(&'static str, &'static str),
+    /// Why there is no such key.
+    NoKey(&'static str),
+}
+
+use Advice::{NoKey, Same, Similar};
+
+#[rustfmt::skip]
+pub(super) const KEYS: &[(&str, Advice)] = &[
+    ("output_dir out_dir output dump_folder save_dir checkpoint_dir checkpoints_path run_name run.name \
+      checkpoint.folder checkpoint.path",
+     Similar("run.dir", "It holds the run's metrics, checkpoints and model")),
+    ("data_seed random_seed", Similar("run.seed", "It decides fresh weights, dropout and the samples' order")),
+    ("use_cpu no_cuda", Similar("run.device", "It is \"auto\", \"cpu\" or \"cuda\"")),
+    ("full_determinism deterministic_mode", Same("run.deterministic")),
+    ("ddp_timeout train_timeout_seconds distributed_timeout_minutes",
+     Similar("run.timeout_seconds", "It is how many seconds a rank waits for another")),
+
+    ("model model_name model_name_or_path pretrained_model_name_or_path base_model model_id model_path \
+      model.name model.path model.pretrained",
+     Same("model.from")),
+    ("model_revision revision_of_model model.branch model.commit model.tag", Same("model.revision")),
+    ("model_type hidden_size intermediate_size vocab_size num_hidden_layers num_attention_heads \
+      num_key_value_heads max_position_embeddings tie_word_embeddings rope_theta rope_scaling num_layers \
+      n_layer n_layers n_head n_heads n_embd ffn_hidden_size model_config model.dropout attention_dropout",
+     NoKey("the model's shape goes under [model.config], with the keys of config.json")),
+
+    ("data dataset datasets dataset_name dataset_path dataset_folder data_path data_files data_dir train_file \
+      train_data train_data_path train_dataset data.path data.files data.name data.from",
+     Similar("data.train", "It takes local files, folders or globs")),
+    ("eval_dataset validation_file valid_data_path val_data test_datasets data.eval data.val data.test",
+     Similar("data.validation", "It takes local files, folders or globs")),
+    ("seq_len seq_length sequence_len max_seq_len max_seq_length max_length block_size context_length",
+     Same("data.sequence_length")),
+    ("tokenizer_name tokenizer_path tokenizer_name_or_path tokenizer_model tokenizer_config",
+     Same("data.tokenizer")),
+    ("dataset_text_field text_field text_column text_column_name json_keys data.column", Same("data.field")),
+    ("bos_token add_bos_token add_special_tokens",
+     Similar("data.start_of_document", "It names the token before each document, or is false for none")),
+    ("eos_token append_eod", Similar("data.end_of_document", "It names the token that follows each document")),
+    ("reset_attention_mask reset_position_ids", Same("data.mask_documents")),
+    ("packing sample_packing pack",
+     NoKey("documents are always packed into sequences, and data.mask_documents = true keeps them from \
+            attending to each other")),
+
+    ("max_steps num_steps total_steps train_steps training_steps train_iters max_iters iterations",
+     Same("train.steps")),
+    ("global_batch_size total_batch_size train_batch_size",
+     Similar("train.batch_size", "It counts the sequences of one step, over all ranks")),
+    ("per_device_train_batch_size per_device_batch_size local_batch_size device_batch_size \
+      train_micro_batch_size_per_gpu",
+     Similar("train.micro_batch_size", "It counts the sequences of one forward pass on one rank, and \
+              train.batch_size those of a whole step, over all ranks")),
+    ("gradient_accumulation* grad_acc* accumulation_steps accumulate_grad_batches \
+      batch_accumulation_per_replica num_microbatches num_micro_batches train.micro_batches parallel.micro_batches",
+     NoKey("accumulation follows from two keys: set train.micro_batch_size to the sequences of one forward \
+            pass, and train.batch_size to that times the accumulation steps times parallel.data")),
+    ("per_device_eval_batch_size eval_batch_size",
+     NoKey("validation uses train.micro_batch_size, as training does")),
+    ("bf16 fp16 fp8 dtype torch_dtype mixed_precision mixed_precision_param fp8_format",
+     Similar("train.precision", "It is \"auto\", \"f32\", \"f16\", \"bf16\" or \"fp8\"")),
+    ("eval_steps eval_interval eval_every eval_freq eval_strategy evaluation_strategy val_check_interval",
+     Similar("train.validate_every", "It counts the steps between validations")),
+    ("eval_iters limit_val_batches max_eval_samples",
+     Similar("train.validation_samples", "It counts sequences, and not batches")),
+
+    ("optimizer optim", Similar("optimizer.name", "It is \"adamw\" or \"sgd\"")),
+    ("lr max_lr peak_lr", Same("optimizer.learning_rate")),
+    ("min_lr min_decay_lr min_learning_rate", Same("optimizer.final_learning_rate")),
+    ("min_lr_factor min_lr_rate cosine_min_lr_ratio",
+     Similar("optimizer.final_learning_rate", "It is a rate, and not a share of learning_rate")),
+    ("adam_beta1 adam_beta2 beta1 beta2", Similar("optimizer.betas", "It takes both, as in [0.9, 0.95]")),
+    ("eps adam_eps adam_epsilon", Same("optimizer.epsilon")),
+    ("wd", Same("optimizer.weight_decay")),
+    ("max_grad_norm max_norm clip_grad grad_clip gradient_clipping gradient_clip_val", Same("optimizer.clip_norm")),
+    ("lr_warmup_iters lr_warmup_steps warmup_iters num_warmup_steps", Same("optimizer.warmup_steps")),
+    ("warmup_ratio warmup_share lr_warmup_fraction",
+     Similar("optimizer.warmup_steps", "It counts steps, so multiply the share by train.steps")),
+    ("lr_scheduler lr_scheduler_type lr_schedule lr_decay_style decay_type scheduler optimizer.schedule",
+     Similar("optimizer.decay", "It is \"cosine\", \"linear\" or \"constant\"")),
+    ("lr_decay_iters lr_decay_steps decay_ratio",
+     Similar("optimizer.decay_steps", "It counts the last steps of the run, over which the rate falls")),
+
+    ("gradient_checkpointing activation_checkpoint* recompute_granularity recompute_method recompute_layer \
+      recompute_activations recompute_num_layers recompute recompute.mode",
+     Similar("recompute.blocks", "It counts the layers that are recomputed, and \"all\" is full activation \
+              checkpointing")),
+
+    ("tp tp_size tensor_parallel tensor_parallel_size tensor_parallel_degree tensor_model_parallel_size",
+     Same("parallel.tensor")),
+    ("pp pp_size pipeline_parallel pipeline_parallel_size pipeline_parallel_degree pipeline_model_parallel_size",
+     Same("parallel.pipeline")),
+    ("dp dp_size data_parallel data_parallel_size data_parallel_degree data_parallel_replicate_degree",
+     Same("parallel.data")),
+    ("sequence_parallel", Same("parallel.sequence")),
+    ("pp_engine pipeline_parallel_schedule", Same("parallel.schedule")),
+    ("virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage",
+     Similar("parallel.stages_per_rank", "It counts each rank's stages, with schedule = \"interleaved\"")),
+    ("world_size num_gpus nproc_per_node num_processes",
+     NoKey("the run has parallel.pipeline times parallel.tensor times parallel.data ranks, one for each GPU")),
+    ("fsdp* deepspeed zero zero_stage use_distributed_optimizer data_parallel_shard_degree shard",
+     NoKey("parallel.data always shards the optimizer's state, as ZeRO-1 does. Weights are not sharded over it \
+            yet: parallel.tensor and parallel.pipeline split them")),
+
+    ("save_steps save_interval save_every save_freq save_strategy checkpoint_interval checkpoint.interval \
+      checkpoint.steps",
+     Similar("checkpoint.every", "It counts the steps between checkpoints")),
+    ("save_total_limit keep_latest_k keep_last", Same("checkpoint.keep")),
+    ("resume resume_from_checkpoint resume_checkpoint_path auto_resume_from_checkpoints load checkpoint.from",
+     NoKey("`paceline train` resumes by itself from the newest checkpoint in run.dir")),
+    ("overwrite overwrite_output_dir", NoKey("a run is never overwritten; to start anew, choose another run.dir")),
+    ("logging* log_interval log_freq log_every report_to wandb* tensorboard* enable_tensorboard metrics",
+     NoKey("every step is recorded in run.dir, in metrics.jsonl and for TensorBoard")),
+    ("flash_attention use_flash_attn attn_implementation compile torch_compile use_liger_kernel",
+     NoKey("Paceline chooses its kernels by itself")),
+
+    ("freeze* frozen* unfrozen_parameters trainable*",
+     NoKey("Paceline cannot freeze parameters yet: it trains all of them")),
+    ("lora* qlora peft* use_peft use_lora adapter target_modules",
+     NoKey("Paceline has no LoRA or other adapters yet: it trains all parameters")),
+    ("epoch epochs num_epochs num_train_epochs max_epochs n_epochs",
+     NoKey("Paceline cannot count in epochs yet. Set train.steps: an epoch is the data's tokens, divided by \
+            train.batch_size times data.sequence_length")),
+    ("max_hours max_minutes max_seconds max_time max_duration max_runtime time_limit walltime hours \
+      exit_duration_in_mins",
+     NoKey("Paceline has no time limit yet. SIGTERM saves and stops a run, and so does --stop-after STEP")),
+    ("val_set_size validation_share validation_split* test_size split",
+     NoKey("Paceline cannot hold out a share of the data yet; name held-out files in data.validation")),
+    ("chat_template assistant_only_loss completion_only_loss train_on_inputs loss_on",
+     NoKey("Paceline has no chat templates or masked targets yet: it trains on every token of the text")),
+    ("dpo* rl", NoKey("Paceline has no DPO or reinforcement learning yet")),
+    ("offload* cpu_offload enable_cpu_offload load_in_4bit load_in_8bit quantization* memory",
+     NoKey("Paceline cannot offload or quantize yet. [recompute] and [parallel] save memory, and \
+            `paceline plan --fit` chooses them")),
+    ("cp context_parallel* parallel.context", NoKey("Paceline has no context parallelism yet")),
+    ("ep expert_parallel* expert_model_parallel_size parallel.expert",
+     NoKey("Paceline has no expert parallelism yet")),
+    ("momentum sgd_momentum nesterov", NoKey("Paceline's SGD has no momentum, and AdamW's is in optimizer.betas")),
+];
+
+/// Other names for whole sections.
+#[rustfmt::skip]
+pub(super) const SECTIONS: &[(&str, &str)] = &[
+    ("job general", "run"),
+    ("config model_config", "model.config"),
+    ("dataset datasets data_stages", "data"),
+    ("training trainer training_args tokens", "train"),
+    ("optim lr_scheduler scheduler", "optimizer"),
+    ("activation_checkpoint activation_checkpointing", "recompute"),
+    ("parallelism distributed", "parallel"),
+    ("checkpointing", "checkpoint"),
+];
+
+/// The advice for `key`, if it is one of these names when it stands in `section`.
+pub(super) fn exactly(section: &str, key: &str) -> Option<Advice> {
+    let key = plain(key);
+    find(|name| name.split_once('.') == Some((section, &key))).or_else(|| {
+        find(|name| name.strip_suffix('*').map_or(name == key, |it| key.starts_with(it)))
+    })
+}
+
+/// The advice for `key`, if it is a slip away from one of the long names.
+pub(super) fn nearly(key: &str) -> Option<Advice> {
+    find(|name| name.len() >= 12 && !misspelt(key, &[name]).is_empty())
+}
+
+fn find(matches: impl Fn(&str) -> bool) -> Option<Advice> {
+    KEYS.iter().find(|(names, _)| names.split_whitespace().any(&matches)).map(|entry| entry.1)
+}
