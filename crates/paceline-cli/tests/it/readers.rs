@@ -30,6 +30,7 @@ fn written(sandbox: &Sandbox) -> Vec<String> {
 fn the_format_flag_overrules_names_and_content() {
     let sandbox = with_files(&[("part-00001", LINES), ("column.txt", "body\none\ntwo, too\n")]);
     sandbox.refuses(&format!("{TOKENIZE} part-00001"), &["\"body\"", "--field", "--format"]);
+    sandbox.refuses(&format!("{TOKENIZE} column.txt --field body"), &["no file is read as rows"]);
     for arguments in ["part-00001 --field body", "column.txt --field body --format csv"] {
         sandbox.succeeds(&format!("{TOKENIZE} {arguments}"));
         assert_eq!(written(&sandbox), ["one", "two, too"]);

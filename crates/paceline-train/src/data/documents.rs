@@ -94,7 +94,16 @@ fn open<'a>(
         (Layout::Parquet | Layout::Unknown, _) if is_parquet => {}
         (Layout::Parquet, None) => {}
         (_, Some(cause)) => return Err(io::Error::other(cause)),
-        (_, None) => return text_or_rows(TextReader::new(content, Controls::Few)?, layout, field),
+        (_, None) => {
+            let source = TextReader::new(content, Controls::Few).map_err(|cause| {
+                let way_out = "If it holds token ids, train on it with data.format = \"tokens\"";
+                match layout == Layout::Unknown && start.contains(&0) {
+                    true => io::Error::other(format!("{cause}. {way_out}")),
+                    false => cause,
+                }
+            })?;
+            return text_or_rows(source, layout, field);
+        }
     }
     match is_stored_plainly {
         true => File::open(path).map(Content::Parquet),

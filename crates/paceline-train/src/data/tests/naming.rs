@@ -216,6 +216,7 @@ fn other_formats_are_named_under_any_extension() {
     }
     assert_refused(read(scratch.write("a.jsonl", table())), "--format to \"parquet\"");
     assert_refused(read(scratch.write("ids.txt", u16_bytes(40..90))), "binary");
+    assert_refused(read(scratch.path("ids.txt")), "data.format = \"tokens\"");
 }
 
 #[test]
