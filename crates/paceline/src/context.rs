@@ -6,6 +6,18 @@ use paceline_device::random;
 use crate::ops::TokenSplit;
 use crate::{Group, Tensor};
 
+/// Which cheap outputs are dropped after use, and made again from their inputs in backward. It is
+/// set for one [`Block`](crate::nn::Block), or for any layers by [`Context::recomputing`]. To keep
+/// only a block's input, run it in [`recompute`](crate::recompute).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BlockRecompute {
+    /// The outputs of norms.
+    pub norms: bool,
+    /// The outputs of activation functions.
+    pub activation: bool,
+}
+
 /// The mode of a forward pass, and the random stream that dropout draws from.
 ///
 /// The stream advances with each use, and a clone repeats it. A mask is a function of the stream
@@ -30,6 +42,7 @@ pub struct Context {
     key: u64,
     draws: u64,
     first_sample: u64,
+    pub(crate) recompute: BlockRecompute,
     /// How sequence parallelism has split the tokens of this pass, if it has.
     pub(crate) split: Option<TokenSplit>,
     /// Each token's index within its document, and the number of documents.
@@ -40,7 +53,15 @@ impl Context {
     /// Training mode, with the stream that `seed` selects.
     pub fn training(seed: u64) -> Self {
         let key = random::derive_named(seed, "dropout");
-        Self { training: true, key, draws: 0, first_sample: 0, split: None, documents: None }
+        Self {
+            training: true,
+            key,
+            draws: 0,
+            first_sample: 0,
+            recompute: BlockRecompute::default(),
+            split: None,
+            documents: None,
+        }
     }
 
     /// Evaluation mode: dropout does nothing. To keep no tape either, add [`no_grad`](crate::no_grad).
@@ -81,6 +102,17 @@ impl Context {
         let split =
             (tensor.size() > 1).then(|| TokenSplit { group: tensor.clone(), batch, sequence });
         Self { split, ..self.clone() }
+    }
+
+    /// The same stream, in which the layers also drop the outputs that `policy` names. The results
+    /// are the same whatever it is.
+    #[must_use]
+    pub fn recomputing(&self, policy: BlockRecompute) -> Self {
+        let recompute = BlockRecompute {
+            norms: self.recompute.norms || policy.norms,
+            activation: self.recompute.activation || policy.activation,
+        };
+        Self { recompute, ..self.clone() }
     }
 
     /// Makes attention and rotary positions restart with each of `count` documents.

@@ -29,8 +29,8 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | Build a model | [`nn`], [`Tensor`] |
-//! | Save memory | [`recompute`], [`nn::Recomputed`], [`nn::BlockRecompute`] |
+//! | Build a model | [`nn`], [`nn::SubLayer`], [`Tensor`] |
+//! | Save memory | [`recompute`], [`drop_output`], [`nn::Recomputed`], [`Context::recomputing`] |
 //! | Train in 16 or 8 bits | [`nn::Init::dtype`], [`OptimizerConfig::loss_scaling`], [`nn::Init::fp8`] |
 //! | Split layers or the batch over ranks | [`Mesh`], [`nn::Init::tensor_parallel`], [`Optimizer::distributed`] |
 //! | Cut a model into stages | [`pipeline::Pipe`], [`pipeline::Pipeline`] |
@@ -60,7 +60,7 @@ pub use paceline_device::transport::Group;
 pub use paceline_device::{DType, Error, Result};
 pub use parameter::Parameter;
 pub use state_dict::StateDict;
-pub use tape::{Backward, Op, Outputs, Slot, apply, no_grad, recompute};
+pub use tape::{Backward, Op, Outputs, Slot, apply, drop_output, no_grad, recompute};
 pub use tensor::{Fp8Tensor, Tensor};
 
 /// What the `paceline` command needs beyond the library's interface.

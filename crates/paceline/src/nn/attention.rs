@@ -1,10 +1,12 @@
 //! Multi-head self-attention.
 
+use std::sync::Arc;
+
 use paceline_device::Buffer;
 use paceline_device::kernel::{Heads, WeightDropout};
 
 use super::linear::Outputs;
-use super::{Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
+use super::{Branch, Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
 use crate::ops::{Attend, NormalizeHeads};
 use crate::tape::Call;
 use crate::tensor::elements;
@@ -15,8 +17,15 @@ const NAME: &str = "attention";
 /// The angles of rotary positions, which rotate the two halves of each head. Layers share one.
 #[derive(Clone, Debug)]
 pub struct Rotary {
+    frequencies: Arc<[f32]>,
     /// `[positions, head_dim]`: cosines, then sines.
     table: Tensor,
+}
+
+impl PartialEq for Rotary {
+    fn eq(&self, other: &Self) -> bool {
+        self.frequencies == other.frequencies && self.table.shape() == other.table.shape()
+    }
 }
 
 impl Rotary {
@@ -26,7 +35,7 @@ impl Rotary {
         let table = Tensor::empty(device, DType::F32, &[positions, 2 * frequencies.len()])?;
         // The planner makes hundreds of models on the dry back end, which would discard the angles.
         if device.0.is_dry() {
-            return Ok(Self { table });
+            return Ok(Self { frequencies: frequencies.into(), table });
         }
         let mut values = Vec::with_capacity(table.len());
         for position in 0..positions {
@@ -37,7 +46,7 @@ impl Rotary {
             );
         }
         table.buffer.write(&values)?;
-        Ok(Self { table })
+        Ok(Self { frequencies: frequencies.into(), table })
     }
 
     /// The part of the table that these sequences reach.
@@ -52,7 +61,7 @@ impl Rotary {
 }
 
 /// The shape and options of [`Attention`]. Start from [`Self::new`], and set what differs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AttentionConfig {
     /// The last axis of the input and the output.
@@ -97,6 +106,13 @@ impl AttentionConfig {
         }
     }
 
+    /// Whether this many tensor ranks can split it. A rank takes whole query heads, and either
+    /// whole key and value heads or a copy of one.
+    pub fn splits_over(&self, ranks: usize) -> bool {
+        self.heads.is_multiple_of(ranks)
+            && (self.kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(self.kv_heads))
+    }
+
     fn check(&self) -> Result<()> {
         let Self { heads, kv_heads, head_dim, .. } = *self;
         Dropout::check(self.dropout)?;
@@ -119,13 +135,9 @@ impl AttentionConfig {
     /// several ranks hold each, and each of them sees only its own queries' part of the gradient.
     fn outputs(&self, init: &Init) -> Result<Outputs> {
         let (Self { heads, kv_heads, head_dim, .. }, (rank, ranks)) = (self, init.place());
-        let works = |ranks: usize| {
-            heads.is_multiple_of(ranks)
-                && (kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(*kv_heads))
-        };
-        if !works(ranks) {
-            let choices: Vec<String> =
-                (1..=*heads).filter(|&ranks| works(ranks)).map(|ranks| ranks.to_string()).collect();
+        if !self.splits_over(ranks) {
+            let choices = (1..=*heads).filter(|&ranks| self.splits_over(ranks));
+            let choices: Vec<String> = choices.map(|ranks| ranks.to_string()).collect();
             let (what, choices) =
                 (format!("{heads} heads with {kv_heads} key and value heads"), choices.join(", "));
             return Err(Error::invalid(
@@ -140,7 +152,7 @@ impl AttentionConfig {
         };
         let first_key = heads + rank / copies * own_kv_heads;
         Ok(Outputs {
-            all: (heads + 2 * kv_heads) * head_dim,
+            sections: [heads, kv_heads, kv_heads].map(|heads| heads * head_dim).into(),
             rows: vec![
                 run(rank * own_heads, own_heads),
                 run(first_key, own_kv_heads),
@@ -165,7 +177,7 @@ pub struct Attention {
     place: (usize, usize),
     qkv: Linear,
     head_norms: Option<[Norm; 2]>,
-    pub(super) out: Linear,
+    out: Linear,
 }
 
 impl Attention {
@@ -194,17 +206,21 @@ impl Attention {
         mask: &Tensor,
         context: &mut Context,
     ) -> Result<Tensor> {
-        self.out.project(self.mix(input.clone(), Some(mask), context)?, None, context)
+        self.masked_branch(input.clone(), Some(mask), context)?.into_tensor(context)
+    }
+
+    pub(super) fn masked_branch(
+        &self,
+        input: Tensor,
+        mask: Option<&Tensor>,
+        context: &mut Context,
+    ) -> Result<Branch> {
+        self.out.branch(self.mix(input, mask, context)?, context)
     }
 
     /// Everything before the output projection.
-    pub(super) fn mix(
-        &self,
-        x: Tensor,
-        mask: Option<&Tensor>,
-        context: &mut Context,
-    ) -> Result<Tensor> {
-        x.expect_input_of(NAME, self.qkv.weight())?;
+    fn mix(&self, x: Tensor, mask: Option<&Tensor>, context: &mut Context) -> Result<Tensor> {
+        self.qkv.weight().expect_input(NAME, &x)?;
         let shape = x.shape().to_vec();
         let mut qkv = self.qkv.project(x, None, context)?;
         let heads = match *qkv.shape() {
@@ -296,6 +312,10 @@ impl Module for Attention {
 
 impl Layer for Attention {
     fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
-        self.out.project(self.mix(input.clone(), None, context)?, None, context)
+        self.branch(input.clone(), context)?.into_tensor(context)
+    }
+
+    fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        self.masked_branch(input, None, context)
     }
 }

@@ -1,22 +1,10 @@
 //! The pre-norm transformer block.
 
-use super::linear::Outputs;
 use super::{
-    Activation, Attention, AttentionConfig, Dropout, Init, Layer, Linear, Module, Norm, NormKind,
-    Visitor,
+    Activation, Attention, AttentionConfig, BlockRecompute, Dropout, FeedForward,
+    FeedForwardConfig, Init, Layer, Mlp, Module, Norm, NormKind, Residual, SubLayer, Visitor,
 };
-use crate::tape::dropping_if;
-use crate::{Context, Result, Tensor, ops};
-
-/// What stands between the two linear layers of a block's MLP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mlp {
-    /// An activation function.
-    Plain(Activation),
-    /// `silu(gate) * up`. The first layer's rows are all of the gate, then all of up.
-    SwiGlu,
-}
+use crate::{Context, Result, Tensor};
 
 /// The shape and options of a [`Block`]. Start from [`Self::new`], and set what differs.
 #[derive(Clone, Debug)]
@@ -53,18 +41,9 @@ impl BlockConfig {
     }
 }
 
-/// Which cheap outputs a [`Block`] drops after use, and makes again from their inputs in backward.
-/// To keep only the block's input, run it in [`recompute`](crate::recompute).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BlockRecompute {
-    /// The outputs of both norms.
-    pub norms: bool,
-    /// The output of the activation function.
-    pub activation: bool,
-}
-
 /// `h = x + attention(norm(x))`, then `h + mlp(norm(h))`, on `[batch, sequence, width]`.
+///
+/// It is two [`SubLayer`]s, and any other block that is made of those is as fast.
 ///
 /// ```
 /// use paceline::nn::{Block, BlockConfig, Init, Layer, Mlp, NormKind};
@@ -84,35 +63,24 @@ pub struct BlockRecompute {
 pub struct Block {
     /// What it recomputes. The results are the same whatever this is.
     pub recompute: BlockRecompute,
-    attention_norm: Norm,
-    attention: Attention,
-    mlp_norm: Norm,
-    up: Linear,
-    mlp: Mlp,
-    down: Linear,
-    dropout: Dropout,
+    attention: SubLayer<Attention>,
+    mlp: SubLayer<FeedForward>,
 }
 
 impl Block {
     /// A block with new weights.
     pub fn new(init: &mut Init, config: &BlockConfig) -> Result<Self> {
-        let BlockConfig { mlp, mlp_width, mlp_bias, norm, epsilon, dropout, .. } = *config;
+        let BlockConfig { mlp: kind, mlp_width, mlp_bias, norm, epsilon, dropout, .. } = *config;
         Dropout::check(dropout)?;
         let width = config.attention.width;
-        let sections = if mlp == Mlp::SwiGlu { 2 } else { 1 };
+        let mlp = FeedForwardConfig { width, inner_width: mlp_width, kind, bias: mlp_bias };
+        let norm = |init: &mut Init| Norm::new(init, norm, width, epsilon);
+        let attention = SubLayer::new(norm(init)?, Attention::new(init, &config.attention)?);
+        let mlp = SubLayer::new(norm(init)?, FeedForward::new(init, &mlp)?);
         Ok(Self {
             recompute: BlockRecompute::default(),
-            attention_norm: Norm::new(init, norm, width, epsilon)?,
-            attention: Attention::new(init, &config.attention)?,
-            mlp_norm: Norm::new(init, norm, width, epsilon)?,
-            up: {
-                let share = init.share("block", mlp_width, "MLP units")?;
-                Linear::computing(init, width, &Outputs::of_sections(sections, mlp_width, share))?
-                    .biased(mlp_bias)
-            },
-            mlp,
-            down: Linear::row(init, mlp_width, width)?.biased(mlp_bias),
-            dropout: Dropout::new(dropout),
+            attention: attention.dropout(dropout),
+            mlp: mlp.dropout(dropout),
         })
     }
 
@@ -127,63 +95,20 @@ impl Block {
     }
 
     fn run(&self, input: &Tensor, mask: Option<&Tensor>, context: &mut Context) -> Result<Tensor> {
-        let context = &mut context.advance();
-        let norms = self.recompute.norms;
-        let weight = self.attention_norm.weight();
-        input.expect_input_of("block", weight)?;
-        let x = input.to_dtype(weight.dtype())?;
-        // With nothing between a product and its residual add, the product does the add as well.
-        let adds_in_product = self.down.takes_residual() && !self.dropout.is_active(context);
-
-        let normed = dropping_if(norms, || self.attention_norm.0.run(x.clone()))?;
-        let mixed = self.attention.mix(normed, mask, context)?;
-        let (x, normed) = if adds_in_product {
-            let x = self.attention.out.project(mixed, Some(x), context)?;
-            (x.clone(), dropping_if(norms, || self.mlp_norm.0.run(x))?)
-        } else {
-            let branch =
-                self.dropout.apply(self.attention.out.project(mixed, None, context)?, context)?;
-            self.mlp_norm.0.run_on_sum(x, branch, norms)?
-        };
-
-        if adds_in_product {
-            self.run_mlp(normed, Some(x), context)
-        } else {
-            x.add(&self.dropout.apply(self.run_mlp(normed, None, context)?, context)?)
-        }
-    }
-
-    fn run_mlp(
-        &self,
-        x: Tensor,
-        residual: Option<Tensor>,
-        context: &mut Context,
-    ) -> Result<Tensor> {
-        let drops_activation = self.recompute.activation;
-        if self.mlp == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
-            let gated = self.up.gate(x, drops_activation, context)?;
-            return self.down.project_gated(gated, residual, context);
-        }
-        let wide = self.up.project(x, None, context)?;
-        let hidden = dropping_if(drops_activation, || self.activate(wide, context))?;
-        self.down.project(hidden, residual, context)
-    }
-
-    fn activate(&self, wide: Tensor, context: &mut Context) -> Result<Tensor> {
-        match self.mlp {
-            Mlp::Plain(function) => function.forward(&wide, context),
-            Mlp::SwiGlu => ops::swiglu(wide, self.down.weight().is_fp8()),
-        }
+        self.attention.norm().weight().expect_input("block", input)?;
+        let context = &mut context.advance().recomputing(self.recompute);
+        let h =
+            self.attention.add_with(Residual::new(input), context, |attention, x, context| {
+                attention.masked_branch(x, mask, context)
+            })?;
+        self.mlp.add_to(h, context)?.into_tensor()
     }
 }
 
 impl Module for Block {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
-        visitor.module("attention_norm", &mut self.attention_norm);
-        visitor.module("attention", &mut self.attention);
-        visitor.module("mlp_norm", &mut self.mlp_norm);
-        visitor.module("mlp.up", &mut self.up);
-        visitor.module("mlp.down", &mut self.down);
+        self.attention.visit_as("attention", visitor);
+        self.mlp.visit_as("mlp", visitor);
     }
 }
 

@@ -115,7 +115,7 @@ impl Head {
         context: &Context,
     ) -> Result<Tensor> {
         let Embedding { weight, split, .. } = &self.0;
-        x.expect_input_of("head", weight)?;
+        weight.expect_input("head", &x)?;
         targets.expect_ids_within("head", i64::MIN..=self.0.vocabulary() - 1)?;
         let x = match split {
             Some(split) => split.enter(x, context)?,

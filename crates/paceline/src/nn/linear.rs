@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use paceline_device::kernel::Matmul;
 
-use super::{Init, Layer, Module, Start, Visitor};
+use super::{Branch, Init, Layer, Module, Start, Visitor};
 use crate::ops::{Gated, Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
 use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
@@ -28,7 +28,7 @@ enum Role {
 
 /// Which outputs of a column-parallel layer one rank computes; the fields are [`Placement`]'s.
 pub(super) struct Outputs {
-    pub all: usize,
+    pub sections: Vec<usize>,
     pub rows: Vec<Range<usize>>,
     pub owned_rows: usize,
     pub partial: Option<Range<usize>>,
@@ -42,20 +42,23 @@ impl Outputs {
             |index: usize, within: usize| index.saturating_mul(section).saturating_add(within);
         let rows = (0..sections).map(|index| row(index, share.start)..row(index, share.end));
         Self {
-            all: row(sections, 0),
+            sections: vec![section; sections],
             rows: rows.collect(),
             owned_rows: sections.saturating_mul(share.len()),
             partial: None,
         }
     }
 
-    fn placement(&self, shape: &[usize]) -> Placement {
-        let Self { rows, owned_rows, partial, .. } = self;
+    /// Of a parameter with a row of `row_shape` for each output.
+    fn placement(&self, row_shape: &[usize]) -> Placement {
+        let Self { sections, rows, owned_rows, partial } = self;
+        let all = sections.iter().copied().fold(0, usize::saturating_add);
         Placement {
+            sections: sections.clone(),
             rows: rows.clone(),
             owned_rows: *owned_rows,
             partial: partial.clone(),
-            ..Placement::whole(shape)
+            ..Placement::whole(&[&[all], row_shape].concat())
         }
     }
 }
@@ -108,8 +111,7 @@ impl Linear {
     }
 
     pub(super) fn computing(init: &mut Init, inputs: usize, outputs: &Outputs) -> Result<Self> {
-        let placements =
-            [outputs.placement(&[outputs.all, inputs]), outputs.placement(&[outputs.all])];
+        let placements = [outputs.placement(&[inputs]), outputs.placement(&[])];
         let role = init.split.clone().map_or(Role::Whole, Role::Column);
         Self::placed(init, placements, role)
     }
@@ -132,9 +134,12 @@ impl Linear {
         })
     }
 
-    /// Whether [`Self::project`] can add a residual within its product.
-    pub(super) fn takes_residual(&self) -> bool {
+    /// Whether [`Self::project`] can add `residual` within its product of `x`.
+    pub(super) fn takes_residual(&self, x: &Tensor, residual: &Tensor) -> bool {
         matches!(self.role, Role::Whole)
+            && residual.shape() == x.shape_ending(self.weight.shape()[0])
+            && residual.dtype() == self.weight.dtype()
+            && residual.device() == *self.weight.device()
     }
 
     pub(super) fn project(
@@ -157,14 +162,9 @@ impl Linear {
     }
 
     /// [`Self::project`] and SwiGLU, where [`Self::gates_in_products`] holds.
-    pub(super) fn gate(
-        &self,
-        x: Tensor,
-        drops_activation: bool,
-        context: &Context,
-    ) -> Result<Gated> {
+    pub(super) fn gate(&self, x: Tensor, context: &Context) -> Result<Gated> {
         let x = self.enter(x, context)?;
-        Gated::new(self.op(&x), x, drops_activation)
+        Gated::new(self.op(&x), x, context.recompute.activation)
     }
 
     /// [`Self::project`] of what [`Self::gate`] made.
@@ -174,14 +174,14 @@ impl Linear {
         residual: Option<Tensor>,
         context: &Context,
     ) -> Result<Tensor> {
-        gated.activation.expect_input_of("linear", &self.weight)?;
+        self.weight.expect_input("linear", &gated.activation)?;
         let op = self.op(&gated.activation);
         self.leave(gated.project(op, residual)?, context)
     }
 
     /// `x` as this rank's product takes it.
     fn enter(&self, x: Tensor, context: &Context) -> Result<Tensor> {
-        x.expect_input_of("linear", &self.weight)?;
+        self.weight.expect_input("linear", &x)?;
         let input = x.to_dtype(self.weight.dtype())?;
         drop(x);
         match &self.role {
@@ -217,5 +217,9 @@ impl Module for Linear {
 impl Layer for Linear {
     fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
         self.project(input.clone(), None, context)
+    }
+
+    fn branch(&self, input: Tensor, _: &mut Context) -> Result<Branch> {
+        Ok(Branch::product(self, input))
     }
 }

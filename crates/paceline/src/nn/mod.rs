@@ -5,24 +5,31 @@
 
 mod attention;
 mod block;
+mod branch;
 mod embedding;
+mod feed_forward;
 mod init;
 mod linear;
 mod module;
 mod norm;
 mod pointwise;
 mod sequential;
+mod sub_layer;
 
 pub use attention::{Attention, AttentionConfig, Rotary};
-pub use block::{Block, BlockConfig, BlockRecompute, Mlp};
+pub use block::{Block, BlockConfig};
+pub use branch::Branch;
 pub use embedding::Embedding;
 #[doc(hidden)]
 pub use embedding::Head;
+pub use feed_forward::{FeedForward, FeedForwardConfig, Mlp};
 pub use init::Init;
 pub use linear::Linear;
 pub use module::{Layer, Module, Visitor};
 pub use norm::{Norm, NormKind};
 pub use pointwise::{Activation, Dropout};
 pub use sequential::{Recomputed, Sequential};
+pub use sub_layer::{Residual, SubLayer};
 
+pub use crate::context::BlockRecompute;
 pub use crate::parameter::Start;

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use dyn_clone::DynClone;
 
+use super::Branch;
 use crate::{Context, DType, Device, Error, Parameter, Result, StateDict, Tensor};
 
 /// Anything that has parameters.
@@ -138,6 +139,14 @@ pub trait Layer: Module {
         *first = self.forward(first, context)?;
         Ok(inputs)
     }
+
+    /// The form that a [`SubLayer`](super::SubLayer) calls. By default it is [`Self::forward`].
+    ///
+    /// A layer that ends in a [`Linear`](super::Linear) one can return that layer's `branch`, whose
+    /// product then adds the residual as well. Its `forward` is then [`Branch::into_tensor`] of this.
+    fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        self.forward(&input, context).map(Branch::from)
+    }
 }
 
 dyn_clone::clone_trait_object!(Layer);
@@ -201,5 +210,9 @@ impl Layer for Box<dyn Layer> {
 
     fn forward_many(&self, inputs: Vec<Tensor>, context: &mut Context) -> Result<Vec<Tensor>> {
         (**self).forward_many(inputs, context)
+    }
+
+    fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        (**self).branch(input, context)
     }
 }

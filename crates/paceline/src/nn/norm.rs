@@ -5,6 +5,7 @@ use paceline_device::kernel;
 use super::{Init, Layer, Module, Start, Visitor};
 use crate::ops::{Normalize, expect_tokens_of};
 use crate::parameter::Placement;
+use crate::tape::dropping_if;
 use crate::{Context, Error, Parameter, Result, Tensor};
 
 /// Which norm.
@@ -38,6 +39,11 @@ impl Norm {
         self.0.bias.as_ref()
     }
 
+    pub(super) fn expect_input(&self, x: &Tensor, context: &Context) -> Result<()> {
+        self.weight().expect_input("norm", x)?;
+        expect_tokens_of("norm", self.weight(), x, context)
+    }
+
     pub(super) fn placed(
         init: &mut Init,
         kind: NormKind,
@@ -68,8 +74,8 @@ impl Module for Norm {
 
 impl Layer for Norm {
     fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
-        input.expect_input_of("norm", self.weight())?;
-        expect_tokens_of("norm", self.weight(), input, context)?;
-        self.0.run(input.to_dtype(self.weight().dtype())?)
+        self.expect_input(input, context)?;
+        let x = input.to_dtype(self.weight().dtype())?;
+        dropping_if(context.recompute.norms, || self.0.run(x))
     }
 }

@@ -3,6 +3,7 @@
 use paceline_device::kernel::Function;
 
 use super::{Layer, Module, Visitor};
+use crate::tape::dropping_if;
 use crate::tensor::elements;
 use crate::{Context, Error, Result, Tensor, ops};
 
@@ -25,13 +26,13 @@ impl Module for Activation {
 }
 
 impl Layer for Activation {
-    fn forward(&self, input: &Tensor, _: &mut Context) -> Result<Tensor> {
-        match self {
+    fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
+        dropping_if(context.recompute.activation, || match self {
             Self::Relu => input.map("relu", Function::Relu),
             Self::Gelu => input.map("gelu", Function::Gelu),
             Self::GeluTanh => input.map("gelu", Function::GeluTanh),
             Self::Silu => input.map("silu", Function::Silu),
-        }
+        })
     }
 }
 
@@ -48,6 +49,10 @@ impl Dropout {
     /// Drops each element with `probability`, which must be at least 0 and below 1.
     pub fn new(probability: f32) -> Self {
         Self { probability }
+    }
+
+    pub(super) fn probability(&self) -> f32 {
+        self.probability
     }
 
     pub(super) fn is_active(&self, context: &Context) -> bool {

@@ -189,6 +189,17 @@ impl Parameter {
         Ok(copy)
     }
 
+    /// Checks that `x` holds floats on this parameter's device, and that their last axes are alike.
+    pub(crate) fn expect_input(&self, op: &str, x: &Tensor) -> Result<()> {
+        x.expect_float(op)?;
+        x.expect_on(op, self.device())?;
+        let width = self.shape().last().unwrap_or(&1);
+        if x.shape().last() == Some(width) {
+            return Ok(());
+        }
+        Err(Error::invalid(op, format!("needs a last axis of {width}, and got {:?}", x.shape())))
+    }
+
     /// The same for all handles to these weights.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.shared).addr()

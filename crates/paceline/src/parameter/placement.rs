@@ -9,6 +9,8 @@ use crate::tensor::elements;
 pub struct Placement {
     /// The logical tensor's shape.
     pub shape: Vec<usize>,
+    /// The rows of each of the matrices that are merged in it, such as queries, keys and values.
+    pub sections: Vec<usize>,
     /// The runs of its rows that are held here, one after the other.
     pub rows: Vec<Range<usize>>,
     /// The columns that are held of each of those rows.
@@ -39,6 +41,7 @@ impl Placement {
         let (shape, columns) = (shape.to_vec(), 0..elements(rest));
         Self {
             shape,
+            sections: vec![rows],
             rows: std::iter::once(0..rows).collect(),
             columns,
             owned_rows: rows,

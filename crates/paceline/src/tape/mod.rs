@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use backward::Backward;
 pub(crate) use backward::{WeightJob, backward, replay_ahead};
 pub(crate) use mode::{Mode, dropping_if};
-pub use mode::{Outputs, no_grad, recompute};
+pub use mode::{Outputs, drop_output, no_grad, recompute};
 pub(crate) use node::Edge;
 use node::Node;
 pub(crate) use value::{Saved, Value};

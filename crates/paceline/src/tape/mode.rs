@@ -75,6 +75,29 @@ pub fn recompute<T: Outputs>(region: impl FnOnce() -> Result<T>) -> Result<T> {
     Ok(outputs)
 }
 
+/// Like [`recompute`], but the result is not kept either: once the layers that follow have used
+/// it, it is freed, and backward makes it again from the inputs of `work`.
+///
+/// That pays for a cheap op whose input is kept anyway, such as a norm or an activation function.
+///
+/// ```
+/// use paceline::nn::{Init, Layer, Linear};
+/// use paceline::{Context, Device, Tensor, drop_output};
+///
+/// let device = Device::cpu()?;
+/// let linear = Linear::new(&mut Init::new(&device, 0), 1024, 8)?;
+/// let x = Tensor::normal(&device, &[32, 1024], 1)?.tracked();
+///
+/// let before = device.live_bytes();
+/// let y = linear.forward(&drop_output(|| x.tanh())?, &mut Context::training(0))?;
+/// assert_eq!(device.live_bytes() - before, 32 * 8 * 4);
+/// y.sum()?.backward()?;
+/// # Ok::<(), paceline::Error>(())
+/// ```
+pub fn drop_output<T>(work: impl FnOnce() -> T) -> T {
+    dropping_if(true, work)
+}
+
 /// Runs `work`; if `condition` holds, nothing that it makes is kept, its result included.
 pub(crate) fn dropping_if<T>(condition: bool, work: impl FnOnce() -> T) -> T {
     if condition && Mode::current() == Mode::Keep { Mode::Drop.during(work) } else { work() }

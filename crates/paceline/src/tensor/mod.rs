@@ -12,7 +12,7 @@ use paceline_device::kernel::{Convert, Distribution, Fill, Random};
 use paceline_device::{Buffer, random};
 
 use crate::tape::{Edge, Value};
-use crate::{DType, Device, Error, Parameter, Result};
+use crate::{DType, Device, Error, Result};
 
 /// A dense array on a device. Its elements never change, and a clone shares them.
 ///
@@ -263,17 +263,6 @@ impl Tensor {
             "move it with to_device"
         };
         Err(Error::invalid(op, format!("runs on {device}, and got {self:?}: {hint}")))
-    }
-
-    /// Checks that it holds floats on the device of `weight`, and that their last axes are alike.
-    pub(crate) fn expect_input_of(&self, op: &str, weight: &Parameter) -> Result<()> {
-        self.expect_float(op)?;
-        self.expect_on(op, weight.device())?;
-        let width = weight.shape().last().unwrap_or(&1);
-        if self.shape.last() == Some(width) {
-            return Ok(());
-        }
-        Err(Error::invalid(op, format!("needs a last axis of {width}, and got {:?}", self.shape)))
     }
 
     /// Checks that it holds ids within `allowed`, waiting for the device only if it must.

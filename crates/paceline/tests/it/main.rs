@@ -19,4 +19,5 @@ mod scenario_3;
 mod scenario_4;
 mod scenario_5;
 mod state;
+mod sub_layers;
 mod tape;

@@ -1,0 +1,87 @@
+//! The MLP of a transformer block.
+
+use super::linear::Outputs;
+use super::{Activation, Branch, Init, Layer, Linear, Module, Visitor};
+use crate::tape::dropping_if;
+use crate::{Context, Result, Tensor, ops};
+
+/// What stands between the two linear layers of an MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mlp {
+    /// An activation function.
+    Plain(Activation),
+    /// `silu(gate) * up`. The first layer's rows are all of the gate, then all of up.
+    SwiGlu,
+}
+
+/// The shape and options of a [`FeedForward`]. Start from [`Self::new`], and set what differs.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FeedForwardConfig {
+    /// The last axis of the input and the output.
+    pub width: usize,
+    /// The width between the two linear layers.
+    pub inner_width: usize,
+    /// What stands between them.
+    pub kind: Mlp,
+    /// Whether they have biases, as by default.
+    pub bias: bool,
+}
+
+impl FeedForwardConfig {
+    /// An MLP with biases.
+    pub fn new(width: usize, inner_width: usize, kind: Mlp) -> Self {
+        Self { width, inner_width, kind, bias: true }
+    }
+}
+
+/// `down(activation(up(x)))` over the last axis. Tensor ranks split its inner width.
+#[derive(Clone, Debug)]
+pub struct FeedForward {
+    up: Linear,
+    kind: Mlp,
+    down: Linear,
+}
+
+impl FeedForward {
+    /// A layer with new weights.
+    pub fn new(init: &mut Init, config: &FeedForwardConfig) -> Result<Self> {
+        let FeedForwardConfig { width, inner_width, kind, bias } = *config;
+        let sections = if kind == Mlp::SwiGlu { 2 } else { 1 };
+        let share = init.share("mlp", inner_width, "MLP units")?;
+        let outputs = Outputs::of_sections(sections, inner_width, share);
+        let up = Linear::computing(init, width, &outputs)?.biased(bias);
+        Ok(Self { up, kind, down: Linear::row(init, inner_width, width)?.biased(bias) })
+    }
+
+    fn activate(&self, wide: Tensor, context: &mut Context) -> Result<Tensor> {
+        match self.kind {
+            Mlp::Plain(function) => function.forward(&wide, context),
+            Mlp::SwiGlu => dropping_if(context.recompute.activation, || {
+                ops::swiglu(wide, self.down.weight().is_fp8())
+            }),
+        }
+    }
+}
+
+impl Module for FeedForward {
+    fn visit(&mut self, visitor: &mut Visitor<'_>) {
+        visitor.module("up", &mut self.up);
+        visitor.module("down", &mut self.down);
+    }
+}
+
+impl Layer for FeedForward {
+    fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
+        self.branch(input.clone(), context)?.into_tensor(context)
+    }
+
+    fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        if self.kind == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
+            return Ok(Branch::gated(&self.down, self.up.gate(input, context)?));
+        }
+        let wide = self.up.project(input, None, context)?;
+        self.down.branch(self.activate(wide, context)?, context)
+    }
+}
