@@ -53,7 +53,7 @@ mod tensor;
 
 pub use context::Context;
 pub use device::Device;
-pub use mesh::{Layout, Meeting, Mesh, Process};
+pub use mesh::{Axis, Layout, Meeting, Mesh, Process};
 pub use ops::Reduce;
 pub use optim::{Optimizer, OptimizerConfig, Step};
 pub use paceline_device::transport::Group;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use paceline::{DType, Device, Error, Group, Layout, Mesh, Result, Tensor};
+use paceline::{Axis, DType, Device, Error, Group, Layout, Mesh, Result, Tensor};
 use paceline_device::Buffer;
 use paceline_device::transport::{Operation, Reduction};
 
@@ -128,6 +128,21 @@ fn the_tensor_axis_is_innermost_and_the_pipeline_outermost() -> Result<()> {
     assert_eq!(real[6], [vec![6, 7], vec![4, 6], vec![2, 6, 10], vec![6]]);
     assert_eq!(members(&Mesh::dry(layout, 6)?.0), real[6]);
     Ok(())
+}
+
+#[test]
+fn coordinates_and_strides_are_those_of_the_groups() -> Result<()> {
+    let layout = Layout::default().tensor(2).data(3).pipeline(2);
+    Mesh::on_threads(layout, |mesh| {
+        for axis in [Axis::Tensor, Axis::Data, Axis::Pipeline] {
+            let (group, rank) = (mesh.group(axis), mesh.world().rank());
+            assert_eq!(group.size(), layout.degree(axis));
+            assert_eq!(group.rank(), layout.coordinate(rank, axis));
+            assert_eq!(group.members()[1] - group.members()[0], layout.stride(axis));
+        }
+        Ok::<_, Error>(())
+    })
+    .map(drop)
 }
 
 #[test]
