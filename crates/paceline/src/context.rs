@@ -1,10 +1,23 @@
 //! What a forward pass needs to know beside its input.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use paceline_device::kernel::Mask;
 use paceline_device::random;
 
 use crate::ops::TokenSplit;
-use crate::{Group, Tensor};
+use crate::{Device, Error, Group, Result, Tensor};
+
+/// The documents that are packed into a batch's sequences.
+#[derive(Clone, Debug)]
+pub(crate) struct Documents {
+    /// `[batch, sequence]`: each token's index within its document.
+    pub positions: Tensor,
+    pub count: usize,
+    /// The positions on the host, from which a pipeline cuts those of a micro-batch.
+    on_host: Arc<[i32]>,
+}
 
 /// Which cheap outputs are dropped after use, and made again from their inputs in backward. It is
 /// set for one [`Block`](crate::nn::Block), or for any layers by [`Context::recomputing`]. To keep
@@ -45,8 +58,7 @@ pub struct Context {
     pub(crate) recompute: BlockRecompute,
     /// How sequence parallelism has split the tokens of this pass, if it has.
     pub(crate) split: Option<TokenSplit>,
-    /// Each token's index within its document, and the number of documents.
-    pub(crate) documents: Option<(Tensor, usize)>,
+    pub(crate) documents: Option<Documents>,
 }
 
 impl Context {
@@ -115,11 +127,51 @@ impl Context {
         Self { recompute, ..self.clone() }
     }
 
-    /// Makes attention and rotary positions restart with each of `count` documents.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_documents(&self, positions: Tensor, count: usize) -> Self {
-        Self { documents: Some((positions, count)), ..self.clone() }
+    /// The same stream, for a batch whose sequences are packed with several documents each.
+    /// [`Attention`](crate::nn::Attention) then stays within a document, and its rotary positions
+    /// restart with each.
+    ///
+    /// `positions` are each token's index within its document, in the `shape` `[batch, sequence]`.
+    /// Every sequence starts at 0.
+    pub fn with_documents(
+        &self,
+        device: &Device,
+        shape: [usize; 2],
+        positions: &[i32],
+    ) -> Result<Self> {
+        let tensor = Tensor::from_ids(device, &shape, positions)?;
+        let is_sound = |at: usize| {
+            positions[at] == 0
+                || !at.is_multiple_of(shape[1]) && positions[at] == positions[at - 1] + 1
+        };
+        if let Some(at) = (0..positions.len()).find(|&at| !is_sound(at)) {
+            let (position, sequence, token) = (positions[at], at / shape[1], at % shape[1]);
+            let reason = format!(
+                "token {token} of sequence {sequence} has position {position}; positions count up \
+                 from 0 in each document, and each sequence starts a document"
+            );
+            return Err(Error::invalid("documents", reason));
+        }
+        let count = positions.iter().filter(|&&position| position == 0).count();
+        let documents = Documents { positions: tensor, count, on_host: positions.into() };
+        Ok(Self { documents: Some(documents), ..self.clone() })
+    }
+
+    /// Each token's index within its document, as `[batch, sequence]` ids, if the batch has
+    /// [documents](Self::with_documents).
+    pub fn positions(&self) -> Option<&Tensor> {
+        self.documents.as_ref().map(|documents| &documents.positions)
+    }
+
+    /// The same stream, for the micro-batch of these `rows` on `device`.
+    pub(crate) fn for_rows(&self, rows: Range<usize>, device: &Device) -> Result<Self> {
+        let part = self.starting_at(rows.start);
+        let Some(Documents { positions, on_host, .. }) = &self.documents else { return Ok(part) };
+        let [batch, sequence] = positions.matrix();
+        let own = on_host.get(rows.start * sequence..rows.end * sequence).ok_or_else(|| {
+            Error::invalid("documents", format!("cover {batch} sequences, and the batch has more"))
+        })?;
+        part.with_documents(device, [rows.len(), sequence], own)
     }
 
     /// Draws the mask for elements that start `offset` into this part of a batch whose samples have

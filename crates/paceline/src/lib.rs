@@ -34,7 +34,8 @@
 //! | Train in 16 or 8 bits | [`nn::Init::dtype`], [`OptimizerConfig::loss_scaling`], [`nn::Init::fp8`] |
 //! | Split layers or the batch over ranks | [`Mesh`], [`nn::Init::tensor_parallel`], [`Optimizer::distributed`] |
 //! | Cut a model into stages | [`pipeline::Pipe`], [`pipeline::Pipeline`] |
-//! | Save and load weights | [`StateDict`] |
+//! | Save and load weights and optimizers | [`StateDict`], [`Optimizer::state_dict`] |
+//! | Train a language model | [`nn::Head`], [`Context::with_documents`], [`nn::Init::tied_across`] |
 //! | Add an op | [`Op`] |
 //!
 //! Items that these pages do not show serve the `paceline` command, and may change in any release.
@@ -66,8 +67,7 @@ pub use tensor::{Fp8Tensor, Tensor};
 /// What the `paceline` command needs beyond the library's interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::ops::after_backward;
-    pub use crate::optim::{LossScale, Member, Reducer, ShardState, Tie};
+    pub use crate::optim::{LossScale, ShardState};
     pub use crate::parameter::{Part, Placement};
 }
 

@@ -1,4 +1,4 @@
-//! A model's weights on the host, and in safetensors files.
+//! A model's weights or an optimizer's state on the host, and in safetensors files.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -149,6 +149,36 @@ impl StateDict {
                 Ok::<_, Error>(values[rows.start * row_len..rows.end * row_len].to_vec())
             })?)
         })
+    }
+
+    /// Adds an array with one axis.
+    pub(crate) fn insert_values(&mut self, name: String, values: Vec<f32>) {
+        self.0.insert(name, Array { shape: vec![values.len()], values });
+    }
+
+    pub(crate) fn values(&self, name: &str) -> Result<&[f32]> {
+        Ok(&self.array(name)?.values)
+    }
+
+    /// Checks that it has the names and shapes that `owner` needs, and no others.
+    pub(crate) fn expect_exactly(
+        &self,
+        owner: &str,
+        wanted: &[(String, Vec<usize>)],
+    ) -> Result<()> {
+        for (name, wanted) in wanted {
+            let shape = &self.array(name)?.shape;
+            if shape != wanted {
+                let reason = format!("{name} is {shape:?}, and the {owner} needs {wanted:?}");
+                return Err(Error::invalid(NAME, reason));
+            }
+        }
+        match self.names().find(|name| wanted.iter().all(|(known, _)| known != name)) {
+            Some(name) => {
+                Err(Error::invalid(NAME, format!("the {owner} has no {name}; remove it")))
+            }
+            None => Ok(()),
+        }
     }
 
     fn array(&self, name: &str) -> Result<&Array> {

@@ -103,8 +103,8 @@ impl Checkpoint {
         let states = trainer.optimizer.shard_states()?;
         let held = trainer.runner.model.held().iter().filter(|_| manifest.has_moments);
         for (held, state) in held.zip(states) {
-            let rectangles = Rectangle::covering(held.member.parameter.placement(), &state.range);
-            for (&kind, moment) in Kind::ALL[1..].iter().zip(&state.moments) {
+            let rectangles = Rectangle::covering(held.parameter.placement(), &state.range);
+            for (&kind, (_, moment)) in Kind::ALL[1..].iter().zip(&state.state) {
                 moment.write(&self.rectangles(kind, &held.tensor.name, &rectangles)?)?;
             }
         }

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::path::Path;
 
 use memmap2::MmapMut;
-use paceline::internal::{ShardState, Tie};
+use paceline::internal::ShardState;
 use paceline_device::{Buffer, Bytes};
 use rayon::prelude::*;
 
 use super::manifest::Seal;
-use super::piece::{Kind, Rectangle, overlap};
+use super::piece::{Kind, Rectangle};
 use super::write::SealedFile;
 use crate::hf::{FloatType, safetensors_header};
 use crate::model::Held;
@@ -41,16 +41,15 @@ fn own_parts<'a>(
     trainer: &'a Trainer<'_>,
 ) -> Result<impl Iterator<Item = (&'a Held, ShardState, Range<usize>)>> {
     let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
-    Ok(held.filter(|(held, _)| !matches!(held.member.tie, Tie::Copy)).map(|(held, state)| {
-        // What a rank owns starts with its first element, so this starts as its shard does.
-        let own = overlap(&state.range, &held.member.parameter.placement().owned());
+    Ok(held.filter(|(_, state)| !state.owned.is_empty()).map(|(held, state)| {
+        let own = state.owned.clone();
         (held, state, own)
     }))
 }
 
 /// The host memory that the rank keeps for its saves.
 pub(crate) fn host_copy_bytes(trainer: &Trainer<'_>) -> Result<usize> {
-    let values = own_parts(trainer)?.map(|(_, state, own)| own.len() * (1 + state.moments.len()));
+    let values = own_parts(trainer)?.map(|(_, state, own)| own.len() * (1 + state.state.len()));
     Ok(if trainer.runner.run.run.save { values.sum::<usize>() * size_of::<f32>() } else { 0 })
 }
 
@@ -59,9 +58,11 @@ impl Snapshot {
     pub fn of(trainer: &Trainer<'_>) -> Result<Self> {
         let (mut runs, mut stored, mut end) = (Vec::new(), Vec::new(), 0);
         for (held, state, own) in own_parts(trainer)? {
-            let placement = held.member.parameter.placement();
+            let placement = held.parameter.placement();
             let rectangles = Rectangle::covering(placement, &own);
-            for (kind, buffer) in Kind::ALL.iter().zip([state.master].iter().chain(&state.moments))
+            for (kind, buffer) in Kind::ALL
+                .iter()
+                .zip([state.master].iter().chain(state.state.iter().map(|it| &it.1)))
             {
                 let (name, source) = (kind.of(&held.tensor.name), buffer.slice(0..own.len())?);
                 let shape = &held.tensor.shape;

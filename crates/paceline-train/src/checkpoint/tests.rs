@@ -62,11 +62,12 @@ struct State {
 fn state(trainer: &Trainer<'_>, corpus: &Corpus, mut position: Position) -> Result<State> {
     let mut values = BTreeMap::new();
     for (held, shard) in trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?) {
-        let placement = held.member.parameter.placement();
+        let placement = held.parameter.placement();
         let rows = placement.rows.iter().cloned().flatten();
         let places =
             rows.flat_map(|row| placement.columns.clone().map(move |column| (row, column)));
-        let buffers = [&shard.master].into_iter().chain(&shard.moments);
+        let buffers =
+            [&shard.master].into_iter().chain(shard.state.iter().map(|(_, buffer)| buffer));
         let bits = buffers.map(|it| it.read::<u32>()).collect::<Result<Vec<_>, _>>()?;
         for (index, (row, column)) in
             places.take(shard.range.end).skip(shard.range.start).enumerate()

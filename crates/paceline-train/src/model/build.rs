@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use paceline::internal::{Member, Tie};
 use paceline::nn::{
     self, Block, BlockConfig, Dropout, Embedding, Head, Init, Module, NormKind, Rotary,
 };
@@ -167,8 +166,10 @@ impl Model {
             true => init.sequence_parallel(mesh.tensor()),
             false => init.tensor_parallel(mesh.tensor()),
         };
-        let input =
-            (map.rank_of(map.first()) == rank).then(|| Input::new(init, config)).transpose()?;
+        let table_init =
+            &mut if config.tied { init.clone().tied_across(map) } else { init.clone() };
+        let input = map.rank_of(map.first()) == rank;
+        let input = input.then(|| Input::new(init, table_init, config)).transpose()?;
 
         let (mut stages, mut block) = (BTreeMap::new(), structure.block_config(device)?);
         for stage in map.stages_of(rank) {
@@ -184,7 +185,7 @@ impl Model {
             let norm = nn::Norm::new(init, block.norm, config.hidden, block.epsilon)?;
             let head = match &input {
                 Some(input) if config.tied => Head::tied(&input.embedding),
-                _ => Head::new(init, config.vocabulary, config.hidden)?,
+                _ => Head::new(table_init, config.vocabulary, config.hidden)?,
             };
             output = Some(Output { norm, head });
         }
@@ -193,8 +194,8 @@ impl Model {
         Ok(Self { held: model.list_held(), ..model })
     }
 
-    /// Each parameter with its tie, by the name of its logical tensor.
-    fn by_name(&self) -> HashMap<String, (Parameter, Tie)> {
+    /// Each parameter by the name of its logical tensor.
+    fn by_name(&self) -> HashMap<String, Parameter> {
         let mut modules: Vec<(String, &dyn Module)> = Vec::new();
         if let Some(input) = &self.input {
             modules.push(("embedding".to_owned(), &input.embedding));
@@ -207,31 +208,23 @@ impl Model {
             .extend(self.output.iter().map(|output| ("final_norm".to_owned(), &output.norm as _)));
         let mut all = HashMap::new();
         for (prefix, module) in modules {
-            let entry = |(name, parameter)| (format!("{prefix}.{name}"), (parameter, Tie::None));
+            let entry = |(name, parameter)| (format!("{prefix}.{name}"), parameter);
             all.extend(module.named_parameters().into_iter().map(entry));
         }
 
-        let embedding = self.input.as_ref().map(|input| input.embedding.weight().clone());
-        let head = self.output.as_ref().map(|output| output.head.weight().clone());
-        let (name, entry) = match (self.config.tied, embedding, head) {
-            (true, Some(embedding), Some(head)) => {
-                ("embedding.weight", (embedding, Tie::Twin(head)))
-            }
-            (true, Some(embedding), None) => ("embedding.weight", (embedding, Tie::Original)),
-            (true, None, Some(head)) => ("embedding.weight", (head, Tie::Copy)),
-            (false, _, Some(head)) => ("head.weight", (head, Tie::None)),
-            (_, _, None) => return all,
-        };
-        all.insert(name.to_owned(), entry);
+        if let Some(output) = &self.output {
+            let name = if self.config.tied { "embedding.weight" } else { "head.weight" };
+            all.entry(name.to_owned()).or_insert(output.head.weight().clone());
+        }
         all
     }
 
     fn list_held(&self) -> Vec<Held> {
         let mut by_name = self.by_name();
         let held = self.config.tensors().into_iter().enumerate().filter_map(|(slot, tensor)| {
-            let (parameter, tie) = by_name.remove(&tensor.name)?;
+            let parameter = by_name.remove(&tensor.name)?;
             debug_assert_eq!(parameter.placement().shape, tensor.shape);
-            Some(Held { tensor, member: Member { parameter, slot, tie } })
+            Some(Held { tensor, parameter, slot })
         });
         let held = held.collect();
         debug_assert!(by_name.is_empty(), "no logical tensor for {:?}", by_name.keys());
@@ -240,8 +233,8 @@ impl Model {
 }
 
 impl Input {
-    fn new(init: &mut Init, config: &ModelConfig) -> Result<Self> {
-        let embedding = Embedding::new(init, config.vocabulary, config.hidden)?;
+    fn new(init: &mut Init, table_init: &mut Init, config: &ModelConfig) -> Result<Self> {
+        let embedding = Embedding::new(table_init, config.vocabulary, config.hidden)?;
         Ok(Self {
             embedding: config.padding_row.into_iter().fold(embedding, Embedding::with_padding_row),
             positions: match config.positions {

@@ -5,10 +5,9 @@ mod weights;
 
 use std::collections::BTreeMap;
 
-use paceline::internal::{Member, Reducer, after_backward};
 use paceline::nn::{Block, Dropout, Embedding, Head, Layer, Module, Norm};
 use paceline::pipeline::Stage;
-use paceline::{Context, DType, Device, Error, Parameter, Result, Tensor, recompute};
+use paceline::{Context, DType, Device, Error, Optimizer, Parameter, Result, Tensor, recompute};
 
 pub use self::build::{Arithmetic, Structure};
 pub use self::weights::WeightSource;
@@ -20,8 +19,10 @@ use crate::run_file::RecomputeSettings;
 pub struct Held {
     /// The whole parameter.
     pub tensor: LogicalTensor,
-    /// This rank's part, and its place in the model.
-    pub member: Member,
+    /// This rank's part.
+    pub parameter: Parameter,
+    /// Its index among the whole model's parameters.
+    pub slot: usize,
 }
 
 /// What comes before the first block.
@@ -65,16 +66,15 @@ pub struct Tokens<'a> {
 pub struct Pass<'a> {
     /// What the layers recompute.
     pub recompute: Option<&'a RecomputeSettings>,
-    /// In a step's last micro-batch: is told of each gradient that backward has finished.
-    pub reducer: Option<&'a Reducer>,
+    /// In a step's last micro-batch: reduces each layer's gradients once backward has passed it.
+    pub reducer: Option<&'a Optimizer>,
 }
 
 impl Pass<'_> {
-    /// `x`, which is the only way into the layers whose parameters these are.
+    /// Starts reducing these gradients when backward has passed `x`.
     fn entering(&self, x: Tensor, parameters: impl FnOnce() -> Vec<Parameter>) -> Result<Tensor> {
-        let Some(reducer) = self.reducer.cloned() else { return Ok(x) };
-        let parameters = parameters();
-        after_backward(&x, move || reducer.finished(&parameters))
+        let Some(optimizer) = self.reducer else { return Ok(x) };
+        optimizer.reduce_after(&x, parameters())
     }
 }
 
@@ -124,10 +124,7 @@ impl Model {
         context: &Context,
     ) -> Result<Tensor> {
         let context = match tokens.positions {
-            Some(positions) => {
-                let documents = positions.iter().filter(|&&position| position == 0).count();
-                context.with_documents(self.ids(tokens.shape, positions)?, documents)
-            }
+            Some(positions) => context.with_documents(&self.device, tokens.shape, positions)?,
             None => context.clone(),
         };
         for (index, (layer, block)) in
@@ -144,12 +141,12 @@ impl Model {
         Ok(x)
     }
 
-    /// The sum of the tokens' losses, with the gradients of `gradient_scale` times that.
+    /// The sum of the tokens' losses. In training, backward will start from `gradient`.
     pub fn loss(
         &self,
         x: Tensor,
         targets: &[i32],
-        gradient_scale: f32,
+        gradient: f32,
         pass: Pass<'_>,
         context: &Context,
     ) -> Result<Tensor> {
@@ -157,7 +154,7 @@ impl Model {
         let x = pass.entering(x, || [norm.parameters(), vec![head.weight().clone()]].concat())?;
         let normed = norm.forward(&x, &mut context.clone())?;
         drop(x);
-        head.loss(normed, &self.ids([1, targets.len()], targets)?, gradient_scale, context)
+        head.loss_expecting(normed, &self.ids([1, targets.len()], targets)?, gradient, context)
     }
 
     /// The logits of each token of the residual stream `x`.

@@ -24,24 +24,23 @@ impl WeightSource for Weights {
 impl Model {
     /// Reads this rank's part of the weights, and no more.
     pub fn load(&self, source: &dyn WeightSource) -> Result<()> {
-        self.held.iter().try_for_each(|Held { tensor, member }| {
-            let values =
-                member.parameter.placement().gather(|rows| source.read(&tensor.name, rows))?;
-            Ok(member.parameter.load(&values)?)
+        self.held.iter().try_for_each(|Held { tensor, parameter, .. }| {
+            let values = parameter.placement().gather(|rows| source.read(&tensor.name, rows))?;
+            Ok(parameter.load(&values)?)
         })
     }
 
     /// Draws the weights as transformers does. They depend on the seed and their names alone.
     pub fn draw(&self, seed: u64) -> Result<()> {
         let key = random::derive_named(seed, "weights");
-        for Held { tensor, member } in &self.held {
+        for Held { tensor, parameter, .. } in &self.held {
             let start = match tensor.initial {
                 Initial::Normal(deviation) => Start::Normal(deviation),
                 Initial::Ones => Start::Constant(1.0),
                 Initial::Zeros => Start::Constant(0.0),
             };
             let zero_row = self.config.padding_row.filter(|_| tensor.role == Role::Embedding);
-            member.parameter.draw(random::derive_named(key, &tensor.name), start, zero_row)?;
+            parameter.draw(random::derive_named(key, &tensor.name), start, zero_row)?;
         }
         Ok(())
     }

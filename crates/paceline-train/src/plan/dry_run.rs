@@ -1,6 +1,6 @@
 //! One rank's real step, taken on the dry back end: the source of every byte count in a plan.
 
-use paceline::{DType, Device, Mesh};
+use paceline::{Device, Mesh};
 use paceline_device::transport::{Movements, Operation};
 use paceline_device::{Dry, Info};
 use paceline_schedule::Action;
@@ -125,11 +125,8 @@ impl Trace {
 /// What a trainer holds before its first step.
 fn lasting(trainer: &Trainer<'_>) -> Result<Memory> {
     let (model, states) = (&trainer.runner.model, trainer.optimizer.shard_states()?);
-    // In `f32` the master weights are a view of the working copy.
-    let masters = usize::from(model.dtype() != DType::F32);
-    let optimizer_bytes =
-        states.iter().map(|state| (masters + state.moments.len()) * state.master.bytes()).sum();
-    let gradients_bytes = trainer.optimizer.gradient_bytes()?;
+    let optimizer_bytes = states.iter().map(|state| state.optimizer_bytes).sum();
+    let gradients_bytes = states.iter().map(|state| state.gradient_bytes).sum();
     let weights_bytes = model.device().live_bytes() - optimizer_bytes - gradients_bytes;
     Ok(Memory { weights_bytes, gradients_bytes, optimizer_bytes, ..Memory::default() })
 }

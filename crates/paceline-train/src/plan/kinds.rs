@@ -85,7 +85,7 @@ fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Resu
         let trainer = Trainer::new(runner)?;
         let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
         let parameters =
-            held.map(|(held, state)| (held.member.parameter.shape().to_vec(), state.range.len()));
+            held.map(|(held, state)| (held.parameter.shape().to_vec(), state.range.len()));
         Ok(Signature { samples, parameters: parameters.collect(), adds_biases })
     })
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use paceline::internal::Reducer;
 use paceline::pipeline::{Boundary, MicroBatch, Program, Recompute, Stage, Stages, execute};
 use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor};
 use paceline_schedule::Action;
@@ -103,9 +102,10 @@ impl<'a> Trainer<'a> {
         if model.dtype() == DType::F16 {
             config = config.loss_scaling(INITIAL_LOSS_SCALE);
         }
-        let members = model.held().iter().map(|held| held.member.clone()).collect();
-        let slots = model.config().tensors().len();
-        let optimizer = Optimizer::of_members(members, slots, config, runner.mesh)?;
+        let numbered =
+            model.held().iter().map(|held| (held.slot, held.parameter.clone())).collect();
+        let count = model.config().tensors().len();
+        let optimizer = Optimizer::numbered(numbered, count, config, runner.mesh)?;
         Ok(Self { runner, optimizer })
     }
 
@@ -129,10 +129,10 @@ impl<'a> Trainer<'a> {
             |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
         let overlaps = ranks > 1 && micro_batches(0) == micro_batches(ranks - 1);
         let training = Training {
-            gradient_scale: (f64::from(loss_scale)
-                / (samples as f64 * run.data.sequence_length as f64))
-                as f32,
-            reducer: overlaps.then(|| self.optimizer.reducer()),
+            gradient_scale: self
+                .optimizer
+                .scaled_gradient((samples as f64 * run.data.sequence_length as f64).recip()),
+            reducer: overlaps.then_some(&self.optimizer),
             watcher,
         };
         let context = Context::training(run.run.seed)
@@ -157,7 +157,7 @@ type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
 struct Training<'a> {
     /// The loss scale over the step's count of tokens on all ranks: never a mean of means.
     gradient_scale: f32,
-    reducer: Option<&'a Reducer>,
+    reducer: Option<&'a Optimizer>,
     watcher: Watcher<'a>,
 }
 
@@ -235,8 +235,11 @@ impl Stages for Work<'_> {
         if stage != structure.stage_map.last() {
             return Ok(vec![x]);
         }
-        let gradient_scale = self.training.as_ref().map_or(0.0, |training| training.gradient_scale);
-        Ok(vec![model.loss(x, &self.batch.targets[span], gradient_scale, pass, &context)?])
+        Ok(vec![model.loss(x, &self.batch.targets[span], self.loss_gradient(), pass, &context)?])
+    }
+
+    fn loss_gradient(&self) -> f32 {
+        self.training.as_ref().map_or(0.0, |training| training.gradient_scale)
     }
 
     fn finished(&mut self, action: Action) -> paceline::Result<()> {

@@ -233,6 +233,7 @@ impl Attention {
             }
         };
         let mask = mask.map(|mask| checked_mask(mask, heads, &qkv.device())).transpose()?;
+        context.positions().map_or(Ok(()), |it| check_positions(it, heads, &qkv.device()))?;
         let dropout = self.dropout(heads, context);
         if qkv.is_empty() {
             return qkv.narrow(2, 0..heads.out_width());
@@ -273,6 +274,18 @@ impl Attention {
         let mask = context.mask(self.config.dropout, sample_len, offset)?;
         Some(WeightDropout { mask, sample_stride: sample_len as u64 })
     }
+}
+
+fn check_positions(
+    positions: &Tensor,
+    Heads { batch, sequence, .. }: Heads,
+    device: &Device,
+) -> Result<()> {
+    if positions.shape() == [batch, sequence] {
+        return positions.expect_on(NAME, device);
+    }
+    let (found, wanted) = (positions.shape(), [batch, sequence]);
+    Err(Error::invalid(NAME, format!("documents of {found:?} do not fit tokens of {wanted:?}")))
 }
 
 fn checked_mask(

@@ -1,7 +1,7 @@
-//! The two layers whose size is the vocabulary's, split by it under tensor parallelism.
+//! A table of rows, split by them under tensor parallelism.
 
 use super::{Init, Layer, Linear, Module, Start, Visitor};
-use crate::ops::{HeadLoss, Lookup, TensorSplit};
+use crate::ops::{Lookup, TensorSplit};
 use crate::parameter::Placement;
 use crate::tape::Call;
 use crate::{Context, Error, Parameter, Result, Tensor};
@@ -12,8 +12,8 @@ use crate::{Context, Error, Parameter, Result, Tensor};
 /// padding row exists that could take probability.
 #[derive(Clone, Debug)]
 pub struct Embedding {
-    weight: Parameter,
-    split: Option<TensorSplit>,
+    pub(super) weight: Parameter,
+    pub(super) split: Option<TensorSplit>,
     padding_row: Option<usize>,
 }
 
@@ -44,11 +44,12 @@ impl Embedding {
 
     /// A linear layer from `width` to the vocabulary, on the same weights. Under tensor parallelism
     /// it is a [column](Linear::column) layer, whose output is only this rank's share of the logits.
+    /// A [`Head`](super::Head) computes the loss from those shares.
     pub fn tied_linear(&self) -> Linear {
         Linear::sharing(self.weight.clone(), self.split.clone())
     }
 
-    fn vocabulary(&self) -> i64 {
+    pub(super) fn vocabulary(&self) -> i64 {
         self.weight.placement().shape[0] as i64
     }
 }
@@ -75,64 +76,5 @@ impl Layer for Embedding {
             Some(split) => split.leave(rows, context),
             None => Ok(rows),
         }
-    }
-}
-
-/// A language model's head with its loss, which never holds all logits.
-#[derive(Clone, Debug)]
-pub struct Head(Embedding);
-
-impl Head {
-    /// A head with weights of its own.
-    pub fn new(init: &mut Init, vocabulary: usize, width: usize) -> Result<Self> {
-        Embedding::new(init, vocabulary, width).map(Self)
-    }
-
-    /// A head on the [twin](Parameter::twin) of an embedding's weights.
-    pub fn tied(embedding: &Embedding) -> Self {
-        Self(Embedding { weight: embedding.weight.twin(), ..embedding.clone() })
-    }
-
-    /// `[vocabulary, width]`, or this rank's rows of that.
-    pub fn weight(&self) -> &Parameter {
-        &self.0.weight
-    }
-
-    /// This rank's logits.
-    pub fn logits(&self, x: &Tensor, context: &mut Context) -> Result<Tensor> {
-        self.0.tied_linear().forward(x, context)
-    }
-
-    /// The sum of the losses of all tokens whose target is not negative.
-    ///
-    /// The weights get their gradient here, and not in backward, which must start at the result.
-    /// All gradients are those of `gradient_scale` times the result.
-    pub fn loss(
-        &self,
-        x: Tensor,
-        targets: &Tensor,
-        gradient_scale: f32,
-        context: &Context,
-    ) -> Result<Tensor> {
-        let Embedding { weight, split, .. } = &self.0;
-        weight.expect_input("head", &x)?;
-        targets.expect_ids_within("head", i64::MIN..=self.0.vocabulary() - 1)?;
-        let x = match split {
-            Some(split) => split.enter(x, context)?,
-            None => x,
-        };
-        if x.matrix()[0] != targets.len() {
-            return Err(Error::invalid(
-                "head",
-                format!("{x:?} does not fit the targets {targets:?}"),
-            ));
-        }
-        HeadLoss::run(
-            weight,
-            split.as_ref().map(|split| split.group.clone()),
-            x,
-            targets.clone(),
-            gradient_scale,
-        )
     }
 }

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use paceline_device::random;
+use paceline_schedule::StageMap;
 
 use crate::ops::TensorSplit;
 use crate::parameter::{Placement, Start};
-use crate::{DType, Device, Error, Group, Parameter, Result};
+use crate::{Axis, DType, Device, Error, Group, Parameter, Result};
 
 /// Where and how layers make their parameters. They draw them as PyTorch's layers do.
 ///
@@ -18,6 +19,7 @@ pub struct Init {
     dtype: DType,
     pub(super) fp8: bool,
     pub(super) split: Option<TensorSplit>,
+    tied_across_stages: bool,
     draws: bool,
     key: u64,
     turn: u64,
@@ -32,6 +34,7 @@ impl Init {
             dtype: DType::F32,
             fp8: false,
             split: None,
+            tied_across_stages: false,
             draws: true,
             key,
             turn: 0,
@@ -70,6 +73,16 @@ impl Init {
         self.split_over(tensor, true)
     }
 
+    /// For parameters that both the first and the last of `stages` use, such as an embedding with
+    /// a [tied head](super::Head::tied). The ranks of those two stages each make them, with the same
+    /// [scope](Self::scope), and a [distributed](crate::Optimizer::distributed) optimizer sums
+    /// their gradients. It changes nothing if one rank has both stages.
+    #[must_use]
+    pub fn tied_across(self, stages: StageMap) -> Self {
+        let tied_across_stages = stages.rank_of(stages.first()) != stages.rank_of(stages.last());
+        Self { tied_across_stages, ..self }
+    }
+
     /// An `Init` whose weights depend on `name` and not on what was made before, so that a
     /// pipeline rank can make its own layers alone.
     #[must_use]
@@ -102,7 +115,13 @@ impl Init {
         start: Start,
         fp8: bool,
     ) -> Result<Parameter> {
-        let placement = Placement { ranks: self.place().1, ..placement };
+        let is_replicated = |&axis: &Axis| match axis {
+            Axis::Tensor => placement.local_shape() == placement.shape,
+            Axis::Data => true,
+            Axis::Pipeline => self.tied_across_stages,
+        };
+        let replicated_over = Axis::ALL.into_iter().filter(is_replicated).collect();
+        let placement = Placement { ranks: self.place().1, replicated_over, ..placement };
         let parameter = Parameter::empty(&self.device, self.dtype, placement, fp8)?;
         if self.draws {
             parameter.draw(random::derive(self.key, self.turn), start, None)?;
@@ -123,10 +142,9 @@ impl Init {
 
     /// A parameter that each rank has all of. If `partial`, each sees only a part of its uses.
     pub(super) fn replicated(&self, shape: &[usize], partial: bool) -> Placement {
-        let ((rank, ranks), whole) = (self.place(), Placement::whole(shape));
+        let whole = Placement::whole(shape);
         Placement {
-            owned_rows: if rank == 0 { whole.owned_rows } else { 0 },
-            partial: (partial && ranks > 1).then_some(0..whole.owned_rows),
+            partial: (partial && self.split.is_some()).then_some(0..whole.owned_rows),
             ..whole
         }
     }

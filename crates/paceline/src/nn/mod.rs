@@ -8,6 +8,7 @@ mod block;
 mod branch;
 mod embedding;
 mod feed_forward;
+mod head;
 mod init;
 mod linear;
 mod module;
@@ -20,9 +21,8 @@ pub use attention::{Attention, AttentionConfig, Rotary};
 pub use block::{Block, BlockConfig};
 pub use branch::Branch;
 pub use embedding::Embedding;
-#[doc(hidden)]
-pub use embedding::Head;
 pub use feed_forward::{FeedForward, FeedForwardConfig, Mlp};
+pub use head::Head;
 pub use init::Init;
 pub use linear::Linear;
 pub use module::{Layer, Module, Visitor};

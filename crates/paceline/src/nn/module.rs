@@ -103,14 +103,15 @@ fn copy<M: Module>(module: &M, device: Option<&Device>, dtype: Option<DType>) ->
         match item {
             Item::Parameter(parameter) => {
                 let identity = parameter.identity();
-                *parameter = match copies.get(&identity) {
+                let copy = match copies.get(&identity) {
                     Some(done) => Parameter::clone(done),
                     None => parameter.copied(
                         device.unwrap_or(parameter.device()),
                         dtype.unwrap_or(parameter.dtype()),
                     )?,
                 };
-                copies.insert(identity, parameter.clone());
+                *parameter = copy.handle_like(parameter);
+                copies.insert(identity, copy);
             }
             Item::Constant(tensor) => {
                 *tensor = tensor.detach().to_device(device.unwrap_or(&tensor.device()))?

@@ -1,8 +1,9 @@
 //! Attention with its rotary positions, on merged queries, keys and values.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{self, Documents, Heads, Rotation, Visibility, WeightDropout};
+use paceline_device::kernel::{self, Heads, Rotation, Visibility, WeightDropout};
 
+use crate::context::Documents;
 use crate::tape::{Backward, Op, Slot, unpack};
 use crate::{DType, Result, Tensor};
 
@@ -12,7 +13,7 @@ pub(crate) struct Attend {
     pub heads: Heads,
     pub causal: bool,
     pub window: Option<usize>,
-    pub documents: Option<(Tensor, usize)>,
+    pub documents: Option<Documents>,
     pub mask: Option<Tensor>,
     pub dropout: Option<WeightDropout>,
     /// `[sequence, head_dim]`: the table of rotary positions, which restart with each document.
@@ -30,11 +31,11 @@ impl Attend {
     }
 
     fn kernel<'a>(&'a self, [qkv, out, log_sums]: [&'a Tensor; 3]) -> kernel::Attention<'a> {
-        let documents = |(positions, count): &'a (Tensor, usize)| Documents {
+        let documents = |Documents { positions, count, .. }: &'a Documents| kernel::Documents {
             positions: &positions.buffer,
             count: *count,
         };
-        let positions = self.documents.as_ref().map(|(positions, _)| &positions.buffer);
+        let positions = self.documents.as_ref().map(|documents| &documents.positions.buffer);
         kernel::Attention {
             heads: self.heads,
             visibility: Visibility {

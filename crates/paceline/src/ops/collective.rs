@@ -1,4 +1,5 @@
-//! The paired collectives of tensor and sequence parallelism: each one's backward is its partner.
+//! Collectives on tensors, and those of tensor and sequence parallelism. Each one's backward is
+//! another collective.
 
 use std::ops::Range;
 use std::slice;
@@ -150,6 +151,34 @@ impl TensorSplit {
     }
 }
 
+/// Collectives. Every rank of the group makes the same call, on tensors of one shape and type. Each
+/// rank's result counts as a value of its own, so backward sums the ranks' gradients and is
+/// collective too.
+impl Tensor {
+    /// The elementwise sum over the ranks of `group`.
+    pub fn all_reduce(&self, group: &Group) -> Result<Self> {
+        Call::new(Pair(Step::Sum(group.clone()), Step::Sum(group.clone())))
+            .run_one(vec![self.clone()])
+    }
+
+    /// Every rank's tensor, in rank order along a new first axis.
+    pub fn all_gather(&self, group: &Group) -> Result<Self> {
+        Call::new(Pair(Step::Stack(group.clone()), Step::SumUnstack(group.clone())))
+            .run_one(vec![self.clone()])
+    }
+
+    /// This rank's entry of the sum over `group`, where the first axis has an entry for each rank.
+    pub fn reduce_scatter(&self, group: &Group) -> Result<Self> {
+        if self.shape().first() != Some(&group.size()) {
+            let reason =
+                format!("needs a first axis of {}, and got {:?}", group.size(), self.shape());
+            return Err(Error::invalid("reduce_scatter", reason));
+        }
+        Call::new(Pair(Step::SumUnstack(group.clone()), Step::Stack(group.clone())))
+            .run_one(vec![self.clone()])
+    }
+}
+
 impl Tensor {
     /// This rank's `[rows, width]` of a `[batch, sequence, width]` that all tensor ranks hold. Where
     /// the tokens do not divide, the last rows are padding. Without
@@ -171,6 +200,8 @@ impl Tensor {
 enum Step {
     Same,
     Sum(Group),
+    Stack(Group),
+    SumUnstack(Group),
     Gather(TokenSplit),
     Scatter(TokenSplit),
     SumScatter(TokenSplit),
@@ -185,6 +216,18 @@ impl Step {
                 group.all_reduce(slice::from_ref(&sum.buffer), Reduction::Sum)?;
                 Ok(sum)
             }
+            Self::Stack(group) => {
+                let all = x.sibling(&[&[group.size()], x.shape()].concat())?;
+                x.launch(Convert { input: &x.buffer, out: &group.own_part(&all.buffer)? })?;
+                group.all_gather(slice::from_ref(&all.buffer))?;
+                Ok(all)
+            }
+            Self::SumUnstack(group) => {
+                let all = x.into_unique()?;
+                group.reduce_scatter(slice::from_ref(&all.buffer))?;
+                Tensor::from_buffer(group.own_part(&all.buffer)?, &all.shape()[1..])
+                    .copied(all.dtype())
+            }
             Self::Gather(split) => split.gather(x),
             Self::Scatter(split) => split.scatter(x, false),
             Self::SumScatter(split) => split.scatter(x, true),
@@ -197,7 +240,7 @@ struct Pair(Step, Step);
 
 impl Op for Pair {
     fn name(&self) -> &str {
-        "tensor parallelism"
+        "collective"
     }
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {

@@ -4,6 +4,7 @@ use paceline_device::kernel::{self, Function, Mask, Operator};
 
 use super::layout::broadcast;
 use crate::tape::{Backward, Call, Op, Slot, unpack};
+use crate::tensor::Known;
 use crate::{DType, Result, Tensor};
 
 impl Tensor {
@@ -164,8 +165,13 @@ impl Op for Map {
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [x] = unpack(self, inputs)?;
-        let out = x.reused()?;
+        let mut out = x.reused()?;
         x.launch(kernel::Map { function: self.function, input: &x.buffer, out: &out.buffer })?;
+        if let (Known::Constant(value), Function::Affine { scale, shift }) =
+            (x.known, self.function)
+        {
+            out.known = Known::Constant(value * scale + shift);
+        }
         Ok(vec![out])
     }
 

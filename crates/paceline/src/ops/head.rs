@@ -1,8 +1,9 @@
 //! A language model's head with its loss, a slice of tokens at a time.
 //!
-//! This is the one op that is not a pure function. The logits are the largest tensor of a step, so
-//! it makes both its gradients during forward, while each slice of them exists. Replaying it or
-//! deferring its weight gradient would cost a fourth product with the vocabulary.
+//! The logits are the largest tensor of a step, so only a slice of them exists at a time. If the
+//! caller knows which gradient backward will bring, both gradients are made during forward, while
+//! each slice exists. That is the one op that is not a pure function. Otherwise backward makes the
+//! logits again, which is a fourth product with the vocabulary.
 
 use paceline_device::kernel::{CrossEntropy, LogitSummary, Logits, Matmul, Operand};
 use paceline_device::{Buffer, Target};
@@ -21,31 +22,62 @@ const CPU_SLICE_TOKENS: usize = 512;
 /// On a GPU each slice reads and writes the whole weight gradient, so slices are large.
 const GPU_SLICE_BYTES: usize = 2 << 30;
 const GPU_SLICE_TOKENS: usize = 16384;
+/// How far the gradient may be from the expected one: a few roundings of a product of factors.
+const GRADIENT_TOLERANCE: f32 = 1e-6;
 
 pub(crate) struct HeadLoss {
     weight: Parameter,
     /// The ranks that hold the rest of the vocabulary.
     group: Option<Group>,
-    gradient_scale: f32,
+    /// The gradient that backward will bring, if the caller has stated it.
+    expected_gradient: Option<f32>,
     trains_weight: bool,
     trains_input: bool,
 }
 
 impl HeadLoss {
-    /// The sum of all tokens' losses. Its gradients are those of `gradient_scale` times that sum.
+    /// The sum of all tokens' losses.
     pub fn run(
         weight: &Parameter,
         group: Option<Group>,
         x: Tensor,
         targets: Tensor,
-        gradient_scale: f32,
+        expected_gradient: Option<f32>,
     ) -> Result<Tensor> {
         let recording = Mode::current() != Mode::NoGrad;
         let (trains_weight, trains_input) =
             (recording && weight.is_trainable(), recording && x.is_tracked());
         let op =
-            Self { weight: weight.clone(), group, gradient_scale, trains_weight, trains_input };
+            Self { weight: weight.clone(), group, expected_gradient, trains_weight, trains_input };
         Call::new(op).using([weight]).kept().run_one(vec![x, targets])
+    }
+
+    /// Each token's loss. Given the `gradient` of their sum, it also adds to the weight's gradient
+    /// and returns that of `x`, where those are needed.
+    fn run_slices(
+        &self,
+        x: &Tensor,
+        targets: &Tensor,
+        gradient: Option<f32>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let gradient = gradient.filter(|_| self.trains_weight || self.trains_input);
+        let ([tokens, width], classes) = (x.matrix(), self.weight.shape()[0]);
+        let slice_tokens = self.slice_tokens(tokens);
+        let x_gradient =
+            gradient.filter(|_| self.trains_input).map(|_| x.sibling(x.shape())).transpose()?;
+        let losses = Tensor::empty(&x.device(), DType::F32, &[tokens])?;
+        let scratch = x.sibling(&[slice_tokens, classes.next_multiple_of(ROW_MULTIPLE)])?;
+        for start in (0..tokens).step_by(slice_tokens) {
+            let end = tokens.min(start + slice_tokens);
+            let part =
+                |whole: &Tensor, width: usize| whole.buffer.slice(start * width..end * width);
+            self.run_slice(
+                [&part(x, width)?, &part(targets, 1)?, &scratch.buffer, &part(&losses, 1)?],
+                gradient,
+                x_gradient.as_ref().map(|whole| part(whole, width)).transpose()?.as_ref(),
+            )?;
+        }
+        Ok((losses, x_gradient))
     }
 
     /// Tokens in a slice. It must be the same on all ranks, whose shares of the vocabulary differ.
@@ -79,6 +111,7 @@ impl HeadLoss {
     fn run_slice(
         &self,
         [x, targets, scratch, losses]: [&Buffer; 4],
+        gradient_scale: Option<f32>,
         x_gradient: Option<&Buffer>,
     ) -> Result<()> {
         let (device, weight, rows) = (x.device(), self.weight.working()?, targets.len());
@@ -96,8 +129,6 @@ impl HeadLoss {
         let logits = Logits { buffer, targets, classes, stride, first_class };
         let summaries =
             self.group.as_ref().map(|group| Self::summaries(group, logits)).transpose()?;
-        let gradient_scale =
-            (self.trains_weight || self.trains_input).then_some(self.gradient_scale);
         device.launch(CrossEntropy {
             logits,
             summaries: summaries.as_ref(),
@@ -109,7 +140,7 @@ impl HeadLoss {
             let (left, right) = (Operand::inner(buffer, stride), Operand::outer(&weight, width));
             device.launch(Matmul::new([rows, width, classes], left, right, out))?;
         }
-        if self.trains_weight {
+        if self.trains_weight && gradient_scale.is_some() {
             add_weight_gradient(&self.weight, Operand::outer(buffer, stride), x, rows)?;
         }
         Ok(())
@@ -123,40 +154,34 @@ impl Op for HeadLoss {
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [x, targets] = unpack(self, inputs)?;
-        let ([tokens, width], classes) = (x.matrix(), self.weight.shape()[0]);
-        let slice_tokens = self.slice_tokens(tokens);
-        let x_gradient = self.trains_input.then(|| x.sibling(x.shape())).transpose()?;
-        let losses = Tensor::empty(&x.device(), DType::F32, &[tokens])?;
-        let scratch = x.sibling(&[slice_tokens, classes.next_multiple_of(ROW_MULTIPLE)])?;
-        for start in (0..tokens).step_by(slice_tokens) {
-            let end = tokens.min(start + slice_tokens);
-            let part =
-                |whole: &Tensor, width: usize| whole.buffer.slice(start * width..end * width);
-            let gradient = x_gradient.as_ref().map(|whole| part(whole, width)).transpose()?;
-            self.run_slice(
-                [&part(&x, width)?, &part(&targets, 1)?, &scratch.buffer, &part(&losses, 1)?],
-                gradient.as_ref(),
-            )?;
-        }
-        drop(scratch);
+        let (losses, x_gradient) = self.run_slices(&x, &targets, self.expected_gradient)?;
         Ok([losses.sum()?].into_iter().chain(x_gradient).collect())
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
-        self.trains_input.then_some(Slot::Output(1)).into_iter().collect()
+        match self.expected_gradient {
+            Some(_) => self.trains_input.then_some(Slot::Output(1)).into_iter().collect(),
+            None => vec![Slot::Input(0), Slot::Input(1)],
+        }
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        if pass.take_gradient()?.bounds != Some(1..=1) {
-            return Err(Error::invalid(
-                "head",
-                "made its gradients during forward, so backward must start at its loss",
-            ));
-        }
-        if self.trains_input {
-            let gradient = pass.take(Slot::Output(1))?.read()?;
-            pass.give(0, gradient)?;
-        }
-        Ok(())
+        let gradient = pass.take_gradient()?.known_item()?;
+        let x_gradient = match self.expected_gradient {
+            None => self.run_slices(&pass.input(0)?, &pass.input(1)?, Some(gradient))?.1,
+            Some(expected)
+                if (gradient - expected).abs() <= GRADIENT_TOLERANCE * expected.abs() =>
+            {
+                self.trains_input.then(|| pass.take(Slot::Output(1))?.read()).transpose()?
+            }
+            Some(expected) => {
+                let reason = format!(
+                    "made its gradients for a loss whose own gradient is {expected}, and backward \
+                     brings {gradient}; state that, or use Head::loss"
+                );
+                return Err(Error::invalid(self.name(), reason));
+            }
+        };
+        x_gradient.map_or(Ok(()), |gradient| pass.give(0, gradient))
     }
 }

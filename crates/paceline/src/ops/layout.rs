@@ -7,7 +7,7 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{Axis, Convert, Rearrange};
 
 use crate::tape::{Backward, Call, Op, Slot};
-use crate::tensor::elements;
+use crate::tensor::{Known, elements};
 use crate::{DType, Device, Error, Result, Tensor};
 
 impl Tensor {
@@ -114,8 +114,7 @@ pub(super) fn expand(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
 }
 
 /// Passes `x` on, and runs `job` once backward has done all the weight gradients that come after it.
-#[doc(hidden)]
-pub fn after_backward(
+pub(crate) fn after_backward(
     x: &Tensor,
     job: impl Fn() -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
@@ -206,7 +205,7 @@ enum Move {
 
 impl Move {
     fn apply(&self, x: Tensor) -> Result<Tensor> {
-        let bounds = x.bounds.clone();
+        let known = if matches!(self, Self::Cast(_)) { Known::Nothing } else { x.known.clone() };
         let mut out = match self {
             Self::Reshape(shape) => x.viewed(shape),
             &Self::Transpose(first, second) => {
@@ -228,7 +227,7 @@ impl Move {
             Self::Transfer(_, to) => transfer(&x, to)?,
             Self::Mark(_) => x,
         };
-        out.bounds = bounds;
+        out.known = known;
         Ok(out)
     }
 }

@@ -3,6 +3,7 @@
 use paceline_device::kernel::{self, Logits};
 
 use crate::tape::{Backward, Call, Op, unpack};
+use crate::tensor::Known;
 use crate::{DType, Error, Result, Tensor};
 
 /// How a loss's terms become one number.
@@ -61,8 +62,8 @@ impl Tensor {
         if reduce == Reduce::Sum {
             return Ok(sum);
         }
-        let counted = match &targets.bounds {
-            Some(bounds) if *bounds.start() >= 0 => targets.len(),
+        let counted = match &targets.known {
+            Known::IdsWithin(bounds) if *bounds.start() >= 0 => targets.len(),
             _ => targets.to_ids()?.iter().filter(|&&target| target >= 0).count(),
         };
         sum.scale(1.0 / counted.max(1) as f32)

@@ -18,7 +18,7 @@ pub(crate) use elementwise::{combine, dropout, swiglu};
 pub(crate) use embedding::Lookup;
 pub(crate) use gated::Gated;
 pub(crate) use head::HeadLoss;
-pub use layout::after_backward;
+pub(crate) use layout::after_backward;
 pub(crate) use linear::Project;
 pub use loss::Reduce;
 pub(crate) use norm::{Normalize, NormalizeHeads};

@@ -7,27 +7,30 @@ use super::Member;
 use crate::ops::after_backward;
 use crate::{Error, Group, Parameter, Result, Tensor};
 
-#[derive(Default)]
 pub(super) struct Guard {
     /// What the optimizer was given and has no state for.
     frozen: Vec<Parameter>,
-    /// Whether a backward has passed through a scaled loss since the last step. It is absent for a
-    /// caller that applies the scale by itself.
-    scaled: Option<Arc<AtomicBool>>,
+    /// Whether a backward has passed through a scaled loss since the last step.
+    scaled: Arc<AtomicBool>,
 }
 
 impl Guard {
     pub fn new(frozen: Vec<Parameter>) -> Self {
-        Self { frozen, scaled: Some(Arc::default()) }
+        Self { frozen, scaled: Arc::default() }
     }
 
     /// Passes a scaled loss on, and notes when backward goes through it.
     pub fn watch(&self, loss: Tensor) -> Result<Tensor> {
-        let Some(scaled) = self.scaled.clone() else { return Ok(loss) };
+        let scaled = Arc::clone(&self.scaled);
         after_backward(&loss, move || {
             scaled.store(true, Ordering::Relaxed);
             Ok(())
         })
+    }
+
+    /// Notes that the caller starts backward from a scaled gradient.
+    pub fn note_scaled(&self) {
+        self.scaled.store(true, Ordering::Relaxed);
     }
 
     pub fn check(&self, members: &[Member], loss_scale: f32, world: &Group) -> Result<()> {
@@ -39,10 +42,12 @@ impl Guard {
             );
             return Err(Error::invalid("optimizer", reason));
         }
-        let scaled = self.scaled.as_ref().map(|scaled| scaled.swap(false, Ordering::Relaxed));
-        let Some(scaled) = scaled.filter(|_| loss_scale != 1.0) else { return Ok(()) };
+        let scaled = self.scaled.swap(false, Ordering::Relaxed);
+        if loss_scale == 1.0 {
+            return Ok(());
+        }
 
-        // In a pipeline only the last stage sees the loss, so one rank answers for all.
+        // In a pipeline only the last stage sees the loss, so it is enough that one rank has scaled it.
         let has_gradient = members.iter().any(|member| member.parameter.has_gradient());
         let ranks = world.exchange(&[scaled.into(), has_gradient.into()])?;
         let on_any_rank = |flag: usize| ranks.iter().any(|flags| flags.get(flag) == Some(&1));

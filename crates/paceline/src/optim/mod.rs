@@ -3,68 +3,28 @@
 mod config;
 mod guard;
 mod loss_scale;
+mod member;
 mod norm;
 mod reduce;
-mod snapshot;
+mod rule;
+mod shards;
+mod state;
 
 use std::collections::HashSet;
 use std::slice;
 
-use config::Algorithm;
 pub use config::OptimizerConfig;
 use guard::Guard;
 pub use loss_scale::LossScale;
+use member::Member;
 use norm::{SquaredNorm, Stages};
-use paceline_device::Buffer;
-use paceline_device::kernel::{Adam, Sgd, Update};
 use paceline_device::transport::Reduction;
-pub use reduce::Reducer;
-pub use snapshot::ShardState;
+use reduce::Reducer;
+use rule::{Rule, Scaling, State};
+pub use shards::ShardState;
 
-use crate::parameter::Shard;
+use crate::ops::after_backward;
 use crate::{DType, Device, Error, Mesh, Parameter, Result, Tensor, no_grad};
-
-/// A parameter, with its place in the whole model.
-#[derive(Clone, Debug)]
-pub struct Member {
-    /// This rank's part of it.
-    pub parameter: Parameter,
-    /// Its index among the parameters of all pipeline stages.
-    pub slot: usize,
-    /// Whether it is both the embedding and the head.
-    pub tie: Tie,
-}
-
-/// Where the second gradient of a tied embedding and head is.
-#[derive(Clone, Debug)]
-pub enum Tie {
-    /// There is none.
-    None,
-    /// In this [twin](Parameter::twin), on the same rank.
-    Twin(Parameter),
-    /// This is the embedding, and the last stage's rank has a copy.
-    Original,
-    /// This is that copy.
-    Copy,
-}
-
-impl Member {
-    /// Whether backward leaves only a part of its gradient, even for this rank's samples.
-    fn is_incomplete(&self) -> bool {
-        !matches!(self.tie, Tie::None) || self.parameter.placement().partial.is_some()
-    }
-
-    fn twin(&self) -> Option<&Parameter> {
-        if let Tie::Twin(twin) = &self.tie { Some(twin) } else { None }
-    }
-}
-
-/// What the optimizer remembers about one parameter.
-struct State {
-    /// For this rank's shard: Adam's two means, or SGD's velocity, or nothing.
-    moments: Vec<Buffer>,
-    updates: u64,
-}
 
 /// What one [`Optimizer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,7 +38,10 @@ pub struct Step {
 
 /// Updates parameters from their gradients. See the [crate's example](crate).
 pub struct Optimizer {
-    config: OptimizerConfig,
+    /// Of each parameter group.
+    rules: Vec<Rule>,
+    clip_norm: f32,
+    skips_non_finite: bool,
     mesh: Mesh,
     members: Vec<Member>,
     states: Vec<State>,
@@ -108,32 +71,59 @@ impl Optimizer {
     ) -> Result<Self> {
         let mut seen = HashSet::new();
         parameters.retain(|parameter| seen.insert(parameter.identity()));
-        let (parameters, frozen): (Vec<_>, Vec<_>) =
+        let (trainable, frozen): (Vec<_>, Vec<_>) =
             parameters.into_iter().partition(Parameter::is_trainable);
-
-        let counts = mesh.pipeline().exchange(&vec![0; parameters.len()])?;
-        let slots = |ranks: usize| counts.iter().take(ranks).map(Vec::len).sum::<usize>();
-        if slots(usize::MAX) == 0 {
+        let (slots, count) = member::number(&trainable, mesh.pipeline())?;
+        if count == 0 {
             let lack = if frozen.is_empty() { "parameters" } else { "trainable parameters" };
             return Err(Error::invalid("optimizer", format!("has no {lack}")));
         }
-        let member = |(slot, parameter)| Member { parameter, slot, tie: Tie::None };
-        let members = (slots(mesh.pipeline().rank())..).zip(parameters).map(member).collect();
-        let stages = Stages::new(mesh.pipeline(), |rank| !counts[rank].is_empty())?;
-        let optimizer = Self::of_members(members, slots(usize::MAX), config, mesh)?;
-        Ok(Self { guard: Guard::new(frozen), stages, ..optimizer })
+        Self::of(slots.into_iter().zip(trainable).collect(), frozen, count, &config, mesh)
     }
 
-    /// Like [`Self::distributed`], for a caller that knows each parameter's place among `slots`.
-    #[doc(hidden)]
-    pub fn of_members(
-        members: Vec<Member>,
-        slots: usize,
+    /// Like [`Self::distributed`], with each parameter's index among the `count` of the whole model.
+    ///
+    /// The gradient's norm is summed in the order of the indices. Where a rank has several stages,
+    /// it then has the same bits as on one rank. Copies that are tied across stages share an index.
+    pub fn numbered(
+        parameters: Vec<(usize, Parameter)>,
+        count: usize,
         config: OptimizerConfig,
         mesh: &Mesh,
     ) -> Result<Self> {
-        config.check()?;
-        let mut devices = Vec::new();
+        let (mut slots, mut seen) = (HashSet::new(), HashSet::new());
+        for (slot, parameter) in &parameters {
+            if *slot >= count || !slots.insert(slot) || !seen.insert(parameter.identity()) {
+                let reason = format!(
+                    "each parameter needs one index of its own below {count}, which {slot} is not"
+                );
+                return Err(Error::invalid("optimizer", reason));
+            }
+        }
+        let (trainable, frozen): (Vec<_>, Vec<_>) =
+            parameters.into_iter().partition(|(_, parameter)| parameter.is_trainable());
+        let frozen = frozen.into_iter().map(|(_, parameter)| parameter).collect();
+        Self::of(trainable, frozen, count, &config, mesh)
+    }
+
+    fn of(
+        trainable: Vec<(usize, Parameter)>,
+        frozen: Vec<Parameter>,
+        slots: usize,
+        config: &OptimizerConfig,
+        mesh: &Mesh,
+    ) -> Result<Self> {
+        let all = trainable.iter().map(|(_, parameter)| parameter).chain(&frozen);
+        config.check(&all.map(Parameter::identity).collect())?;
+        let member = |(slot, parameter): (usize, Parameter)| Member {
+            group: config.group_of(&parameter),
+            parameter: parameter.original(),
+            slot,
+        };
+        let members: Vec<Member> = trainable.into_iter().map(member).collect();
+        let stages = Stages::new(mesh.pipeline(), !members.is_empty())?;
+        member::check_ties(&members, mesh)?;
+        let (rules, mut devices) = (config.rules(), Vec::new());
         for Member { parameter, .. } in &members {
             guard::check_split(parameter, mesh.tensor())?;
             parameter.shard_over(mesh.data())?;
@@ -143,39 +133,51 @@ impl Optimizer {
         }
         // Everything that lasts is allocated now, so that it lies below the activations and every
         // step finds the arena as the first did.
-        let state = |member: &Member| {
-            member
-                .twin()
-                .into_iter()
-                .chain([&member.parameter])
-                .try_for_each(|each| each.gradient_room().map(drop))?;
-            let (device, len) = (member.parameter.device(), member.parameter.shard()?.range.len());
+        let state = |Member { parameter, group, .. }: &Member| {
+            parameter.handles().try_for_each(|handle| handle.gradient_room().map(drop))?;
+            let (device, len) = (parameter.device(), parameter.shard()?.range.len());
             let zeros =
                 |_| Tensor::filled(device, DType::F32, &[len], 0.0).map(|zeros| zeros.buffer);
-            Ok(State {
-                moments: (0..config.moments()).map(zeros).collect::<Result<_>>()?,
-                updates: 0,
-            })
+            let buffers = rules[*group].state_names().iter().map(zeros).collect::<Result<_>>()?;
+            Ok(State { buffers, updates: 0 })
         };
         Ok(Self {
             states: members.iter().map(state).collect::<Result<_>>()?,
             reducer: Reducer::new(&members, mesh.data()),
+            clip_norm: config.clip_norm as f32,
+            skips_non_finite: config.skips_non_finite,
             loss_scale: config.loss_scale.map(|scale| LossScale { scale, steady_steps: 0 }),
-            guard: Guard::default(),
-            stages: Stages::new(mesh.pipeline(), |_| true)?,
+            guard: Guard::new(frozen),
             mesh: mesh.clone(),
-            config,
+            rules,
             members,
             devices,
             slots,
+            stages,
         })
     }
 
-    /// Sets the learning rate of the next steps.
+    /// Sets the learning rate of the next steps. With parameter groups, use
+    /// [`Self::set_learning_rates`].
     pub fn set_learning_rate(&mut self, learning_rate: f64) -> Result<()> {
-        let config = OptimizerConfig { learning_rate, ..self.config.clone() };
-        config.check()?;
-        self.config = config;
+        self.set_learning_rates(&[learning_rate])
+    }
+
+    /// Sets the learning rates of the next steps: first that of the parameters in no
+    /// [group](OptimizerConfig::group), and then each group's.
+    pub fn set_learning_rates(&mut self, learning_rates: &[f64]) -> Result<()> {
+        if learning_rates.len() != self.rules.len() {
+            let (wanted, given) = (self.rules.len(), learning_rates.len());
+            let reason = format!(
+                "has {wanted} learning rates, and was given {given}; pass them all to set_learning_rates"
+            );
+            return Err(Error::invalid("optimizer", reason));
+        }
+        let rule = |(rule, &learning_rate): (&Rule, &f64)| {
+            let rule = Rule { learning_rate, ..rule.clone() };
+            config::check_rule(&rule).map(|()| rule)
+        };
+        self.rules = self.rules.iter().zip(learning_rates).map(rule).collect::<Result<_>>()?;
         Ok(())
     }
 
@@ -190,11 +192,29 @@ impl Optimizer {
         self.guard.watch(loss.to_dtype(DType::F32)?.scale(self.loss_scale())?)
     }
 
+    /// `gradient` times the loss scale, for a backward that starts from it with
+    /// [`Tensor::backward_with`]. That stands for [`Self::scaled`].
+    pub fn scaled_gradient(&self, gradient: f64) -> f32 {
+        self.guard.note_scaled();
+        (f64::from(self.loss_scale()) * gradient) as f32
+    }
+
+    /// Passes `x` on, and starts to sum the gradients of `parameters` over the data ranks as soon as
+    /// backward has passed it, beside the rest of backward. Otherwise [`Self::step`] sums them.
+    ///
+    /// Call it on each block's input with that block's parameters, in a step's last micro-batch and
+    /// on all data ranks alike. It changes no result. Adding to a gradient that is being summed is
+    /// an error.
+    pub fn reduce_after(&self, x: &Tensor, parameters: Vec<Parameter>) -> Result<Tensor> {
+        let reducer = self.reducer.clone();
+        after_backward(x, move || reducer.finished(&parameters))
+    }
+
     /// A copy of each trainable parameter's gradient as the step will see it before clipping: summed
     /// over the ranks, and without the loss scale. Zeros stand for an absent one. All ranks call it.
     pub fn gradients(&self) -> Result<Vec<Tensor>> {
         let complete = |member: &Member| {
-            let (parameter, gradient) = (&member.parameter, member.parameter.gradient()?);
+            let (parameter, gradient) = (&member.parameter, member.parameter.accumulated()?);
             let zeros = || Tensor::full(parameter.device(), parameter.shape(), 0.0);
             let gradient = gradient.map_or_else(zeros, Ok)?;
             reduce::complete(member, &gradient.buffer, &self.mesh)?;
@@ -224,19 +244,16 @@ impl Optimizer {
         let active: Vec<bool> = self.members.iter().map(is_active).collect();
         let counted: Vec<&Member> =
             self.members.iter().filter(|member| is_active(member)).collect();
-        let unscale = self.loss_scale().recip();
-        let groups = [self.mesh.tensor(), self.mesh.data(), self.stages.training()];
-        let norm =
-            no_grad(|| SquaredNorm::of(&counted, &self.devices, self.slots, unscale, groups))?;
+        let factor = self.loss_scale().recip();
+        let norm = no_grad(|| SquaredNorm::of(self, &counted, factor))?;
         for ((member, state), &active) in self.members.iter().zip(&self.states).zip(&active) {
+            let Member { parameter, group, .. } = member;
             if active {
-                self.update(&member.parameter, state, norm.on(member.parameter.device()))?;
+                let squared_norm = norm.on(parameter.device());
+                let scaling = Scaling { factor, squared_norm, clip_norm: self.clip_norm };
+                self.rules[*group].apply(parameter, state, scaling)?;
             }
-            member
-                .twin()
-                .into_iter()
-                .chain([&member.parameter])
-                .for_each(Parameter::clear_gradient);
+            parameter.clear_gradient();
         }
         self.reducer.gather_weights()?;
 
@@ -245,8 +262,7 @@ impl Optimizer {
         for (state, active) in self.states.iter_mut().zip(active) {
             state.updates += u64::from(active && !skipped);
         }
-        let expected =
-            self.config.skips_non_finite || self.loss_scale.is_some_and(LossScale::can_shrink);
+        let expected = self.skips_non_finite || self.loss_scale.is_some_and(LossScale::can_shrink);
         self.loss_scale = self.loss_scale.map(|scale| scale.after(!skipped));
         if skipped && !expected {
             return Err(Error::invalid(
@@ -256,57 +272,10 @@ impl Optimizer {
         }
         Ok(Step { gradient_norm, skipped })
     }
-
-    fn update(&self, parameter: &Parameter, state: &State, sum_squares: &Buffer) -> Result<()> {
-        let config = &self.config;
-        let Shard { range, master, working } = parameter.shard()?;
-        let decay = if config.decays_vectors || parameter.shape().len() > 1 {
-            config.weight_decay
-        } else {
-            0.0
-        };
-        let (shrink, l2) =
-            if config.algorithm == Algorithm::AdamW { (decay, 0.0) } else { (0.0, decay) };
-        let working = working.slice(range.clone())?;
-        let update = Update {
-            master: &master,
-            working: (working.dtype() != DType::F32).then_some(&working),
-            gradient: &parameter.gradient_room()?.slice(range)?,
-            gradient_scale: self.loss_scale().recip(),
-            sum_squares,
-            clip_norm: config.clip_norm as f32,
-            learning_rate: config.learning_rate as f32,
-            weight_scale: (1.0 - config.learning_rate * shrink) as f32,
-            l2: l2 as f32,
-        };
-        parameter.touch();
-        match &state.moments[..] {
-            [first, second] => parameter.device().0.launch(Adam {
-                update,
-                first,
-                second,
-                rates: config.betas.map(|beta| (1.0 - beta) as f32),
-                corrections: config
-                    .betas
-                    .map(|beta| (1.0 - beta.powf((state.updates + 1) as f64)) as f32),
-                epsilon: config.epsilon as f32,
-            }),
-            velocity => {
-                let momentum = velocity.first().map(|velocity| (velocity, config.momentum as f32));
-                parameter.device().0.launch(Sgd { update, momentum })
-            }
-        }
-    }
-
-    /// Lets backward start the data-parallel reduction of gradients that it has finished.
-    #[doc(hidden)]
-    pub fn reducer(&self) -> &Reducer {
-        &self.reducer
-    }
 }
 
 impl std::fmt::Debug for Optimizer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "optimizer of {} parameters: {:?}", self.members.len(), self.config)
+        write!(f, "optimizer of {} parameters: {:?}", self.members.len(), self.rules)
     }
 }

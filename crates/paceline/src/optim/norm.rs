@@ -6,8 +6,8 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{Fill, SumSquares};
 use paceline_device::transport::Reduction;
 
-use super::{Member, Tie};
-use crate::{DType, Device, Error, Group, Result, Tensor};
+use super::{Member, Optimizer};
+use crate::{Axis, DType, Device, Error, Group, Mesh, Result, Tensor};
 
 /// The ranks of a pipeline, as the norm sees them. One that trains nothing has no device to take
 /// part in the sum with, so the others tell it the result.
@@ -18,18 +18,14 @@ pub(super) struct Stages {
 }
 
 impl Stages {
-    /// Every rank of `pipeline` calls it, with the same answers to which of them `trains`.
-    pub fn new(pipeline: &Group, trains: impl Fn(usize) -> bool) -> Result<Self> {
-        let alike = match (0..pipeline.size()).all(&trains) {
-            true => pipeline.clone(),
-            false => pipeline.split("optimizer", |rank| usize::from(trains(rank)))?,
+    /// Every rank of `pipeline` calls it, and says whether it `trains` something.
+    pub fn new(pipeline: &Group, trains: bool) -> Result<Self> {
+        let answers = pipeline.exchange(&[trains.into()])?.concat();
+        let alike = match answers.contains(&0) {
+            false => pipeline.clone(),
+            true => pipeline.split("optimizer", |rank| answers[rank].into())?,
         };
         Ok(Self { all: pipeline.clone(), alike })
-    }
-
-    /// The ranks that a rank with parameters sums the norm with.
-    pub fn training(&self) -> &Group {
-        &self.alike
     }
 
     /// The norm on every rank, given that of those which have computed it.
@@ -49,20 +45,15 @@ pub(super) struct SquaredNorm(Vec<Tensor>);
 impl SquaredNorm {
     /// Each parameter's sum has a slot of its own, in which all other pipeline ranks and devices put
     /// zero. Adding those is exact, so the total has the same bits however the model is cut.
-    pub fn of(
-        members: &[&Member],
-        devices: &[Device],
-        slots: usize,
-        scale: f32,
-        groups @ [tensor, ..]: [&Group; 3],
-    ) -> Result<Self> {
+    pub fn of(optimizer: &Optimizer, members: &[&Member], scale: f32) -> Result<Self> {
+        let Optimizer { devices, slots, mesh, stages, .. } = optimizer;
         let mut all: Option<Tensor> = None;
         for device in devices {
-            let sums = Tensor::empty(device, DType::F32, &[slots])?;
+            let sums = Tensor::empty(device, DType::F32, &[*slots])?;
             device.0.launch(Fill { out: &sums.buffer, value: 0.0 })?;
             for member in members.iter().filter(|member| member.parameter.device() == device) {
                 let out = &sums.buffer.slice(member.slot..member.slot + 1)?;
-                let (input, share) = counted(member, tensor)?;
+                let (input, share) = counted(member, mesh)?;
                 device.0.launch(SumSquares { input: &input, scale: share * scale, out })?;
             }
             all = Some(match all {
@@ -71,7 +62,8 @@ impl SquaredNorm {
             });
         }
         let Some(all) = all else { return Ok(Self(Vec::new())) };
-        for group in groups {
+        for axis in Axis::ALL {
+            let group = if axis == Axis::Pipeline { &stages.alike } else { mesh.group(axis) };
             group.all_reduce(slice::from_ref(&all.buffer), Reduction::Sum)?;
         }
         let total = all.sum()?;
@@ -88,20 +80,14 @@ impl SquaredNorm {
     }
 }
 
-/// The part of a gradient that this rank counts: what it updates, less what is a copy of weights
-/// that another rank counts. It comes with a factor. That is 0 for a copy that this rank has
-/// computed by itself, which thus adds nothing unless it is infinite or NaN.
-fn counted(member: &Member, tensor: &Group) -> Result<(Buffer, f32)> {
-    let (shard, placement) = (member.parameter.shard()?.range, member.parameter.placement());
-    let end = match member.tie {
-        Tie::Copy => 0,
-        // A layer that was made without tensor parallelism is whole on every rank.
-        _ if placement.ranks == 1 && tensor.rank() > 0 => 0,
-        _ => placement.owned().end,
-    };
+/// The part of a gradient that this rank adds to the norm, and a factor on it.
+///
+/// A copy that this rank has computed by itself is given whole with a factor of 0. It thus adds
+/// nothing, unless it is infinite or NaN, which has to stop the step on all ranks.
+fn counted(member: &Member, mesh: &Mesh) -> Result<(Buffer, f32)> {
     let gradient = member.parameter.gradient_room()?;
-    if end == 0 && !member.is_incomplete() {
-        return Ok((gradient.slice(shard)?, 0.0));
+    if member.is_copy(mesh) && !member.is_incomplete() {
+        return Ok((gradient.slice(member.parameter.shard()?.range)?, 0.0));
     }
-    Ok((gradient.slice(shard.start..end.clamp(shard.start, shard.end))?, 1.0))
+    Ok((gradient.slice(member.owned(mesh)?)?, 1.0))
 }

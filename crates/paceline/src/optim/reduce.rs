@@ -9,7 +9,7 @@ use paceline_device::kernel::{Binary, Convert, Fill, Operator};
 use paceline_device::transport::{Operation, Pending, Reduction};
 use parking_lot::Mutex;
 
-use super::{Member, Tie};
+use super::member::{Member, is_tied_across_stages};
 use crate::{DType, Group, Mesh, Parameter, Result};
 
 /// A bucket closes once it has this many elements: enough to fill the links, and few enough that
@@ -18,20 +18,13 @@ const BUCKET_ELEMENTS: usize = 1 << 24;
 
 /// Makes `gradient`, which is `member`'s or a copy of it, complete on this data-parallel rank.
 pub(super) fn complete(member: &Member, gradient: &Buffer, mesh: &Mesh) -> Result<()> {
-    match &member.tie {
-        Tie::None => {}
-        Tie::Twin(twin) => {
-            let right = &twin.gradient_or_zeros()?;
-            gradient.device().launch(Binary {
-                operator: Operator::Add,
-                left: gradient,
-                right,
-                out: gradient,
-            })?;
-        }
-        Tie::Original | Tie::Copy => {
-            mesh.embedding().all_reduce(slice::from_ref(gradient), Reduction::Sum)?
-        }
+    if let Some(twin) = member.parameter.existing_twin() {
+        let right = &twin.gradient_or_zeros()?;
+        let sum = Binary { operator: Operator::Add, left: gradient, right, out: gradient };
+        gradient.device().launch(sum)?;
+    }
+    if is_tied_across_stages(&member.parameter) {
+        mesh.embedding().all_reduce(slice::from_ref(gradient), Reduction::Sum)?;
     }
     sum_partial_rows(&member.parameter, gradient, mesh.tensor())
 }
@@ -62,7 +55,7 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
 /// Reduce-scatters gradients over the data-parallel ranks, in buckets that every rank forms and
 /// starts in the same order. Clones share it.
 #[derive(Clone)]
-pub struct Reducer(Arc<Mutex<Buckets>>);
+pub(super) struct Reducer(Arc<Mutex<Buckets>>);
 
 struct Buckets {
     data: Group,
@@ -71,7 +64,7 @@ struct Buckets {
     /// How many of the first may start before the step. The others hold gradients that must
     /// first be [completed](complete).
     early: usize,
-    finished: HashSet<usize>,
+    finished: HashSet<u64>,
     started: Vec<Pending>,
 }
 
@@ -118,6 +111,7 @@ impl Reducer {
         let all = state.buckets.len();
         state.start_up_to(all)?;
         state.finished.clear();
+        state.buckets.iter().flatten().for_each(|parameter| parameter.seal_gradient(false));
         state.started.drain(..).try_for_each(Pending::wait)
     }
 
@@ -140,6 +134,7 @@ impl Buckets {
             };
             let gradients = bucket.iter().map(padded).collect::<Result<Vec<_>>>()?;
             self.started.push(self.data.start(Operation::ReduceScatter, &gradients)?);
+            bucket.iter().for_each(|parameter| parameter.seal_gradient(true));
         }
         Ok(())
     }

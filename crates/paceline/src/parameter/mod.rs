@@ -4,19 +4,19 @@ mod placement;
 mod storage;
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{Distribution, Fill, Random, Sum};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 pub use placement::{Part, Placement};
 pub(crate) use storage::Shard;
 use storage::{Gradient, Weights};
 
 use crate::tape::{Backward, Call, Op};
 use crate::tensor::{Quantized, elements};
-use crate::{DType, Device, Error, Group, Result, Tensor};
+use crate::{Axis, DType, Device, Error, Group, Result, Tensor};
 
 /// Weights with their gradient. A clone is a handle to the same ones, which is how layers are tied.
 ///
@@ -25,16 +25,21 @@ use crate::{DType, Device, Error, Group, Result, Tensor};
 #[derive(Clone)]
 pub struct Parameter {
     shared: Arc<Shared>,
-    gradient: Arc<Mutex<Gradient>>,
+    /// Whether backward adds to the second accumulator through this handle.
+    is_twin: bool,
 }
 
 struct Shared {
+    identity: u64,
     placement: Placement,
     shape: Vec<usize>,
     device: Device,
     dtype: DType,
     trainable: AtomicBool,
     weights: Mutex<Weights>,
+    gradient: Mutex<Gradient>,
+    /// The second accumulator, once there is a [twin](Parameter::twin).
+    twin_gradient: OnceLock<Mutex<Gradient>>,
 }
 
 /// How new weights are drawn.
@@ -67,9 +72,19 @@ impl Parameter {
         }
         let shape = placement.local_shape();
         let weights = Mutex::new(Weights::new(device, dtype, &shape, fp8)?);
-        let (device, trainable) = (device.clone(), AtomicBool::new(true));
-        let shared = Arc::new(Shared { placement, shape, device, dtype, trainable, weights });
-        Ok(Self { shared, gradient: Arc::default() })
+        static NEXT_IDENTITY: AtomicU64 = AtomicU64::new(0);
+        let shared = Arc::new(Shared {
+            identity: NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed),
+            placement,
+            shape,
+            device: device.clone(),
+            dtype,
+            trainable: AtomicBool::new(true),
+            weights,
+            gradient: Mutex::default(),
+            twin_gradient: OnceLock::new(),
+        });
+        Ok(Self { shared, is_twin: false })
     }
 
     /// The shape of what this rank holds.
@@ -85,6 +100,12 @@ impl Parameter {
     /// The device that holds it.
     pub fn device(&self) -> &Device {
         &self.shared.device
+    }
+
+    /// The axes along which other ranks hold the same weights: always data, tensor unless it is
+    /// split, and pipeline if it is [tied across](crate::nn::Init::tied_across) the two ends.
+    pub fn replicated_over(&self) -> &[Axis] {
+        &self.placement().replicated_over
     }
 
     /// Whether backward computes its gradient.
@@ -120,13 +141,19 @@ impl Parameter {
 
     /// A copy of the gradient. It is absent, which is not zero, until a backward has reached it.
     pub fn gradient(&self) -> Result<Option<Tensor>> {
-        let Some(buffer) = self.gradient.lock().present() else { return Ok(None) };
-        Tensor::from_buffer(buffer.slice(0..self.len())?, self.shape()).copied(DType::F32).map(Some)
+        let mut sum = None::<Tensor>;
+        for handle in self.handles() {
+            sum = match (sum, handle.accumulated()?) {
+                (Some(first), Some(second)) => Some(first.add(&second)?),
+                (first, second) => first.or(second),
+            };
+        }
+        Ok(sum)
     }
 
     /// Makes the gradient absent.
     pub fn clear_gradient(&self) {
-        self.gradient.lock().clear();
+        self.handles().for_each(|handle| handle.accumulator().clear());
     }
 
     /// Which part of the whole parameter this rank holds.
@@ -175,10 +202,40 @@ impl Parameter {
 
     /// The same weights with a gradient of their own. A tied embedding and head collect theirs
     /// apart, so that the sum has the same bits on one pipeline stage as on two.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn twin(&self) -> Self {
-        Self { shared: Arc::clone(&self.shared), gradient: Arc::default() }
+    pub(crate) fn twin(&self) -> Self {
+        self.shared.twin_gradient.get_or_init(Mutex::default);
+        Self { is_twin: true, ..self.clone() }
+    }
+
+    /// The handle that is no twin.
+    pub(crate) fn original(&self) -> Self {
+        Self { is_twin: false, ..self.clone() }
+    }
+
+    /// Its twin, if one has been made.
+    pub(crate) fn existing_twin(&self) -> Option<Self> {
+        self.shared.twin_gradient.get().map(|_| self.twin())
+    }
+
+    /// A handle for each of its accumulators.
+    pub(crate) fn handles(&self) -> impl Iterator<Item = Self> {
+        self.existing_twin().into_iter().chain([self.original()])
+    }
+
+    /// A handle to these weights that is a twin if `other` is one.
+    pub(crate) fn handle_like(&self, other: &Self) -> Self {
+        if other.is_twin { self.twin() } else { self.original() }
+    }
+
+    fn accumulator(&self) -> MutexGuard<'_, Gradient> {
+        let twin = self.shared.twin_gradient.get().filter(|_| self.is_twin);
+        twin.unwrap_or(&self.shared.gradient).lock()
+    }
+
+    /// A copy of what this handle's accumulator holds.
+    pub(crate) fn accumulated(&self) -> Result<Option<Tensor>> {
+        let Some(buffer) = self.accumulator().present() else { return Ok(None) };
+        Tensor::from_buffer(buffer.slice(0..self.len())?, self.shape()).copied(DType::F32).map(Some)
     }
 
     /// A parameter of its own with the same weights, and no gradient.
@@ -201,8 +258,8 @@ impl Parameter {
     }
 
     /// The same for all handles to these weights.
-    pub(crate) fn identity(&self) -> usize {
-        Arc::as_ptr(&self.shared).addr()
+    pub(crate) fn identity(&self) -> u64 {
+        self.shared.identity
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -228,6 +285,11 @@ impl Parameter {
         self.shared.weights.lock().shard_over(data)
     }
 
+    /// A copy of all of something of which each data rank holds the `shard` that it updates.
+    pub(crate) fn gather(&self, shard: &Buffer) -> Result<Tensor> {
+        Ok(Tensor::from_buffer(self.shared.weights.lock().gather(shard)?, self.shape()))
+    }
+
     /// What this rank updates.
     pub(crate) fn shard(&self) -> Result<Shard> {
         self.shared.weights.lock().shard()
@@ -239,20 +301,25 @@ impl Parameter {
     }
 
     pub(crate) fn has_gradient(&self) -> bool {
-        self.gradient.lock().present().is_some()
+        self.handles().any(|handle| handle.accumulator().present().is_some())
     }
 
     /// The gradient's memory, padded like the working copy, whether or not it holds a gradient.
     pub(crate) fn gradient_room(&self) -> Result<Buffer> {
         let padded = self.shared.weights.lock().padded_len();
-        self.gradient.lock().room(self.device(), self.len(), padded)
+        self.accumulator().room(self.device(), self.len(), padded)
     }
 
     /// Lets `write` contribute to the gradient: it must add to the buffer if it is told that the
     /// gradient is present, and otherwise overwrite it. That spares a pass of zeroing.
     pub(crate) fn contribute(&self, write: impl FnOnce(&Buffer, bool) -> Result<()>) -> Result<()> {
         let buffer = self.gradient_room()?.slice(0..self.len())?;
-        self.gradient.lock().contribute(|present| write(&buffer, present))
+        self.accumulator().contribute(|present| write(&buffer, present))
+    }
+
+    /// While it is sealed, other ranks are summing the gradient, and adding to it is an error.
+    pub(crate) fn seal_gradient(&self, sealed: bool) {
+        self.accumulator().sealed = sealed;
     }
 
     /// The gradient for a kernel that can only add to it: zeros if it was absent.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::Axis;
 use crate::tensor::elements;
 
 /// Some rows and columns of a logical tensor, seen as a matrix with its first axis as the rows.
@@ -15,14 +16,16 @@ pub struct Placement {
     pub rows: Vec<Range<usize>>,
     /// The columns that are held of each of those rows.
     pub columns: Range<usize>,
-    /// How many of the first local rows this rank answers for, in the gradient's norm and in
-    /// checkpoints. The rest are copies of rows that another rank answers for.
+    /// How many of the first local rows count in the gradient's norm and go into checkpoints. The
+    /// rest are key and value heads that an earlier tensor rank holds too.
     pub owned_rows: usize,
     /// Logical rows whose copies each see a part of the work, so that their gradients must be summed
     /// over the tensor ranks. Each run of `rows` lies wholly inside or outside them.
     pub partial: Option<Range<usize>>,
     /// The tensor degree that it was made for.
     pub ranks: usize,
+    /// The axes along which other ranks hold this same part.
+    pub replicated_over: Vec<Axis>,
 }
 
 /// A run of local elements that is also a run in each of some logical rows.
@@ -47,6 +50,7 @@ impl Placement {
             owned_rows: rows,
             partial: None,
             ranks: 1,
+            replicated_over: vec![Axis::Tensor, Axis::Data],
         }
     }
 
@@ -73,11 +77,6 @@ impl Placement {
             let start = std::mem::replace(end, *end + rows.len() * self.columns.len());
             Some(Part { rows: rows.clone(), elements: start..*end })
         })
-    }
-
-    /// The local elements that this rank answers for.
-    pub fn owned(&self) -> Range<usize> {
-        0..self.owned_rows * self.columns.len()
     }
 
     /// Picks what is held here out of the logical rows that `read` returns.

@@ -98,9 +98,13 @@ impl Weights {
 
     /// A copy of all the master weights.
     pub fn gathered(&self) -> Result<Buffer> {
-        let all = self.master.device().allocate(DType::F32, self.padded_len())?;
-        let Shard { range, master, .. } = self.shard()?;
-        convert(&master, &all.slice(range)?)?;
+        self.gather(&self.shard()?.master)
+    }
+
+    /// All ranks' `shard`s joined, in `f32`.
+    pub fn gather(&self, shard: &Buffer) -> Result<Buffer> {
+        let all = shard.device().allocate(DType::F32, self.padded_len())?;
+        convert(shard, &all.slice(self.range())?)?;
         if let Some(data) = &self.data {
             data.all_gather(std::slice::from_ref(&all))?;
         }
@@ -161,6 +165,7 @@ impl Weights {
 pub(super) struct Gradient {
     buffer: Option<Buffer>,
     present: bool,
+    pub sealed: bool,
 }
 
 impl Gradient {
@@ -188,6 +193,11 @@ impl Gradient {
     }
 
     pub fn contribute(&mut self, write: impl FnOnce(bool) -> Result<()>) -> Result<()> {
+        if self.sealed {
+            let reason = "backward adds to a gradient that is being summed over the data ranks; \
+                          call reduce_after only in a step's last micro-batch";
+            return Err(Error::invalid("optimizer", reason));
+        }
         write(self.present)?;
         self.present = true;
         Ok(())

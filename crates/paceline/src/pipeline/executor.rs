@@ -26,6 +26,11 @@ pub trait Stages {
         None
     }
 
+    /// The gradient that backward starts from at each micro-batch's loss.
+    fn loss_gradient(&self) -> f32 {
+        1.0
+    }
+
     /// Called after each action, once what it has made for another rank is on its way.
     fn finished(&mut self, _action: Action) -> Result<()> {
         Ok(())
@@ -171,10 +176,10 @@ impl Executor {
         match action.work {
             Work::Forward if self.is_training => self.forward(action, stages),
             Work::Forward => no_grad(|| self.forward(action, stages)),
-            Work::Backward => self.backward(action, None),
+            Work::Backward => self.backward(action, stages, None),
             Work::BackwardInput => {
                 let mut jobs = Vec::new();
-                self.backward(action, Some(&mut jobs))?;
+                self.backward(action, stages, Some(&mut jobs))?;
                 self.jobs.insert(key, jobs);
                 Ok(())
             }
@@ -214,7 +219,12 @@ impl Executor {
         Ok(())
     }
 
-    fn backward(&mut self, action: Action, jobs: Option<&mut Vec<WeightJob>>) -> Result<()> {
+    fn backward(
+        &mut self,
+        action: Action,
+        stages: &dyn Stages,
+        jobs: Option<&mut Vec<WeightJob>>,
+    ) -> Result<()> {
         let early = || Error::invalid("pipeline", format!("{action} comes before its forward"));
         let Tape { inputs, outputs } =
             self.tapes.remove(&(action.stage, action.micro_batch)).ok_or_else(early)?;
@@ -228,7 +238,7 @@ impl Executor {
             None => self
                 .seeds
                 .remove(&action.micro_batch)
-                .map_or_else(|| self.loss_gradient(action, &outputs), Ok)?,
+                .map_or_else(|| self.seed_loss(action, &outputs, stages.loss_gradient()), Ok)?,
         };
         let tracked = outputs.into_iter().zip(gradients).filter(|(output, _)| output.is_tracked());
         backward(
@@ -241,16 +251,11 @@ impl Executor {
         Ok(())
     }
 
-    /// The gradient of the loss with respect to itself.
-    fn loss_gradient(&self, action: Action, handles: &[Tensor]) -> Result<Cargo> {
+    /// `gradient` as the gradient of the last stage's output, which must be a loss.
+    fn seed_loss(&self, action: Action, handles: &[Tensor], gradient: f32) -> Result<Cargo> {
         let reason = match self.results.get(&action.micro_batch).map_or(&[][..], Vec::as_slice) {
             [loss] if loss.len() == 1 && handles.iter().all(Tensor::is_tracked) => {
-                return Ok(vec![Some(Tensor::filled(
-                    &loss.device(),
-                    loss.dtype(),
-                    loss.shape(),
-                    1.0,
-                )?)]);
+                return Ok(vec![Some(loss.seed(gradient)?)]);
             }
             [loss] if loss.len() == 1 => {
                 "the loss depends on no trainable parameter, or was made under no_grad".to_owned()

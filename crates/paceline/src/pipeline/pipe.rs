@@ -238,7 +238,7 @@ impl Pass {
             self.halves(group).0,
             &mut |stage: Stage, chunk: MicroBatch, inputs: Vec<Tensor>| {
                 let inputs = if stage == Stage(0) { batch.feed(chunk, &device)? } else { inputs };
-                let pass = self.context.starting_at(batch.rows(chunk).start);
+                let pass = self.context.for_rows(batch.rows(chunk), &device)?;
                 self.pipe.recompute.run(chunk, batch.micro_batches(), || {
                     self.pipe.run_layers(partition, inputs, &pass)
                 })

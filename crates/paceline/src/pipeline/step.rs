@@ -150,7 +150,7 @@ impl Pipeline {
                 inputs
             };
             let rows = batch.rows(micro_batch);
-            let context = &mut pass.fork(stage.0 as u64).starting_at(rows.start);
+            let context = &mut pass.fork(stage.0 as u64).for_rows(rows.clone(), &self.device)?;
             let layer = || stages[self.map.slot_of(stage)].forward_many(inputs, context);
             let outputs = self.recompute.run(micro_batch, program.micro_batches(), layer)?;
             if stage != self.map.last() {

@@ -229,7 +229,7 @@ impl Tensor {
             return Err(Error::invalid("backward", reason));
         }
         self.expect_float("backward")?;
-        self.backward_with(&Self::filled(&self.device(), self.dtype(), self.shape(), 1.0)?)
+        self.backward_with(&self.seed(1.0)?)
     }
 
     /// Like [`Self::backward`], given the gradient of some loss with respect to this tensor.

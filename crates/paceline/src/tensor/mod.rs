@@ -34,9 +34,17 @@ pub struct Tensor {
     pub(crate) value: Option<Arc<Value>>,
     /// Its largest magnitude, if the kernel that made it measured that for FP8.
     pub(crate) maximum: Option<Buffer>,
-    /// Whole numbers that bound its elements, if the host knows them. They spare a check of ids the
-    /// wait for the device.
-    pub(crate) bounds: Option<RangeInclusive<i32>>,
+    pub(crate) known: Known,
+}
+
+/// What the host knows about a tensor's elements without waiting for the device.
+#[derive(Clone)]
+pub(crate) enum Known {
+    Nothing,
+    /// They are ids within these bounds.
+    IdsWithin(RangeInclusive<i32>),
+    /// They are `f32`, and all have this value.
+    Constant(f32),
 }
 
 /// The number of elements in a shape. An overflow saturates, and then no memory can hold it. So
@@ -54,8 +62,9 @@ impl Tensor {
 
     /// An `i32` tensor of token ids or class indices.
     pub fn from_ids(device: &Device, shape: &[usize], ids: &[i32]) -> Result<Self> {
-        let bounds = ids.iter().min().zip(ids.iter().max()).map(|(&low, &high)| low..=high);
-        Ok(Self { bounds, ..Self::upload(device, DType::I32, shape, ids)? })
+        let bounds = ids.iter().min().zip(ids.iter().max());
+        let known = bounds.map_or(Known::Nothing, |(&low, &high)| Known::IdsWithin(low..=high));
+        Ok(Self { known, ..Self::upload(device, DType::I32, shape, ids)? })
     }
 
     /// An `f32` tensor with `value` in every element.
@@ -137,7 +146,14 @@ impl Tensor {
     #[doc(hidden)]
     pub fn from_buffer(buffer: Buffer, shape: &[usize]) -> Self {
         debug_assert_eq!(buffer.len(), elements(shape));
-        Self { buffer, shape: shape.to_vec(), edge: None, value: None, maximum: None, bounds: None }
+        Self {
+            buffer,
+            shape: shape.to_vec(),
+            edge: None,
+            value: None,
+            maximum: None,
+            known: Known::Nothing,
+        }
     }
 
     #[doc(hidden)]
@@ -194,7 +210,19 @@ impl Tensor {
     ) -> Result<Self> {
         let tensor = Self::empty(device, dtype, shape)?;
         device.0.launch(Fill { out: &tensor.buffer, value })?;
-        Ok(Self { bounds: (value == 1.0).then_some(1..=1), ..tensor })
+        Ok(tensor)
+    }
+
+    /// The gradient that a backward from this loss starts with.
+    pub(crate) fn seed(&self, value: f32) -> Result<Self> {
+        let known =
+            if self.dtype() == DType::F32 { Known::Constant(value) } else { Known::Nothing };
+        Ok(Self { known, ..Self::filled(&self.device(), self.dtype(), &self.shape, value)? })
+    }
+
+    /// Like [`Self::item`], but waits for the device only if it must.
+    pub(crate) fn known_item(&self) -> Result<f32> {
+        if let Known::Constant(value) = self.known { Ok(value) } else { self.item() }
     }
 
     /// A tensor with the bytes of `values`.
@@ -269,7 +297,7 @@ impl Tensor {
     pub(crate) fn expect_ids_within(&self, op: &str, allowed: RangeInclusive<i64>) -> Result<()> {
         self.expect_ids(op)?;
         let fits = |id: &i32| allowed.contains(&i64::from(*id));
-        if self.bounds.as_ref().is_some_and(|known| fits(known.start()) && fits(known.end())) {
+        if matches!(&self.known, Known::IdsWithin(ids) if fits(ids.start()) && fits(ids.end())) {
             return Ok(());
         }
         match self.to_ids()?.iter().enumerate().find(|(_, id)| !fits(id)) {

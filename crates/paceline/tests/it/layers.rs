@@ -1,14 +1,12 @@
 //! Each layer's output and gradients, against its mathematics in `f64`.
 
 use paceline::nn::{
-    Activation, Attention, AttentionConfig, Block, BlockConfig, Dropout, Embedding, Head, Init,
-    Layer, Linear, Mlp, Module, Norm, NormKind, Rotary, Sequential, Start, Visitor,
+    Activation, Attention, AttentionConfig, Block, BlockConfig, Dropout, Embedding, Init, Layer,
+    Linear, Mlp, Module, Norm, NormKind, Rotary, Sequential, Start, Visitor,
 };
-use paceline::{Context, DType, Device, Parameter, Reduce, Result, Tensor, no_grad};
+use paceline::{Context, DType, Device, Parameter, Result, Tensor};
 
-use crate::common::{
-    assert_refused, backward_at_random, disturb, on_both_devices, scattered_ids, weights,
-};
+use crate::common::{backward_at_random, disturb, on_both_devices, scattered_ids, weights};
 use crate::pipeline::{assert_close, gradients};
 use crate::reference::{self, Array, Given, check_layer, dot};
 
@@ -24,7 +22,6 @@ on_both_devices!(
     blocks_in_each_form,
     a_block_takes_an_empty_batch,
     blocks_in_fewer_bits_stay_near_f32,
-    the_head_is_a_linear_layer_with_cross_entropy,
     weights_depend_on_the_seed_and_the_scope_alone,
 );
 
@@ -392,37 +389,6 @@ fn blocks_in_fewer_bits_stay_near_f32(device: &Device) -> Result<()> {
         for (found, expected) in results(dtype, fp8)?.iter().zip(&exact) {
             assert_close(found, expected, tolerance);
         }
-    }
-    Ok(())
-}
-
-fn the_head_is_a_linear_layer_with_cross_entropy(device: &Device) -> Result<()> {
-    // More tokens than a slice holds on either device.
-    for tokens in [1, 7, 17_001] {
-        let table = Embedding::new(&mut Init::new(device, 0), 67, 5)?;
-        let (head, linear) = (Head::tied(&table), table.tied_linear());
-        let mut ids = scattered_ids(tokens, 67);
-        ids.iter_mut().skip(1).step_by(4).for_each(|id| *id = -1);
-        let (targets, context) = (Tensor::from_ids(device, &[tokens], &ids)?, Context::training(0));
-        let x = Tensor::normal(device, &[tokens, 5], 1)?;
-        let (plain_x, head_x) = (x.tracked(), x.tracked());
-
-        let expected = run(&linear, &plain_x)?.cross_entropy(&targets, Reduce::Sum)?;
-        expected.scale(0.25)?.backward()?;
-        let evaluated = no_grad(|| head.loss(head_x.clone(), &targets, 0.25, &context))?;
-        assert!(head.weight().gradient()?.is_none());
-        let loss = head.loss(head_x.clone(), &targets, 0.25, &context)?;
-        loss.backward()?;
-        assert_close(&[loss.item()?, evaluated.item()?], &[expected.item()?; 2], 1e-5);
-        assert_close(
-            &head_x.gradient().unwrap().to_vec()?,
-            &plain_x.gradient().unwrap().to_vec()?,
-            1e-4,
-        );
-        assert_close(&head.weight().gradient()?.unwrap().to_vec()?, &gradients(&linear)?, 1e-4);
-
-        let doubled = head.loss(head_x, &targets, 0.25, &context)?.scale(2.0)?;
-        assert_refused(doubled.backward(), &["head", "must start at its loss"]);
     }
     Ok(())
 }

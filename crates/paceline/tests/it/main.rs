@@ -3,11 +3,13 @@
 mod common;
 mod idle_stages;
 mod joined;
+mod language_model;
 mod layers;
 mod mesh;
 mod misuse;
 mod ops;
 mod optimizer;
+mod optimizer_state;
 mod parallel;
 mod pipeline;
 mod ranks;

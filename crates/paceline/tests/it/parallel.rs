@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use paceline::internal::{Member, Tie};
 use paceline::nn::{
     Activation, Attention, AttentionConfig, Block, BlockConfig, Embedding, Head, Init, Layer,
     Linear, Mlp, Module, Norm, NormKind, Rotary, Sequential, Start,
 };
+use paceline::pipeline::Schedule;
 use paceline::{
     Context, DType, Device, Group, Layout, Mesh, Optimizer, OptimizerConfig, Parameter, Reduce,
     Result, StateDict, Tensor, recompute,
@@ -51,6 +51,8 @@ on_ranks!(
     a_nan_on_one_rank_stops_the_step_on_all: [2, 2, 2],
     weights_state_and_activations_shrink_with_the_layout: [2, 2, 1],
     layouts_that_would_train_wrongly_are_refused: [2, 1, 1],
+    collectives_have_their_values_and_gradients: [1, 3, 1],
+    an_early_reduction_changes_no_bit_and_cannot_come_too_early: [1, 2, 1],
 );
 
 fn layout([tensor, data, pipeline]: [usize; 3]) -> Layout {
@@ -215,13 +217,11 @@ fn no_padding_of_an_uneven_vocabulary_takes_probability(
         expected.backward()?;
 
         let (head, context) = (Head::tied(&split), &mut context.sequence_parallel(&tokens, 2, 10));
-        let loss = head.loss(split.forward(&inputs, context)?, &targets, 1.0, context)?;
+        let loss = head.loss(split.forward(&inputs, context)?, &targets, context)?;
         loss.backward()?;
         assert_close(&[loss.item()?], &[expected.item()?], 1e-5);
-        let gradient =
-            split.weight().gradient()?.unwrap().add(&head.weight().gradient()?.unwrap())?;
         assert_close(
-            &gradient.to_vec()?,
+            &gradients(&split)?,
             &own_parts(&whole, &split, |table| Ok(table.gradient()?.unwrap()))?,
             2e-5,
         );
@@ -359,10 +359,14 @@ fn stages_clip_by_the_norm_of_the_whole_model(mesh: &Mesh, device: &Device) -> R
 fn tied_copies_on_two_stages_stay_identical(mesh: &Mesh, device: &Device) -> Result<()> {
     let (init, config) = (Init::new(device, 0), OptimizerConfig::adamw(0.1).clip_norm(1.0));
     let whole = Embedding::new(&mut init.clone(), 11, 3)?;
-    let split = Embedding::new(&mut init.tensor_parallel(mesh.tensor()), 11, 3)?;
-    let tie = if mesh.pipeline().rank() == 0 { Tie::Original } else { Tie::Copy };
-    let members = vec![Member { parameter: split.weight().clone(), slot: 0, tie }];
-    let mut optimizer = Optimizer::of_members(members, 1, config.clone(), mesh)?;
+    let stages = Schedule::GPipe.stage_map(2, 1).unwrap();
+    let init = &mut init.tensor_parallel(mesh.tensor()).tied_across(stages);
+    let split = Embedding::new(&mut init.clone(), 11, 3)?;
+    let unlike = Embedding::new(&mut init.scope(&mesh.pipeline().rank().to_string()), 11, 3)?;
+    let made = Optimizer::distributed(unlike.parameters(), config.clone(), mesh);
+    assert_refused(made, &["tied across stages", "Init::scope"]);
+    assert_refused(Optimizer::new(split.parameters(), config.clone()), &["tied across stages"]);
+    let mut optimizer = Optimizer::distributed(split.parameters(), config.clone(), mesh)?;
     let mut whole_optimizer = Optimizer::new(whole.parameters(), config)?;
     for _ in 0..3 {
         // Each stage and each data rank uses the table in a way of its own.
@@ -468,5 +472,55 @@ fn layouts_that_would_train_wrongly_are_refused(mesh: &Mesh, device: &Device) ->
         for_shares.forward(&share, context)?;
         for_all.forward(&x, context)?;
     }
+    Ok(())
+}
+
+fn collectives_have_their_values_and_gradients(mesh: &Mesh, device: &Device) -> Result<()> {
+    let (group, own) = (mesh.data(), (mesh.data().rank() + 1) as f32);
+    // Ranks hold 1, 2 and 3 times a vector, and weigh their results by 1, 2 and 3 as well.
+    let run = |collective: fn(&Tensor, &Group) -> Result<Tensor>| -> Result<_> {
+        let x = Tensor::new(device, &[3], &[own, 10.0 * own, 100.0 * own])?.tracked();
+        let y = collective(&x, group)?;
+        y.sum()?.scale(own)?.backward()?;
+        Ok((y.shape().to_vec(), y.to_vec()?, x.gradient().unwrap().to_vec()?))
+    };
+    let (sum, all) = ([6.0, 60.0, 600.0], [1.0, 10.0, 100.0, 2.0, 20.0, 200.0, 3.0, 30.0, 300.0]);
+    assert_eq!(run(Tensor::all_reduce)?, (vec![3], sum.into(), vec![6.0; 3]));
+    assert_eq!(run(Tensor::all_gather)?, (vec![3, 3], all.into(), vec![6.0; 3]));
+    assert_eq!(
+        run(Tensor::reduce_scatter)?,
+        (vec![], vec![sum[group.rank()]], vec![1.0, 2.0, 3.0])
+    );
+    let uneven = Tensor::full(device, &[2, 3], 0.0)?.reduce_scatter(group);
+    assert_refused(uneven, &["reduce_scatter", "first axis of 3", "[2, 3]"]);
+    Ok(())
+}
+
+fn an_early_reduction_changes_no_bit_and_cannot_come_too_early(
+    mesh: &Mesh,
+    device: &Device,
+) -> Result<()> {
+    let x = Tensor::normal(device, &[4, 3], mesh.data().rank() as u64)?.tracked();
+    let step = |early: [bool; 2]| {
+        let layer = Linear::new(&mut Init::new(device, 0), 3, 5)?;
+        let mut optimizer =
+            Optimizer::distributed(layer.parameters(), OptimizerConfig::adam(0.1), mesh)?;
+        // Two steps of two micro-batches.
+        for _ in 0..2 {
+            for early in early {
+                let x =
+                    if early { optimizer.reduce_after(&x, layer.parameters())? } else { x.clone() };
+                if let Err(error) =
+                    backward_at_random(&layer.forward(&x, &mut Context::training(0))?)
+                {
+                    return optimizer.step().and(Err(error));
+                }
+            }
+            optimizer.step()?;
+        }
+        weights(&layer.parameters())
+    };
+    assert_eq!(step([false, true])?, step([false, false])?);
+    assert_refused(step([true, true]), &["reduce_after", "last micro-batch"]);
     Ok(())
 }

@@ -174,7 +174,7 @@ fn a_nan_on_one_rank_makes_every_rank_skip_the_step() {
         let mut trainer = Trainer::new(runner)?;
         let before = super::weights(&trainer.runner.model)?;
         if trainer.runner.mesh.world().rank() == 5 {
-            let parameter = &trainer.runner.model.held()[2].member.parameter;
+            let parameter = &trainer.runner.model.held()[2].parameter;
             parameter.tensor()?.scale(f32::NAN)?.sum()?.backward()?;
         }
         assert!(trainer.step(1, &batch(&trainer.runner, 1))?.skipped);

@@ -104,7 +104,7 @@ struct Trained {
 fn weights(model: &Model) -> paceline_train::Result<Vec<((String, usize), f32)>> {
     let mut all = Vec::new();
     for held in model.held() {
-        let (parameter, placement) = (&held.member.parameter, held.member.parameter.placement());
+        let (parameter, placement) = (&held.parameter, held.parameter.placement());
         let rows = placement.rows.iter().cloned().flatten();
         let places = rows.flat_map(|row| {
             placement.columns.clone().map(move |column| row * placement.row_len() + column)
