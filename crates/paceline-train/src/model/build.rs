@@ -1,17 +1,15 @@
 //! From a model's description and a layout to one rank's layers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
-use paceline::nn::{
-    self, Block, BlockConfig, Dropout, Embedding, Head, Init, Module, NormKind, Rotary,
-};
+use paceline::nn::{self, AttentionConfig, FeedForwardConfig, Init, Module, NormKind};
 use paceline::pipeline::{Rank, Stage, StageMap};
-use paceline::{DType, Device, Mesh, Parameter};
+use paceline::{DType, Device, Mesh};
 use paceline_device::Target;
 use paceline_schedule::balance_layers;
 
-use super::{Held, Input, Model, Output};
+use super::{Architecture, Cut, Held, LayerDescription, Model, Slice};
 use crate::hf::{Activation, Mlp, ModelConfig, Norm, Positions};
 use crate::run_file::{ParallelSettings, Precision};
 use crate::{Error, Result};
@@ -94,8 +92,7 @@ impl Structure {
 
     /// The layers of `stage`.
     pub fn layers(&self, stage: Stage) -> Range<usize> {
-        let first = self.balance.iter().take(stage.0).sum();
-        first..first + self.balance.get(stage.0).copied().unwrap_or(0)
+        self.cut().layers(stage)
     }
 
     /// The operations of forward and backward for one token. Causal attention counts only the keys
@@ -122,32 +119,51 @@ impl Structure {
         6.0 * self.config.hidden as f64 * self.config.vocabulary as f64
     }
 
-    fn block_config(&self, device: &Device) -> Result<BlockConfig> {
-        let config = &self.config;
-        let mut block = BlockConfig::new(config.hidden, config.heads);
-        block.mlp = match config.mlp {
-            Mlp::SwiGlu => nn::Mlp::SwiGlu,
-            Mlp::Plain(Activation::GeluTanh) => nn::Mlp::Plain(nn::Activation::GeluTanh),
-            Mlp::Plain(Activation::Gelu) => nn::Mlp::Plain(nn::Activation::Gelu),
-            Mlp::Plain(Activation::Relu) => nn::Mlp::Plain(nn::Activation::Relu),
-        };
-        (block.mlp_width, block.mlp_bias) = (config.ffn, config.biases.mlp);
-        block.norm = match config.norm {
+    fn cut(&self) -> Cut<'_> {
+        Cut { stages: self.stage_map, balance: &self.balance }
+    }
+}
+
+fn architecture(config: &ModelConfig) -> Architecture {
+    let kind = match config.mlp {
+        Mlp::SwiGlu => nn::Mlp::SwiGlu,
+        Mlp::Plain(Activation::GeluTanh) => nn::Mlp::Plain(nn::Activation::GeluTanh),
+        Mlp::Plain(Activation::Gelu) => nn::Mlp::Plain(nn::Activation::Gelu),
+        Mlp::Plain(Activation::Relu) => nn::Mlp::Plain(nn::Activation::Relu),
+    };
+    let mut mlp = FeedForwardConfig::new(config.hidden, config.ffn, kind);
+    mlp.bias = config.biases.mlp;
+    let mut attention = AttentionConfig::new(config.hidden, config.heads);
+    (attention.kv_heads, attention.head_dim) = (config.kv_heads, config.head_dim);
+    (attention.qkv_bias, attention.out_bias) = (config.biases.qkv, config.biases.out);
+    attention.dropout = config.dropout.attention;
+    attention.head_norm = config.qk_norm.then_some(config.norm_epsilon);
+    let (rotary_frequencies, learned_positions) = match config.positions {
+        Positions::Rotary(rotary) => {
+            (Some(rotary.inverse_frequencies(config.head_dim).into()), None)
+        }
+        Positions::Learned(rows) => (None, Some(rows)),
+    };
+    let plain =
+        LayerDescription { attention, rotary_frequencies, mlp, dropout: config.dropout.residual };
+    let layer = |&window: &Option<usize>| {
+        let mut layer = plain.clone();
+        layer.attention.window = window;
+        layer
+    };
+    Architecture {
+        vocabulary: config.vocabulary,
+        hidden: config.hidden,
+        padding_row: config.padding_row,
+        learned_positions,
+        embedding_dropout: config.dropout.embedding,
+        norm: match config.norm {
             Norm::Rms => NormKind::Rms,
             Norm::Layer => NormKind::Layer,
-        };
-        (block.epsilon, block.dropout) = (config.norm_epsilon, config.dropout.residual);
-
-        let attention = &mut block.attention;
-        (attention.kv_heads, attention.head_dim) = (config.kv_heads, config.head_dim);
-        (attention.qkv_bias, attention.out_bias) = (config.biases.qkv, config.biases.out);
-        attention.dropout = config.dropout.attention;
-        attention.head_norm = config.qk_norm.then_some(config.norm_epsilon);
-        if let Positions::Rotary(rotary) = config.positions {
-            let frequencies = rotary.inverse_frequencies(config.head_dim);
-            attention.rotary = Some(Rotary::new(device, &frequencies, self.sequence_length)?);
-        }
-        Ok(block)
+        },
+        norm_epsilon: config.norm_epsilon,
+        layers: config.windows.iter().map(layer).collect(),
+        tied: config.tied,
     }
 }
 
@@ -159,89 +175,22 @@ impl Model {
         device: &Device,
         mesh: &Mesh,
     ) -> Result<Self> {
-        let (config, map, rank) =
-            (&structure.config, structure.stage_map, Rank(mesh.pipeline().rank()));
         let init = Init::new(device, 0).dtype(arithmetic.dtype).fp8(arithmetic.fp8).unset();
         let init = &mut match structure.sequence_parallel {
             true => init.sequence_parallel(mesh.tensor()),
             false => init.tensor_parallel(mesh.tensor()),
         };
-        let table_init =
-            &mut if config.tied { init.clone().tied_across(map) } else { init.clone() };
-        let input = map.rank_of(map.first()) == rank;
-        let input = input.then(|| Input::new(init, table_init, config)).transpose()?;
-
-        let (mut stages, mut block) = (BTreeMap::new(), structure.block_config(device)?);
-        for stage in map.stages_of(rank) {
-            let blocks = structure.layers(stage).map(|layer| {
-                block.attention.window = config.windows[layer];
-                Ok((layer, Block::new(init, &block)?))
-            });
-            stages.insert(stage, blocks.collect::<Result<_>>()?);
-        }
-
-        let mut output = None;
-        if map.rank_of(map.last()) == rank {
-            let norm = nn::Norm::new(init, block.norm, config.hidden, block.epsilon)?;
-            let head = match &input {
-                Some(input) if config.tied => Head::tied(&input.embedding),
-                _ => Head::new(table_init, config.vocabulary, config.hidden)?,
-            };
-            output = Some(Output { norm, head });
-        }
-        let (config, device, dtype) = (config.clone(), device.clone(), arithmetic.dtype);
-        let model = Self { config, device, dtype, input, stages, output, held: Vec::new() };
-        Ok(Self { held: model.list_held(), ..model })
-    }
-
-    /// Each parameter by the name of its logical tensor.
-    fn by_name(&self) -> HashMap<String, Parameter> {
-        let mut modules: Vec<(String, &dyn Module)> = Vec::new();
-        if let Some(input) = &self.input {
-            modules.push(("embedding".to_owned(), &input.embedding));
-            modules.push(("positions".to_owned(), &input.positions));
-        }
-        for (layer, block) in self.stages.values().flatten() {
-            modules.push((format!("blocks.{layer}"), block));
-        }
-        modules
-            .extend(self.output.iter().map(|output| ("final_norm".to_owned(), &output.norm as _)));
-        let mut all = HashMap::new();
-        for (prefix, module) in modules {
-            let entry = |(name, parameter)| (format!("{prefix}.{name}"), parameter);
-            all.extend(module.named_parameters().into_iter().map(entry));
-        }
-
-        if let Some(output) = &self.output {
-            let name = if self.config.tied { "embedding.weight" } else { "head.weight" };
-            all.entry(name.to_owned()).or_insert(output.head.weight().clone());
-        }
-        all
-    }
-
-    fn list_held(&self) -> Vec<Held> {
-        let mut by_name = self.by_name();
-        let held = self.config.tensors().into_iter().enumerate().filter_map(|(slot, tensor)| {
-            let parameter = by_name.remove(&tensor.name)?;
-            debug_assert_eq!(parameter.placement().shape, tensor.shape);
-            Some(Held { tensor, parameter, slot })
+        let (config, place) = (&structure.config, (structure.cut(), Rank(mesh.pipeline().rank())));
+        let slice =
+            Slice::new(init, device, &architecture(config), structure.sequence_length, place)?;
+        let mut by_name: HashMap<_, _> = slice.named_parameters().into_iter().collect();
+        let held = config.tensors().into_iter().enumerate().filter_map(|(slot, tensor)| {
+            Some(Held { parameter: by_name.remove(&tensor.name)?, tensor, slot })
         });
-        let held = held.collect();
-        debug_assert!(by_name.is_empty(), "no logical tensor for {:?}", by_name.keys());
-        held
-    }
-}
-
-impl Input {
-    fn new(init: &mut Init, table_init: &mut Init, config: &ModelConfig) -> Result<Self> {
-        let embedding = Embedding::new(table_init, config.vocabulary, config.hidden)?;
-        Ok(Self {
-            embedding: config.padding_row.into_iter().fold(embedding, Embedding::with_padding_row),
-            positions: match config.positions {
-                Positions::Learned(count) => Some(Embedding::new(init, count, config.hidden)?),
-                Positions::Rotary(_) => None,
-            },
-            dropout: Dropout::new(config.dropout.embedding),
-        })
+        let (held, dtype) = (held.collect(), arithmetic.dtype);
+        if let Some(name) = by_name.keys().next() {
+            return Err(Error::failure(format!("the model's config does not list {name}")));
+        }
+        Ok(Self { config: config.clone(), device: device.clone(), dtype, slice, held })
     }
 }

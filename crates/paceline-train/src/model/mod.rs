@@ -1,15 +1,22 @@
 //! One rank's part of a language model: a decoder of any family, as [`ModelConfig`] describes it.
 
+mod architecture;
 mod build;
+mod decoder;
+mod objective;
+mod slice;
 mod weights;
 
-use std::collections::BTreeMap;
-
-use paceline::nn::{Block, Dropout, Embedding, Head, Layer, Module, Norm};
+use paceline::nn::{BlockRecompute, Head, Layer, Module};
 use paceline::pipeline::Stage;
 use paceline::{Context, DType, Device, Error, Optimizer, Parameter, Result, Tensor, recompute};
 
+pub use self::architecture::{Architecture, LayerDescription};
 pub use self::build::{Arithmetic, Structure};
+use self::decoder::Output;
+pub use self::objective::{NextToken, Objective};
+pub use self::slice::Cut;
+use self::slice::Slice;
 pub use self::weights::WeightSource;
 use crate::hf::{LogicalTensor, ModelConfig};
 use crate::run_file::RecomputeSettings;
@@ -25,28 +32,12 @@ pub struct Held {
     pub slot: usize,
 }
 
-/// What comes before the first block.
-struct Input {
-    embedding: Embedding,
-    positions: Option<Embedding>,
-    dropout: Dropout,
-}
-
-/// What comes after the last block.
-struct Output {
-    norm: Norm,
-    head: Head,
-}
-
 /// The stages of one pipeline rank, split as its tensor rank's are.
 pub struct Model {
     config: ModelConfig,
     device: Device,
     dtype: DType,
-    input: Option<Input>,
-    /// Each stage's blocks, with their numbers in the whole model.
-    stages: BTreeMap<Stage, Vec<(usize, Block)>>,
-    output: Option<Output>,
+    slice: Slice,
     held: Vec<Held>,
 }
 
@@ -59,6 +50,19 @@ pub struct Tokens<'a> {
     pub inputs: &'a [i32],
     /// Each token's index in its document, where attention and positions restart with each.
     pub positions: Option<&'a [i32]>,
+}
+
+impl Tokens<'_> {
+    fn ids(self, device: &Device) -> Result<Tensor> {
+        Tensor::from_ids(device, &self.shape, self.inputs)
+    }
+
+    /// Each token's index in its document, or else in its sequence.
+    fn position_ids(self, device: &Device) -> Result<Tensor> {
+        let [sequences, length] = self.shape;
+        let counted = || (0..sequences).flat_map(|_| (0..).take(length)).collect();
+        Tensor::from_ids(device, &self.shape, &self.positions.map_or_else(counted, <[i32]>::to_vec))
+    }
 }
 
 /// How one micro-batch passes through the model. None of it changes a result.
@@ -101,17 +105,8 @@ impl Model {
 
     /// The residual stream before the first block.
     pub fn embed(&self, tokens: Tokens<'_>, context: &Context) -> Result<Tensor> {
-        let Input { embedding, positions, dropout } =
-            self.input.as_ref().ok_or_else(|| elsewhere("embedding"))?;
-        let context = &mut context.fork(0);
-        let mut x = embedding.forward(&self.ids(tokens.shape, tokens.inputs)?, context)?;
-        if let Some(table) = positions {
-            let [sequences, length] = tokens.shape;
-            let counted = || (0..sequences).flat_map(|_| (0..).take(length)).collect();
-            let positions = tokens.positions.map_or_else(counted, <[i32]>::to_vec);
-            x = x.add(&table.forward(&self.ids(tokens.shape, &positions)?, context)?)?;
-        }
-        dropout.forward(&x, context)
+        let input = self.slice.input.as_ref().ok_or_else(|| elsewhere("embedding"))?;
+        input.forward(tokens, &mut context.fork(0))
     }
 
     /// The residual stream after the blocks of `stage`.
@@ -127,45 +122,39 @@ impl Model {
             Some(positions) => context.with_documents(&self.device, tokens.shape, positions)?,
             None => context.clone(),
         };
-        for (index, (layer, block)) in
-            self.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?.iter().enumerate()
-        {
+        let blocks = self.slice.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?;
+        for (index, (layer, block)) in blocks.iter().enumerate() {
             let policy =
                 pass.recompute.map(|settings| settings.layer(stage.0, index)).unwrap_or_default();
-            let mut block = block.clone();
-            (block.recompute.norms, block.recompute.activation) = (policy.norms, policy.activation);
+            let mut cheap = BlockRecompute::default();
+            (cheap.norms, cheap.activation) = (policy.norms, policy.activation);
+            let context = &mut context.fork(1 + *layer as u64).advance().recomputing(cheap);
             let input = pass.entering(x, || block.parameters())?;
-            let run = || block.forward(&input, &mut context.fork(1 + *layer as u64));
+            let mut run = || block.forward(&input, context);
             x = if policy.block { recompute(run) } else { run() }?;
         }
         Ok(x)
     }
 
-    /// The sum of the tokens' losses. In training, backward will start from `gradient`.
-    pub fn loss(
-        &self,
-        x: Tensor,
-        targets: &[i32],
-        gradient: f32,
-        pass: Pass<'_>,
-        context: &Context,
-    ) -> Result<Tensor> {
-        let Output { norm, head } = self.output.as_ref().ok_or_else(|| elsewhere("head"))?;
-        let x = pass.entering(x, || [norm.parameters(), vec![head.weight().clone()]].concat())?;
-        let normed = norm.forward(&x, &mut context.clone())?;
-        drop(x);
-        head.loss_expecting(normed, &self.ids([1, targets.len()], targets)?, gradient, context)
+    /// The last hidden states: the final norm of the residual stream `x`.
+    pub fn hidden(&self, x: Tensor, pass: Pass<'_>, context: &Context) -> Result<Tensor> {
+        let output = self.output()?;
+        output.norm.forward(&pass.entering(x, || output.parameters())?, &mut context.clone())
+    }
+
+    /// What maps the last hidden states to the vocabulary.
+    pub fn head(&self) -> Result<&Head> {
+        Ok(&self.output()?.head)
     }
 
     /// The logits of each token of the residual stream `x`.
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
-        let Output { norm, head } = self.output.as_ref().ok_or_else(|| elsewhere("head"))?;
         let context = &mut Context::evaluation();
-        head.logits(&norm.forward(x, context)?, context)
+        self.head()?.logits(&self.hidden(x.clone(), Pass::default(), context)?, context)
     }
 
-    fn ids(&self, shape: [usize; 2], ids: &[i32]) -> Result<Tensor> {
-        Tensor::from_ids(&self.device, &shape, ids)
+    fn output(&self) -> Result<&Output> {
+        self.slice.output.as_ref().ok_or_else(|| elsewhere("head"))
     }
 }
 

@@ -7,7 +7,7 @@ use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor}
 use paceline_schedule::Action;
 
 use crate::data::Batch;
-use crate::model::{Arithmetic, Model, Pass, Structure, Tokens};
+use crate::model::{Arithmetic, Model, NextToken, Objective, Pass, Structure, Tokens};
 use crate::run_file::{OptimizerKind, RecomputeMicroBatches, Run};
 use crate::{Error, Result};
 
@@ -23,6 +23,7 @@ pub struct Runner<'a> {
     pub mesh: &'a Mesh,
     /// This rank's layers.
     pub model: Model,
+    objective: &'a dyn Objective,
 }
 
 impl<'a> Runner<'a> {
@@ -35,7 +36,7 @@ impl<'a> Runner<'a> {
     ) -> Result<Self> {
         let model =
             Model::new(structure, Arithmetic::of(run.train.precision, device)?, device, mesh)?;
-        Ok(Self { run, structure, mesh, model })
+        Ok(Self { run, structure, mesh, model, objective: &NextToken })
     }
 
     /// Which of a batch's `samples` this data-parallel rank takes. It may be none.
@@ -172,7 +173,7 @@ struct Work<'a> {
 impl Work<'_> {
     /// Each micro-batch's summed loss, on the last stage's rank.
     fn run(mut self) -> Result<Vec<Tensor>> {
-        let Runner { run, structure, mesh, model } = self.runner;
+        let Runner { run, structure, mesh, model, .. } = self.runner;
         let program = match (self.micro_batches(), &self.training) {
             (0, _) => return Ok(Vec::new()),
             (count, Some(_)) => Program::new(run.parallel.schedule, structure.stage_map, count),
@@ -217,7 +218,8 @@ impl Stages for Work<'_> {
         micro_batch: MicroBatch,
         mut inputs: Vec<Tensor>,
     ) -> paceline::Result<Vec<Tensor>> {
-        let (Runner { structure, mesh, model, .. }, length) = (self.runner, self.length());
+        let (Runner { structure, mesh, model, objective, .. }, length) =
+            (self.runner, self.length());
         let (samples, pass) = (self.samples(micro_batch), self.pass(micro_batch));
         let span = samples.start * length..samples.end * length;
         let tokens = Tokens {
@@ -235,7 +237,8 @@ impl Stages for Work<'_> {
         if stage != structure.stage_map.last() {
             return Ok(vec![x]);
         }
-        Ok(vec![model.loss(x, &self.batch.targets[span], self.loss_gradient(), pass, &context)?])
+        let (hidden, targets) = (model.hidden(x, pass, &context)?, &self.batch.targets[span]);
+        Ok(vec![objective.loss(model.head()?, hidden, targets, self.loss_gradient(), &context)?])
     }
 
     fn loss_gradient(&self) -> f32 {
