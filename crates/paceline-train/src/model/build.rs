@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use paceline::nn::{self, AttentionConfig, FeedForwardConfig, Init, Module, NormKind};
+use paceline::nn::{self, AttentionConfig, FeedForwardConfig, Init, Module, NormKind, Storage};
 use paceline::pipeline::{Rank, Stage, StageMap};
 use paceline::{DType, Device, Mesh};
 use paceline_device::Target;
@@ -172,10 +172,12 @@ impl Model {
     pub fn new(
         structure: &Structure,
         arithmetic: Arithmetic,
+        storage: Storage,
         device: &Device,
         mesh: &Mesh,
     ) -> Result<Self> {
-        let init = Init::new(device, 0).dtype(arithmetic.dtype).fp8(arithmetic.fp8).unset();
+        let init = Init::new(device, 0).dtype(arithmetic.dtype).fp8(arithmetic.fp8);
+        let init = init.storage(storage).uninitialized();
         let init = &mut match structure.sequence_parallel {
             true => init.sequence_parallel(mesh.tensor()),
             false => init.tensor_parallel(mesh.tensor()),

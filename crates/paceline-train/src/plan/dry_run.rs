@@ -1,5 +1,6 @@
 //! One rank's real step, taken on the dry back end: the source of every byte count in a plan.
 
+use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::transport::{Movements, Operation};
 use paceline_device::{Dry, Info};
@@ -24,12 +25,13 @@ pub(crate) fn rehearse<T>(
     run: &Run,
     structure: &Structure,
     (info, rank): (&Info, usize),
+    storage: Storage,
     work: impl FnOnce(Runner<'_>, &Movements) -> Result<T>,
 ) -> Result<T> {
     let backend = Dry(Info { capacity: usize::MAX / 2, ..info.clone() });
     let device = Device::from_raw(paceline_device::Device::new(backend));
     let (mesh, movements) = Mesh::dry(run.parallel.layout(), rank)?;
-    work(Runner::new(run, structure, &device, &mesh)?, &movements)
+    work(Runner::with_storage(storage, run, structure, &device, &mesh)?, &movements)
 }
 
 /// The rank's share of a step. No allocation depends on the tokens, so they are all zero.
@@ -103,22 +105,31 @@ impl Trace {
         (machine, rank): (&Machine, usize),
         slowdown: f64,
     ) -> Result<Self> {
-        rehearse(run, structure, (&machine.info(run), rank), |runner, movements| {
-            let (batch, device) = (blank_batch(&runner)?, runner.model.device().raw().clone());
-            let micro_batches = runner.share(run.train.batch_size).len() / run.micro_batch_size();
-            let stretches = 2 * micro_batches.max(1) * structure.stage_map.stages_per_rank();
-            let points = CURVE_POINTS.div_ceil(stretches);
-            let mut trainer = Trainer::new(runner)?;
-            let memory = lasting(&trainer)?;
+        rehearse(
+            run,
+            structure,
+            (&machine.info(run), rank),
+            Storage::Trainable,
+            |runner, movements| {
+                let (batch, device) = (blank_batch(&runner)?, runner.model.device().raw().clone());
+                let micro_batches =
+                    runner.share(run.train.batch_size).len() / run.micro_batch_size();
+                let stretches = 2 * micro_batches.max(1) * structure.stage_map.stages_per_rank();
+                let points = CURVE_POINTS.div_ceil(stretches);
+                let mut trainer = Trainer::new(runner)?;
+                let memory = lasting(&trainer)?;
 
-            let mut meter = Meter { machine, rank, slowdown, device, movements, points, memory };
-            meter.device.start_trace();
-            let mut actions = Vec::new();
-            let watcher = &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
-            trainer.step_watched(1, &batch, watcher)?;
-            let update = meter.read()?;
-            Ok(Self { memory: meter.finish(), actions, update })
-        })
+                let mut meter =
+                    Meter { machine, rank, slowdown, device, movements, points, memory };
+                meter.device.start_trace();
+                let mut actions = Vec::new();
+                let watcher =
+                    &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
+                trainer.step_watched(1, &batch, watcher)?;
+                let update = meter.read()?;
+                Ok(Self { memory: meter.finish(), actions, update })
+            },
+        )
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
+use paceline::nn::Storage;
 use paceline_device::Info;
 use rayon::prelude::*;
 
@@ -79,7 +80,7 @@ fn find_changes(
 }
 
 fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Result<Signature> {
-    rehearse(run, structure, (info, rank), |runner, _| {
+    rehearse(run, structure, (info, rank), Storage::Trainable, |runner, _| {
         let (samples, biases) = (runner.share(run.train.batch_size).len(), structure.config.biases);
         let adds_biases = (biases.out || biases.mlp) && runner.mesh.tensor().rank() == 0;
         let trainer = Trainer::new(runner)?;

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use paceline::nn::Storage;
+
 use super::memory::Task;
 use super::setup::{Inputs, Setup, gather, speaking};
 use super::{Event, Report, Runner};
@@ -78,7 +80,7 @@ pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<(Scored, Evaluat
         let Inputs { basis, corpus, .. } = setup.open(checkpoint.as_ref(), device, mesh)?;
         let scored = Scored::of(run, checkpoint.as_ref());
         note(&scored.announcement(run));
-        let runner = Runner::new(run, &basis.structure, device, mesh)?;
+        let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         match &checkpoint {
             Some(checkpoint) => runner.model.load(checkpoint)?,
             None => setup.start_weights(&runner.model)?,

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use paceline::nn::Storage;
 use paceline::pipeline::Stage;
 use paceline::{Context, Device, Mesh, Tensor, no_grad};
 use paceline_device::{Target, random};
@@ -73,8 +74,8 @@ impl Sampling {
 /// The whole model on one device, for texts of up to `length` tokens.
 fn load(config: ModelConfig, weights: &Weights, length: usize, device: &Device) -> Result<Model> {
     let structure = Structure::new(config, length, &ParallelSettings::default())?;
-    let model =
-        Model::new(&structure, Arithmetic::of(Precision::Auto, device)?, device, &Mesh::single())?;
+    let arithmetic = Arithmetic::of(Precision::Auto, device)?;
+    let model = Model::new(&structure, arithmetic, Storage::Frozen, device, &Mesh::single())?;
     model.load(weights).map(|()| model)
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::{Bytes, Info, Target};
 use serde::{Deserialize, Serialize};
@@ -63,7 +64,8 @@ fn needs(
     if let Some(bytes) = oversized_activation(run, structure, info) {
         return Ok([bytes, 0]);
     }
-    rehearse(run, structure, (info, rank), |runner, _| {
+    let storage = if task == Task::Evaluate { Storage::Frozen } else { Storage::Trainable };
+    rehearse(run, structure, (info, rank), storage, |runner, _| {
         let (batch, device) = (blank_batch(&runner)?, runner.model.device().clone());
         if task == Task::Evaluate {
             return runner.evaluate(&batch).map(|_| [device.peak_bytes(), 0]);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use paceline::nn::Storage;
 use paceline::pipeline::{Boundary, MicroBatch, Program, Recompute, Stage, Stages, execute};
 use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor};
 use paceline_schedule::Action;
@@ -27,15 +28,26 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    /// Makes this rank's layers, with their weights not yet set.
+    /// Makes this rank's layers for a [`Trainer`], with their weights not yet set.
     pub fn new(
         run: &'a Run,
         structure: &'a Structure,
         device: &Device,
         mesh: &'a Mesh,
     ) -> Result<Self> {
-        let model =
-            Model::new(structure, Arithmetic::of(run.train.precision, device)?, device, mesh)?;
+        Self::with_storage(Storage::Trainable, run, structure, device, mesh)
+    }
+
+    /// Like [`Self::new`]. Layers that are only evaluated need no master weights.
+    pub fn with_storage(
+        storage: Storage,
+        run: &'a Run,
+        structure: &'a Structure,
+        device: &Device,
+        mesh: &'a Mesh,
+    ) -> Result<Self> {
+        let arithmetic = Arithmetic::of(run.train.precision, device)?;
+        let model = Model::new(structure, arithmetic, storage, device, mesh)?;
         Ok(Self { run, structure, mesh, model, objective: &NextToken })
     }
 

@@ -6,7 +6,7 @@ use paceline_device::random;
 use paceline_schedule::StageMap;
 
 use crate::ops::TensorSplit;
-use crate::parameter::{Placement, Start};
+use crate::parameter::{Placement, Start, Storage};
 use crate::{Axis, DType, Device, Error, Group, Parameter, Result};
 
 /// Where and how layers make their parameters. They draw them as PyTorch's layers do.
@@ -17,6 +17,7 @@ use crate::{Axis, DType, Device, Error, Group, Parameter, Result};
 pub struct Init {
     device: Device,
     dtype: DType,
+    storage: Storage,
     pub(super) fp8: bool,
     pub(super) split: Option<TensorSplit>,
     tied_across_stages: bool,
@@ -32,6 +33,7 @@ impl Init {
         Self {
             device: device.clone(),
             dtype: DType::F32,
+            storage: Storage::default(),
             fp8: false,
             split: None,
             tied_across_stages: false,
@@ -41,7 +43,13 @@ impl Init {
         }
     }
 
-    /// Layers compute in `dtype`, from master weights in `f32`.
+    /// What the parameters keep in memory. By default they can train.
+    #[must_use]
+    pub fn storage(self, storage: Storage) -> Self {
+        Self { storage, ..self }
+    }
+
+    /// Layers compute in `dtype`. By default their master weights are `f32`.
     #[must_use]
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
@@ -95,10 +103,9 @@ impl Init {
         self.make(self.whole(shape), start, false)
     }
 
-    /// Leaves the weights unset, for a caller that sets them all.
-    #[doc(hidden)]
+    /// Draws no weights, and leaves any values in them, for a caller that is going to set them all.
     #[must_use]
-    pub fn unset(self) -> Self {
+    pub fn uninitialized(self) -> Self {
         Self { draws: false, ..self }
     }
 
@@ -122,7 +129,7 @@ impl Init {
         };
         let replicated_over = Axis::ALL.into_iter().filter(is_replicated).collect();
         let placement = Placement { ranks: self.place().1, replicated_over, ..placement };
-        let parameter = Parameter::empty(&self.device, self.dtype, placement, fp8)?;
+        let parameter = Parameter::empty(&self.device, self.dtype, placement, self.storage, fp8)?;
         if self.draws {
             parameter.draw(random::derive(self.key, self.turn), start, None)?;
         }

@@ -32,4 +32,4 @@ pub use sequential::{Recomputed, Sequential};
 pub use sub_layer::{Residual, SubLayer};
 
 pub use crate::context::BlockRecompute;
-pub use crate::parameter::Start;
+pub use crate::parameter::{Start, Storage};

@@ -61,8 +61,8 @@ pub trait Module: DynClone + Send + Sync {
         self.parameters().iter().for_each(Parameter::clear_gradient);
     }
 
-    /// A copy of the master weights, on the host. Once a [distributed](crate::Optimizer::distributed)
-    /// optimizer has sharded them, all data-parallel ranks must call this, or a copy below, together.
+    /// A copy of the weights in `f32`, on the host. Once a [distributed](crate::Optimizer::distributed)
+    /// optimizer has sharded the master weights, all data-parallel ranks must call this, or a copy below, together.
     fn state_dict(&self) -> Result<StateDict> {
         StateDict::of(self.named_parameters())
     }
@@ -88,7 +88,7 @@ pub trait Module: DynClone + Send + Sync {
         copy(self, Some(device), None)
     }
 
-    /// A [deep copy](Self::deep_copy) that computes in `dtype`. Its master weights stay `f32`.
+    /// A [deep copy](Self::deep_copy) that computes in `dtype`. Any master weights stay `f32`.
     fn to_dtype(&self, dtype: DType) -> Result<Self>
     where
         Self: Sized,

@@ -30,7 +30,7 @@ impl Op for Lookup {
             self.table.dtype(),
             &[ids.shape(), &[width]].concat(),
         )?;
-        let table = &self.table.working()?;
+        let table = &*self.table.hold()?;
         out.launch(kernel::Embedding {
             table,
             ids: &ids.buffer,

@@ -61,10 +61,10 @@ impl Op for Widen {
         };
         // Only an FP8 layer's activation is measured.
         let Some(maximum) = &activation.maximum else {
-            launch(&x.buffer, &weight.working()?, None)?;
+            launch(&x.buffer, &*weight.hold()?, None)?;
             return Ok(vec![gate_up, activation]);
         };
-        let (weight, x) = (weight.quantized()?, self.0.quantize(&x)?);
+        let (weight, x) = (weight.hold_fp8()?, self.0.quantize(&x)?);
         let scaling = Scaling { left: &x.scale, weight: &weight.scale, maximum };
         launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
         Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
@@ -107,11 +107,11 @@ impl Narrow {
             })
         };
         if let Some((gradient, maximum)) = quantized.as_ref().zip(result.maximum.as_ref()) {
-            let weight = weight.quantized()?;
+            let weight = weight.hold_fp8()?;
             let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, maximum };
             launch(gradient.rows()?.buffer, weight.columns()?.buffer, Some(scaling))?;
         } else {
-            launch(&gradient.buffer, &weight.working()?, None)?;
+            launch(&gradient.buffer, &*weight.hold()?, None)?;
         }
         Ok(result)
     }

@@ -114,7 +114,7 @@ impl HeadLoss {
         gradient_scale: Option<f32>,
         x_gradient: Option<&Buffer>,
     ) -> Result<()> {
-        let (device, weight, rows) = (x.device(), self.weight.working()?, targets.len());
+        let (device, weight, rows) = (x.device(), self.weight.hold()?, targets.len());
         let (classes, width, first_class) = extent(&self.weight);
         let stride = classes.next_multiple_of(ROW_MULTIPLE);
         let buffer = &scratch.slice(0..rows * stride)?;

@@ -86,10 +86,10 @@ impl Project {
         let (shape, out) =
             ([rows, inputs, outputs], gradient.sibling(&gradient.shape_ending(inputs))?);
         if let Some(gradient) = quantized {
-            let weight = self.weight.quantized()?;
+            let weight = self.weight.hold_fp8()?;
             fp8_product(Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer))?;
         } else {
-            let weight = self.weight.working()?;
+            let weight = self.weight.hold()?;
             let (left, right) =
                 (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
             out.launch(Matmul::new(shape, left, right, &out.buffer))?;
@@ -194,23 +194,23 @@ impl Op for Project {
         let (x, addend) = (&tensors[0], tensors.get(1).map(Tensor::buffer));
         let ([rows, _], [outputs, inputs]) = (x.matrix(), self.widths());
         let bias =
-            self.bias.as_ref().filter(|_| self.adds_bias).map(Parameter::working).transpose()?;
+            self.bias.as_ref().filter(|_| self.adds_bias).map(Parameter::hold).transpose()?;
         let out = Tensor::empty(self.weight.device(), x.dtype(), &x.shape_ending(outputs))?;
         let product = |left, right| Matmul {
-            bias: bias.as_ref(),
+            bias: bias.as_deref(),
             addend,
             fast_accumulation: self.fp8,
             ..Matmul::new([rows, outputs, inputs], left, right, &out.buffer)
         };
         if !self.fp8 {
-            let weight = self.weight.working()?;
+            let weight = self.weight.hold()?;
             out.launch(product(
                 Operand::inner(&x.buffer, inputs),
                 Operand::inner(&weight, inputs),
             ))?;
             return Ok(vec![out]);
         }
-        let weight = self.weight.quantized()?;
+        let weight = self.weight.hold_fp8()?;
         let x = self.quantize(x)?;
         fp8_product(product(x.rows()?, weight.rows()?))?;
         Ok(with_saved(out, x))

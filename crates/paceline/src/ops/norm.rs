@@ -57,9 +57,9 @@ impl Normalize {
         maximum: Option<&Buffer>,
     ) -> Result<()> {
         let (weight, bias) =
-            (self.weight.working()?, self.bias.as_ref().map(Parameter::working).transpose()?);
+            (self.weight.hold()?, self.bias.as_ref().map(Parameter::hold).transpose()?);
         let Self { kind, epsilon, .. } = *self;
-        let (weight, bias) = (&weight, bias.as_ref());
+        let (weight, bias) = (&*weight, bias.as_deref());
         out.device().launch(kernel::Norm {
             kind,
             rows,
@@ -91,7 +91,7 @@ impl Normalize {
             rows,
             epsilon: self.epsilon,
             input,
-            weight: &self.weight.working()?,
+            weight: &*self.weight.hold()?,
             gradient,
             addend,
             out,

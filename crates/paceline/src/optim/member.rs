@@ -76,7 +76,7 @@ pub(super) fn check_ties(members: &[Member], mesh: &Mesh) -> Result<()> {
             return Err(Error::invalid("optimizer", reason));
         }
         digest.write_usize(parameter.len());
-        let weights = parameter.working()?;
+        let weights = parameter.hold()?;
         digest.write(&weights.slice(0..weights.len().min(COMPARED_WEIGHTS))?.read::<u8>()?);
     }
     let digests = ends.exchange(&digest.finish().to_le_bytes())?;

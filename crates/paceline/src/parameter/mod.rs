@@ -1,5 +1,6 @@
 //! Trainable weights. They live outside the tape, in flat buffers that kernels update in place.
 
+mod gradient;
 mod placement;
 mod storage;
 
@@ -7,12 +8,14 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use gradient::Gradient;
 use paceline_device::Buffer;
 use paceline_device::kernel::{Distribution, Fill, Random, Sum};
 use parking_lot::{Mutex, MutexGuard};
 pub use placement::{Part, Placement};
 pub(crate) use storage::Shard;
-use storage::{Gradient, Weights};
+pub use storage::Storage;
+use storage::{Hold, Weights};
 
 use crate::tape::{Backward, Call, Op};
 use crate::tensor::{Quantized, elements};
@@ -20,8 +23,8 @@ use crate::{Axis, DType, Device, Error, Group, Result, Tensor};
 
 /// Weights with their gradient. A clone is a handle to the same ones, which is how layers are tied.
 ///
-/// The master weights and the gradient are always `f32`. Layers compute with a working copy in
-/// [`Self::dtype`], so `f16` and `bf16` mean mixed precision.
+/// Layers compute with a working copy in [`Self::dtype`]. With the default [`Storage`] there are
+/// also master weights and a gradient in `f32`, so `f16` and `bf16` mean mixed precision.
 #[derive(Clone)]
 pub struct Parameter {
     shared: Arc<Shared>,
@@ -60,6 +63,7 @@ impl Parameter {
         device: &Device,
         dtype: DType,
         placement: Placement,
+        storage: Storage,
         fp8: bool,
     ) -> Result<Self> {
         if !dtype.is_float() {
@@ -71,7 +75,7 @@ impl Parameter {
             device.0.info().expect_fp8()?;
         }
         let shape = placement.local_shape();
-        let weights = Mutex::new(Weights::new(device, dtype, &shape, fp8)?);
+        let weights = Mutex::new(Weights::new(device, dtype, &shape, storage, fp8)?);
         static NEXT_IDENTITY: AtomicU64 = AtomicU64::new(0);
         let shared = Arc::new(Shared {
             identity: NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed),
@@ -79,7 +83,7 @@ impl Parameter {
             shape,
             device: device.clone(),
             dtype,
-            trainable: AtomicBool::new(true),
+            trainable: AtomicBool::new(storage == Storage::Trainable),
             weights,
             gradient: Mutex::default(),
             twin_gradient: OnceLock::new(),
@@ -113,7 +117,8 @@ impl Parameter {
         self.shared.trainable.load(Ordering::Relaxed)
     }
 
-    /// Freezes it or lets it train, from the next forward on.
+    /// Freezes it or lets it train, from the next forward on. It keeps its memory either way. One
+    /// that was made with [`Storage::Frozen`] cannot train: backward and optimizers refuse it.
     pub fn set_trainable(&self, trainable: bool) {
         self.shared.trainable.store(trainable, Ordering::Relaxed);
     }
@@ -123,8 +128,8 @@ impl Parameter {
         Call::new(Read(self.clone())).using([self]).run_one(Vec::new())
     }
 
-    /// A copy of the master weights. Under data parallelism they are sharded, and all its ranks must
-    /// call this together.
+    /// A copy of the weights in `f32`, as exact as they are stored. Under data parallelism the
+    /// master weights are sharded, and all its ranks must call this together.
     pub fn weights(&self) -> Result<Tensor> {
         Ok(Tensor::from_buffer(self.shared.weights.lock().gathered()?, self.shape()))
     }
@@ -139,7 +144,7 @@ impl Parameter {
         self.shared.weights.lock().assign(&values.buffer)
     }
 
-    /// A copy of the gradient. It is absent, which is not zero, until a backward has reached it.
+    /// A copy of the gradient that this rank has collected. It is absent, which is not zero, until a backward has reached it.
     pub fn gradient(&self) -> Result<Option<Tensor>> {
         let mut sum = None::<Tensor>;
         for handle in self.handles() {
@@ -165,7 +170,7 @@ impl Parameter {
     /// Overwrites the weights from the host, with no copy on the device beside them.
     #[doc(hidden)]
     pub fn load(&self, values: &[f32]) -> Result<()> {
-        self.shared.weights.lock().rewrite(|master| master.write(values))
+        self.shared.weights.lock().load(values)
     }
 
     /// Draws the weights from the stream `key`, each by its index in the whole parameter.
@@ -240,7 +245,8 @@ impl Parameter {
 
     /// A parameter of its own with the same weights, and no gradient.
     pub(crate) fn copied(&self, device: &Device, dtype: DType) -> Result<Self> {
-        let copy = Self::empty(device, dtype, self.placement().clone(), self.is_fp8())?;
+        let storage = self.shared.weights.lock().storage();
+        let copy = Self::empty(device, dtype, self.placement().clone(), storage, self.is_fp8())?;
         copy.set(&self.weights()?)?;
         copy.set_trainable(self.is_trainable());
         Ok(copy)
@@ -270,14 +276,14 @@ impl Parameter {
         self.shared.weights.lock().is_fp8()
     }
 
-    /// The copy that kernels read.
-    pub(crate) fn working(&self) -> Result<Buffer> {
-        self.shared.weights.lock().working()
+    /// Holds the working copy, for kernels to read.
+    pub(crate) fn hold(&self) -> Result<Hold<'_, Buffer>> {
+        self.shared.weights.lock().working().map(Hold::new)
     }
 
-    /// The working copy in E4M3, quantized at most once for each change.
-    pub(crate) fn quantized(&self) -> Result<Quantized> {
-        self.shared.weights.lock().quantized(self.shape())
+    /// Holds the working copy in E4M3, which is quantized at most once for each change.
+    pub(crate) fn hold_fp8(&self) -> Result<Hold<'_, Quantized>> {
+        self.shared.weights.lock().quantized(self.shape()).map(Hold::new)
     }
 
     /// Keeps only this rank's share of the master weights.
@@ -306,7 +312,10 @@ impl Parameter {
 
     /// The gradient's memory, padded like the working copy, whether or not it holds a gradient.
     pub(crate) fn gradient_room(&self) -> Result<Buffer> {
-        let padded = self.shared.weights.lock().padded_len();
+        let padded = {
+            let weights = self.shared.weights.lock();
+            weights.master().map(|_| weights.padded_len())?
+        };
         self.accumulator().room(self.device(), self.len(), padded)
     }
 
@@ -377,7 +386,8 @@ impl Op for Read {
     }
 
     fn forward(&self, _: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        Ok(vec![Tensor::from_buffer(self.0.working()?, self.0.shape()).into_unique()?])
+        let weights = self.0.hold()?;
+        Ok(vec![Tensor::from_buffer(weights.clone(), self.0.shape()).copied(self.0.dtype())?])
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {

@@ -1,7 +1,9 @@
-//! The buffers behind a parameter.
+//! The buffers behind a parameter's weights.
 
-use std::ops::Range;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
 
+use half::{bf16, f16};
 use paceline_device::Buffer;
 use paceline_device::kernel::{Convert, Fill};
 
@@ -11,12 +13,45 @@ use crate::{DType, Device, Error, Group, Result, Tensor};
 /// Each data-parallel shard starts at a multiple of this many elements, for vector loads.
 const SHARD_MULTIPLE: usize = 8;
 
+/// What a parameter keeps in memory. It is fixed when the parameter is made; see
+/// [`Init::storage`](crate::nn::Init::storage).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Storage {
+    /// Master weights in `f32` beside the working copy that layers compute with. An optimizer adds
+    /// an `f32` gradient and its state.
+    #[default]
+    Trainable,
+    /// The working copy alone, for weights that are only evaluated or stay frozen for good.
+    /// Gradients still flow through their layers.
+    Frozen,
+}
+
+/// Weights that an op holds while it launches the kernels that read them. Ops reach weights in no
+/// other way, and keep nothing of them past this guard: it marks when they must be on the device.
+pub(crate) struct Hold<'a, T>(T, PhantomData<&'a T>);
+
+impl<T> Hold<'_, T> {
+    pub(super) fn new(weights: T) -> Self {
+        Self(weights, PhantomData)
+    }
+}
+
+impl<T> Deref for Hold<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
 pub(super) struct Weights {
     len: usize,
     /// Padded with zeros to equal shards.
     working: Buffer,
-    /// This rank's shard in `f32`. If the working copy is `f32`, a view of it.
-    master: Buffer,
+    /// This rank's shard in `f32`, unless the weights are frozen. If the working copy is `f32`, it
+    /// is a view of that.
+    master: Option<Buffer>,
     /// The ranks that hold the other shards.
     data: Option<Group>,
     /// The working copy in FP8, and the version that it was made from.
@@ -35,12 +70,22 @@ pub(crate) struct Shard {
     pub working: Buffer,
 }
 
-fn convert(input: &Buffer, out: &Buffer) -> Result<()> {
+pub(super) fn convert(input: &Buffer, out: &Buffer) -> Result<()> {
     out.device().launch(Convert { input, out })
 }
 
+fn place(group: &Group) -> (usize, usize) {
+    (group.rank(), group.size())
+}
+
 impl Weights {
-    pub fn new(device: &Device, dtype: DType, shape: &[usize], fp8: bool) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        dtype: DType,
+        shape: &[usize],
+        storage: Storage,
+        fp8: bool,
+    ) -> Result<Self> {
         let len = elements(shape);
         let working = device.0.allocate(dtype, len)?;
         let both = Layouts { rows: true, columns: true };
@@ -50,16 +95,26 @@ impl Weights {
             }
             _ => None,
         };
-        let master = if dtype == DType::F32 {
-            working.clone()
-        } else {
-            device.0.allocate(DType::F32, len)?
+        let master = match storage {
+            Storage::Trainable if dtype == DType::F32 => Some(working.clone()),
+            Storage::Trainable => Some(device.0.allocate(DType::F32, len)?),
+            Storage::Frozen => None,
         };
         Ok(Self { len, working, master, data: None, fp8, version: 0 })
     }
 
     pub fn is_fp8(&self) -> bool {
         self.fp8.is_some()
+    }
+
+    pub fn storage(&self) -> Storage {
+        if self.master.is_some() { Storage::Trainable } else { Storage::Frozen }
+    }
+
+    pub fn master(&self) -> Result<&Buffer> {
+        let reason =
+            "one that was made with Storage::Frozen cannot train; make it trainable from the start";
+        self.master.as_ref().ok_or_else(|| Error::invalid("parameter", reason))
     }
 
     pub fn padded_len(&self) -> usize {
@@ -83,22 +138,26 @@ impl Weights {
 
     /// This rank's elements, without padding.
     fn range(&self) -> Range<usize> {
-        let start = self.data.as_ref().map_or(0, Group::rank) * self.master.len();
-        start.min(self.len)..(start + self.master.len()).min(self.len)
+        let (rank, ranks) = self.data.as_ref().map_or((0, 1), place);
+        let shard_len = self.padded_len() / ranks;
+        (rank * shard_len).min(self.len)..((rank + 1) * shard_len).min(self.len)
     }
 
     pub fn shard(&self) -> Result<Shard> {
         let range = self.range();
         Ok(Shard {
-            master: self.master.slice(0..range.len())?,
+            master: self.master()?.slice(0..range.len())?,
             range,
             working: self.working.clone(),
         })
     }
 
-    /// A copy of all the master weights.
+    /// A copy of all the master weights, or else of the working copy.
     pub fn gathered(&self) -> Result<Buffer> {
-        self.gather(&self.shard()?.master)
+        match self.storage() {
+            Storage::Trainable => self.gather(&self.shard()?.master),
+            Storage::Frozen => self.gather(&self.working),
+        }
     }
 
     /// All ranks' `shard`s joined, in `f32`.
@@ -114,9 +173,23 @@ impl Weights {
     /// Overwrites all the weights.
     pub fn assign(&mut self, values: &Buffer) -> Result<()> {
         self.version += 1;
-        let Shard { range, master, .. } = self.shard()?;
-        convert(&values.slice(range)?, &master)?;
+        if self.storage() == Storage::Trainable {
+            let Shard { range, master, .. } = self.shard()?;
+            convert(&values.slice(range)?, &master)?;
+        }
         convert(values, &self.working()?)
+    }
+
+    /// Overwrites all the weights from the host. Frozen ones are rounded there, so that the device
+    /// never holds them in `f32`.
+    pub fn load(&mut self, values: &[f32]) -> Result<()> {
+        let round: fn(&f32) -> u16 = match (self.storage(), self.working.dtype()) {
+            (Storage::Frozen, DType::BF16) => |&value| bf16::from_f32(value).to_bits(),
+            (Storage::Frozen, DType::F16) => |&value| f16::from_f32(value).to_bits(),
+            _ => return self.rewrite(|master| master.write(values)),
+        };
+        self.version += 1;
+        self.working.write(&values.iter().map(round).collect::<Vec<_>>())
     }
 
     /// Overwrites all the weights with what `write` puts into an `f32` buffer.
@@ -124,11 +197,11 @@ impl Weights {
         self.version += 1;
         if self.working.dtype() == DType::F32 {
             write(&self.working()?)
-        } else if self.data.is_none() {
-            write(&self.master)?;
-            convert(&self.master, &self.working)
+        } else if let (Some(master), None) = (&self.master, &self.data) {
+            write(master)?;
+            convert(master, &self.working)
         } else {
-            let values = self.master.device().allocate(DType::F32, self.len)?;
+            let values = self.working.device().allocate(DType::F32, self.len)?;
             write(&values)?;
             self.assign(&values)
         }
@@ -136,11 +209,10 @@ impl Weights {
 
     /// Where the cuts lie depends only on the length and on the number of ranks.
     pub fn shard_over(&mut self, data: &Group) -> Result<()> {
-        let place = |group: &Group| (group.rank(), group.size());
         if self.data.as_ref().map_or((0, 1), place) == place(data) {
             return Ok(());
         }
-        let values = if self.data.is_some() { self.gathered()? } else { self.master.clone() };
+        let values = if self.data.is_some() { self.gathered()? } else { self.master()?.clone() };
         let (device, dtype) = (values.device(), self.working.dtype());
         let shard_len = self.len.div_ceil(data.size()).next_multiple_of(SHARD_MULTIPLE);
         if shard_len * data.size() != self.padded_len() {
@@ -150,56 +222,11 @@ impl Weights {
         }
         self.data = Some(data.clone());
         if dtype == DType::F32 {
-            self.master =
-                self.working.slice(data.rank() * shard_len..(data.rank() + 1) * shard_len)?;
+            self.master = Some(data.own_part(&self.working)?);
             return Ok(());
         }
-        self.master = device.allocate(DType::F32, shard_len)?;
+        self.master = Some(device.allocate(DType::F32, shard_len)?);
         let Shard { range, master, .. } = self.shard()?;
         convert(&values.slice(range)?, &master)
-    }
-}
-
-/// An `f32` accumulator. Its memory stays when it is cleared.
-#[derive(Default)]
-pub(super) struct Gradient {
-    buffer: Option<Buffer>,
-    present: bool,
-    pub sealed: bool,
-}
-
-impl Gradient {
-    pub fn present(&self) -> Option<Buffer> {
-        self.buffer.clone().filter(|_| self.present)
-    }
-
-    pub fn clear(&mut self) {
-        self.present = false;
-    }
-
-    /// Its buffer, with zeros from `len` up to `padded`.
-    pub fn room(&mut self, device: &Device, len: usize, padded: usize) -> Result<Buffer> {
-        if let Some(buffer) = self.buffer.as_ref().filter(|buffer| buffer.len() == padded) {
-            return Ok(buffer.clone());
-        }
-        let buffer = device.0.allocate(DType::F32, padded)?;
-        if padded > len {
-            device.0.launch(Fill { out: &buffer.skip(len)?, value: 0.0 })?;
-        }
-        if let Some(earlier) = self.present() {
-            convert(&earlier.slice(0..len)?, &buffer.slice(0..len)?)?;
-        }
-        Ok(self.buffer.insert(buffer).clone())
-    }
-
-    pub fn contribute(&mut self, write: impl FnOnce(bool) -> Result<()>) -> Result<()> {
-        if self.sealed {
-            let reason = "backward adds to a gradient that is being summed over the data ranks; \
-                          call reduce_after only in a step's last micro-batch";
-            return Err(Error::invalid("optimizer", reason));
-        }
-        write(self.present)?;
-        self.present = true;
-        Ok(())
     }
 }

@@ -21,5 +21,6 @@ mod scenario_3;
 mod scenario_4;
 mod scenario_5;
 mod state;
+mod storage;
 mod sub_layers;
 mod tape;
