@@ -7,7 +7,7 @@ use paceline::{
     Context, DType, Device, Fp8Tensor, Optimizer, OptimizerConfig, Reduce, Result, Tensor,
 };
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     let on_gpu = std::env::args().any(|argument| argument == "cuda");
     let device = if on_gpu { Device::cuda(0) } else { Device::cpu() }?;
     let x = Tensor::normal(&device, &[50, 128], 1)?;

@@ -1,6 +1,7 @@
 //! Eight layers on four ranks under interleaved 1F1B.
 //!
 //! Alone it runs the ranks as threads. With the feature `mpi`, `mpirun -n 4` makes them processes.
+//! With the argument `cuda` each process takes a GPU, and threads share the first.
 
 use paceline::nn::{Init, Linear, Module};
 use paceline::pipeline::{Pipeline, Schedule};
@@ -8,20 +9,15 @@ use paceline::{
     Context, Device, Layout, Meeting, Mesh, Optimizer, OptimizerConfig, Process, Result, Tensor,
 };
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
+    let on_gpu = std::env::args().any(|argument| argument == "cuda");
+    let open = |gpu| if on_gpu { Device::cuda(gpu) } else { Device::cpu_with_threads(1) };
     let layout = Layout::default().pipeline(4);
-    match Process::from_environment()? {
-        Some(process) => {
-            // With Device::cuda(process.local_rank)? the ranks talk over NCCL.
-            let device = Device::cpu_with_threads(1)?;
-            Mesh::on_processes(layout, process, &device, &Meeting::new("."), |mesh| {
-                train(mesh, &device)
-            })
-        }
-        None => {
-            Mesh::on_threads(layout, |mesh| train(mesh, &Device::cpu_with_threads(1)?)).map(drop)
-        }
-    }
+    let Some(process) = Process::from_environment()? else {
+        return Mesh::on_threads(layout, |mesh| train(mesh, &open(0)?)).map(drop);
+    };
+    let device = open(process.local_rank)?;
+    Mesh::on_processes(layout, process, &device, &Meeting::new("."), |mesh| train(mesh, &device))
 }
 
 fn train(mesh: &Mesh, device: &Device) -> Result<()> {

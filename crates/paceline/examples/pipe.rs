@@ -1,12 +1,16 @@
 //! A sequential model, cut over two devices of one process and trained as if it were whole.
+//!
+//! With the argument `cuda` both partitions are on the first GPU.
 
 use paceline::nn::{Activation, Init, Layer, Linear, Module, Sequential};
 use paceline::pipeline::{Pipe, balance_by_size};
 use paceline::{Context, Device, Optimizer, OptimizerConfig, Reduce, Result, Tensor};
 
-fn main() -> Result<()> {
-    // Or Device::cuda(0)? and Device::cuda(1)?.
-    let devices = [Device::cpu_with_threads(1)?, Device::cpu_with_threads(1)?];
+pub(crate) fn main() -> Result<()> {
+    let on_gpu = std::env::args().any(|argument| argument == "cuda");
+    // With two GPUs, the second would be Device::cuda(1)?.
+    let open = || if on_gpu { Device::cuda(0) } else { Device::cpu_with_threads(1) };
+    let devices = [open()?, open()?];
     let init = &mut Init::new(&devices[0], 0);
     let model = Sequential::new()
         .then(Linear::new(init, 2, 20)?)

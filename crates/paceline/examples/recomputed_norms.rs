@@ -10,7 +10,7 @@ use paceline::{
     Tensor,
 };
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     let on_gpu = std::env::args().any(|argument| argument == "cuda");
     let open = |gpu| if on_gpu { Device::cuda(gpu) } else { Device::cpu_with_threads(1) };
     let layout = Layout::default().tensor(2).pipeline(2).data(2);

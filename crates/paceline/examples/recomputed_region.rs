@@ -5,7 +5,7 @@
 use paceline::nn::{Dropout, Init, Layer, Linear, Module, Recomputed, Sequential};
 use paceline::{Context, DType, Device, Result, Tensor};
 
-fn main() -> Result<()> {
+pub(crate) fn main() -> Result<()> {
     let on_gpu = std::env::args().any(|argument| argument == "cuda");
     let device = if on_gpu { Device::cuda_deterministic(0) } else { Device::cpu() }?;
     let (recomputed, plain) = (model(&device, 0, true)?, model(&device, 1, false)?);
@@ -20,7 +20,8 @@ fn main() -> Result<()> {
         y.sum()?.backward()?;
         gradients.push(model.parameters()[0].gradient()?.map(|first| first.to_vec()).transpose()?);
     }
-    println!("the first layer's gradients are equal: {}", gradients[0] == gradients[1]);
+    assert_eq!(gradients[0], gradients[1]);
+    println!("the first layer's gradients are equal");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The library, through its public interface.
 
 mod common;
+mod examples;
 mod idle_stages;
 mod joined;
 mod language_model;
