@@ -6,8 +6,41 @@ use std::sync::Arc;
 use paceline_device::kernel::Mask;
 use paceline_device::random;
 
-use crate::ops::TokenSplit;
 use crate::{Device, Error, Group, Result, Tensor};
+
+/// The tokens of `[batch, sequence]`, laid end to end, padded, and dealt to the ranks in equal runs.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenSplit {
+    pub group: Group,
+    pub batch: usize,
+    pub sequence: usize,
+}
+
+impl TokenSplit {
+    pub fn tokens(&self) -> usize {
+        self.batch.saturating_mul(self.sequence)
+    }
+
+    /// Rows on each rank, padding included.
+    pub fn rows(&self) -> usize {
+        self.tokens().div_ceil(self.group.size())
+    }
+
+    /// This rank's elements among those of all rows.
+    pub fn own(&self, width: usize) -> Range<usize> {
+        let len = self.rows() * width;
+        self.group.rank() * len..(self.group.rank() + 1) * len
+    }
+
+    /// Whether `x` has this rank's tokens along its first axis, and not the samples.
+    pub fn is_share(&self, x: &Tensor) -> bool {
+        match *x.shape() {
+            [batch, sequence, _, ..] if [batch, sequence] == [self.batch, self.sequence] => false,
+            [rows, _, ..] => rows == self.rows(),
+            _ => false,
+        }
+    }
+}
 
 /// The documents that are packed into a batch's sequences.
 #[derive(Clone, Debug)]

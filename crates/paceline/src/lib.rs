@@ -49,7 +49,6 @@ mod optim;
 mod parameter;
 pub mod pipeline;
 mod state_dict;
-mod tape;
 mod tensor;
 
 pub use context::Context;
@@ -61,7 +60,7 @@ pub use paceline_device::transport::Group;
 pub use paceline_device::{DType, Error, Result};
 pub use parameter::Parameter;
 pub use state_dict::StateDict;
-pub use tape::{Backward, Op, Outputs, Slot, apply, drop_output, no_grad, recompute};
+pub use tensor::tape::{Backward, Op, Outputs, Slot, apply, drop_output, no_grad, recompute};
 pub use tensor::{Fp8Tensor, Tensor};
 
 /// What the `paceline` command needs beyond the library's interface.

@@ -8,8 +8,8 @@ use paceline_device::kernel::{Heads, WeightDropout};
 use super::linear::Outputs;
 use super::{Branch, Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
 use crate::ops::{Attend, NormalizeHeads};
-use crate::tape::Call;
 use crate::tensor::elements;
+use crate::tensor::tape::Call;
 use crate::{Context, DType, Device, Error, Result, Tensor};
 
 const NAME: &str = "attention";

@@ -3,7 +3,7 @@
 use super::{Init, Layer, Linear, Module, Start, Visitor};
 use crate::ops::{Lookup, TensorSplit};
 use crate::parameter::Placement;
-use crate::tape::Call;
+use crate::tensor::tape::Call;
 use crate::{Context, Error, Parameter, Result, Tensor};
 
 /// Maps `i32` ids `[..]` to their rows `[.., width]` of a table.

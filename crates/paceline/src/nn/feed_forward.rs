@@ -2,7 +2,7 @@
 
 use super::linear::Outputs;
 use super::{Activation, Branch, Init, Layer, Linear, Module, Visitor};
-use crate::tape::dropping_if;
+use crate::tensor::tape::dropping_if;
 use crate::{Context, Result, Tensor, ops};
 
 /// What stands between the two linear layers of an MLP.

@@ -5,7 +5,7 @@ use paceline_device::kernel;
 use super::{Init, Layer, Module, Start, Visitor};
 use crate::ops::{Normalize, expect_tokens_of};
 use crate::parameter::Placement;
-use crate::tape::dropping_if;
+use crate::tensor::tape::dropping_if;
 use crate::{Context, Error, Parameter, Result, Tensor};
 
 /// Which norm.

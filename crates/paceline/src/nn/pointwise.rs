@@ -3,8 +3,8 @@
 use paceline_device::kernel::Function;
 
 use super::{Layer, Module, Visitor};
-use crate::tape::dropping_if;
 use crate::tensor::elements;
+use crate::tensor::tape::dropping_if;
 use crate::{Context, Error, Result, Tensor, ops};
 
 /// An activation function.

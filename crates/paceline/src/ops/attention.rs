@@ -4,7 +4,7 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{self, Heads, Rotation, Visibility, WeightDropout};
 
 use crate::context::Documents;
-use crate::tape::{Backward, Op, Slot, unpack};
+use crate::tensor::tape::{Backward, Op, Slot, unpack};
 use crate::{DType, Result, Tensor};
 
 /// Attention. Its further outputs are for backward: each softmax's logarithmic sum, and with `angles`

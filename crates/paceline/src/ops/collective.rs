@@ -1,48 +1,16 @@
 //! Collectives on tensors, and those of tensor and sequence parallelism. Each one's backward is
 //! another collective.
 
-use std::ops::Range;
 use std::slice;
 
 use paceline_device::kernel::{Convert, Fill};
 use paceline_device::transport::Reduction;
 
-use crate::tape::{Backward, Call, Op, Slot};
+use crate::context::TokenSplit;
+use crate::tensor::tape::{Backward, Call, Op, Slot};
 use crate::{Context, Error, Group, Parameter, Result, Tensor};
 
-/// The tokens of `[batch, sequence]`, laid end to end, padded, and dealt to the ranks in equal runs.
-#[derive(Clone, Debug)]
-pub(crate) struct TokenSplit {
-    pub group: Group,
-    pub batch: usize,
-    pub sequence: usize,
-}
-
 impl TokenSplit {
-    fn tokens(&self) -> usize {
-        self.batch.saturating_mul(self.sequence)
-    }
-
-    /// Rows on each rank, padding included.
-    fn rows(&self) -> usize {
-        self.tokens().div_ceil(self.group.size())
-    }
-
-    /// This rank's elements among those of all rows.
-    pub fn own(&self, width: usize) -> Range<usize> {
-        let len = self.rows() * width;
-        self.group.rank() * len..(self.group.rank() + 1) * len
-    }
-
-    /// Whether `x` has this rank's tokens along its first axis, and not the samples.
-    pub fn is_share(&self, x: &Tensor) -> bool {
-        match *x.shape() {
-            [batch, sequence, _, ..] if [batch, sequence] == [self.batch, self.sequence] => false,
-            [rows, _, ..] => rows == self.rows(),
-            _ => false,
-        }
-    }
-
     fn expect(&self, x: &Tensor, leading: &[usize]) -> Result<usize> {
         match x.shape().split_last() {
             Some((&width, rest)) if rest == leading && x.dtype().is_float() => Ok(width),

@@ -3,8 +3,8 @@
 use paceline_device::kernel::{self, Function, Mask, Operator};
 
 use super::layout::broadcast;
-use crate::tape::{Backward, Call, Op, Slot, unpack};
-use crate::tensor::Known;
+use crate::tensor::tape::{Backward, Call, Op, Slot, unpack};
+use crate::tensor::{Known, combine};
 use crate::{DType, Result, Tensor};
 
 impl Tensor {
@@ -77,20 +77,6 @@ impl Tensor {
     pub(crate) fn adopt_sum(self, other: Self, sum: Self) -> Result<Self> {
         Call::new(Binary::Add).adopt(vec![self, other], sum)
     }
-}
-
-/// Combines two tensors of one shape and type off the tape, over whichever nothing else holds.
-pub(crate) fn combine(operator: Operator, left: Tensor, right: Tensor) -> Result<Tensor> {
-    // The result is on the left one's device, whoever else holds the two.
-    let takes_right = right.buffer.is_unique() && right.buffer.device() == left.buffer.device();
-    let out = if takes_right { right.reused() } else { left.reused() }?;
-    left.launch(kernel::Binary {
-        operator,
-        left: &left.buffer,
-        right: &right.buffer,
-        out: &out.buffer,
-    })?;
-    Ok(out)
 }
 
 #[derive(Clone, Copy)]

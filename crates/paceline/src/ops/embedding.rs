@@ -2,7 +2,7 @@
 
 use paceline_device::kernel;
 
-use crate::tape::{Backward, Op, unpack};
+use crate::tensor::tape::{Backward, Op, unpack};
 use crate::{Parameter, Result, Tensor};
 
 /// The table's row for each id, and zeros for ids whose rows another rank holds.

@@ -9,8 +9,8 @@ use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
 use super::Project;
 use super::elementwise::adopt_swiglu;
 use super::linear::with_saved;
-use crate::tape::{Backward, Op, Slot, dropping_if, unpack};
 use crate::tensor::Quantized;
+use crate::tensor::tape::{Backward, Op, Slot, dropping_if, unpack};
 use crate::{Result, Tensor};
 
 /// SwiGLU's input and output, on their way from the first layer to the second.

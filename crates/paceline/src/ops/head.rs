@@ -10,7 +10,7 @@ use paceline_device::{Buffer, Target};
 
 use super::embedding::extent;
 use super::linear::add_weight_gradient;
-use crate::tape::{Backward, Call, Mode, Op, Slot, unpack};
+use crate::tensor::tape::{Backward, Call, Mode, Op, Slot, unpack};
 use crate::{DType, Error, Group, Parameter, Result, Tensor};
 
 /// Rows of logits start at multiples of this many elements, whatever the vocabulary.

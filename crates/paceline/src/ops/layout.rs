@@ -6,7 +6,7 @@ use std::sync::Arc;
 use paceline_device::Buffer;
 use paceline_device::kernel::{Axis, Convert, Rearrange};
 
-use crate::tape::{Backward, Call, Op, Slot};
+use crate::tensor::tape::{Backward, Call, Op, Slot};
 use crate::tensor::{Known, elements};
 use crate::{DType, Device, Error, Result, Tensor};
 

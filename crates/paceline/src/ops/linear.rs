@@ -4,7 +4,7 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{self, Convert, Matmul, Operand, Operator, Quantize};
 
 use super::layout::copy_rows;
-use crate::tape::{Backward, Call, Op, Saved, Slot, unpack};
+use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot, unpack};
 use crate::tensor::{Layouts, Quantized};
 use crate::{DType, Error, Parameter, Result, Tensor};
 
@@ -26,7 +26,7 @@ impl Project {
     /// The op for `x`, which must have the weight's type and width.
     pub fn new(weight: &Parameter, bias: Option<&Parameter>, adds_bias: bool, x: &Tensor) -> Self {
         let (fp8, trains_weight) = (weight.is_fp8(), weight.is_trainable());
-        let keeps = crate::tape::Mode::current() == crate::tape::Mode::Keep && !x.is_dropped();
+        let keeps = Mode::current() == Mode::Keep && !x.is_dropped();
         Self {
             weight: weight.clone(),
             bias: bias.cloned(),

@@ -2,8 +2,8 @@
 
 use paceline_device::kernel::{self, Logits};
 
-use crate::tape::{Backward, Call, Op, unpack};
 use crate::tensor::Known;
+use crate::tensor::tape::{Backward, Call, Op, unpack};
 use crate::{DType, Error, Result, Tensor};
 
 /// How a loss's terms become one number.

@@ -13,8 +13,8 @@ mod norm;
 mod reduce;
 
 pub(crate) use attention::Attend;
-pub(crate) use collective::{TensorSplit, TokenSplit, expect_tokens_of};
-pub(crate) use elementwise::{combine, dropout, swiglu};
+pub(crate) use collective::{TensorSplit, expect_tokens_of};
+pub(crate) use elementwise::{dropout, swiglu};
 pub(crate) use embedding::Lookup;
 pub(crate) use gated::Gated;
 pub(crate) use head::HeadLoss;

@@ -4,7 +4,7 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{self, Heads, NormKind, Rows};
 
 use super::layout::copy_rows;
-use crate::tape::{Backward, Call, Op, Slot, dropping_if, unpack};
+use crate::tensor::tape::{Backward, Call, Op, Slot, dropping_if, unpack};
 use crate::{Parameter, Result, Tensor};
 
 /// A norm over the last axis. It saves only its input, so it can be replayed alone.

@@ -3,7 +3,7 @@
 use paceline_device::kernel;
 
 use super::layout::expand;
-use crate::tape::{Backward, Call, Op, Slot};
+use crate::tensor::tape::{Backward, Call, Op, Slot};
 use crate::{DType, Result, Tensor};
 
 impl Tensor {

@@ -17,7 +17,7 @@ pub(crate) use storage::Shard;
 pub use storage::Storage;
 use storage::{Hold, Weights};
 
-use crate::tape::{Backward, Call, Op};
+use crate::tensor::tape::{Backward, Call, Op, Stamp};
 use crate::tensor::{Quantized, elements};
 use crate::{Axis, DType, Device, Error, Group, Result, Tensor};
 
@@ -303,7 +303,7 @@ impl Parameter {
 
     /// Notes that a kernel has written the [`Shard`].
     pub(crate) fn touch(&self) {
-        self.shared.weights.lock().version += 1;
+        self.shared.weights.lock().version.advance();
     }
 
     pub(crate) fn has_gradient(&self) -> bool {
@@ -346,10 +346,6 @@ impl Parameter {
             self.device().0.launch(Sum { input: rows, out, shape, scale: 1.0, accumulate })
         })
     }
-
-    pub(crate) fn stamp(&self) -> Stamp {
-        Stamp { shared: Arc::clone(&self.shared), version: self.shared.weights.lock().version }
-    }
 }
 
 impl fmt::Debug for Parameter {
@@ -358,22 +354,9 @@ impl fmt::Debug for Parameter {
     }
 }
 
-/// Which weights a forward read. Backward reads them again, so they must not have changed.
-#[derive(Clone)]
-pub(crate) struct Stamp {
-    shared: Arc<Shared>,
-    version: u64,
-}
-
-impl Stamp {
-    pub fn check_all(stamps: &[Self], op: &str) -> Result<()> {
-        if stamps.iter().all(|stamp| stamp.shared.weights.lock().version == stamp.version) {
-            return Ok(());
-        }
-        Err(Error::invalid(
-            op,
-            "its weights changed between forward and backward; step after backward",
-        ))
+impl From<&Parameter> for Stamp {
+    fn from(parameter: &Parameter) -> Self {
+        parameter.shared.weights.lock().version.stamp(parameter.is_trainable())
     }
 }
 

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 use paceline_device::Buffer;
 use paceline_device::kernel::{Convert, Fill};
 
+use crate::tensor::tape::Version;
 use crate::tensor::{Layouts, Quantized, elements};
 use crate::{DType, Device, Error, Group, Result, Tensor};
 
@@ -56,8 +57,7 @@ pub(super) struct Weights {
     data: Option<Group>,
     /// The working copy in FP8, and the version that it was made from.
     fp8: Option<(Quantized, Option<u64>)>,
-    /// Counts the changes.
-    pub version: u64,
+    pub version: Version,
 }
 
 /// What one data-parallel rank updates of a parameter.
@@ -100,7 +100,7 @@ impl Weights {
             Storage::Trainable => Some(device.0.allocate(DType::F32, len)?),
             Storage::Frozen => None,
         };
-        Ok(Self { len, working, master, data: None, fp8, version: 0 })
+        Ok(Self { len, working, master, data: None, fp8, version: Version::default() })
     }
 
     pub fn is_fp8(&self) -> bool {
@@ -129,9 +129,9 @@ impl Weights {
         let working = Tensor::from_buffer(self.working()?, shape);
         let (quantized, source) =
             self.fp8.as_mut().ok_or_else(|| Error::invalid("fp8", "the weights are not FP8"))?;
-        if *source != Some(self.version) {
+        if *source != Some(self.version.get()) {
             quantized.refill(&working)?;
-            *source = Some(self.version);
+            *source = Some(self.version.get());
         }
         Ok(quantized.clone())
     }
@@ -172,7 +172,7 @@ impl Weights {
 
     /// Overwrites all the weights.
     pub fn assign(&mut self, values: &Buffer) -> Result<()> {
-        self.version += 1;
+        self.version.advance();
         if self.storage() == Storage::Trainable {
             let Shard { range, master, .. } = self.shard()?;
             convert(&values.slice(range)?, &master)?;
@@ -188,13 +188,13 @@ impl Weights {
             (Storage::Frozen, DType::F16) => |&value| f16::from_f32(value).to_bits(),
             _ => return self.rewrite(|master| master.write(values)),
         };
-        self.version += 1;
+        self.version.advance();
         self.working.write(&values.iter().map(round).collect::<Vec<_>>())
     }
 
     /// Overwrites all the weights with what `write` puts into an `f32` buffer.
     pub fn rewrite(&mut self, write: impl FnOnce(&Buffer) -> Result<()>) -> Result<()> {
-        self.version += 1;
+        self.version.advance();
         if self.working.dtype() == DType::F32 {
             write(&self.working()?)
         } else if let (Some(master), None) = (&self.master, &self.data) {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::refused;
 use crate::nn::{Layer, Module, Sequential};
-use crate::tape::{Mode, backward};
+use crate::tensor::tape::{Mode, backward};
 use crate::{Context, Device, Error, Result, Tensor};
 
 /// A parameter element's master weight, gradient and two moments of Adam.

@@ -6,7 +6,7 @@ use paceline_schedule::{Action, Instruction, MicroBatch, Program, Rank, Stage, T
 
 use super::boundary::Boundary;
 use super::links::{Cargo, Forms, Links};
-use crate::tape::{WeightJob, backward, replay_ahead};
+use crate::tensor::tape::{WeightJob, backward, replay_ahead};
 use crate::{Device, Error, Group, Result, Tensor, no_grad};
 
 /// The model, as the executor sees it.

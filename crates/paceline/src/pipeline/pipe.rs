@@ -14,7 +14,7 @@ use super::executor::Executor;
 use super::{Recompute, refused};
 use crate::mesh::{guarded, on_own_threads};
 use crate::nn::{Layer, Module, Sequential, Visitor};
-use crate::tape::{Call, Mode};
+use crate::tensor::tape::{Call, Mode};
 use crate::{Backward, Context, Device, Error, Group, Op, Result, Slot, Tensor};
 
 /// A [`Sequential`] cut into partitions on several devices, which work at the same time on

@@ -7,7 +7,7 @@ use paceline_schedule::{MicroBatch, Program, Rank, Schedule, Stage, StageMap};
 use super::batch::Batch;
 use super::{Recompute, execute, refused};
 use crate::nn::Layer;
-use crate::tape::backward;
+use crate::tensor::tape::backward;
 use crate::{Context, DType, Device, Error, Group, Mesh, Result, Tensor};
 
 /// One rank of a pipeline: which stages it holds, and in which order it works on micro-batches.

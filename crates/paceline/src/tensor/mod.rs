@@ -1,6 +1,7 @@
-//! The tensor type: making one, and reading it back.
+//! The tensor type: making one, and reading it back. Its [`tape`] records how it was computed.
 
 mod fp8;
+pub(crate) mod tape;
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -8,10 +9,10 @@ use std::sync::Arc;
 
 pub use fp8::Fp8Tensor;
 pub(crate) use fp8::{Layouts, Quantized};
-use paceline_device::kernel::{Convert, Distribution, Fill, Random};
+use paceline_device::kernel::{self, Convert, Distribution, Fill, Operator, Random};
 use paceline_device::{Buffer, random};
 
-use crate::tape::{Edge, Value};
+use self::tape::{Edge, Value};
 use crate::{DType, Device, Error, Result};
 
 /// A dense array on a device. Its elements never change, and a clone shares them.
@@ -52,6 +53,20 @@ pub(crate) enum Known {
 pub(crate) fn elements(shape: &[usize]) -> usize {
     let span = shape.iter().fold(1, |len: usize, &dim| len.saturating_mul(dim.max(1)));
     if shape.contains(&0) && isize::try_from(span).is_ok() { 0 } else { span }
+}
+
+/// Combines two tensors of one shape and type off the tape, over whichever nothing else holds.
+pub(crate) fn combine(operator: Operator, left: Tensor, right: Tensor) -> Result<Tensor> {
+    // The result is on the left one's device, whoever else holds the two.
+    let takes_right = right.buffer.is_unique() && right.buffer.device() == left.buffer.device();
+    let out = if takes_right { right.reused() } else { left.reused() }?;
+    left.launch(kernel::Binary {
+        operator,
+        left: &left.buffer,
+        right: &right.buffer,
+        out: &out.buffer,
+    })?;
+    Ok(out)
 }
 
 impl Tensor {
@@ -249,10 +264,7 @@ impl Tensor {
     }
 
     /// Runs a kernel on this tensor's device.
-    pub(crate) fn launch<'a>(
-        &self,
-        kernel: impl Into<paceline_device::kernel::Kernel<'a>>,
-    ) -> Result<()> {
+    pub(crate) fn launch<'a>(&self, kernel: impl Into<kernel::Kernel<'a>>) -> Result<()> {
         self.buffer.device().launch(kernel)
     }
 

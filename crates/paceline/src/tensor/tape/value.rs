@@ -8,8 +8,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Op, no_grad};
-use crate::parameter::Stamp;
+use super::{Op, Stamp, no_grad};
 use crate::{DType, Error, Result, Tensor};
 
 /// Counts up, so that of two nodes or values the later one has the larger number.

@@ -6,6 +6,7 @@
 mod backward;
 mod mode;
 mod node;
+mod stamp;
 mod value;
 
 use std::sync::Arc;
@@ -16,15 +17,15 @@ pub(crate) use mode::{Mode, dropping_if};
 pub use mode::{Outputs, drop_output, no_grad, recompute};
 pub(crate) use node::Edge;
 use node::Node;
+pub(crate) use stamp::{Stamp, Version};
 pub(crate) use value::{Saved, Value};
 
-use crate::parameter::Stamp;
-use crate::{Error, Parameter, Result, Tensor};
+use crate::{Error, Result, Tensor};
 
 /// An operation with its own backward. Run it with [`apply`].
 ///
 /// Both methods work on plain tensors, and nothing that they do is recorded. So a weight that is to
-/// train must be one of the inputs, from [`Parameter::tensor`].
+/// train must be one of the inputs, from [`Parameter::tensor`](crate::Parameter::tensor).
 ///
 /// ```
 /// use paceline::{Backward, Device, Op, Result, Tensor, apply};
@@ -90,21 +91,17 @@ pub(crate) struct Call {
     op: Arc<dyn Op>,
     /// The parameters that the op reads, beside its inputs.
     stamps: Vec<Stamp>,
-    trains: bool,
     mode: Mode,
 }
 
 impl Call {
     pub fn new(op: impl Op) -> Self {
-        Self { op: Arc::new(op), stamps: Vec::new(), trains: false, mode: Mode::current() }
+        Self { op: Arc::new(op), stamps: Vec::new(), mode: Mode::current() }
     }
 
     /// Names parameters that the op reads, and whose gradients it adds to.
-    pub fn using<'a>(mut self, parameters: impl IntoIterator<Item = &'a Parameter>) -> Self {
-        for parameter in parameters {
-            self.trains |= parameter.is_trainable();
-            self.stamps.push(parameter.stamp());
-        }
+    pub fn using(mut self, parameters: impl IntoIterator<Item: Into<Stamp>>) -> Self {
+        self.stamps.extend(parameters.into_iter().map(Into::into));
         self
     }
 
@@ -149,7 +146,8 @@ impl Call {
         compute: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         let needs: Vec<bool> = inputs.iter().map(Tensor::is_tracked).collect();
-        let tracked = self.mode != Mode::NoGrad && (self.trains || needs.contains(&true));
+        let trains = self.stamps.iter().any(|stamp| stamp.trains);
+        let tracked = self.mode != Mode::NoGrad && (trains || needs.contains(&true));
         let slots = if tracked { self.op.saves(&needs) } else { Vec::new() };
 
         // The inputs are claimed first, so that the op cannot overwrite one that is needed later.

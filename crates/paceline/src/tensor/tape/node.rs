@@ -5,8 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::value::next_number;
-use super::{Op, Saved, Slot};
-use crate::parameter::Stamp;
+use super::{Op, Saved, Slot, Stamp};
 use crate::{DType, Device, Tensor};
 
 /// The way from a tensor to the node that made it.

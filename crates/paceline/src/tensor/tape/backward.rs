@@ -6,9 +6,8 @@ use std::sync::Arc;
 use paceline_device::kernel::Operator;
 
 use super::node::{Form, Node, Role, Step};
-use super::{Edge, Saved, Slot, no_grad};
-use crate::ops::combine;
-use crate::parameter::Stamp;
+use super::{Edge, Saved, Slot, Stamp, no_grad};
+use crate::tensor::combine;
 use crate::{Error, Result, Tensor};
 
 /// Work that adds to parameters' gradients, and that no input's gradient waits for. It owns what
