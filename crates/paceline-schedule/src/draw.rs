@@ -10,7 +10,6 @@ const RIGHT: f64 = 12.0;
 const HEADING: f64 = 34.0;
 const LANE: f64 = 26.0;
 const CHART: f64 = 120.0;
-const REPLAY_COLOUR: &str = "#d9d9d9";
 const CURVE_COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
 
 /// Step curves to draw beneath the lanes, on the same time axis.
@@ -99,8 +98,7 @@ impl Timeline {
             (Work::BackwardWeight, "weight gradient"),
         ];
         let present = works.into_iter().filter(|(work, _)| any(&|span| span.action.work == *work));
-        let mut entries: Vec<_> = present.map(|(work, name)| (colour(work, false), name)).collect();
-        entries.extend(any(&|span| !span.replay.is_empty()).then_some((REPLAY_COLOUR, "replay")));
+        let entries: Vec<_> = present.map(|(work, name)| (colour(work, false), name)).collect();
         for (from_right, (fill, name)) in entries.into_iter().rev().enumerate() {
             let x = WIDTH - 120.0 * (from_right + 1) as f64;
             let _ = writeln!(
@@ -125,9 +123,6 @@ impl Timeline {
             );
         };
         for span in self.spans(rank) {
-            if !span.replay.is_empty() {
-                write_box(svg, span.replay.start, span.replay.end, REPLAY_COLOUR);
-            }
             write_box(
                 svg,
                 span.start,

@@ -14,11 +14,6 @@ pub trait Costs {
     /// The time of `action` once its input is there.
     fn compute(&self, action: Action) -> f64;
 
-    /// Further time that `action` spends replaying dropped values, for which it needs no input.
-    fn replay(&self, _action: Action) -> f64 {
-        0.0
-    }
-
     /// The time for which `transfer` occupies both of its ranks' links.
     fn transfer(&self, transfer: Transfer) -> f64;
 }
@@ -120,15 +115,9 @@ impl Simulation<'_> {
             lane.next += 1;
             match instruction {
                 Instruction::Compute(action) => {
-                    let replay = checked_cost(self.costs.replay(action))?;
-                    let start = arrival.max(lane.clock + replay);
+                    let start = arrival.max(lane.clock);
                     let end = start + checked_cost(self.costs.compute(action))?;
-                    lane.spans.push(Span {
-                        action,
-                        replay: lane.clock..lane.clock + replay,
-                        start,
-                        end,
-                    });
+                    lane.spans.push(Span { action, start, end });
                     lane.clock = end;
                 }
                 Instruction::FinishSend(_) => lane.clock = lane.clock.max(arrival),

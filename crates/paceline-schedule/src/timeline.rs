@@ -1,7 +1,5 @@
 //! What the simulator found.
 
-use std::ops::Range;
-
 use crate::{Action, Program, Rank, StageMap, Work};
 
 /// When one action ran.
@@ -9,9 +7,7 @@ use crate::{Action, Program, Rank, StageMap, Work};
 pub struct Span {
     /// The action.
     pub action: Action,
-    /// When it replayed dropped values, ahead of its input. Empty if it had none to replay.
-    pub replay: Range<f64>,
-    /// When the rest of it began.
+    /// When it began.
     pub start: f64,
     /// When it ended.
     pub end: f64,
@@ -49,10 +45,7 @@ impl Timeline {
 
     /// The time that `rank` spends computing.
     pub fn busy(&self, rank: Rank) -> f64 {
-        self.spans(rank)
-            .iter()
-            .map(|span| (span.end - span.start) + (span.replay.end - span.replay.start))
-            .sum()
+        self.spans(rank).iter().map(|span| span.end - span.start).sum()
     }
 
     /// The rest of the step's duration.

@@ -67,7 +67,7 @@ pub use tensor::{Fp8Tensor, Tensor};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::optim::{LossScale, ShardState};
-    pub use crate::parameter::{Part, Placement};
+    pub use crate::parameter::{Placement, RowRun};
 }
 
 /// Runs the manual's programs as tests.

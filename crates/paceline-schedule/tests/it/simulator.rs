@@ -1,7 +1,5 @@
 use paceline_schedule::Schedule::{GPipe, Interleaved, OneFOneB, ZbH1, ZbV};
-use paceline_schedule::{
-    Action, Costs, Program, Rank, Schedule, Timeline, Transfer, UniformCosts, Work,
-};
+use paceline_schedule::{Program, Rank, Schedule, Timeline, UniformCosts};
 
 use crate::program;
 
@@ -71,25 +69,6 @@ fn transfers_take_time() {
         |micro_batches| program(GPipe, 2, 1, micro_batches).simulate(&costs).unwrap().duration();
     assert_eq!(duration(1), 6.5);
     assert_eq!(duration(8), 27.5, "all but the first in each direction overlap an action");
-}
-
-#[test]
-fn a_replay_starts_before_its_gradient_has_arrived() {
-    struct WithReplay;
-    impl Costs for WithReplay {
-        fn compute(&self, action: Action) -> f64 {
-            UniformCosts::default().compute(action)
-        }
-        fn replay(&self, action: Action) -> f64 {
-            f64::from(action.work == Work::Backward)
-        }
-        fn transfer(&self, _: Transfer) -> f64 {
-            0.0
-        }
-    }
-    let timeline = program(OneFOneB, 2, 1, 1).simulate(&WithReplay).unwrap();
-    assert_eq!(timeline.spans(Rank(0))[1].replay, 1.0..2.0);
-    assert_eq!(timeline.duration(), 7.0, "only the last stage's replay is waited for");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use paceline_device::Buffer;
 use paceline_device::kernel::{Heads, WeightDropout};
 
-use super::linear::Outputs;
+use super::linear::OutputRows;
 use super::{Branch, Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
 use crate::ops::{Attend, NormalizeHeads};
 use crate::tensor::elements;
@@ -133,7 +133,7 @@ impl AttentionConfig {
 
     /// This rank's rows of the merged weight. Where there are fewer key and value heads than ranks,
     /// several ranks hold each, and each of them sees only its own queries' part of the gradient.
-    fn outputs(&self, init: &Init) -> Result<Outputs> {
+    fn outputs(&self, init: &Init) -> Result<OutputRows> {
         let (Self { heads, kv_heads, head_dim, .. }, (rank, ranks)) = (self, init.place());
         if !self.splits_over(ranks) {
             let choices = (1..=*heads).filter(|&ranks| self.splits_over(ranks));
@@ -151,7 +151,7 @@ impl AttentionConfig {
             first_head * head_dim..(first_head + count) * head_dim
         };
         let first_key = heads + rank / copies * own_kv_heads;
-        Ok(Outputs {
+        Ok(OutputRows {
             sections: [heads, kv_heads, kv_heads].map(|heads| heads * head_dim).into(),
             rows: vec![
                 run(rank * own_heads, own_heads),
@@ -249,8 +249,8 @@ impl Attention {
             mask,
             dropout,
             angles: self.config.rotary.as_ref().map(|rotary| rotary.angles(heads)).transpose()?,
-            measures_output: self.out.weight().is_fp8(),
-            measures_gradient: self.qkv.weight().is_fp8() && self.head_norms.is_none(),
+            finds_output_amax: self.out.weight().is_fp8(),
+            finds_gradient_amax: self.qkv.weight().is_fp8() && self.head_norms.is_none(),
         };
         Call::new(attend).run_one(vec![qkv])
     }

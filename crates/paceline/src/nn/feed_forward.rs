@@ -1,6 +1,6 @@
 //! The MLP of a transformer block.
 
-use super::linear::Outputs;
+use super::linear::OutputRows;
 use super::{Activation, Branch, Init, Layer, Linear, Module, Visitor};
 use crate::tensor::tape::dropping_if;
 use crate::{Context, Result, Tensor, ops};
@@ -50,7 +50,7 @@ impl FeedForward {
         let FeedForwardConfig { width, inner_width, kind, bias } = *config;
         let sections = if kind == Mlp::SwiGlu { 2 } else { 1 };
         let share = init.share("mlp", inner_width, "MLP units")?;
-        let outputs = Outputs::of_sections(sections, inner_width, share);
+        let outputs = OutputRows::of_sections(sections, inner_width, share);
         let up = Linear::computing(init, width, &outputs)?.biased(bias);
         Ok(Self { up, kind, down: Linear::row(init, inner_width, width)?.biased(bias) })
     }

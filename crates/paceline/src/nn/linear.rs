@@ -27,14 +27,14 @@ enum Role {
 }
 
 /// Which outputs of a column-parallel layer one rank computes; the fields are [`Placement`]'s.
-pub(super) struct Outputs {
+pub(super) struct OutputRows {
     pub sections: Vec<usize>,
     pub rows: Vec<Range<usize>>,
     pub owned_rows: usize,
     pub partial: Option<Range<usize>>,
 }
 
-impl Outputs {
+impl OutputRows {
     /// `share` of each of `sections` equal sections that lie one after the other.
     pub fn of_sections(sections: usize, section: usize, share: Range<usize>) -> Self {
         // An overflow saturates, and then no memory can hold the layer.
@@ -74,7 +74,7 @@ impl Linear {
     /// [`Self::row`] layer to take. Without tensor parallelism it is [`Self::new`].
     pub fn column(init: &mut Init, inputs: usize, outputs: usize) -> Result<Self> {
         let share = init.share("linear", outputs, "outputs")?;
-        Self::computing(init, inputs, &Outputs::of_sections(1, outputs, share))
+        Self::computing(init, inputs, &OutputRows::of_sections(1, outputs, share))
     }
 
     /// A layer of which each tensor rank takes a share of the inputs. All get the whole
@@ -110,7 +110,7 @@ impl Linear {
         self.weight.set(&weight.to_tensor()?)
     }
 
-    pub(super) fn computing(init: &mut Init, inputs: usize, outputs: &Outputs) -> Result<Self> {
+    pub(super) fn computing(init: &mut Init, inputs: usize, outputs: &OutputRows) -> Result<Self> {
         let placements = [outputs.placement(&[inputs]), outputs.placement(&[])];
         let role = init.split.clone().map_or(Role::Whole, Role::Column);
         Self::placed(init, placements, role)

@@ -61,7 +61,7 @@ impl Norm {
             }
             NormKind::Rms => (kernel::NormKind::Rms, None),
         };
-        Ok(Self(Normalize { kind, epsilon, weight, bias, measure: init.fp8 }))
+        Ok(Self(Normalize { kind, epsilon, weight, bias, finds_amax: init.fp8 }))
     }
 }
 

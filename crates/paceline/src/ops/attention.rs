@@ -7,8 +7,8 @@ use crate::context::Documents;
 use crate::tensor::tape::{Backward, Op, Slot, unpack};
 use crate::{DType, Result, Tensor};
 
-/// Attention. Its further outputs are for backward: each softmax's logarithmic sum, and with `angles`
-/// the rotated input, which takes the input's place where it can.
+/// Attention. Its second output is each softmax's log-sum-exp, for backward. With `angles` a third
+/// is the rotated input, which overwrites the input if nothing else holds that.
 pub(crate) struct Attend {
     pub heads: Heads,
     pub causal: bool,
@@ -18,10 +18,10 @@ pub(crate) struct Attend {
     pub dropout: Option<WeightDropout>,
     /// `[sequence, head_dim]`: the table of rotary positions, which restart with each document.
     pub angles: Option<Buffer>,
-    /// Whether forward, and whether backward, also finds its output's maximum, for an FP8 product
-    /// that follows it.
-    pub measures_output: bool,
-    pub measures_gradient: bool,
+    /// Whether forward also finds the amax of its output, for an FP8 product that follows.
+    pub finds_output_amax: bool,
+    /// Likewise for backward and the gradient that it makes.
+    pub finds_gradient_amax: bool,
 }
 
 impl Attend {
@@ -30,7 +30,7 @@ impl Attend {
         if self.angles.is_some() { Slot::Output(2) } else { Slot::Input(0) }
     }
 
-    fn kernel<'a>(&'a self, [qkv, out, log_sums]: [&'a Tensor; 3]) -> kernel::Attention<'a> {
+    fn kernel<'a>(&'a self, [qkv, out, log_sum_exp]: [&'a Tensor; 3]) -> kernel::Attention<'a> {
         let documents = |Documents { positions, count, .. }: &'a Documents| kernel::Documents {
             positions: &positions.buffer,
             count: *count,
@@ -48,8 +48,8 @@ impl Attend {
             rotation: self.angles.as_ref().map(|table| Rotation { table, positions }),
             qkv: &qkv.buffer,
             out: &out.buffer,
-            log_sums: &log_sums.buffer,
-            maximum: out.maximum.as_ref(),
+            log_sums: &log_sum_exp.buffer,
+            maximum: out.amax.as_ref(),
         }
     }
 }
@@ -64,11 +64,11 @@ impl Op for Attend {
         let qkv = if self.angles.is_some() { qkv.into_unique()? } else { qkv };
         let out = qkv
             .sibling(&qkv.shape_ending(self.heads.out_width()))?
-            .measured(self.measures_output)?;
-        let log_sums =
+            .with_amax(self.finds_output_amax)?;
+        let log_sum_exp =
             Tensor::empty(&qkv.device(), DType::F32, &[self.heads.tokens(), self.heads.heads])?;
-        qkv.launch(self.kernel([&qkv, &out, &log_sums]))?;
-        Ok([out, log_sums].into_iter().chain(self.angles.is_some().then_some(qkv)).collect())
+        qkv.launch(self.kernel([&qkv, &out, &log_sum_exp]))?;
+        Ok([out, log_sum_exp].into_iter().chain(self.angles.is_some().then_some(qkv)).collect())
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
@@ -76,16 +76,16 @@ impl Op for Attend {
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        let (qkv, mixed, log_sums) =
+        let (qkv, mixed, log_sum_exp) =
             (pass.take(self.qkv())?.read()?, pass.output(0)?, pass.output(1)?);
         let (gradient, out) =
-            (pass.take_gradient()?, qkv.sibling(qkv.shape())?.measured(self.measures_gradient)?);
-        let forward = self.kernel([&qkv, &mixed, &log_sums]);
+            (pass.take_gradient()?, qkv.sibling(qkv.shape())?.with_amax(self.finds_gradient_amax)?);
+        let forward = self.kernel([&qkv, &mixed, &log_sum_exp]);
         qkv.launch(kernel::AttentionBackward {
             forward,
             gradient: &gradient.buffer,
             out: &out.buffer,
-            maximum: out.maximum.as_ref(),
+            maximum: out.amax.as_ref(),
         })?;
         pass.give(0, out)
     }

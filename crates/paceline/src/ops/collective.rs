@@ -34,7 +34,7 @@ impl TokenSplit {
     }
 
     /// `[batch, sequence, width]`, or its sum over the ranks, to this rank's rows. Padding rows are
-    /// zeros, which is why as gradients they reach no parameter.
+    /// zeros, so in backward they add nothing to any parameter's gradient.
     fn scatter(&self, x: Tensor, sum: bool) -> Result<Tensor> {
         let width = self.expect(&x, &[self.batch, self.sequence])?;
         let padded = self.group.size() * self.rows() * width;

@@ -217,19 +217,19 @@ impl Op for Dropout {
     }
 }
 
-/// `silu(gate) * up` of `[.., gate | up]`. With `measure`, both passes also find their output's
-/// maximum, for the FP8 product that follows.
-pub(crate) fn swiglu(x: Tensor, measure: bool) -> Result<Tensor> {
-    Call::new(SwiGlu { measure }).run_one(vec![x])
+/// `silu(gate) * up` of `[.., gate | up]`. With `finds_amax`, both passes also find their output's
+/// amax, for the FP8 product that follows.
+pub(crate) fn swiglu(x: Tensor, finds_amax: bool) -> Result<Tensor> {
+    Call::new(SwiGlu { finds_amax }).run_one(vec![x])
 }
 
 /// Records `out`, which a fused kernel has computed, as [`swiglu`] of `x`.
 pub(super) fn adopt_swiglu(x: Tensor, out: Tensor) -> Result<Tensor> {
-    Call::new(SwiGlu { measure: out.maximum.is_some() }).adopt(vec![x], out)
+    Call::new(SwiGlu { finds_amax: out.amax.is_some() }).adopt(vec![x], out)
 }
 
 struct SwiGlu {
-    measure: bool,
+    finds_amax: bool,
 }
 
 impl Op for SwiGlu {
@@ -240,28 +240,27 @@ impl Op for SwiGlu {
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [x] = unpack(self, inputs)?;
         let [rows, both] = x.matrix();
-        let out = x.sibling(&x.shape_ending(both / 2))?.measured(self.measure)?;
-        let maximum = out.maximum.as_ref();
+        let out = x.sibling(&x.shape_ending(both / 2))?.with_amax(self.finds_amax)?;
         x.launch(kernel::SwiGlu {
             input: &x.buffer,
             out: &out.buffer,
             rows,
             width: both / 2,
-            maximum,
+            maximum: out.amax.as_ref(),
         })?;
         Ok(vec![out])
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let (gradient, x) = (pass.take_gradient()?, pass.take(Slot::Input(0))?.read()?);
-        let ([rows, width], out) = (gradient.matrix(), x.reused()?.measured(self.measure)?);
+        let ([rows, width], out) = (gradient.matrix(), x.reused()?.with_amax(self.finds_amax)?);
         x.launch(kernel::SwiGluBackward {
             input: &x.buffer,
             gradient: &gradient.buffer,
             out: &out.buffer,
             rows,
             width,
-            maximum: out.maximum.as_ref(),
+            maximum: out.amax.as_ref(),
         })?;
         pass.give(0, out)
     }

@@ -1,4 +1,4 @@
-//! The two linear layers around SwiGLU, whose products take SwiGLU and its backward along.
+//! The two linear layers around SwiGLU, whose products also compute SwiGLU and its backward.
 //!
 //! The activation between them carries no gradient: the second layer's backward goes straight to the
 //! gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it.
@@ -23,7 +23,7 @@ impl Gated {
     /// Runs `first`, which has no bias, and SwiGLU. With `drops_activation`, that is made again
     /// from the gates and ups when backward needs it.
     pub fn new(first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
-        let mut outputs = first.call(Widen).run(vec![x])?;
+        let mut outputs = first.call(GateUpProjection).run(vec![x])?;
         let mut activation = outputs.swap_remove(outputs.len() - 1).untracked();
         let gate_up = outputs.swap_remove(0);
         if drops_activation && !activation.is_dropped() {
@@ -36,14 +36,16 @@ impl Gated {
     /// Runs `second`, a layer of the same type and precision, on the activation.
     pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
         let Self { gate_up, activation } = self;
-        second.call(Narrow).run_one([activation, gate_up].into_iter().chain(residual).collect())
+        second
+            .call(DownProjection)
+            .run_one([activation, gate_up].into_iter().chain(residual).collect())
     }
 }
 
 /// The first layer, with the activation as one more output after its own.
-struct Widen(Project);
+struct GateUpProjection(Project);
 
-impl Op for Widen {
+impl Op for GateUpProjection {
     fn name(&self) -> &str {
         self.0.name()
     }
@@ -53,19 +55,19 @@ impl Op for Widen {
         let ([tokens, hidden], weight) = (x.matrix(), self.0.weight());
         let width = weight.shape()[0] / 2;
         let empty = |width| Tensor::empty(weight.device(), x.dtype(), &x.shape_ending(width));
-        let (gate_up, activation) = (empty(2 * width)?, empty(width)?.measured(weight.is_fp8())?);
+        let (gate_up, activation) = (empty(2 * width)?, empty(width)?.with_amax(weight.is_fp8())?);
         let shape = [tokens, width, hidden];
         let launch = |input: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
             let (gate_up, out) = (&gate_up.buffer, &activation.buffer);
             out.device().launch(GatedMatmul { shape, input, weight, gate_up, out, scaling })
         };
-        // Only an FP8 layer's activation is measured.
-        let Some(maximum) = &activation.maximum else {
+        // Only an FP8 layer's activation has an amax.
+        let Some(amax) = &activation.amax else {
             launch(&x.buffer, &*weight.hold()?, None)?;
             return Ok(vec![gate_up, activation]);
         };
         let (weight, x) = (weight.hold_fp8()?, self.0.quantize(&x)?);
-        let scaling = Scaling { left: &x.scale, weight: &weight.scale, maximum };
+        let scaling = Scaling { left: &x.scale, weight: &weight.scale, maximum: amax };
         launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
         Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
     }
@@ -80,12 +82,12 @@ impl Op for Widen {
 }
 
 /// From `[activation, gate_up]`, and perhaps a residual, to the second layer's output.
-struct Narrow(Project);
+struct DownProjection(Project);
 
 const GATE_UP: usize = 1;
 const RESIDUAL: usize = 2;
 
-impl Narrow {
+impl DownProjection {
     fn gate_up_gradient(
         &self,
         gradient: &Tensor,
@@ -94,7 +96,7 @@ impl Narrow {
     ) -> Result<Tensor> {
         let ([tokens, hidden], weight) = (gradient.matrix(), self.0.weight());
         let shape = [tokens, gate_up.matrix()[1] / 2, hidden];
-        let result = gate_up.reused()?.measured(quantized.is_some())?;
+        let result = gate_up.reused()?.with_amax(quantized.is_some())?;
         let launch = |gradient: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
             let (gate_up, out) = (&gate_up.buffer, &result.buffer);
             out.device().launch(GatedMatmulBackward {
@@ -106,9 +108,9 @@ impl Narrow {
                 scaling,
             })
         };
-        if let Some((gradient, maximum)) = quantized.as_ref().zip(result.maximum.as_ref()) {
+        if let Some((gradient, amax)) = quantized.as_ref().zip(result.amax.as_ref()) {
             let weight = weight.hold_fp8()?;
-            let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, maximum };
+            let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, maximum: amax };
             launch(gradient.rows()?.buffer, weight.columns()?.buffer, Some(scaling))?;
         } else {
             launch(&gradient.buffer, &*weight.hold()?, None)?;
@@ -117,7 +119,7 @@ impl Narrow {
     }
 }
 
-impl Op for Narrow {
+impl Op for DownProjection {
     fn name(&self) -> &str {
         self.0.name()
     }

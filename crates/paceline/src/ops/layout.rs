@@ -85,7 +85,7 @@ impl Tensor {
         }
     }
 
-    /// What is moved from a dropped tensor is dropped too, or saving it would undo the saving.
+    /// The result is dropped if this tensor is, since keeping a view or a copy would undo the saving.
     fn moved(&self, how: Move) -> Result<Self> {
         Call::new(how).dropped_if(self.is_dropped()).run_one(vec![self.clone()])
     }
@@ -113,7 +113,7 @@ pub(super) fn expand(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
     Call::new(Move::Expand(shape.to_vec())).dropped_if(true).run_one(vec![x.clone()])
 }
 
-/// Passes `x` on, and runs `job` once backward has done all the weight gradients that come after it.
+/// Passes `x` on. Backward runs `job` after the weight gradients of all layers that follow `x`.
 pub(crate) fn after_backward(
     x: &Tensor,
     job: impl Fn() -> Result<()> + Send + Sync + 'static,

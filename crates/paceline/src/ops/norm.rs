@@ -14,8 +14,8 @@ pub(crate) struct Normalize {
     pub epsilon: f32,
     pub weight: Parameter,
     pub bias: Option<Parameter>,
-    /// Both passes also find their output's maximum, for the FP8 product that follows.
-    pub measure: bool,
+    /// Both passes also find their output's amax, for the FP8 product that follows.
+    pub finds_amax: bool,
 }
 
 impl Normalize {
@@ -32,9 +32,9 @@ impl Normalize {
         branch: Tensor,
         drop_norm: bool,
     ) -> Result<(Tensor, Tensor)> {
-        let (sum, out) = (branch.reused()?, x.sibling(x.shape())?.measured(self.measure)?);
+        let (sum, out) = (branch.reused()?, x.sibling(x.shape())?.with_amax(self.finds_amax)?);
         let residual = Some((&branch.buffer, &sum.buffer));
-        self.launch(dense(&x), &x.buffer, residual, &out.buffer, out.maximum.as_ref())?;
+        self.launch(dense(&x), &x.buffer, residual, &out.buffer, out.amax.as_ref())?;
         let sum = x.adopt_sum(branch, sum)?;
         let out = dropping_if(drop_norm, || self.call().adopt(vec![sum.clone()], out))?;
         Ok((sum, out))
@@ -54,7 +54,7 @@ impl Normalize {
         input: &Buffer,
         residual: Option<(&Buffer, &Buffer)>,
         out: &Buffer,
-        maximum: Option<&Buffer>,
+        amax: Option<&Buffer>,
     ) -> Result<()> {
         let (weight, bias) =
             (self.weight.hold()?, self.bias.as_ref().map(Parameter::hold).transpose()?);
@@ -69,7 +69,7 @@ impl Normalize {
             weight,
             bias,
             out,
-            maximum,
+            maximum: amax,
         })
     }
 
@@ -78,7 +78,7 @@ impl Normalize {
         rows: Rows,
         [input, gradient, out]: [&Buffer; 3],
         addend: Option<&Buffer>,
-        maximum: Option<&Buffer>,
+        amax: Option<&Buffer>,
     ) -> Result<()> {
         let gradient_of = |parameter: Option<&Parameter>| {
             parameter
@@ -97,7 +97,7 @@ impl Normalize {
             out,
             weight_gradient: gradient_of(Some(&self.weight))?.as_ref(),
             bias_gradient: gradient_of(self.bias.as_ref())?.as_ref(),
-            maximum,
+            maximum: amax,
         })
     }
 }
@@ -114,20 +114,20 @@ impl Op for Normalize {
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [x] = unpack(self, inputs)?;
-        let out = x.sibling(x.shape())?.measured(self.measure)?;
-        self.launch(dense(&x), &x.buffer, None, &out.buffer, out.maximum.as_ref())?;
+        let out = x.sibling(x.shape())?.with_amax(self.finds_amax)?;
+        self.launch(dense(&x), &x.buffer, None, &out.buffer, out.amax.as_ref())?;
         Ok(vec![out])
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let (x, gradient, residual) = (pass.input(0)?, pass.take_gradient()?, pass.take_sum(0));
-        let out = gradient.reused()?.measured(self.measure)?;
+        let out = gradient.reused()?.with_amax(self.finds_amax)?;
         let buffers = [&x.buffer, &gradient.buffer, &out.buffer];
         self.launch_backward(
             dense(&x),
             buffers,
             residual.as_ref().map(Tensor::buffer),
-            out.maximum.as_ref(),
+            out.amax.as_ref(),
         )?;
         pass.give(0, out)
     }

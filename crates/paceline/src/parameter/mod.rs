@@ -12,7 +12,7 @@ use gradient::Gradient;
 use paceline_device::Buffer;
 use paceline_device::kernel::{Distribution, Fill, Random, Sum};
 use parking_lot::{Mutex, MutexGuard};
-pub use placement::{Part, Placement};
+pub use placement::{Placement, RowRun};
 pub(crate) use storage::Shard;
 pub use storage::Storage;
 use storage::{Hold, Weights};

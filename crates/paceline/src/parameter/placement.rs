@@ -28,9 +28,9 @@ pub struct Placement {
     pub replicated_over: Vec<Axis>,
 }
 
-/// A run of local elements that is also a run in each of some logical rows.
+/// Consecutive rows of the whole parameter, and where their columns lie among the local elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct RowRun {
     /// The logical rows.
     pub rows: Range<usize>,
     /// The local elements.
@@ -72,10 +72,10 @@ impl Placement {
     }
 
     /// Each run of `rows`, with where it lies locally.
-    pub fn parts(&self) -> impl Iterator<Item = Part> {
+    pub fn parts(&self) -> impl Iterator<Item = RowRun> {
         self.rows.iter().scan(0, |end, rows| {
             let start = std::mem::replace(end, *end + rows.len() * self.columns.len());
-            Some(Part { rows: rows.clone(), elements: start..*end })
+            Some(RowRun { rows: rows.clone(), elements: start..*end })
         })
     }
 

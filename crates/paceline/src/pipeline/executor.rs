@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use paceline_schedule::{Action, Instruction, MicroBatch, Program, Rank, Stage, Transfer, Work};
 
 use super::boundary::Boundary;
-use super::links::{Cargo, Forms, Links};
+use super::links::{Forms, Links, Payload};
 use crate::tensor::tape::{WeightJob, backward, replay_ahead};
 use crate::{Device, Error, Group, Result, Tensor, no_grad};
 
@@ -64,13 +64,13 @@ pub fn execute(
     Ok(executor.take_results().into_iter().flatten().collect())
 }
 
-/// The two ends of one stage's tape for one micro-batch.
+/// Handles to the inputs and outputs of one stage's forward on one micro-batch.
 struct Tape {
     inputs: Vec<Tensor>,
     outputs: Vec<Tensor>,
 }
 
-/// The place of `tensor` on the tape without its elements, which can then be freed.
+/// An empty tensor that stands for `tensor` on the tape, so that its elements can be freed.
 pub(super) fn handle(tensor: &Tensor) -> Result<Tensor> {
     let mut handle = Tensor::empty(&tensor.device(), tensor.dtype(), &[0])?;
     handle.edge.clone_from(&tensor.edge);
@@ -87,8 +87,8 @@ pub(super) struct Executor {
     jobs: HashMap<(Stage, MicroBatch), Vec<WeightJob>>,
     /// What the last stage has returned.
     results: BTreeMap<MicroBatch, Vec<Tensor>>,
-    /// The gradients of that, where it is no loss.
-    seeds: HashMap<MicroBatch, Cargo>,
+    /// The gradients of those results, if they are not losses.
+    seeds: HashMap<MicroBatch, Payload>,
 }
 
 impl Executor {
@@ -121,7 +121,7 @@ impl Executor {
     }
 
     /// Gives the gradients of the last stage's outputs, which are otherwise taken to be a loss.
-    pub fn seed(&mut self, micro_batch: MicroBatch, gradients: Cargo) {
+    pub fn seed(&mut self, micro_batch: MicroBatch, gradients: Payload) {
         self.seeds.insert(micro_batch, gradients);
     }
 
@@ -252,7 +252,7 @@ impl Executor {
     }
 
     /// `gradient` as the gradient of the last stage's output, which must be a loss.
-    fn seed_loss(&self, action: Action, handles: &[Tensor], gradient: f32) -> Result<Cargo> {
+    fn seed_loss(&self, action: Action, handles: &[Tensor], gradient: f32) -> Result<Payload> {
         let reason = match self.results.get(&action.micro_batch).map_or(&[][..], Vec::as_slice) {
             [loss] if loss.len() == 1 && handles.iter().all(Tensor::is_tracked) => {
                 return Ok(vec![Some(loss.seed(gradient)?)]);

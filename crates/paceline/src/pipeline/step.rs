@@ -66,7 +66,7 @@ impl Pipeline {
         })
     }
 
-    /// Cuts each batch into this many parts, or into single rows if it has fewer. Nothing has to divide.
+    /// Cuts each batch into this many parts, or into single rows if it has fewer. Their sizes may differ by a row.
     #[must_use]
     pub fn micro_batches(self, micro_batches: usize) -> Self {
         Self { micro_batches, ..self }

@@ -24,7 +24,7 @@ use crate::{DType, Device, Error, Result, Tensor};
 pub struct Fp8Tensor {
     shape: Vec<usize>,
     elements: Buffer,
-    maximum: Buffer,
+    amax: Buffer,
     scale: Buffer,
 }
 
@@ -36,11 +36,11 @@ impl Fp8Tensor {
             return Err(Error::invalid("fp8", format!("{format} is neither e4m3 nor e5m2")));
         }
         let mut source = tensor.detach();
-        let maximum = maximum(&source)?;
-        source.maximum = Some(maximum.clone());
+        let amax = amax(&source)?;
+        source.amax = Some(amax.clone());
         let quantized = Quantized::new(&source, format, Layouts { rows: true, columns: false })?;
         let elements = quantized.rows()?.buffer.clone();
-        Ok(Self { shape: tensor.shape().to_vec(), elements, maximum, scale: quantized.scale })
+        Ok(Self { shape: tensor.shape().to_vec(), elements, amax, scale: quantized.scale })
     }
 
     /// The length of each axis.
@@ -53,9 +53,9 @@ impl Fp8Tensor {
         self.elements.dtype()
     }
 
-    /// The largest magnitude in the tensor that it was made from.
+    /// The largest magnitude (amax) in the tensor that it was made from.
     pub fn maximum(&self) -> Result<f32> {
-        Tensor::from_buffer(self.maximum.clone(), &[]).item()
+        Tensor::from_buffer(self.amax.clone(), &[]).item()
     }
 
     /// What each stored element is multiplied by to give its value.
@@ -78,10 +78,10 @@ impl Fp8Tensor {
     }
 }
 
-/// The largest magnitude in `tensor`: the one that its kernel measured, or else found now.
-fn maximum(tensor: &Tensor) -> Result<Buffer> {
-    if let Some(measured) = &tensor.maximum {
-        return Ok(measured.clone());
+/// The largest magnitude in `tensor`: the one that its kernel has found, or else a new one.
+fn amax(tensor: &Tensor) -> Result<Buffer> {
+    if let Some(found) = &tensor.amax {
+        return Ok(found.clone());
     }
     let out = tensor.buffer.device().allocate(DType::F32, 1)?;
     tensor.launch(AbsMax { input: &tensor.buffer, out: &out })?;
@@ -135,7 +135,7 @@ impl Quantized {
         tensor.launch(Quantize {
             input: &tensor.buffer,
             shape: tensor.matrix(),
-            maximum: &maximum(tensor)?,
+            maximum: &amax(tensor)?,
             out: self.rows.as_ref().map(Tensor::buffer),
             transposed: self.columns.as_ref().map(Tensor::buffer),
             scale: &self.scale,

@@ -33,8 +33,8 @@ pub struct Tensor {
     pub(crate) edge: Option<Edge>,
     /// If it was made in a recomputed region: what the tape saves in its stead.
     pub(crate) value: Option<Arc<Value>>,
-    /// Its largest magnitude, if the kernel that made it measured that for FP8.
-    pub(crate) maximum: Option<Buffer>,
+    /// Its amax, the largest magnitude, if the kernel that made it found that for an FP8 product.
+    pub(crate) amax: Option<Buffer>,
     pub(crate) known: Known,
 }
 
@@ -166,7 +166,7 @@ impl Tensor {
             shape: shape.to_vec(),
             edge: None,
             value: None,
-            maximum: None,
+            amax: None,
             known: Known::Nothing,
         }
     }
@@ -257,10 +257,10 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Gives a tensor that is about to be written room for its maximum, if `wanted`.
-    pub(crate) fn measured(self, wanted: bool) -> Result<Self> {
-        let maximum = wanted.then(|| self.buffer.device().allocate(DType::F32, 1)).transpose()?;
-        Ok(Self { maximum, ..self })
+    /// Gives a tensor that is about to be written room for its amax, if `wanted`.
+    pub(crate) fn with_amax(self, wanted: bool) -> Result<Self> {
+        let amax = wanted.then(|| self.buffer.device().allocate(DType::F32, 1)).transpose()?;
+        Ok(Self { amax, ..self })
     }
 
     /// Runs a kernel on this tensor's device.

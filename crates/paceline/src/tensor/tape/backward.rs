@@ -60,8 +60,8 @@ fn accumulate(sum: &mut Option<Tensor>, gradient: Tensor) -> Result<()> {
 /// Runs backward from each `(tensor, gradient)`. With `deferred`, the weight jobs are added to it
 /// instead of being run.
 ///
-/// The latest node always goes next. All that used its outputs is done by then, and sums have the
-/// same order whatever was recomputed.
+/// Nodes are visited from the newest to the oldest. So every use of a node's outputs is done before
+/// it, and gradients are summed in the same order whatever was recomputed.
 pub(crate) fn backward(
     roots: Vec<(Tensor, Tensor)>,
     mut deferred: Option<&mut Vec<WeightJob>>,
@@ -124,10 +124,11 @@ fn visit(
     }
 }
 
-/// Makes again the first dropped values that a backward from `outputs` will read, so that a
-/// pipeline stage can do it while it waits for their gradients. Only these, since they bring back
-/// one region, and all of them would undo the saving. And none if backward would first free
-/// something that was kept, since replaying beside that would raise the peak.
+/// Recomputes the first dropped values that a backward from `outputs` will read, so that a pipeline
+/// stage has work while it waits for their gradients.
+///
+/// It stops after one region, since recomputing all of them would undo the saving. It does nothing
+/// if backward would first free a kept tensor, since a replay beside that tensor would raise the peak.
 pub(crate) fn replay_ahead(outputs: &[Tensor]) -> Result<()> {
     let entry = |edge: &Edge| (edge.node.number, Arc::clone(&edge.node));
     let mut nodes: BTreeMap<_, _> =

@@ -86,7 +86,7 @@ pub fn apply(op: impl Op, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     Call::new(op).run(inputs.iter().copied().cloned().collect())
 }
 
-/// An op on its way onto the tape.
+/// One call of an op, with the options for recording it.
 pub(crate) struct Call {
     op: Arc<dyn Op>,
     /// The parameters that the op reads, beside its inputs.
@@ -241,7 +241,7 @@ impl Tensor {
         self
     }
 
-    /// Whether the tape saves the means to make it again, and not its elements.
+    /// Whether backward would recompute it, and the tape therefore keeps none of its elements.
     pub(crate) fn is_dropped(&self) -> bool {
         self.value.is_some()
     }
