@@ -183,8 +183,14 @@ impl Model {
             false => init.tensor_parallel(mesh.tensor()),
         };
         let (config, place) = (&structure.config, (structure.cut(), Rank(mesh.pipeline().rank())));
+        // The sizes that a layer refuses, such as too few MLP units for the ranks, are the user's.
+        let refusal = |error| match error {
+            paceline::Error::Invalid { .. } => Error::input(error),
+            _ => error.into(),
+        };
         let slice =
-            Slice::new(init, device, &architecture(config), structure.sequence_length, place)?;
+            Slice::new(init, device, &architecture(config), structure.sequence_length, place)
+                .map_err(refusal)?;
         let mut by_name: HashMap<_, _> = slice.named_parameters().into_iter().collect();
         let held = config.tensors().into_iter().enumerate().filter_map(|(slot, tensor)| {
             Some(Held { parameter: by_name.remove(&tensor.name)?, tensor, slot })

@@ -84,7 +84,7 @@ pub struct StepResult {
     pub gradient_norm: f32,
     /// What the loss was multiplied by, in `f16`.
     pub loss_scale: Option<f32>,
-    /// Whether the gradient was not finite, so that no rank changed anything.
+    /// Whether the loss or the gradient was not finite, so that no rank changed anything.
     pub skipped: bool,
 }
 
@@ -155,7 +155,7 @@ impl<'a> Trainer<'a> {
             Work { runner: &self.runner, batch, context, training: Some(training) }.run()?;
 
         self.optimizer.set_learning_rate(run.learning_rate(step))?;
-        let outcome = self.optimizer.step()?;
+        let outcome = self.optimizer.step_if_finite(&losses)?;
         Ok(StepResult {
             loss_sum: self.runner.sum(&losses)?,
             gradient_norm: outcome.gradient_norm,

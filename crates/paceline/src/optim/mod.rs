@@ -229,6 +229,13 @@ impl Optimizer {
     ///
     /// It waits for the device once, at its end, to report the gradient's norm.
     pub fn step(&mut self) -> Result<Step> {
+        self.step_if_finite(&[])
+    }
+
+    /// Like [`Self::step`], but a loss that is infinite or NaN counts as such a gradient: all ranks
+    /// skip the step. Each rank passes the `losses` that it has, and needs a trainable parameter if
+    /// it has any. It adds no wait and no message.
+    pub fn step_if_finite(&mut self, losses: &[Tensor]) -> Result<Step> {
         self.guard.check(&self.members, self.loss_scale(), self.mesh.world())?;
         for member in self
             .members
@@ -245,7 +252,7 @@ impl Optimizer {
         let counted: Vec<&Member> =
             self.members.iter().filter(|member| is_active(member)).collect();
         let factor = self.loss_scale().recip();
-        let norm = no_grad(|| SquaredNorm::of(self, &counted, factor))?;
+        let norm = no_grad(|| SquaredNorm::of(self, &counted, losses, factor))?;
         for ((member, state), &active) in self.members.iter().zip(&self.states).zip(&active) {
             let Member { parameter, group, .. } = member;
             if active {

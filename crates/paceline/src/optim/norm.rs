@@ -3,7 +3,7 @@
 use std::slice;
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{Fill, SumSquares};
+use paceline_device::kernel::{Fill, Sum, SumSquares};
 use paceline_device::transport::Reduction;
 
 use super::{Member, Optimizer};
@@ -45,7 +45,12 @@ pub(super) struct SquaredNorm(Vec<Tensor>);
 impl SquaredNorm {
     /// Each parameter's sum has a slot of its own, in which all other pipeline ranks and devices put
     /// zero. Adding those is exact, so the total has the same bits however the model is cut.
-    pub fn of(optimizer: &Optimizer, members: &[&Member], scale: f32) -> Result<Self> {
+    pub fn of(
+        optimizer: &Optimizer,
+        members: &[&Member],
+        losses: &[Tensor],
+        scale: f32,
+    ) -> Result<Self> {
         let Optimizer { devices, slots, mesh, stages, .. } = optimizer;
         let mut all: Option<Tensor> = None;
         for device in devices {
@@ -61,7 +66,20 @@ impl SquaredNorm {
                 None => sums,
             });
         }
-        let Some(all) = all else { return Ok(Self(Vec::new())) };
+        let Some(all) = all else {
+            let reason = "cannot look at the losses of a rank that has no trainable parameters";
+            return if losses.is_empty() {
+                Ok(Self(Vec::new()))
+            } else {
+                Err(Error::invalid("optimizer", reason))
+            };
+        };
+        // Zero times a loss adds nothing, unless the loss is infinite or NaN.
+        for loss in losses {
+            let (loss, out) = (loss.to_device(&all.device())?, &all.buffer.slice(0..1)?);
+            let shape = [1, loss.len(), 1];
+            all.launch(Sum { input: &loss.buffer, out, shape, scale: 0.0, accumulate: true })?;
+        }
         for axis in Axis::ALL {
             let group = if axis == Axis::Pipeline { &stages.alike } else { mesh.group(axis) };
             group.all_reduce(slice::from_ref(&all.buffer), Reduction::Sum)?;

@@ -49,6 +49,7 @@ on_ranks!(
     stages_clip_by_the_norm_of_the_whole_model: [1, 2, 2],
     tied_copies_on_two_stages_stay_identical: [2, 2, 2],
     a_nan_on_one_rank_stops_the_step_on_all: [2, 2, 2],
+    an_infinite_loss_with_a_finite_gradient_stops_the_step_on_all: [1, 2, 2],
     weights_state_and_activations_shrink_with_the_layout: [2, 2, 1],
     layouts_that_would_train_wrongly_are_refused: [2, 1, 1],
     collectives_have_their_values_and_gradients: [1, 3, 1],
@@ -403,6 +404,27 @@ fn a_nan_on_one_rank_stops_the_step_on_all(mesh: &Mesh, device: &Device) -> Resu
             assert_eq!(optimizer.step()?.skipped, culprit < mesh.world().size(), "rank {culprit}");
         }
         assert_ne!(layer.state_dict()?, start);
+    }
+    Ok(())
+}
+
+fn an_infinite_loss_with_a_finite_gradient_stops_the_step_on_all(
+    mesh: &Mesh,
+    device: &Device,
+) -> Result<()> {
+    let weight = Init::new(device, 0).parameter(&[2], Start::Constant(1.0))?;
+    let config = OptimizerConfig::adam(0.5).skip_non_finite(true);
+    let mut optimizer = Optimizer::distributed(vec![weight.clone()], config, mesh)?;
+    for (shift, skipped, expected) in
+        [(f32::INFINITY, true, 1.0), (f32::NAN, true, 1.0), (1e30, false, 0.5)]
+    {
+        let loss =
+            weight.tensor()?.sum()?.shift(if mesh.world().rank() == 3 { shift } else { 0.0 })?;
+        loss.backward()?;
+        let step = optimizer.step_if_finite(&[Tensor::full(device, &[], 1.0)?, loss])?;
+        assert_eq!((step.skipped, step.gradient_norm == 4.0), (skipped, !skipped));
+        // Adam's first real step is its learning rate, so the skipped ones have left no trace.
+        assert_close(&weight.weights()?.to_vec()?, &[expected; 2], 1e-6);
     }
     Ok(())
 }
