@@ -50,7 +50,6 @@ impl Error {
     }
 
     /// An [`Error::OutOfMemory`].
-    #[doc(hidden)]
     pub fn out_of_memory(device: impl Display, needed: usize, available: usize) -> Self {
         Self::OutOfMemory { device: device.to_string(), needed, available }
     }

@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: schedules RANKS MICRO_BATCHES [FOLDER]".into());
     };
     let (ranks, micro_batches) = (ranks.parse()?, micro_batches.parse()?);
-    for schedule in Schedule::ALL {
+    for &schedule in Schedule::ALL {
         let map = schedule.stage_map(ranks, schedule.default_stages_per_rank())?;
         let timeline =
             Program::new(schedule, map, micro_batches)?.simulate(&UniformCosts::default())?;

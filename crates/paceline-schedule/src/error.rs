@@ -10,7 +10,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say what the fields are")]
 pub enum Error {
-    #[error("unknown schedule \"{0}\"; use one of {names}", names = Schedule::ALL.map(Schedule::name).join(", "))]
+    #[error("unknown schedule \"{0}\"; use one of {names}", names = Schedule::ALL.iter().map(|it| it.name()).collect::<Vec<_>>().join(", "))]
     UnknownSchedule(String),
     #[error("a pipeline needs at least one {0}")]
     Empty(&'static str),

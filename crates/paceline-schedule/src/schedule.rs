@@ -26,9 +26,8 @@ pub enum Schedule {
 
 impl Schedule {
     /// Every schedule.
-    #[doc(hidden)]
-    pub const ALL: [Self; 5] =
-        [Self::GPipe, Self::OneFOneB, Self::Interleaved, Self::ZbH1, Self::ZbV];
+    pub const ALL: &[Self] =
+        &[Self::GPipe, Self::OneFOneB, Self::Interleaved, Self::ZbH1, Self::ZbV];
 
     /// Its name in a run file.
     pub fn name(self) -> &'static str {
@@ -42,7 +41,6 @@ impl Schedule {
     }
 
     /// The fewest stages on each rank that it can run with.
-    #[doc(hidden)]
     pub fn default_stages_per_rank(self) -> usize {
         match self {
             Self::GPipe | Self::OneFOneB | Self::ZbH1 => 1,
@@ -54,7 +52,6 @@ impl Schedule {
     ///
     /// # Errors
     /// If there are no ranks, or the schedule cannot run with `stages_per_rank`.
-    #[doc(hidden)]
     pub fn stage_map(self, ranks: usize, stages_per_rank: usize) -> Result<StageMap> {
         let (works, allowed) = match self {
             Self::Interleaved => (stages_per_rank >= 2, "2 or more"),
@@ -82,7 +79,8 @@ impl FromStr for Schedule {
 
     fn from_str(name: &str) -> Result<Self> {
         Self::ALL
-            .into_iter()
+            .iter()
+            .copied()
             .find(|schedule| schedule.name() == name)
             .ok_or_else(|| Error::UnknownSchedule(name.to_owned()))
     }

@@ -76,7 +76,6 @@ impl StageMap {
     }
 
     /// The position of `stage` among the stages of its rank.
-    #[doc(hidden)]
     pub fn slot_of(self, stage: Stage) -> usize {
         stage.0 / self.ranks
     }

@@ -46,11 +46,13 @@ impl Device {
         self.0.synchronize()
     }
 
+    /// A device on any back end, such as the dry one.
     #[doc(hidden)]
     pub fn from_raw(device: paceline_device::Device) -> Self {
         Self(device)
     }
 
+    /// Its back end and arena.
     #[doc(hidden)]
     pub fn raw(&self) -> &paceline_device::Device {
         &self.0

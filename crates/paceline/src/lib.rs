@@ -58,16 +58,18 @@ pub use ops::Reduce;
 pub use optim::{Optimizer, OptimizerConfig, Step};
 pub use paceline_device::transport::Group;
 pub use paceline_device::{DType, Error, Result};
-pub use parameter::Parameter;
+pub use parameter::{Parameter, Placement, RowRun};
 pub use state_dict::StateDict;
 pub use tensor::tape::{Backward, Op, Outputs, Slot, apply, drop_output, no_grad, recompute};
 pub use tensor::{Fp8Tensor, Tensor};
 
-/// What the `paceline` command needs beyond the library's interface.
+/// What the `paceline` command needs that cannot be promised yet: the executor of any program of
+/// actions, and the optimizer's own buffers.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::optim::{LossScale, ShardState};
-    pub use crate::parameter::{Placement, RowRun};
+    pub use crate::optim::{LossScale, ShardState, Shards};
+    pub use crate::pipeline::boundary::Boundary;
+    pub use crate::pipeline::executor::{Stages, execute};
 }
 
 /// Runs the manual's programs as tests.

@@ -20,7 +20,7 @@ struct Shared {
 
 /// One rank's handle to a set of ranks. Clones share it. A group of one does nothing.
 ///
-/// Every rank of the group has to make the same calls in the same order, with buffers of the same
+/// Every rank of the group has to make the same calls in the same order, with arguments of the same
 /// types and lengths. A call fails when another rank has failed or does not answer in time.
 #[derive(Clone)]
 pub struct Group(Arc<Shared>);
@@ -75,55 +75,6 @@ impl Group {
     /// Each member's rank in the world.
     pub fn members(&self) -> &[usize] {
         &self.0.members
-    }
-
-    /// Leaves the combined values of all ranks in every rank's `buffers`.
-    #[doc(hidden)]
-    pub fn all_reduce(&self, buffers: &[Buffer], reduction: Reduction) -> Result<()> {
-        self.run(Operation::AllReduce(reduction), buffers)
-    }
-
-    /// See [`Operation::ReduceScatter`].
-    #[doc(hidden)]
-    pub fn reduce_scatter(&self, buffers: &[Buffer]) -> Result<()> {
-        self.run(Operation::ReduceScatter, buffers)
-    }
-
-    /// See [`Operation::AllGather`].
-    #[doc(hidden)]
-    pub fn all_gather(&self, buffers: &[Buffer]) -> Result<()> {
-        self.run(Operation::AllGather, buffers)
-    }
-
-    /// This rank's part of `buffer` in a reduce-scatter or an all-gather.
-    #[doc(hidden)]
-    pub fn own_part(&self, buffer: &Buffer) -> Result<Buffer> {
-        let len = buffer.len() / self.size();
-        buffer.slice(self.rank() * len..(self.rank() + 1) * len)
-    }
-
-    /// Runs `operation` on `buffers` as one bucket, in line with the device's other work.
-    #[doc(hidden)]
-    pub fn run(&self, operation: Operation, buffers: &[Buffer]) -> Result<()> {
-        self.begin(operation, buffers, false, &self.purpose(operation.name()))?.wait()
-    }
-
-    /// Starts `operation` on `buffers` as one bucket, beside the device's later work, which must
-    /// leave the buffers alone until the operation has been waited for.
-    #[doc(hidden)]
-    pub fn start(&self, operation: Operation, buffers: &[Buffer]) -> Result<Pending> {
-        self.begin(operation, buffers, true, &self.purpose(operation.name()))
-    }
-
-    /// Like [`Self::start`], with the words that an error should use for the operation.
-    #[doc(hidden)]
-    pub fn start_for(
-        &self,
-        operation: Operation,
-        buffers: &[Buffer],
-        purpose: &dyn Display,
-    ) -> Result<Pending> {
-        self.begin(operation, buffers, true, purpose)
     }
 
     fn begin(
@@ -197,41 +148,10 @@ impl Group {
         }
     }
 
-    /// The subgroup of the ranks to which `colour` gives the same number as to this one, in their
-    /// present order. Every rank has to pass the same function.
-    #[doc(hidden)]
-    pub fn split(&self, name: &'static str, colour: impl Fn(usize) -> usize) -> Result<Self> {
-        let colours: Vec<usize> = (0..self.size()).map(colour).collect();
-        let own: Vec<usize> =
-            (0..self.size()).filter(|&rank| colours[rank] == colours[self.rank()]).collect();
-        let all_alone = colours.iter().collect::<HashSet<_>>().len() == self.size();
-        let transport = match &self.0.transport {
-            Some(transport) if !all_alone => transport
-                .split(&own, self.wait_for(None, &format_args!("forming the {name} group"))?)?,
-            _ => None,
-        };
-        let rank = own.partition_point(|&rank| rank < self.rank());
-        let members = own.into_iter().map(|rank| self.0.members[rank]).collect();
-        Ok(Self::new(name, rank, members, self.0.alarm.clone(), transport))
-    }
-
-    /// See [`Transport::connect_neighbours`].
-    #[doc(hidden)]
-    pub fn connect_neighbours(&self) -> Result<()> {
-        let Some(transport) = &self.0.transport else { return Ok(()) };
-        transport.connect_neighbours(self.wait_for(None, &self.purpose("the connections"))?)
-    }
-
     /// Tells the other ranks of the world that this one has failed, so that they stop waiting for
     /// it. Every later operation fails, on every group.
     pub fn abort(&self, reason: impl Display) {
         self.0.alarm.raise(format_args!("rank {} failed: {reason}", self.0.members[self.rank()]));
-    }
-
-    /// What stops the world that this group belongs to.
-    #[doc(hidden)]
-    pub fn alarm(&self) -> &Alarm {
-        &self.0.alarm
     }
 
     fn purpose(&self, what: &'static str) -> Purpose {
@@ -248,6 +168,101 @@ impl Group {
         };
         let wait = Wait { rank, peers, purpose: purpose.to_string() };
         alarm.check(&wait, Duration::ZERO).map(|()| wait)
+    }
+}
+
+/// What the engine does with a [`Group`]. Users of the library have collectives on tensors instead.
+pub trait Collectives: Sized {
+    /// Leaves the combined values of all ranks in every rank's `buffers`.
+    fn all_reduce(&self, buffers: &[Buffer], reduction: Reduction) -> Result<()> {
+        self.run(Operation::AllReduce(reduction), buffers)
+    }
+
+    /// See [`Operation::ReduceScatter`].
+    fn reduce_scatter(&self, buffers: &[Buffer]) -> Result<()> {
+        self.run(Operation::ReduceScatter, buffers)
+    }
+
+    /// See [`Operation::AllGather`].
+    fn all_gather(&self, buffers: &[Buffer]) -> Result<()> {
+        self.run(Operation::AllGather, buffers)
+    }
+
+    /// This rank's part of `buffer` in a reduce-scatter or an all-gather.
+    fn own_part(&self, buffer: &Buffer) -> Result<Buffer>;
+
+    /// Runs `operation` on `buffers` as one bucket, in line with the device's other work.
+    fn run(&self, operation: Operation, buffers: &[Buffer]) -> Result<()>;
+
+    /// Starts `operation` on `buffers` as one bucket, beside the device's later work, which must
+    /// leave the buffers alone until the operation has been waited for.
+    fn start(&self, operation: Operation, buffers: &[Buffer]) -> Result<Pending>;
+
+    /// Like [`Self::start`], with the words that an error should use for the operation.
+    fn start_for(
+        &self,
+        operation: Operation,
+        buffers: &[Buffer],
+        purpose: &dyn Display,
+    ) -> Result<Pending>;
+
+    /// The subgroup of the ranks to which `colour` gives the same number as to this one, in their
+    /// present order. Every rank has to pass the same function.
+    fn split(&self, name: &'static str, colour: impl Fn(usize) -> usize) -> Result<Self>;
+
+    /// See [`Transport::connect_neighbours`].
+    fn connect_neighbours(&self) -> Result<()>;
+
+    /// What stops the world that this group belongs to.
+    fn alarm(&self) -> &Alarm;
+}
+
+impl Collectives for Group {
+    fn own_part(&self, buffer: &Buffer) -> Result<Buffer> {
+        let len = buffer.len() / self.size();
+        buffer.slice(self.rank() * len..(self.rank() + 1) * len)
+    }
+
+    fn run(&self, operation: Operation, buffers: &[Buffer]) -> Result<()> {
+        self.begin(operation, buffers, false, &self.purpose(operation.name()))?.wait()
+    }
+
+    fn start(&self, operation: Operation, buffers: &[Buffer]) -> Result<Pending> {
+        self.begin(operation, buffers, true, &self.purpose(operation.name()))
+    }
+
+    fn start_for(
+        &self,
+        operation: Operation,
+        buffers: &[Buffer],
+        purpose: &dyn Display,
+    ) -> Result<Pending> {
+        self.begin(operation, buffers, true, purpose)
+    }
+
+    fn split(&self, name: &'static str, colour: impl Fn(usize) -> usize) -> Result<Self> {
+        let colours: Vec<usize> = (0..self.size()).map(colour).collect();
+        let own: Vec<usize> =
+            (0..self.size()).filter(|&rank| colours[rank] == colours[self.rank()]).collect();
+        let all_alone =
+            own.len() == 1 && colours.iter().collect::<HashSet<_>>().len() == self.size();
+        let transport = match &self.0.transport {
+            Some(transport) if !all_alone => transport
+                .split(&own, self.wait_for(None, &format_args!("forming the {name} group"))?)?,
+            _ => None,
+        };
+        let rank = own.partition_point(|&rank| rank < self.rank());
+        let members = own.into_iter().map(|rank| self.0.members[rank]).collect();
+        Ok(Self::new(name, rank, members, self.0.alarm.clone(), transport))
+    }
+
+    fn connect_neighbours(&self) -> Result<()> {
+        let Some(transport) = &self.0.transport else { return Ok(()) };
+        transport.connect_neighbours(self.wait_for(None, &self.purpose("the connections"))?)
+    }
+
+    fn alarm(&self) -> &Alarm {
+        &self.0.alarm
     }
 }
 

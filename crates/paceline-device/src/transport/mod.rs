@@ -18,7 +18,7 @@ pub mod threads;
 
 pub use alarm::{Alarm, Ranks, Wait};
 pub use dry::{Movement, Movements};
-pub use group::{Group, Pending};
+pub use group::{Collectives, Group, Pending};
 
 use crate::{Buffer, Result};
 

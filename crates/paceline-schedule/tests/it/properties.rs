@@ -101,7 +101,7 @@ proptest! {
         costs in prop::collection::vec(0.0..5.0, 1..12),
     ) {
         let costs = Uneven(costs);
-        for schedule in Schedule::ALL {
+        for &schedule in Schedule::ALL {
             let Ok(map) = schedule.stage_map(ranks, stages_per_rank) else { continue };
             let training = program(schedule, ranks, stages_per_rank, micro_batches);
             let evaluation = Program::forward_only(map, micro_batches).unwrap();

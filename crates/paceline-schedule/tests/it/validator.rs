@@ -51,7 +51,7 @@ fn impossible_layouts_are_refused_with_the_way_out() {
 
 #[test]
 fn names_read_back() {
-    for schedule in Schedule::ALL {
+    for &schedule in Schedule::ALL {
         assert_eq!(schedule.to_string().parse(), Ok(schedule));
     }
     let message = "1F1B".parse::<Schedule>().unwrap_err().to_string();

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::ops::Range;
 
-use paceline::internal::Placement;
+use paceline::Placement;
 
 /// Which of a parameter's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,7 +55,7 @@ impl Rectangle {
     pub fn covering(placement: &Placement, elements: &Range<usize>) -> Vec<Self> {
         let (width, left) = (placement.columns.len(), placement.columns.start);
         let mut rectangles = Vec::new();
-        for part in placement.parts() {
+        for part in placement.runs() {
             let mut rest = overlap(&part.elements, elements);
             while !rest.is_empty() {
                 let offset = rest.start - part.elements.start;
@@ -118,8 +118,8 @@ mod tests {
     #[test]
     fn every_flat_range_is_covered_in_order_and_its_names_read_back() {
         let shape = [9, 8];
-        let placement =
-            Placement { rows: vec![1..4, 6..8], columns: 2..5, ..Placement::whole(&shape) };
+        let mut placement = Placement::whole(&shape);
+        (placement.rows, placement.columns) = (vec![1..4, 6..8], 2..5);
         let cells = |Rectangle { rows, columns }: Rectangle| {
             rows.flat_map(move |row| columns.clone().map(move |column| (row, column)))
         };

@@ -1,7 +1,7 @@
 //! Finding the newest checkpoint that verifies, and putting its state back.
 
 use paceline::Group;
-use paceline::internal::LossScale;
+use paceline::internal::{LossScale, Shards};
 
 use super::manifest::Fault;
 use super::piece::{Kind, Rectangle};

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use paceline::Group;
+use paceline::internal::Shards;
 use paceline_device::Bytes;
 
 use super::job::Job;

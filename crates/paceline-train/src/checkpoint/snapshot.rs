@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use memmap2::MmapMut;
-use paceline::internal::ShardState;
+use paceline::internal::{ShardState, Shards};
 use paceline_device::{Buffer, Bytes};
 use rayon::prelude::*;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use paceline::internal::Shards;
 use paceline::{Device, Layout, Mesh};
 use tempfile::TempDir;
 

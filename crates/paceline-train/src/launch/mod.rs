@@ -14,7 +14,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use paceline::{Device, Layout, Meeting, Mesh, Process};
-use paceline_device::transport::Alarm;
+use paceline_device::transport::{Alarm, Collectives};
 use serde_json::Value;
 
 use self::devices::{Hardware, Seat};

@@ -1,5 +1,6 @@
 //! One rank's real step, taken on the dry back end: the source of every byte count in a plan.
 
+use paceline::internal::Shards;
 use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::transport::{Movements, Operation};
@@ -30,7 +31,8 @@ pub(crate) fn rehearse<T>(
 ) -> Result<T> {
     let backend = Dry(Info { capacity: usize::MAX / 2, ..info.clone() });
     let device = Device::from_raw(paceline_device::Device::new(backend));
-    let (mesh, movements) = Mesh::dry(run.parallel.layout(), rank)?;
+    let (layout, movements) = (run.parallel.layout(), Movements::default());
+    let mesh = Mesh::new(layout, &movements.world(rank, layout.ranks()))?;
     work(Runner::with_storage(storage, run, structure, &device, &mesh)?, &movements)
 }
 

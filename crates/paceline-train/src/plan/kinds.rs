@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
+use paceline::internal::Shards;
 use paceline::nn::Storage;
 use paceline_device::Info;
 use rayon::prelude::*;

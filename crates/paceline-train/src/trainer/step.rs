@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use paceline::internal::{Boundary, Stages, execute};
 use paceline::nn::Storage;
-use paceline::pipeline::{Boundary, MicroBatch, Program, Recompute, Stage, Stages, execute};
+use paceline::pipeline::{Recompute, Stage};
 use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor};
-use paceline_schedule::Action;
+use paceline_schedule::{Action, MicroBatch, Program};
 
 use crate::data::Batch;
 use crate::model::{Arithmetic, Model, NextToken, Objective, Pass, Structure, Tokens};
@@ -217,7 +218,7 @@ impl Work<'_> {
             RecomputeMicroBatches::Never => Recompute::Never,
         };
         Pass {
-            recompute: when.applies(micro_batch, count).then_some(settings),
+            recompute: when.applies(micro_batch.0, count).then_some(settings),
             reducer: training.reducer.filter(|_| micro_batch.0 + 1 == count),
         }
     }

@@ -11,8 +11,8 @@ mod watch;
 use std::collections::HashMap;
 
 pub use layout::{Axis, Layout};
-use paceline_device::transport::{Group, Movements};
-use paceline_device::{Error, Result};
+use paceline_device::Result;
+use paceline_device::transport::{Collectives, Group};
 pub use process::Process;
 pub use run::Meeting;
 pub(crate) use threads::{guarded, on_own_threads};
@@ -42,19 +42,9 @@ impl Mesh {
         }
     }
 
-    /// The mesh as world rank `rank` sees it on a dry run, and the record of what would move.
-    #[doc(hidden)]
-    pub fn dry(layout: Layout, rank: usize) -> Result<(Self, Movements)> {
-        layout.check(layout.ranks())?;
-        if rank >= layout.ranks() {
-            return Err(Error::invalid("layout", format!("{layout} has no rank {rank}")));
-        }
-        let movements = Movements::default();
-        Ok((Self::new(layout, &movements.world(rank, layout.ranks()))?, movements))
-    }
-
-    /// Forms the groups. Every rank of `world` has to call it.
-    fn new(layout: Layout, world: &Group) -> Result<Self> {
+    /// Arranges the ranks of `world`, such as another mesh's, as `layout`. All of them call it.
+    pub fn new(layout: Layout, world: &Group) -> Result<Self> {
+        layout.check(world.size())?;
         let mut groups = HashMap::new();
         for axis in Axis::ALL {
             let first = |rank| rank - layout.coordinate(rank, axis) * layout.stride(axis);

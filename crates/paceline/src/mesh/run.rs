@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use paceline_device::Target;
-use paceline_device::transport::{Alarm, Group, threads};
+use paceline_device::transport::{Alarm, Collectives, Group, threads};
 
 use super::pulse::Pulse;
 use super::roll_call::{Folder, RollCall};

@@ -4,7 +4,7 @@
 use std::slice;
 
 use paceline_device::kernel::{Convert, Fill};
-use paceline_device::transport::Reduction;
+use paceline_device::transport::{Collectives, Reduction};
 
 use crate::context::TokenSplit;
 use crate::tensor::tape::{Backward, Call, Op, Slot};

@@ -6,6 +6,7 @@
 //! logits again, which is a fourth product with the vocabulary.
 
 use paceline_device::kernel::{CrossEntropy, LogitSummary, Logits, Matmul, Operand};
+use paceline_device::transport::Collectives;
 use paceline_device::{Buffer, Target};
 
 use super::embedding::extent;

@@ -18,10 +18,10 @@ use guard::Guard;
 pub use loss_scale::LossScale;
 use member::Member;
 use norm::{SquaredNorm, Stages};
-use paceline_device::transport::Reduction;
+use paceline_device::transport::{Collectives, Reduction};
 use reduce::Reducer;
 use rule::{Rule, Scaling, State};
-pub use shards::ShardState;
+pub use shards::{ShardState, Shards};
 
 use crate::ops::after_backward;
 use crate::{DType, Device, Error, Mesh, Parameter, Result, Tensor, no_grad};

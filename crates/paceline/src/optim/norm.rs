@@ -4,7 +4,7 @@ use std::slice;
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{Fill, Sum, SumSquares};
-use paceline_device::transport::Reduction;
+use paceline_device::transport::{Collectives, Reduction};
 
 use super::{Member, Optimizer};
 use crate::{Axis, DType, Device, Error, Group, Mesh, Result, Tensor};

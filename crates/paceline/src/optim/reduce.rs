@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{Binary, Convert, Fill, Operator};
-use paceline_device::transport::{Operation, Pending, Reduction};
+use paceline_device::transport::{Collectives, Operation, Pending, Reduction};
 use parking_lot::Mutex;
 
 use super::member::{Member, is_tied_across_stages};
@@ -39,7 +39,7 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
     let (device, width) = (gradient.device(), placement.columns.len());
     let sums = device.allocate(DType::F32, section.len() * width)?;
     let mut pairs = Vec::new();
-    for part in placement.parts().filter(|part| section.contains(&part.rows.start)) {
+    for part in placement.runs().filter(|part| section.contains(&part.rows.start)) {
         let start = (part.rows.start - section.start) * width;
         pairs.push((
             sums.slice(start..start + part.elements.len())?,

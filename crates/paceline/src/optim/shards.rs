@@ -26,10 +26,23 @@ pub struct ShardState {
     pub gradient_bytes: usize,
 }
 
-#[doc(hidden)]
-impl Optimizer {
+/// What a checkpoint reads from an [`Optimizer`], and gives back to one.
+pub trait Shards {
     /// The state of each trainable parameter, in order.
-    pub fn shard_states(&self) -> Result<Vec<ShardState>> {
+    fn shard_states(&self) -> Result<Vec<ShardState>>;
+
+    /// The steps that were not skipped, for a model whose parameters all train in every step.
+    fn updates(&self) -> u64;
+
+    /// The loss scale with its count of steps, if the loss is scaled.
+    fn loss_scale_state(&self) -> Option<LossScale>;
+
+    /// Carries on from an earlier optimizer's counters. The scale holds only if both have one.
+    fn resume(&mut self, updates: u64, loss_scale: Option<LossScale>);
+}
+
+impl Shards for Optimizer {
+    fn shard_states(&self) -> Result<Vec<ShardState>> {
         let shard_state = |(member, State { buffers, .. }): (&Member, &State)| {
             let (parameter, shard) = (&member.parameter, member.parameter.shard()?);
             let names = self.rules[member.group].state_names().iter().copied();
@@ -47,18 +60,15 @@ impl Optimizer {
         self.members.iter().zip(&self.states).map(shard_state).collect()
     }
 
-    /// The steps that were not skipped, for a model whose parameters all train in every step.
-    pub fn updates(&self) -> u64 {
+    fn updates(&self) -> u64 {
         self.states.iter().map(|state| state.updates).max().unwrap_or(0)
     }
 
-    /// The loss scale with its count of steps, if the loss is scaled.
-    pub fn loss_scale_state(&self) -> Option<LossScale> {
+    fn loss_scale_state(&self) -> Option<LossScale> {
         self.loss_scale
     }
 
-    /// Carries on from an earlier optimizer's counters. The scale holds only if both have one.
-    pub fn resume(&mut self, updates: u64, loss_scale: Option<LossScale>) {
+    fn resume(&mut self, updates: u64, loss_scale: Option<LossScale>) {
         self.states.iter_mut().for_each(|state| state.updates = updates);
         self.loss_scale = self.loss_scale.map(|own| loss_scale.unwrap_or(own));
     }

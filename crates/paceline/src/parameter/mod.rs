@@ -162,20 +162,22 @@ impl Parameter {
     }
 
     /// Which part of the whole parameter this rank holds.
-    #[doc(hidden)]
     pub fn placement(&self) -> &Placement {
         &self.shared.placement
     }
 
-    /// Overwrites the weights from the host, with no copy on the device beside them.
-    #[doc(hidden)]
+    /// Overwrites the weights from the host. Unlike [`Self::set`] it needs no tensor beside them.
     pub fn load(&self, values: &[f32]) -> Result<()> {
+        if values.len() != self.len() {
+            let reason =
+                format!("{} values do not fill the shape {:?}", values.len(), self.shape());
+            return Err(Error::invalid("parameter", reason));
+        }
         self.shared.weights.lock().load(values)
     }
 
-    /// Draws the weights from the stream `key`, each by its index in the whole parameter.
-    /// `zero_row` of the whole parameter is zeros instead.
-    #[doc(hidden)]
+    /// Draws new weights. Each is a function of `key` and of its index in the whole parameter, so
+    /// the split over ranks changes none. Row `zero_row` of the whole parameter is zeros instead.
     pub fn draw(&self, key: u64, start: Start, zero_row: Option<usize>) -> Result<()> {
         let (device, placement) = (&self.device().0, self.placement());
         self.shared.weights.lock().rewrite(|master| {
@@ -184,7 +186,7 @@ impl Parameter {
                 Start::Normal(deviation) => Distribution::Normal(deviation),
                 Start::Uniform(bound) => Distribution::Uniform(bound),
             };
-            placement.parts().try_for_each(|part| {
+            placement.runs().try_for_each(|part| {
                 let (out, width) = (&master.slice(part.elements)?, placement.columns.len());
                 device.launch(Random {
                     out,

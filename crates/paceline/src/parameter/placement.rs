@@ -5,10 +5,11 @@ use std::ops::Range;
 use crate::Axis;
 use crate::tensor::elements;
 
-/// Some rows and columns of a logical tensor, seen as a matrix with its first axis as the rows.
+/// Which rows and columns of a whole parameter one tensor-parallel rank holds. The first axis counts
+/// the rows, and all others together the columns.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
-    /// The logical tensor's shape.
+    /// The whole parameter's shape.
     pub shape: Vec<usize>,
     /// The rows of each of the matrices that are merged in it, such as queries, keys and values.
     pub sections: Vec<usize>,
@@ -18,20 +19,21 @@ pub struct Placement {
     pub columns: Range<usize>,
     /// How many of the first local rows count in the gradient's norm and go into checkpoints. The
     /// rest are key and value heads that an earlier tensor rank holds too.
-    pub owned_rows: usize,
-    /// Logical rows whose copies each see a part of the work, so that their gradients must be summed
-    /// over the tensor ranks. Each run of `rows` lies wholly inside or outside them.
-    pub partial: Option<Range<usize>>,
+    pub(crate) owned_rows: usize,
+    /// Rows of the whole whose copies each see a part of the work, so that their gradients must be
+    /// summed over the tensor ranks. Each run of `rows` lies wholly inside or outside them.
+    pub(crate) partial: Option<Range<usize>>,
     /// The tensor degree that it was made for.
-    pub ranks: usize,
+    pub(crate) ranks: usize,
     /// The axes along which other ranks hold this same part.
-    pub replicated_over: Vec<Axis>,
+    pub(crate) replicated_over: Vec<Axis>,
 }
 
 /// Consecutive rows of the whole parameter, and where their columns lie among the local elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct RowRun {
-    /// The logical rows.
+    /// The rows of the whole parameter.
     pub rows: Range<usize>,
     /// The local elements.
     pub elements: Range<usize>,
@@ -54,13 +56,13 @@ impl Placement {
         }
     }
 
-    /// Elements in a logical row.
+    /// Elements in a row of the whole parameter.
     pub fn row_len(&self) -> usize {
         elements(self.shape.get(1..).unwrap_or_default())
     }
 
     /// The shape of what is held here.
-    pub fn local_shape(&self) -> Vec<usize> {
+    pub(crate) fn local_shape(&self) -> Vec<usize> {
         let mut shape = self.shape.clone();
         if let Some(rows) = shape.first_mut() {
             *rows = self.rows.iter().map(Range::len).sum();
@@ -72,14 +74,14 @@ impl Placement {
     }
 
     /// Each run of `rows`, with where it lies locally.
-    pub fn parts(&self) -> impl Iterator<Item = RowRun> {
+    pub fn runs(&self) -> impl Iterator<Item = RowRun> {
         self.rows.iter().scan(0, |end, rows| {
             let start = std::mem::replace(end, *end + rows.len() * self.columns.len());
             Some(RowRun { rows: rows.clone(), elements: start..*end })
         })
     }
 
-    /// Picks what is held here out of the logical rows that `read` returns.
+    /// Picks what is held here out of the whole rows that `read` returns, for [`Parameter::load`](crate::Parameter::load).
     pub fn gather<E>(
         &self,
         mut read: impl FnMut(Range<usize>) -> Result<Vec<f32>, E>,

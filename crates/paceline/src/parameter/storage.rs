@@ -6,6 +6,7 @@ use std::ops::{Deref, Range};
 use half::{bf16, f16};
 use paceline_device::Buffer;
 use paceline_device::kernel::{Convert, Fill};
+use paceline_device::transport::Collectives;
 
 use crate::tensor::tape::Version;
 use crate::tensor::{Layouts, Quantized, elements};

@@ -12,7 +12,6 @@ const DTYPES: [DType; 6] =
 const ABSENT: i32 = -1;
 
 /// The form of one tensor that a stage hands to the next.
-#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Boundary {
     /// The length of each axis.

@@ -10,7 +10,6 @@ use crate::tensor::tape::{WeightJob, backward, replay_ahead};
 use crate::{Device, Error, Group, Result, Tensor, no_grad};
 
 /// The model, as the executor sees it.
-#[doc(hidden)]
 pub trait Stages {
     /// The outputs of `stage`. The first stage gets no inputs, and the last returns its scalar loss.
     fn forward(
@@ -52,7 +51,6 @@ impl<F: FnMut(Stage, MicroBatch, Vec<Tensor>) -> Result<Vec<Tensor>>> Stages for
 ///
 /// On the rank of the last stage it returns each micro-batch's loss, off the tape and still on the
 /// device, and on the others nothing. An error stops the other ranks too.
-#[doc(hidden)]
 pub fn execute(
     program: &Program,
     group: &Group,

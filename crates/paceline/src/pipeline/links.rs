@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use paceline_device::Buffer;
-use paceline_device::transport::{Operation, Pending};
+use paceline_device::transport::{Collectives, Operation, Pending};
 use paceline_schedule::{Stage, StageMap, Transfer};
 
 use super::boundary::{self, Boundary};

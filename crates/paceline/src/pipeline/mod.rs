@@ -6,20 +6,16 @@
 
 mod balance;
 mod batch;
-mod boundary;
-mod executor;
+pub(crate) mod boundary;
+pub(crate) mod executor;
 mod links;
 mod pipe;
 mod step;
 
 pub use balance::{balance_by_size, balance_by_time};
-#[doc(hidden)]
-pub use boundary::Boundary;
-#[doc(hidden)]
-pub use executor::{Stages, execute};
-#[doc(hidden)]
-pub use paceline_schedule::{Action, MicroBatch, Program, Work};
-pub use paceline_schedule::{Rank, Schedule, Stage, StageMap};
+use executor::execute;
+use paceline_schedule::MicroBatch;
+pub use paceline_schedule::{Error as ScheduleError, Rank, Schedule, Stage, StageMap};
 pub use pipe::Pipe;
 pub use step::Pipeline;
 
@@ -38,12 +34,11 @@ pub enum Recompute {
 }
 
 impl Recompute {
-    /// Whether it applies to `micro_batch`, in a step of `micro_batches`.
-    #[doc(hidden)]
-    pub fn applies(self, micro_batch: MicroBatch, micro_batches: usize) -> bool {
+    /// Whether it applies to the micro-batch with this index, in a step of `micro_batches`.
+    pub fn applies(self, micro_batch: usize, micro_batches: usize) -> bool {
         match self {
             Self::Always => true,
-            Self::ExceptLast => micro_batch.0 + 1 < micro_batches,
+            Self::ExceptLast => micro_batch + 1 < micro_batches,
             Self::Never => false,
         }
     }
@@ -54,10 +49,10 @@ impl Recompute {
         micro_batches: usize,
         stage: impl FnOnce() -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
-        if self.applies(micro_batch, micro_batches) { crate::recompute(stage) } else { stage() }
+        if self.applies(micro_batch.0, micro_batches) { crate::recompute(stage) } else { stage() }
     }
 }
 
-fn refused(error: paceline_schedule::Error) -> Error {
+fn refused(error: ScheduleError) -> Error {
     Error::invalid("pipeline", error)
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use paceline_device::transport::threads;
+use paceline_device::transport::{Collectives, threads};
 use paceline_schedule::{Instruction, MicroBatch, Program, Rank, Schedule, Stage, Work};
 use parking_lot::Mutex;
 

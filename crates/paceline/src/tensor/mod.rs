@@ -158,8 +158,7 @@ impl Tensor {
     }
 
     /// `buffer`, which must have the elements of `shape`, as a tensor.
-    #[doc(hidden)]
-    pub fn from_buffer(buffer: Buffer, shape: &[usize]) -> Self {
+    pub(crate) fn from_buffer(buffer: Buffer, shape: &[usize]) -> Self {
         debug_assert_eq!(buffer.len(), elements(shape));
         Self {
             buffer,
@@ -171,6 +170,7 @@ impl Tensor {
         }
     }
 
+    /// Its memory, for a kernel of the catalogue.
     #[doc(hidden)]
     pub fn buffer(&self) -> &Buffer {
         &self.buffer

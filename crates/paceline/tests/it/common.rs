@@ -1,7 +1,8 @@
 //! What the tests of one device share.
 
 use paceline::nn::Module;
-use paceline::{Device, Parameter, Result, Tensor};
+use paceline::{Device, Layout, Mesh, Parameter, Result, Tensor};
+use paceline_device::transport::Movements;
 
 /// Makes the tests `cpu::$body` and `gpu::$body` from functions of a device.
 macro_rules! on_both_devices {
@@ -25,6 +26,12 @@ pub(crate) use on_both_devices;
 
 /// The arena counts in multiples of this many bytes.
 pub const GRAIN: usize = 256;
+
+/// The mesh as world rank `rank` sees it on a dry run, and the record of what would move.
+pub fn dry_mesh(layout: Layout, rank: usize) -> Result<(Mesh, Movements)> {
+    let movements = Movements::default();
+    Ok((Mesh::new(layout, &movements.world(rank, layout.ranks()))?, movements))
+}
 
 /// The elements as bits, for which NaN equals NaN and 0 is not -0.
 pub fn bits(tensor: &Tensor) -> Result<Vec<u32>> {

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use paceline::{Axis, DType, Device, Error, Group, Layout, Mesh, Result, Tensor};
 use paceline_device::Buffer;
-use paceline_device::transport::{Operation, Reduction};
+use paceline_device::transport::{Collectives, Operation, Reduction};
 
+use crate::common::dry_mesh;
 use crate::ranks::on_every_transport;
 
 on_every_transport!(
@@ -126,7 +127,7 @@ fn the_tensor_axis_is_innermost_and_the_pipeline_outermost() -> Result<()> {
     let real = Mesh::on_threads(layout, |mesh| Ok::<_, Error>(members(mesh)))?;
     assert_eq!(real[3], [vec![2, 3], vec![1, 3], vec![3, 7, 11], vec![3, 11]]);
     assert_eq!(real[6], [vec![6, 7], vec![4, 6], vec![2, 6, 10], vec![6]]);
-    assert_eq!(members(&Mesh::dry(layout, 6)?.0), real[6]);
+    assert_eq!(members(&dry_mesh(layout, 6)?.0), real[6]);
     Ok(())
 }
 
@@ -147,7 +148,7 @@ fn coordinates_and_strides_are_those_of_the_groups() -> Result<()> {
 
 #[test]
 fn a_dry_mesh_notes_what_would_move() -> Result<()> {
-    let (mesh, movements) = Mesh::dry(Layout::default().tensor(8).pipeline(128), 9)?;
+    let (mesh, movements) = dry_mesh(Layout::default().tensor(8).pipeline(128), 9)?;
     let buffers = buffers(&[Tensor::full(&Device::cpu_with_threads(1)?, &[16], 1.0)?]);
     mesh.tensor().all_reduce(&buffers, Reduction::Sum)?;
     mesh.data().all_gather(&buffers)?;

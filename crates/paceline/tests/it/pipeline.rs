@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use paceline::internal::{Boundary, Stages, execute};
 use paceline::nn::{
     Activation, Dropout, Init, Layer, Linear, Module, Recomputed, Sequential, Visitor,
 };
-use paceline::pipeline::{
-    Action, Boundary, MicroBatch, Pipeline, Program, Recompute, Schedule, Stage, Stages, Work,
-    execute,
-};
+use paceline::pipeline::{Pipeline, Recompute, Schedule, Stage};
 use paceline::{Backward, Context, DType, Device, Error, Layout, Mesh, Op, Result, Tensor, apply};
+use paceline_device::transport::Collectives;
+use paceline_schedule::{Action, MicroBatch, Program, Work};
 
+use crate::common::dry_mesh;
 use crate::ranks::on_every_transport;
 
 const WIDTH: usize = 6;
@@ -91,7 +92,7 @@ on_every_transport!(
     Layout::default().pipeline(3),
     |mesh, device| {
         let policies = [Recompute::Never, Recompute::Always, Recompute::ExceptLast];
-        Schedule::ALL.into_iter().try_for_each(|schedule| {
+        Schedule::ALL.iter().try_for_each(|&schedule| {
             policies
                 .into_iter()
                 .zip([7, 2, 4])
@@ -205,10 +206,10 @@ fn peak(mesh: &Mesh, program: &Program) -> Result<usize> {
 #[test]
 fn a_rank_alone_on_a_dry_mesh_has_the_peak_of_the_real_run() -> Result<()> {
     let layout = Layout::default().pipeline(3);
-    for schedule in Schedule::ALL {
+    for &schedule in Schedule::ALL {
         let program = program(schedule, 3, 7);
         let dry = (0..3)
-            .map(|rank| peak(&Mesh::dry(layout, rank)?.0, &program))
+            .map(|rank| peak(&dry_mesh(layout, rank)?.0, &program))
             .collect::<Result<Vec<_>>>()?;
         assert_eq!(Mesh::on_threads(layout, |mesh| peak(mesh, &program))?, dry, "{schedule}");
     }
@@ -217,8 +218,8 @@ fn a_rank_alone_on_a_dry_mesh_has_the_peak_of_the_real_run() -> Result<()> {
 
 #[test]
 fn only_gpipe_needs_more_memory_for_more_micro_batches() -> Result<()> {
-    let (mesh, _) = Mesh::dry(Layout::default().pipeline(3), 1)?;
-    for schedule in Schedule::ALL {
+    let (mesh, _) = dry_mesh(Layout::default().pipeline(3), 1)?;
+    for &schedule in Schedule::ALL {
         let [few, many] = [12, 48].map(|count| peak(&mesh, &program(schedule, 3, count)).unwrap());
         assert_eq!(many > few + few / 10, schedule == Schedule::GPipe, "{schedule}: {few}, {many}");
     }

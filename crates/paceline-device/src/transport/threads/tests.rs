@@ -4,7 +4,7 @@ use std::thread;
 
 use super::*;
 use crate::transport::Operation::{ReceiveFrom, SendTo};
-use crate::transport::Reduction;
+use crate::transport::{Collectives, Reduction};
 use crate::{DType, Device, cpu};
 
 const PATIENT: Duration = Duration::from_secs(60);

@@ -3,7 +3,8 @@
 //! The update that ruins the weights is itself finite, so only a further step can show it. Where
 //! no further step is due, the ranks take a trial step, once the state is copied for saving.
 
-use paceline::internal::LossScale;
+use paceline::internal::{LossScale, Shards};
+use paceline_device::transport::Collectives;
 
 use super::{Halt, Rank};
 use crate::checkpoint::{Saver, Store, from_all};

@@ -2,6 +2,7 @@
 //! them all, so that rank keeps it until the exchange that precedes every batch.
 
 use paceline::Group;
+use paceline_device::transport::Collectives;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Saver, StopRequest, from_all};

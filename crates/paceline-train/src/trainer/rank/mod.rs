@@ -9,6 +9,8 @@ use std::time::Instant;
 
 use self::lookout::{Halt, Lookout};
 pub(super) use self::start::Start;
+use paceline::internal::Shards;
+
 use super::evaluate::validate;
 use super::setup::gather;
 use super::{Event, Options, Outcome, Profile, Report, Runner, StepResult, Trainer};
