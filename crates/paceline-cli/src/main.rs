@@ -1,6 +1,7 @@
 //! The `paceline` command: arguments in, results on standard output, all else on standard error.
 
 mod commands;
+mod launch;
 mod output;
 mod progress;
 mod reporter;

@@ -8,8 +8,8 @@ use paceline_train::record::StepMetrics;
 use paceline_train::run_file::Run;
 use paceline_train::trainer::Event;
 
-use crate::output;
 use crate::progress::Progress;
+use crate::{launch, output};
 
 /// The weight of the newest step in the running mean of step times.
 const SMOOTHING: f64 = 0.1;
@@ -41,6 +41,18 @@ impl Reporter {
         let tokens_per_step = run.train.batch_size as f64 * run.data.sequence_length as f64;
         let pace = Pace { steps: run.train.steps, tokens_per_step, ..Pace::default() };
         Self(Mutex::new(State { progress: Progress::default(), pace }))
+    }
+
+    /// Shows `event`, unless another process reports on the run.
+    pub fn report_if_first(&self, event: Event) {
+        if launch::has_first_rank() {
+            self.report(event);
+        }
+    }
+
+    /// Shows a line that concerns this process, whichever it is.
+    pub fn note(&self, line: &str) {
+        self.report(Event::Note(line));
     }
 
     pub fn report(&self, event: Event) {

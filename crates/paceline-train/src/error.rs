@@ -41,7 +41,7 @@ impl Error {
     }
 
     /// A thread that the system would not start.
-    pub(crate) fn no_thread(cause: impl Display) -> Self {
+    pub fn no_thread(cause: impl Display) -> Self {
         Self::Failure(format!(
             "cannot start a thread: {cause}; see the limits of `ulimit -u` and `ulimit -v`"
         ))

@@ -9,12 +9,15 @@ pub mod hf;
 pub mod hub;
 mod json;
 mod keys;
-pub mod launch;
 pub mod model;
 pub mod plan;
 pub mod record;
 pub mod run_file;
 pub mod text;
+mod thread_pool;
 pub mod trainer;
 
 pub use error::{Error, Result};
+
+/// Takes a line for the user.
+pub type Note<'a> = &'a (dyn Fn(&str) + Sync);

@@ -2,12 +2,12 @@
 
 use clap::Args;
 use paceline_train::Result;
-use paceline_train::trainer::{self, Evaluation, Scored};
+use paceline_train::trainer::{Evaluation, Evaluator, Event, Scored};
 use serde_json::{Map, json};
 
 use super::run_file::RunFile;
-use crate::output;
 use crate::reporter::Reporter;
+use crate::{launch, output};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -20,10 +20,12 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (run, reporter) = (arguments.run_file.load()?, Reporter::default());
-    let Some((scored, evaluation)) = trainer::evaluate(&run, &|event| reporter.report(event))?
-    else {
-        return Ok(());
-    };
+    let report = |event: Event| reporter.report_if_first(event);
+    let evaluator = Evaluator::new(&run, &report)?;
+    let result = launch::run(&run, &|line| reporter.note(line), |device, mesh| {
+        evaluator.on_rank(device, mesh)
+    })?;
+    let Some((scored, evaluation)) = result else { return Ok(()) };
     let Evaluation { loss, perplexity, tokens, sources } = evaluation;
     if arguments.json {
         let (weights, model, step) = match scored {

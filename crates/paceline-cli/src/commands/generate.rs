@@ -3,13 +3,13 @@
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use paceline::Device;
+use paceline_train::Result;
 use paceline_train::data::StartOfDocument;
 use paceline_train::run_file::{DeviceChoice, RunSettings};
 use paceline_train::trainer::{self, Prompt, Sampling};
-use paceline_train::{Result, launch};
 
-use crate::output;
 use crate::reporter::Reporter;
+use crate::{launch, output};
 
 pub const DEFAULTS: Sampling = Sampling { max_tokens: 200, temperature: 0.8, top_k: 40, seed: 0 };
 

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use clap::Args;
 use paceline_train::plan::{self, Machine, Plan};
-use paceline_train::run_file::Run;
+use paceline_train::run_file::{Run, RunSettings};
 use paceline_train::trainer::Event;
 use paceline_train::{Error, Result};
 use serde_json::json;
 
 use super::run_file::RunFile;
-use crate::output;
 use crate::reporter::Reporter;
+use crate::{launch, output};
 
 /// Work that takes longer than this is announced.
 const SILENCE: Duration = Duration::from_secs(5);
@@ -106,7 +106,10 @@ impl Arguments {
                 return Err(Error::input(message));
             }
             (Some(name), _) | (_, Some(name)) => Machine::named(name)?,
-            (None, None) => Machine::here(run, &|line| reporter.report(Event::Note(line)))?,
+            (None, None) => {
+                let settings = RunSettings { threads: 0, ..run.run.clone() };
+                Machine::here(run, &launch::single_device(&settings, &|line| reporter.note(line))?)?
+            }
         };
         self.memory.into_iter().try_fold(machine, Machine::with_memory)
     }

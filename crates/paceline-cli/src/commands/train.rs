@@ -3,15 +3,16 @@
 use std::path::Path;
 
 use clap::Args;
+use paceline_train::Result;
+use paceline_train::checkpoint::RunDir;
 use paceline_train::data::StartOfDocument;
 use paceline_train::run_file::Run;
-use paceline_train::trainer::{self, Ending, Options, Outcome, Prompt, Sampling};
-use paceline_train::{Result, launch};
+use paceline_train::trainer::{Ending, Event, Options, Outcome, Prompt, Sampling, Training};
 
 use super::generate;
 use super::run_file::RunFile;
-use crate::output;
 use crate::reporter::Reporter;
+use crate::{launch, output};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -31,15 +32,28 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let run = arguments.run_file.load()?;
     let Arguments { stop_after, accept_changes, profile, .. } = *arguments;
-    let options = Options { stop_after, accept_changes, profile };
+    let listen_for_stop = Some(launch::listen_for_stop as _);
+    let options = Options { stop_after, accept_changes, profile, listen_for_stop };
     let reporter = Reporter::for_run(&run);
-    let outcome = trainer::train(&run, &options, &|event| reporter.report(event))?;
+    let outcome = train(&run, &options, &reporter)?;
     drop(reporter);
     // The run is over and its work is safe, so a terminal that has closed does not fail it.
     if let Some(Err(error)) = outcome.map(|outcome| print_outcome(&run, outcome)) {
         output::note(format_args!("warning: {error}"));
     }
     Ok(())
+}
+
+/// Runs every rank that falls to this process. Only the first rank's process gets the outcome.
+fn train(run: &Run, options: &Options, reporter: &Reporter) -> Result<Option<Outcome>> {
+    let (report, note) =
+        (|event: Event| reporter.report_if_first(event), |line: &str| reporter.note(line));
+    let training = Training::new(run, options, &report)?;
+    let take =
+        || RunDir::take(&run.run.dir, &note).inspect_err(|error| launch::withdraw(run, error));
+    let _run_dir = launch::is_first_process().then(take).transpose()?;
+    let outcome = launch::run(run, &note, |device, mesh| training.on_rank(device, mesh))?;
+    outcome.map(|outcome| training.finish(outcome)).transpose()
 }
 
 fn print_outcome(run: &Run, Outcome { step, skipped, ending, model }: Outcome) -> Result<()> {

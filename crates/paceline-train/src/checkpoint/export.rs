@@ -7,8 +7,7 @@ use paceline::Group;
 use super::write::SealedFile;
 use super::{Checkpoint, Kind, Store, manifest, newest};
 use crate::hf::{Export, LogicalTensor};
-use crate::launch::Note;
-use crate::{Error, Result};
+use crate::{Error, Note, Result};
 
 /// Exports the checkpoint at `source`, or the newest of the run there, and returns its step.
 pub fn export(source: &Path, target: &Export, note: Note<'_>) -> Result<u64> {

@@ -15,7 +15,6 @@ mod resume;
 mod room;
 mod run_dir;
 mod save;
-mod signals;
 mod snapshot;
 mod store;
 #[cfg(test)]
@@ -32,9 +31,8 @@ pub(crate) use self::manifest::Skips;
 pub use self::piece::Kind;
 pub use self::read::Checkpoint;
 pub(crate) use self::resume::{Search, newest};
-pub(crate) use self::run_dir::RunDir;
+pub use self::run_dir::RunDir;
 pub(crate) use self::save::Saver;
-pub(crate) use self::signals::{StopRequest, stop_signals};
 pub(crate) use self::snapshot::host_copy_bytes;
 pub(crate) use self::store::Store;
 use crate::{Error, Result};

@@ -17,7 +17,7 @@ use super::piece::{Kind, Rectangle};
 use super::store::is_part;
 use crate::hf::{LogicalTensor, ModelConfig};
 use crate::model::WeightSource;
-use crate::{Error, Result, launch};
+use crate::{Error, Result, thread_pool};
 
 /// How much of a file one thread checks at a time.
 const CHUNK_BYTES: u64 = 4 << 20;
@@ -67,7 +67,7 @@ impl Checkpoint {
 
     /// Opens it, and verifies the files that fall to `rank` of `ranks`.
     pub(super) fn open_as_one_of(folder: &Path, rank: usize, ranks: usize) -> Result<Self, Fault> {
-        launch::start_thread_pool().map_err(|error| Fault::Unreadable(error.to_string()))?;
+        thread_pool::start().map_err(|error| Fault::Unreadable(error.to_string()))?;
         for pause in PAUSES {
             match Self::attempt(folder, rank, ranks) {
                 Err(Fault::Unreadable(_)) => thread::sleep(pause),

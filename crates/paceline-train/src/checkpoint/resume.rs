@@ -8,9 +8,8 @@ use super::piece::{Kind, Rectangle};
 use super::save::has_moments;
 use super::{Checkpoint, Store, from_all};
 use crate::data::Position;
-use crate::launch::Note;
 use crate::trainer::Trainer;
-use crate::{Error, Result};
+use crate::{Error, Note, Result};
 
 /// What a run's folder holds.
 #[derive(Default)]

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Checkpoint, Store};
 use crate::hf::{Existing, Export, FloatType};
-use crate::launch::Note;
-use crate::{Error, Result, record};
+use crate::{Error, Note, Result, record};
 
 const LOCK_FILE: &str = ".paceline-lock";
 /// Says which checkpoint `model/` was made from, once that is done.
@@ -16,7 +15,7 @@ const ORIGIN_FILE: &str = ".paceline-model";
 
 /// The folder of a run, which no other run can take while this lives. The system releases the
 /// lock when the process ends, however it does.
-pub(crate) struct RunDir {
+pub struct RunDir {
     path: PathBuf,
     /// The folders that had to be made for it, innermost first.
     made: Vec<PathBuf>,
@@ -50,14 +49,14 @@ impl RunDir {
     }
 
     /// The folder `model/` in `run_dir`, if it is there and was made from `checkpoint`.
-    pub fn model_of(run_dir: &Path, checkpoint: &Checkpoint) -> Option<PathBuf> {
+    pub(crate) fn model_of(run_dir: &Path, checkpoint: &Checkpoint) -> Option<PathBuf> {
         let is_from_it = fs::read_to_string(run_dir.join(ORIGIN_FILE)).ok()? == origin(checkpoint);
         let folder = Self::model(run_dir).folder;
         (is_from_it && folder.join(crate::hf::CONFIG_FILE).exists()).then_some(folder)
     }
 
     /// Makes `model/` from the checkpoint of `step`, and returns its path.
-    pub fn write_model(run_dir: &Path, step: u64) -> Result<PathBuf> {
+    pub(crate) fn write_model(run_dir: &Path, step: u64) -> Result<PathBuf> {
         let checkpoint =
             Checkpoint::open(&Store::of(run_dir).folder(step)).map_err(Error::failure)?;
         let (model, path) = (Self::model(run_dir), run_dir.join(ORIGIN_FILE));

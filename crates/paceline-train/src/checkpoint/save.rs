@@ -17,10 +17,9 @@ use super::snapshot::Snapshot;
 use super::store::{is_part, part_name};
 use super::{Identity, Store, from_all, on_any_rank};
 use crate::data::Position;
-use crate::launch::Note;
 use crate::run_file::{OptimizerKind, Run};
 use crate::trainer::Trainer;
-use crate::{Error, Result, launch};
+use crate::{Error, Note, Result, thread_pool};
 
 /// How often a rank that waits for its disk tells the others so, or they would take it for dead.
 const HEARTBEAT: Duration = Duration::from_millis(200);
@@ -88,7 +87,7 @@ impl<'a> Saver<'a> {
             values: kinds * parameters,
             parameters,
         });
-        launch::start_thread_pool()?;
+        thread_pool::start()?;
         let snapshot = Snapshot::of(trainer)?;
         let (own_bytes, snapshot) = (snapshot.bytes(), Arc::new(Mutex::new(snapshot)));
         let shared = Arc::clone(&snapshot);

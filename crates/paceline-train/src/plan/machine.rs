@@ -6,8 +6,7 @@ use paceline::DType;
 use paceline_device::{Info, Target};
 
 use super::profile::{AMOUNTS, Kind, Profile};
-use crate::launch::{self, Note};
-use crate::run_file::{Run, RunSettings};
+use crate::run_file::Run;
 use crate::trainer::{copy_rate, product_rate};
 use crate::{Error, Result};
 
@@ -31,10 +30,9 @@ impl Machine {
         Profile::open(name).map(Self::of_profile)
     }
 
-    /// The device that `run` would take here. Unless it is a built-in card, its ceilings are
-    /// measured, which takes about a second.
-    pub fn here(run: &Run, note: Note<'_>) -> Result<Self> {
-        let device = launch::single_device(&RunSettings { threads: 0, ..run.run.clone() }, note)?;
+    /// The `device` that `run` would take here, opened with all cores. Unless it is a built-in card,
+    /// its ceilings are measured, which takes about a second.
+    pub fn here(run: &Run, device: &paceline::Device) -> Result<Self> {
         let (device, info) = (device.raw(), device.raw().info());
         let mut machine = Self::of_device(info, None)?;
         if Profile::of_product(&info.name).is_none() {

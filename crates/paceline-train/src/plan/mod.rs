@@ -34,7 +34,7 @@ use self::timing::Timing;
 use crate::hf::ModelConfig;
 use crate::model::Structure;
 use crate::run_file::{OptimizerKind, Run};
-use crate::{Error, Result, launch};
+use crate::{Error, Result, thread_pool};
 
 /// What a run will take.
 #[derive(Clone, Debug, Serialize)]
@@ -85,7 +85,7 @@ impl Plan {
     /// Takes a step of `run`, whose model is `config`, as one rank of each kind.
     pub fn new(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<Self> {
         check_step(run, config)?;
-        launch::start_thread_pool()?;
+        thread_pool::start()?;
         let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
         let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
         Self::of_kinds(run, &structure, machine, &firsts)

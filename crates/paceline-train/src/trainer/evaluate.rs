@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
+use paceline::{Device, Mesh};
+
 use paceline::nn::Storage;
 
 use super::memory::Task;
-use super::setup::{Inputs, Setup, gather, speaking};
+use super::setup::{Inputs, Setup, gather};
 use super::{Event, Report, Runner};
 use crate::checkpoint::{self, Checkpoint, Store};
 use crate::data::{Batch, Corpus};
 use crate::run_file::Run;
-use crate::{Result, launch};
+use crate::{Error, Result};
 
 /// A model's loss on the validation data.
 #[derive(Clone, Debug)]
@@ -62,18 +64,22 @@ impl Scored {
     }
 }
 
-/// Evaluates the run's newest checkpoint, or else the model that it starts from, on the run's
-/// layout. Only the first rank's process gets the result.
-pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<(Scored, Evaluation)>> {
-    if run.data.validation.is_empty() {
-        return Err(run.error_at(
-            "data.validation",
-            "there is nothing to evaluate on; name the held-out data",
-        ));
+/// Scores the run's newest checkpoint, or else the model that it starts from, on the run's layout.
+pub struct Evaluator<'a>(Setup<'a>);
+
+impl<'a> Evaluator<'a> {
+    /// Give a `report` that is silent in every process but the first rank's.
+    pub fn new(run: &'a Run, report: Report<'a>) -> Result<Self> {
+        if run.data.validation.is_empty() {
+            let cause = "there is nothing to evaluate on; name the held-out data";
+            return Err(run.error_at("data.validation", cause));
+        }
+        Setup::new(run, Task::Evaluate, report).map(Self)
     }
-    let setup = Setup::new(run, Task::Evaluate, report)?;
-    let evaluation = launch::run(run, &|line| report(Event::Note(line)), |device, mesh| {
-        let report = speaking(mesh.world().rank() == 0, report);
+
+    /// Does the part of one rank of `mesh`. All ranks get the same result.
+    pub fn on_rank(&self, device: &Device, mesh: &Mesh) -> Result<(Scored, Evaluation)> {
+        let (setup, run, report) = (&self.0, self.0.run, self.0.report_of(mesh));
         let note = &|line: &str| report(Event::Note(line));
         let checkpoint =
             checkpoint::newest(&Store::of(&run.run.dir), mesh.world(), note)?.checkpoint;
@@ -86,9 +92,8 @@ pub fn evaluate(run: &Run, report: Report<'_>) -> Result<Option<(Scored, Evaluat
             None => setup.start_weights(&runner.model)?,
         }
         let evaluation = validate(&runner, &corpus, &mut |batch| batch.map(Some))?;
-        Ok(evaluation.map(|evaluation| (scored, evaluation)))
-    });
-    evaluation.map(Option::flatten)
+        Ok((scored, evaluation.ok_or_else(|| Error::failure("the evaluation was cut short"))?))
+    }
 }
 
 /// Takes the validation samples in batches no larger than a training step's, so that it needs no

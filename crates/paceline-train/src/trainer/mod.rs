@@ -11,12 +11,12 @@ mod step;
 mod summary;
 mod train;
 
-pub use evaluate::{Evaluation, Scored, evaluate};
+pub use evaluate::{Evaluation, Evaluator, Scored};
 pub use generate::{Prompt, Sampling, generate, logits};
 pub use profile::Profile;
 pub(crate) use profile::{copy_rate, product_rate};
 pub use step::{Runner, StepResult, Trainer};
-pub use train::{Ending, Options, Outcome, train};
+pub use train::{Ending, Options, Outcome, Training};
 
 use crate::data;
 use crate::hub::Download;

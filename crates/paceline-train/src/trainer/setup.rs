@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use paceline::{Device, Mesh, Process};
+use paceline::{Device, Mesh};
 
 use super::basis::Basis;
 use super::memory::{self, Task};
@@ -12,14 +12,13 @@ use crate::checkpoint::{Checkpoint, Store};
 use crate::data::{self, Corpus};
 use crate::hf::Weights;
 use crate::hub::Download;
-use crate::launch;
 use crate::model::{Model, Structure};
 use crate::run_file::Run;
 
 /// What the ranks of one process share. Whichever of them comes first makes each part, so the
 /// process reports on that, and not the rank.
 pub(super) struct Setup<'a> {
-    run: &'a Run,
+    pub run: &'a Run,
     task: Task,
     report: Report<'a>,
     basis: Shared<Basis>,
@@ -39,13 +38,11 @@ impl<'a> Setup<'a> {
     /// Refuses a new run whose model cannot work before any rank is started. No weights are fetched.
     pub fn new(run: &'a Run, task: Task, report: Report<'a>) -> Result<Self> {
         if Store::of(&run.run.dir).steps().unwrap_or_default().is_empty() {
-            let report = speaking(launch::is_first_process(), report);
             let config = run.model_config(&mut |download| report(Event::Download(download)))?;
             Structure::new(config, run.data.sequence_length, &run.parallel)?;
         }
-        let has_first_rank = Process::from_environment()?.is_none_or(|process| process.rank == 0);
         let (basis, corpus, weights) = Default::default();
-        Ok(Self { run, task, report: speaking(has_first_rank, report), basis, corpus, weights })
+        Ok(Self { run, task, report, basis, corpus, weights })
     }
 
     /// Checks that the run fits in memory, and opens its data. All ranks call this.
@@ -112,6 +109,11 @@ impl<'a> Setup<'a> {
         }
     }
 
+    /// The process's report for the first rank, and silence for the others.
+    pub fn report_of(&self, mesh: &Mesh) -> Report<'a> {
+        if mesh.world().rank() == 0 { self.report } else { &|_| {} }
+    }
+
     fn progress(&self) -> impl FnMut(Download<'_>) {
         |download| (self.report)(Event::Download(download))
     }
@@ -132,11 +134,6 @@ impl<T> Shared<T> {
         let value = slot.take().map_or_else(|| make().map(Arc::new), Ok)?;
         Ok(Arc::clone(slot.insert(value)))
     }
-}
-
-/// `report` in the process that speaks for the run, and silence in the others.
-pub(super) fn speaking<'a>(speaks: bool, report: Report<'a>) -> Report<'a> {
-    if speaks { report } else { &|_| {} }
 }
 
 /// Every rank's `values`, in the order of the ranks.

@@ -1,19 +1,20 @@
 //! A training run, from its first step to its model folder.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 
 use paceline::{Device, Mesh};
 
 use super::basis::Basis;
 use super::memory::Task;
 use super::rank::{Rank, Start};
-use super::setup::{Inputs, Setup, speaking};
+use super::setup::{Inputs, Setup};
 use super::{Event, Report, Runner, Trainer, summary};
+use crate::Result;
 use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
 use crate::data::{Position, Tokenizer};
 use crate::model::{Arithmetic, Structure};
 use crate::run_file::Run;
-use crate::{Result, launch};
 
 /// What the command line adds to the run file.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +25,9 @@ pub struct Options {
     pub stop_after: Option<u64>,
     /// Carries on from a checkpoint although the settings differ from its own.
     pub accept_changes: bool,
+    /// Is called once the run has something to lose. When the flag that it gives is set, the run
+    /// saves and stops.
+    pub listen_for_stop: Option<fn() -> Result<&'static AtomicBool>>,
 }
 
 /// How a run ended.
@@ -50,35 +54,34 @@ pub enum Ending {
     Stopped,
 }
 
-/// Starts or resumes the run, as every rank that falls to this process. Only the first rank's
-/// process gets the outcome.
-pub fn train(run: &Run, options: &Options, report: Report<'_>) -> Result<Option<Outcome>> {
-    let note = &|line: &str| report(Event::Note(line));
-    let is_first = launch::is_first_process();
-    let setup = Setup::new(run, Task::Train, report)?;
-    let take = || RunDir::take(&run.run.dir, note).inspect_err(|error| launch::excuse(run, error));
-    let _run_dir = is_first.then(take).transpose()?;
-    let process = Process { run, options, setup };
-    let mut outcome = launch::run(run, note, |device, mesh| {
-        process.as_rank(device, mesh, speaking(mesh.world().rank() == 0, report))
-    })?;
-    // No other rank has to wait for this, and the devices are free by now.
-    if let Some(Outcome { step, ending: Ending::Finished, model, .. }) = &mut outcome {
-        *model = run.run.save.then(|| RunDir::write_model(&run.run.dir, *step)).transpose()?;
-    }
-    Ok(outcome)
-}
-
-/// What the ranks of one process share.
-struct Process<'a> {
+/// A run that starts or resumes, as far as the ranks of one process share it. Whoever starts the
+/// ranks calls [`Self::on_rank`] on each, while one process holds the [`RunDir`].
+pub struct Training<'a> {
     run: &'a Run,
     options: &'a Options,
     setup: Setup<'a>,
 }
 
-impl Process<'_> {
-    fn as_rank(&self, device: &Device, mesh: &Mesh, report: Report<'_>) -> Result<Outcome> {
+impl<'a> Training<'a> {
+    /// Refuses a new run whose model cannot work. Give a `report` that is silent in every process
+    /// but the first rank's.
+    pub fn new(run: &'a Run, options: &'a Options, report: Report<'a>) -> Result<Self> {
+        Ok(Self { run, options, setup: Setup::new(run, Task::Train, report)? })
+    }
+
+    /// Writes the model of a run that has finished, given the first rank's `outcome`. No other rank
+    /// has to wait for this, and the devices can be free by then.
+    pub fn finish(self, mut outcome: Outcome) -> Result<Outcome> {
+        if outcome.ending == Ending::Finished && self.run.run.save {
+            outcome.model = Some(RunDir::write_model(&self.run.run.dir, outcome.step)?);
+        }
+        Ok(outcome)
+    }
+
+    /// Takes the run's remaining steps as one rank of `mesh`.
+    pub fn on_rank(&self, device: &Device, mesh: &Mesh) -> Result<Outcome> {
         let Self { run, options, setup } = self;
+        let report = setup.report_of(mesh);
         let note = &|line: &str| report(Event::Note(line));
         let store = Store::of(&run.run.dir);
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
@@ -149,11 +152,11 @@ impl Process<'_> {
     }
 
     /// Both ways allocate alike, so that a resumed run has the same `peak_bytes`.
-    fn trainer<'a>(
+    fn trainer<'b>(
         &self,
-        runner: Runner<'a>,
+        runner: Runner<'b>,
         checkpoint: Option<Checkpoint>,
-    ) -> Result<(Trainer<'a>, Position)> {
+    ) -> Result<(Trainer<'b>, Position)> {
         let Some(checkpoint) = checkpoint else {
             self.setup.start_weights(&runner.model)?;
             return Ok((Trainer::new(runner)?, Position::default()));

@@ -3,6 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use paceline::{Device, Mesh};
+use paceline_train::run_file::{DeviceChoice, Run};
+use paceline_train::trainer::{Options, Report, Training};
 use serde::Deserialize;
 
 pub const MODELS: [&str; 6] = ["llama-tied", "llama-biased", "gpt2", "qwen2", "qwen3", "mistral"];
@@ -42,4 +45,19 @@ pub fn assert_refused<T>(result: paceline_train::Result<T>, parts: &[&str]) {
         panic!("expected bad input with {parts:?}, but got {:?}", result.map(drop));
     };
     assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks some of {parts:?}");
+}
+
+/// Trains `run` to its end, with a thread for each rank.
+pub fn train(run: &Run, report: Report<'_>) {
+    let options = Options::default();
+    let training = Training::new(run, &options, report).unwrap();
+    let rank = |mesh: &Mesh| {
+        let device = match run.run.device {
+            DeviceChoice::Cuda => Device::cuda(0),
+            _ => Device::cpu_with_threads(run.run.threads.max(1)),
+        };
+        training.on_rank(&device?, mesh)
+    };
+    let outcome = Mesh::on_threads(run.parallel.layout(), rank).unwrap().swap_remove(0);
+    training.finish(outcome).unwrap();
 }

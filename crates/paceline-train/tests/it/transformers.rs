@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use paceline_train::run_file::Run;
-use paceline_train::trainer::{self, Event, Options};
+use paceline_train::trainer::{self, Event};
 
 use crate::fixtures::{self, Step};
 
@@ -34,7 +34,7 @@ fn trains_on(device: &str, model: &str) {
         Event::Validation { loss, .. } => validations.lock().unwrap().push(loss),
         _ => {}
     };
-    trainer::train(&run, &Options::default(), &report).unwrap();
+    fixtures::train(&run, &report);
 
     let steps = steps.into_inner().unwrap();
     assert_eq!(steps.len(), expected.steps.len());

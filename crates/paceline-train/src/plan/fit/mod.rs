@@ -16,7 +16,7 @@ use super::{Machine, Plan, Setting};
 use crate::hf::ModelConfig;
 use crate::model::Structure;
 use crate::run_file::Run;
-use crate::{Error, Result, launch};
+use crate::{Error, Result, thread_pool};
 
 /// The plans that a search shows.
 const SHOWN: usize = 5;
@@ -67,7 +67,7 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
              search, but is {cards}{advice}"
         )));
     }
-    launch::start_thread_pool()?;
+    thread_pool::start()?;
     let keeps = |key: &str| run.states(key);
     let search = Search::new(run, config, (cards, machine), &keeps);
     let fewest = search.all_candidates().iter().map(Candidate::all_micro_batches).min();
@@ -110,7 +110,7 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
 /// A sentence on how `run`, which does not fit, can be made to: by its micro-batch size and
 /// recomputation if those are enough, else by another layout, else by more cards.
 pub fn cheapest_change(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<String> {
-    launch::start_thread_pool()?;
+    thread_pool::start()?;
     let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
     let changes = |plan: &Plan| plan.setting.changes_from(&Setting::of(run, &structure)).join("; ");
     let ranks = (run.parallel.ranks(), machine);

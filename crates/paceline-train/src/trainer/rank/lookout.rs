@@ -1,11 +1,13 @@
 //! How the ranks agree to halt. A signal or a failure may reach one rank alone, and a save needs
 //! them all, so that rank keeps it until the exchange that precedes every batch.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use paceline::Group;
 use paceline_device::transport::Collectives;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{Saver, StopRequest, from_all};
+use crate::checkpoint::{Saver, from_all};
 use crate::{Error, Result};
 
 /// Why the steps ended. All ranks find the same, and all hold the state after the same step.
@@ -35,13 +37,14 @@ pub(super) struct Lookout<'a> {
     /// Unless the run saves nothing.
     pub saver: Option<Saver<'a>>,
     world: Group,
-    stop: StopRequest,
+    /// Is set when this process is asked to stop.
+    stop: Option<&'static AtomicBool>,
     /// The first failure that the other ranks have not been told of.
     failure: Option<Error>,
 }
 
 impl<'a> Lookout<'a> {
-    pub fn new(world: Group, saver: Option<Saver<'a>>, stop: StopRequest) -> Self {
+    pub fn new(world: Group, saver: Option<Saver<'a>>, stop: Option<&'static AtomicBool>) -> Self {
         Self { saver, world, stop, failure: None }
     }
 
@@ -84,7 +87,7 @@ impl<'a> Lookout<'a> {
     fn exchange(&mut self, latest: Option<&Error>) -> Result<News> {
         let own = match self.failure.take().or_else(|| latest.cloned()) {
             Some(error) => News::Failure(error),
-            None if self.stop.has_come() => News::Signal,
+            None if self.stop.is_some_and(|asked| asked.load(Ordering::Relaxed)) => News::Signal,
             None => News::Nothing,
         };
         let weightier = |first, second| match (first, second) {

@@ -1,13 +1,12 @@
 //! What a rank does between loading its state and taking its first step.
 
 use super::{Lookout, Rank};
-use crate::Result;
-use crate::checkpoint::{Identity, Saver, Skips, StopRequest, Store};
+use crate::checkpoint::{Identity, Saver, Skips, Store};
 use crate::data::{Corpus, Position};
-use crate::launch::Note;
 use crate::record::Recorder;
 use crate::run_file::Run;
 use crate::trainer::{Options, Report, Runner, Trainer};
+use crate::{Note, Result};
 
 /// All that a rank starts from.
 pub(in crate::trainer) struct Start<'a> {
@@ -36,7 +35,10 @@ impl<'a> Rank<'a> {
     pub fn new(start: Start<'a>) -> Result<Self> {
         let Start { trainer, done, skips, note, .. } = start;
         let Runner { run, mesh, .. } = trainer.runner;
-        let (stop, is_first) = (StopRequest::listen()?, mesh.world().rank() == 0);
+        let (stop, is_first) = (
+            start.options.listen_for_stop.map(|listen| listen()).transpose()?,
+            mesh.world().rank() == 0,
+        );
         if is_first {
             tidy(&Store::of(&run.run.dir), &start.damaged, note)?;
         }

@@ -5,7 +5,6 @@ use std::fs;
 use paceline::pipeline::Schedule;
 use paceline_device::random;
 use paceline_train::plan::Machine;
-use paceline_train::trainer::{self, Options};
 use serde_json::Value;
 
 use super::{LLAMA_1B, h100, plan, run_file};
@@ -71,7 +70,9 @@ fn real_runs_reach_exactly_the_predicted_peaks() {
     };
     fs::write(&tokens, (0..13 * 11 + 1).map(token).flat_map(u16::to_le_bytes).collect::<Vec<_>>())
         .unwrap();
-    let machine = Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &|_| {}).unwrap();
+    let machine =
+        Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &paceline::Device::cpu().unwrap())
+            .unwrap();
 
     let mut wrong = Vec::new();
     for seed in 0..100 {
@@ -82,7 +83,7 @@ fn real_runs_reach_exactly_the_predicted_peaks() {
         );
         run.run.dir = folder.path().join(seed.to_string());
         let predicted = Value::from(plan(&run, &machine).peak_bytes);
-        trainer::train(&run, &Options::default(), &|_| {}).unwrap();
+        crate::fixtures::train(&run, &|_| {});
         let metrics = fs::read_to_string(run.run.dir.join("metrics.jsonl")).unwrap();
         let lines = metrics.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let real: Vec<Value> = lines.filter_map(|line| line.get("peak_bytes").cloned()).collect();

@@ -8,7 +8,7 @@ use libc::{
     SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU, c_int, siginfo_t,
 };
 
-use crate::{Error, Result};
+use paceline_train::{Error, Result};
 
 /// What people send. A second one of these means that they will not wait.
 const COMMANDS: [c_int; 3] = [SIGTERM, SIGINT, SIGQUIT];
@@ -29,7 +29,7 @@ static FIRST: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
 /// The signals to handle. One that the process was started to ignore, as SIGHUP is under `nohup`,
 /// is not among them. SIGTERM and SIGINT always are: a script's `&` ignores SIGINT unasked.
-pub(crate) fn stop_signals() -> impl Iterator<Item = c_int> {
+pub(super) fn stop_signals() -> impl Iterator<Item = c_int> {
     let is_ignored = |signal| {
         // SAFETY: zeros are a valid `sigaction`, and without a new action the call only reads.
         unsafe {
@@ -42,34 +42,23 @@ pub(crate) fn stop_signals() -> impl Iterator<Item = c_int> {
     all.filter(move |&signal| matches!(signal, SIGTERM | SIGINT) || !is_ignored(signal))
 }
 
-/// Says whether this process was asked to stop.
-pub(crate) struct StopRequest(());
-
-impl StopRequest {
-    /// From now on the first signal does not end the process.
-    pub fn listen() -> Result<Self> {
-        static INSTALLED: OnceLock<Result<(), String>> = OnceLock::new();
-        let install = || {
-            // A write past `ulimit -f` then fails as any other does, and does not end the process.
-            // SAFETY: ignoring a signal runs no code.
-            unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-            let start = Instant::now();
-            stop_signals().try_for_each(|signal| {
-                let action = move |info: &siginfo_t| handle(info, start);
-                // SAFETY: the action uses only atomics and calls that are allowed in a handler.
-                let registered =
-                    unsafe { signal_hook_registry::register_sigaction(signal, action) };
-                registered
-                    .map(drop)
-                    .map_err(|cause| format!("cannot handle signal {signal}: {cause}"))
-            })
-        };
-        INSTALLED.get_or_init(install).as_ref().map(|()| Self(())).map_err(Error::failure)
-    }
-
-    pub fn has_come(&self) -> bool {
-        HAS_COME.load(Ordering::Relaxed)
-    }
+/// From now on the first signal does not end the process, but sets the flag that this returns.
+pub fn listen_for_stop() -> Result<&'static AtomicBool> {
+    static INSTALLED: OnceLock<Result<()>> = OnceLock::new();
+    let install = || {
+        // A write past `ulimit -f` then fails as any other does, and does not end the process.
+        // SAFETY: ignoring a signal runs no code.
+        unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+        let start = Instant::now();
+        stop_signals().try_for_each(|signal| {
+            let action = move |info: &siginfo_t| handle(info, start);
+            // SAFETY: the action uses only atomics and calls that are allowed in a handler.
+            let registered = unsafe { signal_hook_registry::register_sigaction(signal, action) };
+            let failed = |cause| Error::failure(format!("cannot handle signal {signal}: {cause}"));
+            registered.map(drop).map_err(failed)
+        })
+    };
+    INSTALLED.get_or_init(install).clone().map(|()| &HAS_COME)
 }
 
 fn handle(info: &siginfo_t, start: Instant) {

@@ -5,6 +5,7 @@
 
 mod devices;
 mod limits;
+mod signals;
 mod supervisor;
 
 use std::process::Command;
@@ -18,9 +19,9 @@ use paceline_device::transport::{Alarm, Collectives};
 use serde_json::Value;
 
 use self::devices::{Hardware, Seat};
-pub use self::limits::start_thread_pool;
-use crate::run_file::{Run, RunSettings};
-use crate::{Error, Result};
+pub use self::signals::listen_for_stop;
+use paceline_train::run_file::{Run, RunSettings};
+use paceline_train::{Error, Note, Result};
 
 /// Set for the processes that this command starts. Their standard input then comes from it.
 const SUPERVISED: &str = "PACELINE_SUPERVISED";
@@ -31,14 +32,14 @@ const THREAD_GRACE: Duration = Duration::from_secs(2);
 /// The same for a process, which may have NCCL to abort first.
 const PROCESS_GRACE: Duration = Duration::from_secs(7);
 
-/// Takes a line for the user.
-pub type Note<'a> = &'a (dyn Fn(&str) + Sync);
+/// Whether this process is the first rank, or starts it. It reports on the run.
+pub fn has_first_rank() -> bool {
+    Process::from_environment().ok().flatten().is_none_or(|process| process.rank == 0)
+}
 
-/// Whether this process should speak for the run before the ranks have met. Exactly one does.
+/// Whether this process acts for the run before the ranks have met. Exactly one does.
 pub fn is_first_process() -> bool {
-    let is_first =
-        Process::from_environment().ok().flatten().is_none_or(|process| process.rank == 0);
-    is_first && !is_supervised()
+    has_first_rank() && !is_supervised()
 }
 
 fn is_supervised() -> bool {
@@ -87,7 +88,7 @@ pub fn run<T: Send>(
 
 /// Tells the other ranks under a launcher why this one will not get as far as [`run`], so that they
 /// do not wait for it.
-pub fn excuse(run: &Run, error: &Error) {
+pub fn withdraw(run: &Run, error: &Error) {
     if let Ok(Some(process @ Process { world_size: 2.., .. })) = Process::from_environment() {
         Meeting::new(&run.run.dir).excuse(process, error);
     }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use libc::c_int;
 use paceline_device::transport::{Alarm, Ranks};
 
-use crate::checkpoint::stop_signals;
-use crate::{Error, Result};
+use super::signals::stop_signals;
+use paceline_train::{Error, Result};
 
 /// The exit status of a rank that has refused its input.
 const BAD_INPUT: i32 = 2;

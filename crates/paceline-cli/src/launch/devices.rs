@@ -5,9 +5,9 @@ use std::{env, thread};
 
 use paceline::{Device, Process};
 
-use super::Note;
-use crate::run_file::{DeviceChoice, RunSettings};
-use crate::{Error, Result};
+use paceline_train::Note;
+use paceline_train::run_file::{DeviceChoice, RunSettings};
+use paceline_train::{Error, Result};
 
 /// A rank's place on its machine.
 #[derive(Clone, Copy, Debug)]
