@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::{Rank, Span, Timeline, Work};
+use crate::{Rank, Span, Timeline, Work, svg};
 
 const WIDTH: f64 = 1200.0;
 const LEFT: f64 = 64.0;
@@ -177,7 +177,6 @@ fn curve_colour(rank: usize) -> &'static str {
     CURVE_COLOURS[rank % CURVE_COLOURS.len()]
 }
 
-fn write_text(svg: &mut String, (x, y): (f64, f64), attributes: &str, text: &str) {
-    let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let _ = writeln!(svg, "<text x=\"{x:.1}\" y=\"{y}\" {attributes}>{text}</text>");
+fn write_text(svg: &mut String, place: (f64, f64), attributes: &str, text: &str) {
+    *svg += &svg::text(place, attributes, text);
 }

@@ -24,6 +24,7 @@ mod program;
 mod schedule;
 mod simulate;
 mod stage_map;
+pub mod svg;
 mod timeline;
 mod validate;
 

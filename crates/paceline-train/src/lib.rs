@@ -3,21 +3,32 @@
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
 pub mod checkpoint;
-pub mod data;
-mod error;
 pub mod hf;
 pub mod hub;
-mod json;
-mod keys;
 pub mod model;
 pub mod plan;
 pub mod record;
 pub mod run_file;
-pub mod text;
 mod thread_pool;
 pub mod trainer;
 
-pub use error::{Error, Result};
+pub use paceline_data as data;
+pub use paceline_files::{Error, Result};
+use paceline_files::{json, keys, text};
 
 /// Takes a line for the user.
 pub type Note<'a> = &'a (dyn Fn(&str) + Sync);
+
+#[cfg(test)]
+mod tests {
+    use paceline::{Device, Tensor};
+
+    use super::*;
+
+    #[test]
+    fn an_op_that_refuses_its_arguments_is_a_failure_and_a_setting_is_input() {
+        let tensor = Tensor::full(&Device::cpu_with_threads(1).unwrap(), &[2, 3], 0.0).unwrap();
+        assert!(matches!(tensor.reshape(&[7]).unwrap_err().into(), Error::Failure(_)));
+        assert!(matches!(Device::cpu_with_threads(9999).unwrap_err().into(), Error::Input(_)));
+    }
+}

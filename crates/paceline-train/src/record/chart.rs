@@ -1,5 +1,7 @@
 //! Draws curves as inline SVG. Their colours come from the page's style sheet.
 
+use paceline_schedule::svg::{self, escape};
+
 use super::curve::{Bucket, Curve};
 
 const WIDTH: f64 = 560.0;
@@ -54,11 +56,6 @@ pub(super) fn chart(
     )
 }
 
-/// `text` as the content of an HTML element.
-pub(super) fn escape(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
-}
-
 /// `value` in at most five significant digits, as in 0.25, 71k and 3e-4.
 pub(super) fn short(value: f64) -> String {
     let rounded = |value: f64| format!("{value:.4e}").parse().unwrap_or(value);
@@ -88,7 +85,7 @@ impl Plot {
 
     fn grid(&self) -> String {
         let label = |x: f64, y: f64, anchor: &str, text: &str| {
-            format!("<text x=\"{x:.1}\" y=\"{y:.1}\" text-anchor=\"{anchor}\">{text}</text>\n")
+            svg::text((x, y), &format!("text-anchor=\"{anchor}\""), text)
         };
         let mut grid = label((LEFT + RIGHT) / 2.0, HEIGHT - 3.0, "middle", "step");
         for value in self.values.ticks() {

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::StepMetrics;
-use super::chart::{Scale, chart, escape, short};
+use paceline_schedule::svg::escape;
+
+use super::chart::{Scale, chart, short};
 use super::curve::Curve;
 use super::metrics::Line;
 use crate::{Error, Result};

@@ -1,0 +1,204 @@
+//! A run's training and validation data, cut into samples.
+
+use std::path::Path;
+
+use super::fingerprint::Identity;
+use super::opening::Opener;
+use super::sources::plan;
+use super::stream::Stream;
+use super::{Fingerprint, Position, Progress, Rules, Settings, Tokenizer, order};
+use paceline_files::Result;
+
+/// What the data needs to know of the rest of the run.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    /// Needed only if some source is not tokens yet.
+    pub tokenizer: Option<&'a Tokenizer>,
+    /// The model's: every id must be below it.
+    pub vocabulary_size: usize,
+    /// The model's first EOS id.
+    pub end_of_sequence: Option<u32>,
+    /// Keys the shuffle.
+    pub seed: u64,
+    /// Where tokenized text is kept; usually [`default_cache_dir`](super::default_cache_dir).
+    pub cache_dir: &'a Path,
+    /// Those of the checkpoint that the run resumes from, or else the current ones.
+    pub rules: Rules,
+}
+
+/// One sample of the [`Corpus`] that gave it out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SampleId {
+    /// Among the training sources and then the validation sources.
+    source: usize,
+    index: u64,
+}
+
+/// Samples as the model takes them, each field `[samples, sequence_length]`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Batch {
+    /// Token ids, all inside the vocabulary.
+    pub inputs: Vec<i32>,
+    /// The token that follows each input.
+    pub targets: Vec<i32>,
+    /// With `mask_documents`, each input's position in its document: 0 at the start of a sample
+    /// and of each document.
+    pub positions: Option<Vec<i32>>,
+}
+
+/// One source of validation data.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ValidationSet {
+    /// Its path, as the run file has it.
+    pub name: String,
+    /// Its samples, in order.
+    pub samples: Vec<SampleId>,
+}
+
+/// All of a run's data, read in place. It can be shared between threads.
+pub struct Corpus {
+    /// The training sources, and then the validation sources.
+    pub(super) sources: Vec<Source>,
+    /// Each training source's identity and share of the samples.
+    pub(super) training: Vec<(Identity, f64)>,
+    pub(super) sequence_length: usize,
+    pub(super) shuffle_seed: Option<u64>,
+    pub(super) end_of_document: Option<u32>,
+    pub(super) mask_documents: bool,
+}
+
+pub(super) struct Source {
+    pub name: String,
+    pub files: usize,
+    pub stream: Stream,
+    pub samples: u64,
+}
+
+/// What one source holds, and how much of it a run takes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SourceSummary<'a> {
+    /// Its path, as the run file has it.
+    pub name: &'a str,
+    /// Its files, without their indices.
+    pub files: usize,
+    /// Unknown if some token file has no index.
+    pub documents: Option<u64>,
+    /// With those that start and end documents.
+    pub tokens: u64,
+    /// How often training goes through it. `None` for validation data.
+    pub epochs: Option<f64>,
+}
+
+impl Corpus {
+    /// Opens the training and validation data, and tokenizes what is not in the cache.
+    pub fn open(
+        settings: &Settings,
+        context: Context,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let training = plan("data.train", &settings.train, settings, context.rules, progress)?;
+        let validation = match settings.validation.is_empty() {
+            true => Vec::new(),
+            false => {
+                plan("data.validation", &settings.validation, settings, context.rules, progress)?
+            }
+        };
+        Opener { settings, context }.open(training, validation, progress)
+    }
+
+    /// Opens only the validation data. Its [`next_step`](Self::next_step) gives no samples.
+    pub fn open_validation(
+        settings: &Settings,
+        context: Context,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let validation =
+            plan("data.validation", &settings.validation, settings, context.rules, progress)?;
+        Opener { settings, context }.open(Vec::new(), validation, progress)
+    }
+
+    /// The samples of the step at `position`, which moves past them. This reads no data.
+    pub fn next_step(&self, position: &mut Position, batch_size: usize) -> Vec<SampleId> {
+        let shares: Vec<_> = self.training.iter().map(|(it, share)| (it, *share)).collect();
+        position.follow(&shares);
+        let draws = std::iter::from_fn(|| position.advance()).take(batch_size);
+        let sample = |(source, taken): (usize, u64)| {
+            let count = self.sources[source].samples;
+            let index = match self.shuffle_seed {
+                Some(seed) => order::shuffled(taken % count, count, seed, taken / count),
+                None => taken % count,
+            };
+            SampleId { source, index }
+        };
+        draws.map(sample).collect()
+    }
+
+    /// The tokens of `samples`. An id outside the vocabulary is an error that says where it is.
+    pub fn read(&self, samples: &[SampleId]) -> Result<Batch> {
+        let length = self.sequence_length;
+        let mut batch = Batch { positions: self.mask_documents.then(Vec::new), ..Batch::default() };
+        for &SampleId { source, index } in samples {
+            let (stream, start) = (&self.sources[source].stream, index * length as u64);
+            let ids = stream.read(start..start + length as u64 + 1)?;
+            batch.inputs.extend(&ids[..length]);
+            batch.targets.extend(&ids[1..]);
+            if let Some(positions) = &mut batch.positions {
+                positions.extend(stream.positions(start, &ids[..length], self.end_of_document)?);
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Each source, as it will be once training has taken `samples` more from `position` on.
+    pub fn summary(&self, position: &Position, samples: f64) -> Vec<SourceSummary<'_>> {
+        let mut position = position.clone();
+        self.next_step(&mut position, 0);
+        let shares = self.training.iter().map(|(_, share)| share);
+        let mut taken = position.taken().zip(shares).map(|(taken, it)| taken as f64 + it * samples);
+        (self.sources.iter())
+            .map(|source| SourceSummary {
+                name: &source.name,
+                files: source.files,
+                documents: source.stream.documents(),
+                tokens: source.stream.tokens(),
+                epochs: taken.next().map(|taken| taken / source.samples as f64),
+            })
+            .collect()
+    }
+
+    /// Each validation source with its first `most_samples` samples, or with all for 0.
+    pub fn validation(&self, most_samples: usize) -> Vec<ValidationSet> {
+        let limit = if most_samples == 0 { u64::MAX } else { most_samples as u64 };
+        let sources = self.sources.iter().enumerate().skip(self.training.len());
+        let set = |(source, it): (usize, &Source)| ValidationSet {
+            name: it.name.clone(),
+            samples: (0..it.samples.min(limit)).map(|index| SampleId { source, index }).collect(),
+        };
+        sources.map(set).collect()
+    }
+
+    /// The id that ends a document, if one is known.
+    pub fn end_of_document(&self) -> Option<u32> {
+        self.end_of_document
+    }
+
+    /// Whether some training source was tokenized here, and not given as tokens.
+    pub fn has_text(&self) -> bool {
+        self.sources[..self.training.len()].iter().any(|source| source.stream.has_text())
+    }
+
+    /// The tokens of all training sources together.
+    pub fn training_tokens(&self) -> u64 {
+        self.training.iter().map(|(source, _)| source.tokens).sum()
+    }
+
+    /// Each training source's share of the samples.
+    pub fn shares(&self) -> Vec<f64> {
+        self.training.iter().map(|(_, share)| *share).collect()
+    }
+
+    /// What the training sources hold, to be kept with a checkpoint.
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint { sources: self.training.iter().map(|(it, _)| it.clone()).collect() }
+    }
+}

@@ -1,0 +1,70 @@
+//! Training data: from users' files to batches of token ids.
+//!
+//! Text and rows are tokenized once into Megatron's format (`tokenize`, `cache`), so that training
+//! only ever reads token files in place (`token_file`). A source's files are joined into one
+//! `stream`, and which samples a step takes is a pure function of its [`Position`] (`order`).
+//!
+//! This crate is internal to the `paceline` command, and its items may change in any release.
+
+mod borders;
+mod byte_vocabulary;
+mod cache;
+mod compression;
+mod corpus;
+mod csv_cells;
+mod csv_header;
+mod csv_rows;
+mod documents;
+mod files;
+mod fingerprint;
+mod in_place;
+mod json_rows;
+mod kinds;
+mod megatron;
+mod numpy;
+mod opening;
+mod order;
+mod parquet_footer;
+mod parquet_rows;
+mod pieces;
+mod rules;
+mod settings;
+mod sources;
+mod strays;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod token_file;
+mod tokenize;
+mod tokenizer;
+mod words;
+
+use std::path::Path;
+
+pub use cache::default_cache_dir;
+pub use corpus::{Batch, Context, Corpus, SampleId, SourceSummary, ValidationSet};
+pub use files::Format;
+pub use fingerprint::Fingerprint;
+pub use order::Position;
+pub use rules::Rules;
+pub use settings::{Settings, Sources, StartOfDocument, Token, WeightedSource};
+pub use tokenize::{Conversion, Summary, tokenize};
+pub use tokenizer::{Files, Tokenizer};
+
+/// What is happening while data is prepared, for whoever owns the terminal.
+#[derive(Clone, Copy, Debug)]
+pub enum Progress<'a> {
+    /// Sent many times a second while text is tokenized, and last with all bytes read.
+    Tokenizing {
+        /// The file being read.
+        file: &'a Path,
+        /// Bytes of the input files read so far, as stored.
+        read_bytes: u64,
+        /// Bytes of all the input files, as stored.
+        total_bytes: u64,
+        /// Tokens written so far.
+        tokens: u64,
+    },
+    /// A line that the user should see, such as which files were left out.
+    Note(&'a str),
+}

@@ -1,0 +1,165 @@
+//! A source's token files, joined end to end without copying them.
+
+use std::hash::Hasher;
+use std::ops::Range;
+
+use twox_hash::XxHash64;
+
+use super::Rules;
+use super::token_file::TokenFile;
+use paceline_files::{Error, Result};
+
+/// The tokens at the start of each file that are checked before the first step.
+const CHECKED_TOKENS: u64 = 16 << 10;
+/// A stream's digest covers this many evenly spread windows: all of a small one.
+const DIGEST_WINDOWS: u64 = 256;
+const DIGEST_WINDOW_TOKENS: u64 = 4096;
+
+pub(super) struct Stream {
+    parts: Vec<Part>,
+    tokens: u64,
+    vocabulary_size: usize,
+    rules: Rules,
+}
+
+struct Part {
+    file: TokenFile,
+    /// The stream's tokens before this file.
+    start: u64,
+    /// A hash of all its tokens, if they were made from documents.
+    digest: Option<u64>,
+}
+
+impl Stream {
+    /// An empty stream for a model with `vocabulary_size` ids.
+    pub(super) fn new(vocabulary_size: usize, rules: Rules) -> Self {
+        let vocabulary_size = vocabulary_size.min(i32::MAX as usize);
+        Self { parts: Vec::new(), tokens: 0, vocabulary_size, rules }
+    }
+
+    /// Appends a token file of the user's, and checks its first ids.
+    pub(super) fn push(&mut self, file: TokenFile) -> Result<()> {
+        let start = self.tokens;
+        self.append(file, None);
+        let ids = self.read(start..self.tokens.min(start + CHECKED_TOKENS))?;
+        let last = self.parts.last().filter(|_| self.rules != Rules::First);
+        last.map_or(Ok(()), |part| part.file.check_width(&ids, self.vocabulary_size))
+    }
+
+    /// Appends a file from the cache, with the hash of all its tokens.
+    pub(super) fn push_tokenized(&mut self, file: TokenFile, digest: u64) {
+        self.append(file, Some(digest));
+    }
+
+    fn append(&mut self, file: TokenFile, digest: Option<u64>) {
+        let start = self.tokens;
+        self.tokens += file.tokens();
+        self.parts.push(Part { file, start, digest });
+    }
+
+    pub(super) fn has_text(&self) -> bool {
+        self.parts.iter().any(|part| part.digest.is_some())
+    }
+
+    /// The documents of all its files, unless some file has no index.
+    pub(super) fn documents(&self) -> Option<u64> {
+        let filled = self.parts.iter().filter(|part| part.file.tokens() > 0);
+        filled.map(|part| Some(part.file.borders()?.documents())).sum()
+    }
+
+    /// The position in its document of each of `ids`, which are the stream's from `first` on, with
+    /// the first of them at 0. A file's index gives the borders. In a file without one, a document
+    /// ends with the token `end`.
+    pub(super) fn positions(&self, first: u64, ids: &[i32], end: Option<u32>) -> Result<Vec<i32>> {
+        let mut begins = vec![false; ids.len() + 1];
+        for (Part { file, start, .. }, tokens) in self.spans(first..first + ids.len() as u64) {
+            let place = |token: u64| (start + token - first) as usize;
+            match file.borders().filter(|_| self.rules != Rules::First) {
+                Some(borders) => {
+                    let inner = borders.within(tokens.start..tokens.end + 1)?.into_iter();
+                    let own_start = (tokens.start == 0).then_some(0);
+                    inner.chain(own_start).for_each(|token| begins[place(token)] = true);
+                }
+                None => tokens.map(place).for_each(|place| {
+                    begins[place + 1] |= end == Some(ids[place] as u32);
+                }),
+            }
+        }
+        let count = |next: &mut i32, &begins: &bool| {
+            let position = if begins { 0 } else { *next };
+            *next = position + 1;
+            Some(position)
+        };
+        Ok(begins[..ids.len()].iter().scan(0, count).collect())
+    }
+
+    /// Whether the token `end` stands inside a document, near the stream's start.
+    pub(super) fn has_inner(&self, end: u32) -> Result<bool> {
+        let ids = self.read(0..self.tokens.min(CHECKED_TOKENS))?;
+        let positions = self.positions(0, &ids, Some(end))?;
+        Ok(ids
+            .iter()
+            .zip(positions.iter().skip(1))
+            .any(|(&id, &next)| id as u32 == end && next > 1))
+    }
+
+    pub(super) fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    /// The ids of `tokens`, all inside the vocabulary.
+    pub(super) fn read(&self, tokens: Range<u64>) -> Result<Vec<i32>> {
+        let ids = self.stored(tokens.clone())?;
+        let vocabulary = 0..self.vocabulary_size as i64;
+        match ids.iter().position(|id| !vocabulary.contains(id)) {
+            Some(index) => Err(self.outside_vocabulary(ids[index], tokens.start + index as u64)),
+            None => Ok(ids.into_iter().map(|id| id as i32).collect()),
+        }
+    }
+
+    /// A hash of the content, which stays the same when files are moved or touched. It samples
+    /// token files, which may be terabytes, and covers all of what was tokenized here.
+    pub(super) fn digest(&self) -> Result<u64> {
+        let mut digest = XxHash64::with_seed(self.tokens);
+        let stride = (self.tokens.div_ceil(DIGEST_WINDOWS)).max(DIGEST_WINDOW_TOKENS);
+        for start in (0..self.tokens).step_by(stride as usize) {
+            let window = self.stored(start..self.tokens.min(start + DIGEST_WINDOW_TOKENS))?;
+            digest.write(bytemuck::cast_slice(&window));
+        }
+        self.parts.iter().flat_map(|part| part.digest).for_each(|part| digest.write_u64(part));
+        Ok(digest.finish())
+    }
+
+    fn stored(&self, tokens: Range<u64>) -> Result<Vec<i64>> {
+        let mut ids = Vec::new();
+        self.spans(tokens).try_for_each(|(part, tokens)| part.file.read(tokens, &mut ids))?;
+        Ok(ids)
+    }
+
+    /// The parts that hold `tokens`, each with those that it holds, counted from its own start.
+    fn spans(&self, mut tokens: Range<u64>) -> impl Iterator<Item = (&Part, Range<u64>)> {
+        std::iter::from_fn(move || {
+            let part = (!tokens.is_empty()).then(|| self.part_at(tokens.start))?;
+            let end = tokens.end.min(part.start + part.file.tokens());
+            let first = std::mem::replace(&mut tokens.start, end);
+            Some((part, first - part.start..end - part.start))
+        })
+    }
+
+    /// The last part that starts at or before `token`, which passes over empty files.
+    fn part_at(&self, token: u64) -> &Part {
+        &self.parts[self.parts.partition_point(|part| part.start <= token) - 1]
+    }
+
+    fn outside_vocabulary(&self, id: i64, token: u64) -> Error {
+        let Part { file, start, .. } = self.part_at(token);
+        let (offset, size) = (token - start, self.vocabulary_size);
+        let cause = format!(
+            "token offset {offset} (byte offset {}) holds id {id}, outside the model's vocabulary \
+             of {size}. Check that the data comes from this model's tokenizer and, for a bare \
+             file, data.token_bytes",
+            file.byte_offset(offset)
+        );
+        Error::reading(file.path(), cause)
+    }
+}
