@@ -69,7 +69,7 @@ impl Identity {
             overrides: run.model.config.keys().cloned().collect(),
             tokenizer: run.data.tokenizer.clone(),
         };
-        let arithmetic = match Arithmetic::of(run.train.precision, device)? {
+        let arithmetic = match run.train.precision.arithmetic(device)? {
             Arithmetic { fp8: true, .. } => Precision::Fp8,
             Arithmetic { dtype: DType::F32, .. } => Precision::F32,
             Arithmetic { dtype: DType::F16, .. } => Precision::F16,
@@ -161,8 +161,10 @@ impl Checkpoint {
     /// Refuses a model that its weights do not fit.
     pub(crate) fn check_shape(&self, config: &ModelConfig) -> Result<()> {
         let shape = |config: &ModelConfig| {
-            let tensors = config.tensors().into_iter().map(|tensor| (tensor.name, tensor.shape));
-            (tensors.collect::<Vec<_>>(), config.heads, config.kv_heads, config.head_dim)
+            let tensors = config.tensors().iter().map(|it| (it.name.clone(), it.shape.clone()));
+            let attentions = config.architecture().layers.iter().map(|layer| &layer.attention);
+            let heads = attentions.map(|it| [it.heads, it.kv_heads, it.head_dim]);
+            (tensors.collect::<Vec<_>>(), heads.collect::<Vec<_>>())
         };
         if shape(config) == shape(self.config()) {
             return Ok(());
@@ -182,7 +184,7 @@ fn as_trained(run: &Run, contents: &Contents<'_>) -> ModelConfig {
     let start = tokenizer.and_then(|it| it.start().first().copied());
     let named = tokenizer.and_then(Tokenizer::begin_of_sequence);
     let begin = start.or(named.filter(|_| !config.has_begin_of_sequence()));
-    if let Some(id) = begin.filter(|&id| (id as usize) < config.vocabulary)
+    if let Some(id) = begin.filter(|&id| (id as usize) < config.architecture().vocabulary)
         && !run.model.config.contains_key("bos_token_id")
     {
         config.set_begin_of_sequence(id);
@@ -232,7 +234,7 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
 
 /// The keys that differ, unless the two models compute the same.
 fn config_differences(earlier: &ModelConfig, now: &ModelConfig) -> Vec<String> {
-    if json!(earlier) == json!(now) {
+    if earlier.model_type() == now.model_type() && earlier.architecture() == now.architecture() {
         return Vec::new();
     }
     let [mut earlier, mut now] = [earlier, now].map(|config| config.config_json(FloatType::F32));

@@ -6,7 +6,8 @@ use paceline::Group;
 
 use super::write::SealedFile;
 use super::{Checkpoint, Kind, Store, manifest, newest};
-use crate::hf::{Export, LogicalTensor};
+use crate::hf::Export;
+use crate::model::LogicalTensor;
 use crate::{Error, Note, Result};
 
 /// Exports the checkpoint at `source`, or the newest of the run there, and returns its step.

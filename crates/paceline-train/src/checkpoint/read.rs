@@ -15,8 +15,8 @@ use super::Identity;
 use super::manifest::{self, Fault, Manifest, Seal, Skips};
 use super::piece::{Kind, Rectangle};
 use super::store::is_part;
-use crate::hf::{LogicalTensor, ModelConfig};
-use crate::model::WeightSource;
+use crate::hf::ModelConfig;
+use crate::model::{LogicalTensor, WeightSource};
 use crate::{Error, Result, thread_pool};
 
 /// How much of a file one thread checks at a time.
@@ -94,8 +94,8 @@ impl Checkpoint {
     fn find_pieces(&mut self) -> Result<(), Fault> {
         let kinds = if self.manifest.has_moments { &Kind::ALL[..] } else { &[Kind::Weights] };
         for LogicalTensor { name, shape, .. } in self.config.tensors() {
-            let empty = || Tensor { whole: Rectangle::whole(&shape), pieces: Vec::new() };
-            self.tensors.extend(kinds.iter().map(|kind| (kind.of(&name), empty())));
+            let empty = || Tensor { whole: Rectangle::whole(shape), pieces: Vec::new() };
+            self.tensors.extend(kinds.iter().map(|kind| (kind.of(name), empty())));
         }
         for (index, stored) in self.files.iter().enumerate().filter(|(_, it)| is_part(&it.name)) {
             let (start, header) = stored.header().map_err(|cause| stored.unread(&cause))?;

@@ -80,7 +80,7 @@ impl<'a> Saver<'a> {
                 "a checkpoint cannot hold a tokenizer file with the name {name:?}; rename it"
             )));
         }
-        let parameters = trainer.runner.model.config().parameters();
+        let parameters = trainer.runner.structure.parameters();
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
             tokenizer_files: if world.rank() == 0 { tokenizer_files } else { Vec::new() },

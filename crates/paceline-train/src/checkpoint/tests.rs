@@ -13,7 +13,6 @@ use super::{Checkpoint, Contents, Identity, Saver, Store, export, newest};
 use crate::Result;
 use crate::data::{Context, Corpus, Position, SampleId};
 use crate::hf::{Existing, Export, FloatType};
-use crate::model::Structure;
 use crate::run_file::{CheckpointSettings, Run};
 use crate::trainer::{Runner, Trainer};
 
@@ -91,7 +90,8 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
         format!("parallel.pipeline={}", layout.pipeline),
     ];
     let run = Run::parse(Path::new("run.toml"), RUN_FILE, &sets)?;
-    let structure = Structure::new(run.model_config(&mut |_| {})?, 5, &run.parallel)?;
+    let config = &run.model_config(&mut |_| {})?;
+    let structure = run.structure(config.architecture())?;
     let context = Context {
         tokenizer: None,
         vocabulary_size: 37,
@@ -114,7 +114,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
             let samples = corpus.next_step(&mut position, 6);
             trainer.step(step, &corpus.read(&samples[trainer.runner.share(6)])?)?;
         }
-        let (config, rules) = (&structure.config, context.rules);
+        let rules = context.rules;
         let contents = Contents { config, tokenizer: None, corpus: &corpus, rules, commit: None };
         let identity = Identity::of(&run, contents, &device)?;
         let mut saver = Saver::new(&trainer, identity, tokenizer_files(), &|_| {})?;
@@ -130,7 +130,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
             assert_eq!(*all.values.entry(place.clone()).or_insert(bits.clone()), bits, "{place:?}");
         }
     }
-    assert_eq!(all.values.len(), structure.config.parameters());
+    assert_eq!(all.values.len(), structure.parameters());
     Ok(all)
 }
 

@@ -1,16 +1,17 @@
 //! One validated description of a model, for every family, and the `config.json` that states it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::family::{self, Family};
 use super::json::Keys;
-use super::rotary::{Rotary, SCALING_KEYS};
+use super::rotary::SCALING_KEYS;
 use super::{CONFIG_FILE, FloatType, GENERATION_FILE, Json, adapter};
 use crate::json::read_object;
 use crate::keys::{Checked, Problem, parse, require};
+use crate::model::{Architecture, LogicalTensor};
 use crate::{Error, Result};
 
 /// Marks a config, and so its folder, as written by Paceline.
@@ -37,127 +38,24 @@ const INERT_KEYS: [&str; 14] = [
     "use_cache",
 ];
 
-/// A decoder-only transformer with a norm before each attention and each MLP, and a final one.
+/// A model as its Hugging Face files state it: the [`Architecture`], and all else that they hold.
 ///
-/// It serializes to what decides the arithmetic, for comparing two runs. To store one and read it
-/// back, use [`Self::config_json`] and [`Self::from_json`].
-#[derive(Clone, Debug, Serialize)]
+/// To store one and read it back, use [`Self::config_json`] and [`Self::from_json`].
+#[derive(Clone, Debug)]
 pub struct ModelConfig {
-    /// The number of token ids.
-    pub vocabulary: usize,
-    /// The width of the residual stream.
-    pub hidden: usize,
-    /// The number of blocks.
-    pub layers: usize,
-    /// Query heads.
-    pub heads: usize,
-    /// Key and value heads; a divisor of `heads`.
-    pub kv_heads: usize,
-    /// The width of one head, which need not be `hidden / heads`.
-    pub head_dim: usize,
-    /// The MLP's inner width.
-    pub ffn: usize,
-    /// The kind of the blocks' norms and of the final one.
-    pub norm: Norm,
-    /// Added to the variance in every norm.
-    pub norm_epsilon: f32,
-    /// The kind of MLP.
-    pub mlp: Mlp,
-    /// Which linear layers have a bias.
-    pub biases: Biases,
-    /// Whether each query and key head passes an RMS norm before it is rotated.
-    pub qk_norm: bool,
-    /// How the model knows positions.
-    pub positions: Positions,
-    /// The sequence length that the config names. Only learned positions are bound by it.
-    #[serde(skip)]
-    pub max_positions: usize,
-    /// For each layer, how many tokens a query sees, itself included. `None` is all before it.
-    pub windows: Vec<Option<usize>>,
-    /// Dropout rates.
-    pub dropout: Dropout,
-    /// Whether the head's weight is the embedding.
-    pub tied: bool,
-    /// The standard deviation of fresh weights; see [`super::LogicalTensor::initial`].
-    pub initializer_range: f32,
-    /// The embedding's `padding_idx`. That row starts as zeros, and looking it up sends it no
-    /// gradient, though a tied head does.
-    pub padding_row: Option<usize>,
+    pub(super) architecture: Architecture,
+    /// Its parameters. The family has names for them all.
+    tensors: Arc<[LogicalTensor]>,
     /// The ids that end a text, as `config.json` lists them. The export writes this field.
-    #[serde(skip)]
     pub eos: Vec<u32>,
     /// The folder's `generation_config.json`; empty where there is none.
-    #[serde(skip)]
     pub generation: Json,
-    #[serde(rename = "model_type")]
     pub(super) family: &'static Family,
     /// The config as given, with every key that was read stated.
-    #[serde(skip)]
     pub(super) json: Json,
     /// The keys that the run file set. With those of the sizes, a folder may hold more layers or a
     /// smaller vocabulary.
-    #[serde(skip)]
     pub(super) overridden: Vec<String>,
-}
-
-/// A kind of norm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Norm {
-    /// Root mean square, with a weight.
-    Rms,
-    /// Mean and variance, with a weight and a bias.
-    Layer,
-}
-
-/// A kind of MLP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Mlp {
-    /// `down(silu(gate(x)) * up(x))`.
-    SwiGlu,
-    /// `down(activation(up(x)))`.
-    Plain(Activation),
-}
-
-/// The function inside a plain MLP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Activation {
-    /// GELU by its tanh approximation.
-    GeluTanh,
-    /// GELU by the error function.
-    Gelu,
-    /// `max(x, 0)`.
-    Relu,
-}
-
-/// Which of a block's linear layers have a bias. The head never has one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Biases {
-    /// The query, key and value projections.
-    pub qkv: bool,
-    /// The attention's output projection.
-    pub out: bool,
-    /// The MLP's projections.
-    pub mlp: bool,
-}
-
-/// How a model knows positions.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum Positions {
-    /// Queries and keys are rotated.
-    Rotary(Rotary),
-    /// A table of this many rows is added to the embeddings.
-    Learned(usize),
-}
-
-/// Dropout rates, each at least 0 and below 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Dropout {
-    /// On the sum of token and position embeddings.
-    pub embedding: f32,
-    /// On the attention probabilities.
-    pub attention: f32,
-    /// On the attention's and the MLP's output, before each joins the residual stream.
-    pub residual: f32,
 }
 
 /// Why a config was refused. The run file knows the lines of the overrides, so it words those.
@@ -218,38 +116,42 @@ impl ModelConfig {
         }
 
         let mut keys = Keys::new(&json);
-        let config = Self::read(family, &mut keys);
+        let read = read_keys(family, &mut keys);
         // A misspelt key leaves a default in force, which may itself be refused: name the cause.
         let known = known_keys(family, &file_keys);
         check_spelling(&overrides, &known)?;
-        let (config, resolved) = (config?, keys.resolved);
+        let ((architecture, eos), resolved) = (read?, keys.resolved);
         json.extend(resolved);
-        Ok(Self { json, overridden: overrides.keys().cloned().collect(), ..config })
+        Ok(Self {
+            tensors: list_tensors(family, &architecture)?.into(),
+            architecture,
+            eos,
+            generation: Json::new(),
+            family,
+            json,
+            overridden: overrides.keys().cloned().collect(),
+        })
     }
 
-    fn read(family: &'static Family, keys: &mut Keys) -> Checked<Self> {
-        keys.record("model_type", family.model_type);
-        require!(
-            keys.inspect("quantization_config").is_none(),
-            "quantization_config",
-            "a quantized model cannot be trained; use the model that it was made from"
-        );
-        keys.only("is_causal", json!(true))?;
-        keys.only("add_cross_attention", json!(false))?;
-        keys.only("pruned_heads", json!({}))?;
-        keys.only("per_layer_config", json!({}))?;
-        keys.get("bos_token_id", None::<i64>)?;
-        let mut config = (family.read)(keys)?;
-        config.eos = keys.inspect("eos_token_id").map_or(Ok(Vec::new()), token_ids)?;
-        let (layers, hidden) = (config.layers as f64, config.hidden as f64);
-        let block = 4.0 * config.heads as f64 * config.head_dim as f64 + 3.0 * config.ffn as f64;
-        let size = hidden * (layers * block + 2.0 * config.vocabulary as f64);
-        require!(
-            size < MOST_PARAMETERS,
-            family.layers_key,
-            "{layers} layers of this shape make about {size:.0e} parameters; the limit is 1e15"
-        );
-        Ok(config)
+    /// What the model computes.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// Every parameter, in the model's order.
+    pub fn tensors(&self) -> &[LogicalTensor] {
+        &self.tensors
+    }
+
+    /// The number of weights. A tied embedding counts once.
+    pub fn parameters(&self) -> usize {
+        self.tensors.iter().map(LogicalTensor::elements).sum()
+    }
+
+    /// The sequence length that the config names. Only learned positions are bound by it.
+    pub fn max_positions(&self) -> usize {
+        let stated = self.json.get(self.family.positions_key).and_then(Value::as_u64);
+        stated.map_or(usize::MAX, |positions| positions as usize)
     }
 
     /// The `model_type` of the family, such as `llama`.
@@ -264,7 +166,7 @@ impl ModelConfig {
         for stale in ["_name_or_path", "auto_map", "transformers_version"] {
             json.shift_remove(stale);
         }
-        json.insert("architectures".into(), json!([self.family.architecture]));
+        json.insert("architectures".into(), json!([self.family.class]));
         json.insert("dtype".into(), float_type.torch_name().into());
         json.insert("torch_dtype".into(), float_type.torch_name().into());
         json.insert("eos_token_id".into(), one_or_list(&self.eos));
@@ -272,6 +174,43 @@ impl ModelConfig {
         json.sort_keys();
         json
     }
+}
+
+/// The model that `keys` describe, and the ids that end its texts.
+fn read_keys(family: &Family, keys: &mut Keys) -> Checked<(Architecture, Vec<u32>)> {
+    keys.record("model_type", family.model_type);
+    require!(
+        keys.inspect("quantization_config").is_none(),
+        "quantization_config",
+        "a quantized model cannot be trained; use the model that it was made from"
+    );
+    keys.only("is_causal", json!(true))?;
+    keys.only("add_cross_attention", json!(false))?;
+    keys.only("pruned_heads", json!({}))?;
+    keys.only("per_layer_config", json!({}))?;
+    keys.get("bos_token_id", None::<i64>)?;
+    let architecture = (family.read)(keys)?;
+    Ok((architecture, keys.inspect("eos_token_id").map_or(Ok(Vec::new()), token_ids)?))
+}
+
+/// The model's parameters, unless they are too many or the family lacks a name for one.
+fn list_tensors(family: &Family, architecture: &Architecture) -> Checked<Vec<LogicalTensor>> {
+    let too_many = |count: &str| {
+        let layers = architecture.layers.len();
+        let message =
+            format!("{layers} layers of this shape make {count} parameters; the limit is 1e15");
+        Problem::new(family.layers_key, message)
+    };
+    let tensors = architecture.tensors().map_err(|error| match error {
+        paceline::Error::OutOfMemory { .. } => too_many("over 1e18"),
+        _ => Problem::new("model_type", error.to_string()),
+    })?;
+    let count: f64 = tensors.iter().map(|tensor| tensor.elements() as f64).sum();
+    if count >= MOST_PARAMETERS {
+        return Err(too_many(&format!("about {count:.0e}")));
+    }
+    let named = tensors.iter().try_for_each(|tensor| family.stored(tensor).map(drop));
+    named.map(|()| tensors).map_err(|error| Problem::new("model_type", error.to_string()))
 }
 
 /// Reads the layer count, which sizes a list and so has a limit of its own.
@@ -328,7 +267,7 @@ fn count_padding_from_the_start(json: &mut Json) {
 fn known_keys(family: &'static Family, file_keys: &[String]) -> Vec<String> {
     let nothing = Json::new();
     let mut keys = Keys::new(&nothing);
-    let defaults = ModelConfig::read(family, &mut keys);
+    let defaults = read_keys(family, &mut keys);
     debug_assert!(defaults.is_ok(), "a family's defaults are valid");
     let fixed = keys.inspected.into_iter().chain(INERT_KEYS).map(str::to_owned);
     let read = keys.resolved.into_iter().map(|(key, _)| key);

@@ -9,11 +9,10 @@ use serde_json::json;
 use walkdir::WalkDir;
 
 use super::config::WRITER_KEY;
-use super::tensors::transpose;
-use super::{
-    CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Json, LogicalTensor, ModelConfig, WEIGHTS_FILE,
-};
+use super::tensors::{StoredTensor, transpose};
+use super::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Json, ModelConfig, WEIGHTS_FILE};
 use crate::json::read_object;
+use crate::model::LogicalTensor;
 use crate::{Error, Result};
 
 /// The number type of exported weights.
@@ -83,6 +82,12 @@ pub struct Export {
 /// Gives the values of a logical tensor.
 type Source<'a> = dyn FnMut(&LogicalTensor) -> Result<Vec<f32>> + 'a;
 
+/// What a file holds for these `tensors`, in order.
+fn stored(config: &ModelConfig, tensors: &[LogicalTensor]) -> Result<Vec<StoredTensor>> {
+    let each = tensors.iter().map(|tensor| config.family.stored(tensor));
+    Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
 impl Export {
     /// An export in shards of 5 GB.
     pub fn new(folder: impl Into<PathBuf>, float_type: FloatType, existing: Existing) -> Self {
@@ -145,7 +150,7 @@ impl Export {
         for (index, tensors) in shards.iter().enumerate() {
             let file = format!("model-{:05}-of-{:05}.safetensors", index + 1, shards.len());
             self.write_shard(&folder.join(&file), config, tensors, source)?;
-            let stored = tensors.iter().flat_map(|tensor| config.stored(tensor));
+            let stored = stored(config, tensors)?.into_iter();
             weight_map.extend(stored.map(|stored| (stored.name, json!(file))));
         }
         let total_size = self.float_type.bytes(config.parameters());
@@ -156,7 +161,7 @@ impl Export {
     fn shards(&self, config: &ModelConfig) -> Vec<Vec<LogicalTensor>> {
         let mut shards: Vec<Vec<LogicalTensor>> = Vec::new();
         let mut filled = 0;
-        for tensor in config.tensors() {
+        for tensor in config.tensors().iter().cloned() {
             let bytes = self.float_type.bytes(tensor.elements());
             filled += bytes;
             match shards.last_mut() {
@@ -180,14 +185,14 @@ impl Export {
         const VALUES_AT_ONCE: usize = 1 << 18;
         let failed = |error| Error::writing(path, error);
         let mut file = BufWriter::new(File::create(path).map_err(failed)?);
-        let stored = tensors.iter().flat_map(|tensor| config.stored(tensor));
+        let stored = stored(config, tensors)?.into_iter();
         let header = safetensors_header(self.float_type, stored.map(|it| (it.name, it.shape)));
         file.write_all(&header).map_err(failed)?;
         for tensor in tensors {
             let mut values = source(tensor)?;
             self.check_values(tensor, &values)?;
             // A transposed tensor has one part, and the parts of any other are its rows in order.
-            if config.stored(tensor).iter().any(|stored| stored.transposed) {
+            if config.family.stored(tensor)?.iter().any(|stored| stored.transposed) {
                 values = transpose(&values, tensor.columns());
             }
             for piece in values.chunks(VALUES_AT_ONCE) {

@@ -1,7 +1,8 @@
 //! Hugging Face model folders, in and out.
 //!
-//! The rest of the trainer sees one [`ModelConfig`] and one set of [`LogicalTensor`]s, whatever the
-//! family. A family is a file under `family/` that maps its config keys and weight names to those.
+//! The rest of the trainer sees one [`Architecture`](crate::model::Architecture) with its own names
+//! for the weights, whatever the family. A family is a file under `family/` that maps config keys
+//! and weight names to those.
 
 mod adapter;
 mod config;
@@ -14,11 +15,9 @@ mod tensors;
 mod weights;
 
 pub(crate) use config::ConfigError;
-pub use config::{Activation, Biases, Dropout, Mlp, ModelConfig, Norm, Positions};
+pub use config::ModelConfig;
 pub(crate) use export::safetensors_header;
 pub use export::{Existing, Export, FloatType};
-pub use rotary::{Rotary, RotaryScaling};
-pub use tensors::{Initial, LogicalTensor, Role};
 pub use weights::Weights;
 pub(crate) use weights::shard_names;
 

@@ -1,73 +1,29 @@
-//! Rotary positions: their keys in both of transformers' spellings, and their frequencies.
+//! Rotary positions: their keys in both of transformers' spellings.
 
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Json;
 use super::json::Keys;
 use crate::keys::{Checked, Problem, require};
+use crate::model::{Rotary, RotaryScaling};
 
-/// Rotary position embedding. It rotates the two halves of a head, not adjacent pairs.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Rotary {
-    /// The base of the frequencies.
-    pub theta: f64,
-    /// How they are stretched for long sequences.
-    pub scaling: RotaryScaling,
-}
-
-/// A change to the rotary frequencies.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub enum RotaryScaling {
-    /// They stay as they are.
-    None,
-    /// All are divided by this factor.
-    Linear(f64),
-    /// Long wavelengths are stretched, short ones kept, and those between blended.
-    Llama3 {
-        /// What the low frequencies are divided by.
-        factor: f64,
-        /// Wavelengths above `original_positions / low` are stretched in full.
-        low: f64,
-        /// Wavelengths below `original_positions / high` are kept.
-        high: f64,
-        /// The sequence length before the stretch.
-        original_positions: usize,
-    },
-}
-
-impl Rotary {
-    /// The angle per position of each of a head's `head_dim / 2` pairs.
-    ///
-    /// Every intermediate is rounded to f32 where transformers rounds it: an angle is a frequency
-    /// times a position in the thousands, which magnifies a difference in the last bit.
-    pub fn inverse_frequencies(&self, head_dim: usize) -> Vec<f32> {
-        let theta = f64::from(self.theta as f32);
-        let frequency = |pair: usize| {
-            let exponent = (2 * pair) as f32 / head_dim as f32;
-            (theta.powf(f64::from(exponent)) as f32).recip()
-        };
-        (0..head_dim / 2).map(|pair| self.scaling.apply(frequency(pair))).collect()
+/// Reads the keys as [`to_top_level`] leaves them.
+pub(super) fn read(keys: &mut Keys, max_positions: usize) -> Checked<Rotary> {
+    keys.only("partial_rotary_factor", json!(1.0))?;
+    keys.only("rope_interleaved", json!(false))?;
+    require!(keys.inspect("rope_parameters").is_none(), "rope_parameters", "expected a table");
+    let theta = keys.positive("rope_theta", 10_000.0)?;
+    let original_positions = keys.inspect("original_max_position_embeddings");
+    let mut table = keys.get::<Option<Json>>("rope_scaling", None)?.unwrap_or_default();
+    if let Some(positions) = original_positions {
+        table.insert("original_max_position_embeddings".into(), positions.clone());
     }
-
-    /// Reads the keys as [`to_top_level`] leaves them.
-    pub(super) fn read(keys: &mut Keys, max_positions: usize) -> Checked<Self> {
-        keys.only("partial_rotary_factor", json!(1.0))?;
-        keys.only("rope_interleaved", json!(false))?;
-        require!(keys.inspect("rope_parameters").is_none(), "rope_parameters", "expected a table");
-        let theta = keys.positive("rope_theta", 10_000.0)?;
-        let original_positions = keys.inspect("original_max_position_embeddings");
-        let mut table = keys.get::<Option<Json>>("rope_scaling", None)?.unwrap_or_default();
-        if let Some(positions) = original_positions {
-            table.insert("original_max_position_embeddings".into(), positions.clone());
-        }
-        let mut scaling_keys = Keys::new(&table);
-        let scaling = RotaryScaling::read(&mut scaling_keys, max_positions)
-            .map_err(|problem| problem.inside("rope_scaling"))?;
-        let stated = (scaling != RotaryScaling::None).then_some(scaling_keys.resolved);
-        keys.record("rope_scaling", stated);
-        Ok(Self { theta, scaling })
-    }
+    let mut scaling_keys = Keys::new(&table);
+    let scaling = read_scaling(&mut scaling_keys, max_positions)
+        .map_err(|problem| problem.inside("rope_scaling"))?;
+    let stated = (scaling != RotaryScaling::None).then_some(scaling_keys.resolved);
+    keys.record("rope_scaling", stated);
+    Ok(Rotary { theta, scaling })
 }
 
 /// The keys that `rope_scaling` may hold, besides `type` and `rope_theta`, which are moved.
@@ -80,60 +36,33 @@ pub(super) const SCALING_KEYS: [&str; 6] = [
     "partial_rotary_factor",
 ];
 
-impl RotaryScaling {
-    fn read(keys: &mut Keys, max_positions: usize) -> Checked<Self> {
-        keys.only("partial_rotary_factor", json!(1.0))?;
-        let needs_type = ["factor", "full_attention", "sliding_attention"];
-        if keys.inspect("rope_type").is_none() {
-            let plain = needs_type.into_iter().all(|key| keys.inspect(key).is_none());
-            require!(
-                plain,
-                "rope_type",
-                "is missing; use \"linear\" or \"llama3\", for all layers"
-            );
-        }
-        let kind = keys.get("rope_type", "default".to_owned())?;
-        let mut factor = |key| {
-            require!(keys.inspect(key).is_some(), key, "is missing, and {kind} scaling needs it");
-            keys.positive(key, 1.0)
-        };
-        match kind.as_str() {
-            "default" => Ok(Self::None),
-            "linear" => Ok(Self::Linear(factor("factor")?)),
-            "llama3" => {
-                let (low, high) = (factor("low_freq_factor")?, factor("high_freq_factor")?);
-                require!(high > low, "high_freq_factor", "{high} must be above the low one, {low}");
-                let factor = factor("factor")?;
-                let original_positions =
-                    keys.size("original_max_position_embeddings", max_positions)?;
-                Ok(Self::Llama3 { factor, low, high, original_positions })
-            }
-            _ => Err(Problem::new(
-                "rope_type",
-                format!("\"{kind}\" is not supported; \"default\", \"linear\" and \"llama3\" are"),
-            )),
-        }
+fn read_scaling(keys: &mut Keys, max_positions: usize) -> Checked<RotaryScaling> {
+    keys.only("partial_rotary_factor", json!(1.0))?;
+    let needs_type = ["factor", "full_attention", "sliding_attention"];
+    if keys.inspect("rope_type").is_none() {
+        let plain = needs_type.into_iter().all(|key| keys.inspect(key).is_none());
+        require!(plain, "rope_type", "is missing; use \"linear\" or \"llama3\", for all layers");
     }
-
-    fn apply(self, frequency: f32) -> f32 {
-        match self {
-            Self::None => frequency,
-            Self::Linear(factor) => frequency / factor as f32,
-            Self::Llama3 { factor, low, high, original_positions } => {
-                // PyTorch divides a number by a tensor as a product with the reciprocal.
-                let wavelength = frequency.recip() * std::f32::consts::TAU;
-                let positions = original_positions as f64;
-                if wavelength < (positions / high) as f32 {
-                    frequency
-                } else if wavelength > (positions / low) as f32 {
-                    frequency / factor as f32
-                } else {
-                    let turns = wavelength.recip() * positions as f32;
-                    let kept = (turns - low as f32) / (high - low) as f32;
-                    (1.0 - kept) * frequency / factor as f32 + kept * frequency
-                }
-            }
+    let kind = keys.get("rope_type", "default".to_owned())?;
+    let mut factor = |key| {
+        require!(keys.inspect(key).is_some(), key, "is missing, and {kind} scaling needs it");
+        keys.positive(key, 1.0)
+    };
+    match kind.as_str() {
+        "default" => Ok(RotaryScaling::None),
+        "linear" => Ok(RotaryScaling::Linear(factor("factor")?)),
+        "llama3" => {
+            let (low, high) = (factor("low_freq_factor")?, factor("high_freq_factor")?);
+            require!(high > low, "high_freq_factor", "{high} must be above the low one, {low}");
+            let factor = factor("factor")?;
+            let original_positions =
+                keys.size("original_max_position_embeddings", max_positions)?;
+            Ok(RotaryScaling::Llama3 { factor, low, high, original_positions })
         }
+        _ => Err(Problem::new(
+            "rope_type",
+            format!("\"{kind}\" is not supported; \"default\", \"linear\" and \"llama3\" are"),
+        )),
     }
 }
 

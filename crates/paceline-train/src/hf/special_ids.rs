@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::config::{one_or_list, token_ids};
-use super::{Json, ModelConfig, Positions};
+use super::{Json, ModelConfig};
 
 /// Keys that hold token ids, beside those that end in `_token_id`.
 const ID_LISTS: [&str; 3] = ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"];
@@ -16,7 +16,12 @@ impl ModelConfig {
             drop_stale(json, is_stale);
         }
         self.eos.retain(|&id| !is_stale("eos_token_id", id));
-        if self.padding_row.take_if(|row| is_stale("pad_token_id", *row as u32)).is_some() {
+        if self
+            .architecture
+            .padding_row
+            .take_if(|row| is_stale("pad_token_id", *row as u32))
+            .is_some()
+        {
             self.json.insert("pad_token_id".into(), Value::Null);
         }
     }
@@ -42,11 +47,12 @@ impl ModelConfig {
     /// States that the model takes sequences of `length`. Returns the shorter length that it
     /// stated, if it did. Learned positions are a table of fixed size, and stay as they are.
     pub(crate) fn allow_length(&mut self, length: usize) -> Option<usize> {
-        if length <= self.max_positions || matches!(self.positions, Positions::Learned(_)) {
+        let stated = self.max_positions();
+        if length <= stated || self.architecture.learned_positions.is_some() {
             return None;
         }
-        self.json.insert("max_position_embeddings".into(), length.into());
-        Some(std::mem::replace(&mut self.max_positions, length))
+        self.json.insert(self.family.positions_key.into(), length.into());
+        Some(stated)
     }
 
     /// The ids at which sampling stops: those of the config and of the generation config.

@@ -11,8 +11,9 @@ use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::tensors::{StoredTensor, transpose};
-use super::{INDEX_FILE, LogicalTensor, ModelConfig, Role, WEIGHTS_FILE, adapter};
+use super::{INDEX_FILE, ModelConfig, WEIGHTS_FILE, adapter};
 use crate::json::read_object;
+use crate::model::{LogicalTensor, TensorName, WeightSource};
 use crate::{Error, Result};
 
 /// The weights of a model folder, whose names, shapes and number types fit a config.
@@ -76,19 +77,19 @@ impl Weights {
             }
             weights.shards.push(shard);
         }
-        if config.tied {
+        if config.architecture.tied {
             weights.drop_tied_head(folder, config, &mut found)?;
         }
         for tensor in config.tensors() {
-            let parts = weights.take(folder, config, &tensor, &mut found)?;
+            let parts = weights.take(folder, config, tensor, &mut found)?;
             let (stored, rows) = (parts[0].stored.rows, tensor.shape[0]);
-            if tensor.role == Role::Embedding && stored < rows {
+            if tensor.place().module == TensorName::EMBEDDING && stored < rows {
                 weights.notes.push(format!(
                     "The vocabulary grows from {stored} to {rows} tokens. Each new row starts as \
                      the mean of the others."
                 ));
             }
-            weights.tensors.insert(tensor.name.clone(), (tensor, parts));
+            weights.tensors.insert(tensor.name.clone(), (tensor.clone(), parts));
         }
         match found.iter().find(|(name, _)| !is_unused(config, name)) {
             None => Ok(weights),
@@ -164,7 +165,7 @@ impl Weights {
         tensor: &LogicalTensor,
         found: &mut Found,
     ) -> Result<Vec<Part>> {
-        let may_grow = matches!(tensor.role, Role::Embedding | Role::Head)
+        let may_grow = matches!(tensor.place().module, TensorName::EMBEDDING | TensorName::HEAD)
             && config.overridden.iter().any(|key| key == "vocab_size");
         let part = |mut stored: StoredTensor| {
             let Some(Entry { name, shard, info }) = found.remove(&bare_name(config, &stored.name))
@@ -193,21 +194,23 @@ impl Weights {
             }
             Ok(Part { stored, shard, start: data_start + info.data_offsets.0, dtype: info.dtype })
         };
-        config.stored(tensor).into_iter().map(part).collect()
+        config.family.stored(tensor)?.into_iter().map(part).collect()
     }
 
     /// A tied matrix may be stored as the embedding, as the head or as both. Two that differ would
     /// make the model silently another one.
     fn drop_tied_head(&self, folder: &Path, config: &ModelConfig, found: &mut Found) -> Result<()> {
-        let tensors = [Role::Embedding, Role::Head].map(|role| config.tensor(role, None, false));
-        let [embedding, head] =
-            tensors.each_ref().map(|tensor| bare_name(config, &config.stored(tensor)[0].name));
+        let is_table = |tensor: &&LogicalTensor| tensor.place().module == TensorName::EMBEDDING;
+        let Some(table) = config.tensors().iter().find(is_table) else { return Ok(()) };
+        let twin = LogicalTensor { name: format!("{}.weight", TensorName::HEAD), ..table.clone() };
+        let name = |tensor| config.family.stored(tensor).map(|it| bare_name(config, &it[0].name));
+        let (embedding, head) = (name(table)?, name(&twin)?);
         if found.contains_key(&embedding) && found.contains_key(&head) {
-            let first = self.take(folder, config, &tensors[0], &mut found.clone())?;
-            let second = self.take(folder, config, &tensors[1], found)?;
+            let first = self.take(folder, config, table, &mut found.clone())?;
+            let second = self.take(folder, config, &twin, found)?;
             let row = |parts: &[Part], row: usize| {
                 let mut values = Vec::new();
-                self.read_part(&parts[0], row..row + 1, config.hidden, &mut values);
+                self.read_part(&parts[0], row..row + 1, table.columns(), &mut values);
                 values
             };
             let rows = first[0].stored.rows;
@@ -224,6 +227,12 @@ impl Weights {
             found.insert(embedding, entry);
         }
         Ok(())
+    }
+}
+
+impl WeightSource for Weights {
+    fn read(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
+        Weights::read(self, name, rows)
     }
 }
 
@@ -279,7 +288,8 @@ fn bare_name(config: &ModelConfig, name: &str) -> String {
 fn is_unused(config: &ModelConfig, name: &str) -> bool {
     let names = config.family.names;
     let layer = name.strip_prefix(names.blocks).and_then(|rest| rest.split('.').nth(1));
-    let cut_off = layer.and_then(|layer| layer.parse::<usize>().ok()) >= Some(config.layers);
+    let cut_off = layer.and_then(|layer| layer.parse::<usize>().ok())
+        >= Some(config.architecture.layers.len());
     let sets_layers = config.overridden.iter().any(|key| key == config.family.layers_key);
     names.buffers.iter().any(|ending| name.ends_with(ending)) || sets_layers && cut_off
 }

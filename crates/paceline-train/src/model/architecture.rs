@@ -1,8 +1,8 @@
 //! What a model computes, whatever family and files it comes from.
 
-use std::sync::Arc;
-
 use paceline::nn::{AttentionConfig, FeedForwardConfig, NormKind};
+
+use super::Rotary;
 
 /// A decoder-only language model. Two that are equal compute the same.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +26,10 @@ pub struct Architecture {
     pub layers: Vec<LayerDescription>,
     /// Whether the head's weight is the embedding.
     pub tied: bool,
+    /// The standard deviation of fresh matrices.
+    pub initial_deviation: f32,
+    /// The same for the matrices that write to the residual stream.
+    pub initial_residual_deviation: f32,
 }
 
 /// What one block computes.
@@ -33,10 +37,21 @@ pub struct Architecture {
 pub struct LayerDescription {
     /// Its attention, without the table of rotary angles, which lives on a device.
     pub attention: AttentionConfig,
-    /// For that table: the angle for each position of each pair in a head, if heads are rotated.
-    pub rotary_frequencies: Option<Arc<[f32]>>,
+    /// What that table is made from, if queries and keys are rotated.
+    pub rotary: Option<Rotary>,
     /// Its MLP.
     pub mlp: FeedForwardConfig,
     /// On what attention and the MLP add to the residual stream.
     pub dropout: f32,
+}
+
+impl LayerDescription {
+    /// The operations of forward and backward for one token that are no products with weights, in
+    /// sequences of `length`. Causal attention counts only the keys that it sees.
+    pub(super) fn mixing_flops(&self, length: usize) -> f64 {
+        let AttentionConfig { heads, head_dim, window, .. } = self.attention;
+        let (length, reach) = (length as f64, window.map_or(length, |it| it.min(length)) as f64);
+        let mean_keys = reach * (1.0 - reach / length / 2.0);
+        12.0 * mean_keys * (heads * head_dim) as f64
+    }
 }

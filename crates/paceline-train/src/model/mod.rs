@@ -1,25 +1,53 @@
-//! One rank's part of a language model: a decoder of any family, as [`ModelConfig`] describes it.
+//! The language model. It knows nothing of files, families or run files.
+//!
+//! An [`Architecture`] describes it, and `decoder.rs` is its mathematics, from which its list of
+//! parameters and its cost follow. A [`Model`] is the part of it that one rank holds.
 
 mod architecture;
-mod build;
 mod decoder;
 mod objective;
+mod rotary;
 mod slice;
+mod structure;
+mod tensors;
 mod weights;
 
-use paceline::nn::{BlockRecompute, Head, Layer, Module};
-use paceline::pipeline::Stage;
-use paceline::{Context, DType, Device, Error, Optimizer, Parameter, Result, Tensor, recompute};
+use std::collections::HashMap;
+
+use paceline::nn::{BlockRecompute, Head, Init, Layer, Module, Storage};
+use paceline::pipeline::{Rank, Stage};
+use paceline::{
+    Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
+};
 
 pub use self::architecture::{Architecture, LayerDescription};
-pub use self::build::{Arithmetic, Structure};
 use self::decoder::Output;
 pub use self::objective::{NextToken, Objective};
-pub use self::slice::Cut;
+pub use self::rotary::{Rotary, RotaryScaling};
 use self::slice::Slice;
+pub use self::structure::Structure;
+pub use self::tensors::{LogicalTensor, TensorName};
 pub use self::weights::WeightSource;
-use crate::hf::{LogicalTensor, ModelConfig};
-use crate::run_file::RecomputeSettings;
+
+/// The number types that a model computes in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    /// Of activations and working weights.
+    pub dtype: DType,
+    /// Whether the blocks' linear layers multiply in FP8.
+    pub fp8: bool,
+}
+
+/// What one layer recomputes. With `block`, the other two are false.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LayerPolicy {
+    /// Everything, from the block's input.
+    pub block: bool,
+    /// The norms' outputs.
+    pub norms: bool,
+    /// The activation function's output.
+    pub activation: bool,
+}
 
 /// A parameter that this rank holds some or all of.
 #[derive(Clone, Debug)]
@@ -34,7 +62,7 @@ pub struct Held {
 
 /// The stages of one pipeline rank, split as its tensor rank's are.
 pub struct Model {
-    config: ModelConfig,
+    padding_row: Option<usize>,
     device: Device,
     dtype: DType,
     slice: Slice,
@@ -68,8 +96,8 @@ impl Tokens<'_> {
 /// How one micro-batch passes through the model. None of it changes a result.
 #[derive(Clone, Copy, Default)]
 pub struct Pass<'a> {
-    /// What the layers recompute.
-    pub recompute: Option<&'a RecomputeSettings>,
+    /// What each layer of the stage recomputes. Those past its end recompute nothing.
+    pub recompute: &'a [LayerPolicy],
     /// In a step's last micro-batch: reduces each layer's gradients once backward has passed it.
     pub reducer: Option<&'a Optimizer>,
 }
@@ -83,9 +111,41 @@ impl Pass<'_> {
 }
 
 impl Model {
-    /// The whole model's description.
-    pub fn config(&self) -> &ModelConfig {
-        &self.config
+    /// This rank's layers, with their weights not yet set.
+    pub fn new(
+        structure: &Structure,
+        arithmetic: Arithmetic,
+        storage: Storage,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> crate::Result<Self> {
+        let (Arithmetic { dtype, fp8 }, model) = (arithmetic, &structure.architecture);
+        let init = Init::new(device, 0).dtype(dtype).fp8(fp8).storage(storage).uninitialized();
+        let init = &mut match structure.sequence_parallel {
+            true => init.sequence_parallel(mesh.tensor()),
+            false => init.tensor_parallel(mesh.tensor()),
+        };
+        let place = (structure.cut(), Rank(mesh.pipeline().rank()));
+        // The sizes that a layer refuses, such as too few MLP units for the ranks, are the user's.
+        let slice =
+            Slice::new(init, device, model, structure.sequence_length, place).map_err(|error| {
+                match error {
+                    Error::Invalid { .. } => crate::Error::input(error),
+                    _ => error.into(),
+                }
+            })?;
+
+        let slots: HashMap<&String, usize> =
+            structure.tensors.iter().map(|it| &it.name).zip(0..).collect();
+        let find = |(name, parameter): (String, Parameter)| {
+            let unlisted = || Error::invalid("model", format!("{name} is not among its tensors"));
+            let slot = *slots.get(&name).ok_or_else(unlisted)?;
+            Ok(Held { tensor: structure.tensors[slot].clone(), parameter, slot })
+        };
+        let mut held =
+            slice.named_parameters().into_iter().map(find).collect::<Result<Vec<_>>>()?;
+        held.sort_by_key(|held| held.slot);
+        Ok(Self { padding_row: model.padding_row, device: device.clone(), dtype, slice, held })
     }
 
     /// The device that holds it.
@@ -124,8 +184,7 @@ impl Model {
         };
         let blocks = self.slice.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?;
         for (index, (layer, block)) in blocks.iter().enumerate() {
-            let policy =
-                pass.recompute.map(|settings| settings.layer(stage.0, index)).unwrap_or_default();
+            let policy = pass.recompute.get(index).copied().unwrap_or_default();
             let mut cheap = BlockRecompute::default();
             (cheap.norms, cheap.activation) = (policy.norms, policy.activation);
             let context = &mut context.fork(1 + *layer as u64).advance().recomputing(cheap);

@@ -1,18 +1,17 @@
 //! The parts of the decoder that one pipeline rank holds.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use paceline::nn::{Embedding, Head, Init, Module, Rotary, Visitor};
+use paceline::nn::{self, Embedding, Head, Init, Module, Visitor};
 use paceline::pipeline::{Rank, Stage, StageMap};
 use paceline::{Device, Result};
 
-use super::Architecture;
 use super::decoder::{Block, Input, Output};
+use super::{Architecture, Rotary};
 
 /// How a model's depth is cut into the stages of a pipeline.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut<'a> {
+pub(super) struct Cut<'a> {
     /// Which rank has which stage.
     pub stages: StageMap,
     /// The number of layers in each stage.
@@ -56,7 +55,7 @@ impl Slice {
         for stage in cut.stages.stages_of(rank) {
             let blocks = cut.layers(stage).map(|index| {
                 let layer = &model.layers[index];
-                let rotary = layer.rotary_frequencies.as_ref().map(|it| angles.table(it));
+                let rotary = layer.rotary.map(|it| angles.table(it, layer.attention.head_dim));
                 Ok((index, Block::new(init, model, layer, rotary.transpose()?)?))
             });
             stages.insert(stage, blocks.collect::<Result<_>>()?);
@@ -85,16 +84,19 @@ impl Module for Slice {
 struct Angles<'a> {
     device: &'a Device,
     length: usize,
-    tables: Vec<(Arc<[f32]>, Rotary)>,
+    /// Each with its settings and the size of its heads.
+    tables: Vec<(Rotary, usize, nn::Rotary)>,
 }
 
 impl Angles<'_> {
-    fn table(&mut self, frequencies: &Arc<[f32]>) -> Result<Rotary> {
-        if let Some((_, table)) = self.tables.iter().find(|(known, _)| known == frequencies) {
+    fn table(&mut self, rotary: Rotary, head_dim: usize) -> Result<nn::Rotary> {
+        if let Some((.., table)) = self.tables.iter().find(|it| (it.0, it.1) == (rotary, head_dim))
+        {
             return Ok(table.clone());
         }
-        let table = Rotary::new(self.device, frequencies, self.length)?;
-        self.tables.push((Arc::clone(frequencies), table.clone()));
+        let table =
+            nn::Rotary::new(self.device, &rotary.inverse_frequencies(head_dim), self.length)?;
+        self.tables.push((rotary, head_dim, table.clone()));
         Ok(table)
     }
 }

@@ -2,23 +2,15 @@
 
 use std::ops::Range;
 
-use paceline::nn::Start;
 use paceline_device::random;
 
-use super::{Held, Model};
+use super::{Held, Model, TensorName};
 use crate::Result;
-use crate::hf::{Initial, Role, Weights};
 
 /// Where whole parameters can be read, some rows at a time.
 pub trait WeightSource {
     /// `rows` of the logical tensor `name`.
     fn read(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>>;
-}
-
-impl WeightSource for Weights {
-    fn read(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
-        Weights::read(self, name, rows)
-    }
 }
 
 impl Model {
@@ -34,13 +26,9 @@ impl Model {
     pub fn draw(&self, seed: u64) -> Result<()> {
         let key = random::derive_named(seed, "weights");
         for Held { tensor, parameter, .. } in &self.held {
-            let start = match tensor.initial {
-                Initial::Normal(deviation) => Start::Normal(deviation),
-                Initial::Ones => Start::Constant(1.0),
-                Initial::Zeros => Start::Constant(0.0),
-            };
-            let zero_row = self.config.padding_row.filter(|_| tensor.role == Role::Embedding);
-            parameter.draw(random::derive_named(key, &tensor.name), start, zero_row)?;
+            let is_embedding = tensor.place().module == TensorName::EMBEDDING;
+            let zero_row = self.padding_row.filter(|_| is_embedding);
+            parameter.draw(random::derive_named(key, &tensor.name), tensor.initial, zero_row)?;
         }
         Ok(())
     }

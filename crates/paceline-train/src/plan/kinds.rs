@@ -82,8 +82,10 @@ fn find_changes(
 
 fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Result<Signature> {
     rehearse(run, structure, (info, rank), Storage::Trainable, |runner, _| {
-        let (samples, biases) = (runner.share(run.train.batch_size).len(), structure.config.biases);
-        let adds_biases = (biases.out || biases.mlp) && runner.mesh.tensor().rank() == 0;
+        let (samples, layers) =
+            (runner.share(run.train.batch_size).len(), &structure.architecture.layers);
+        let has_biases = layers.iter().any(|layer| layer.attention.out_bias || layer.mlp.bias);
+        let adds_biases = has_biases && runner.mesh.tensor().rank() == 0;
         let trainer = Trainer::new(runner)?;
         let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
         let parameters =

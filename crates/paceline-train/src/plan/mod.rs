@@ -84,9 +84,9 @@ pub struct RankPlan {
 impl Plan {
     /// Takes a step of `run`, whose model is `config`, as one rank of each kind.
     pub fn new(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<Self> {
-        check_step(run, config)?;
+        check_step(run, config.architecture())?;
         thread_pool::start()?;
-        let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
+        let structure = run.structure(config.architecture())?;
         let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
         Self::of_kinds(run, &structure, machine, &firsts)
     }
@@ -114,7 +114,7 @@ impl Plan {
         };
         let ranks: Vec<RankPlan> = firsts.iter().enumerate().map(rank_plan).collect();
         let peak_bytes: Vec<usize> = ranks.iter().map(|rank| rank.memory.peak_bytes).collect();
-        let checkpoint_bytes = checkpoint_bytes(run, &structure.config);
+        let checkpoint_bytes = checkpoint_bytes(run, structure.parameters());
         let saving_bytes = machine.saving_bytes(run, parallel.ranks(), checkpoint_bytes);
         let taken = peak_bytes.iter().map(|peak| peak + machine.reserve_bytes);
         let needed_bytes = machine.fullest(run, taken).saturating_add(saving_bytes);
@@ -162,10 +162,10 @@ impl Plan {
 }
 
 /// Each master weight with its moments, in `f32`.
-fn checkpoint_bytes(run: &Run, config: &ModelConfig) -> usize {
+fn checkpoint_bytes(run: &Run, parameters: usize) -> usize {
     let values = match run.optimizer.name {
         OptimizerKind::AdamW => 3,
         OptimizerKind::Sgd => 1,
     };
-    config.parameters().saturating_mul(values * size_of::<f32>())
+    parameters.saturating_mul(values * size_of::<f32>())
 }

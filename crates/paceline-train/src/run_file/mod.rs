@@ -22,16 +22,17 @@ use self::document::Origins;
 pub use self::optimizer::{Decay, OptimizerKind, OptimizerSettings};
 pub(crate) use self::parallel::MOST_RANKS;
 pub use self::parallel::ParallelSettings;
-pub use self::recompute::{LayerCount, LayerPolicy, RecomputeMicroBatches, RecomputeSettings};
+pub use self::recompute::{LayerCount, RecomputeMicroBatches, RecomputeSettings};
 pub use self::sections::{
     CheckpointSettings, DeviceChoice, ModelSettings, OnNonFinite, Precision, RunSettings,
     TrainSettings,
 };
 use self::unknown::check_keys;
 use crate::data::Tokenizer;
-use crate::hf::{ConfigError, Json, ModelConfig, Positions, Weights};
+use crate::hf::{ConfigError, Json, ModelConfig, Weights};
 use crate::hub::{self, Download, Hub, Part};
 use crate::keys::{Checked, Problem, parse, require};
+use crate::model::{Architecture, Structure};
 use crate::text::read_text;
 use crate::{Error, Result, data};
 
@@ -182,18 +183,23 @@ impl Run {
     /// Refuses a layout, a recompute policy or a sequence length that does not suit the model.
     pub fn check_model(&self, config: &ModelConfig) -> Result<()> {
         let check = || {
-            let length = self.data.sequence_length;
-            if let Positions::Learned(positions) = config.positions {
+            let (length, model) = (self.data.sequence_length, config.architecture());
+            if let Some(positions) = model.learned_positions {
                 require!(
                     length <= positions,
                     "data.sequence_length",
                     "{length} is more than the {positions} positions that the model has"
                 );
             }
-            self.parallel.check_model(config)?;
-            self.recompute.check_model(config)
+            self.parallel.check_model(model)?;
+            self.recompute.check_model(model)
         };
         check().map_err(|problem| self.origins.blame(&problem))
+    }
+
+    /// `model`, cut as this run says.
+    pub fn structure(&self, model: &Architecture) -> Result<Structure> {
+        self.parallel.structure(model, self.data.sequence_length)
     }
 
     fn base(&self) -> Option<&hub::Model> {

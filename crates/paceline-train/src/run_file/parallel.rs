@@ -4,8 +4,8 @@ use paceline::Layout;
 use paceline_schedule::{Schedule, StageMap, balance_layers, check_layer_balance};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::hf::ModelConfig;
 use crate::keys::{Checked, Problem, alternatives, require};
+use crate::model::{Architecture, Structure};
 
 pub(crate) const MOST_RANKS: usize = 1 << 17;
 /// Up to this many ranks, some data ranks may go without a sample. Beyond, that is a slip.
@@ -72,14 +72,21 @@ impl ParallelSettings {
         self.schedule.stage_map(self.pipeline, self.stages_per_rank())
     }
 
-    /// The tensor degrees that a model can have, in rising order. A rank takes whole query heads,
-    /// and either whole key and value heads or a copy of one.
-    pub fn tensor_degrees(config: &ModelConfig) -> impl Iterator<Item = usize> {
-        let (heads, kv_heads) = (config.heads, config.kv_heads);
-        (1..=heads.min(MOST_RANKS)).filter(move |&degree| {
-            heads.is_multiple_of(degree)
-                && (kv_heads.is_multiple_of(degree) || degree.is_multiple_of(kv_heads))
-        })
+    /// `model` for sequences of `length`, cut as these settings say.
+    pub fn structure(&self, model: &Architecture, length: usize) -> crate::Result<Structure> {
+        let stages = self.stage_map().map_err(crate::Error::input)?;
+        let structure = match &self.balance {
+            Some(counts) => Structure::with_balance(model, length, stages, counts.clone()),
+            None => Structure::new(model, length, stages),
+        };
+        Ok(Structure { sequence_parallel: self.sequence, ..structure? })
+    }
+
+    /// The tensor degrees that the attention of all a model's layers allows, in rising order.
+    pub fn tensor_degrees(model: &Architecture) -> impl Iterator<Item = usize> {
+        let attentions = || model.layers.iter().map(|layer| &layer.attention);
+        let most = attentions().map(|it| it.heads).fold(MOST_RANKS, usize::min);
+        (1..=most).filter(move |&degree| attentions().all(|it| it.splits_over(degree)))
     }
 
     pub(super) fn check(&self, batch_size: usize) -> Checked {
@@ -111,24 +118,26 @@ impl ParallelSettings {
         self.stage_map().map(drop).map_err(blaming("parallel.stages_per_rank"))
     }
 
-    pub(super) fn check_model(&self, config: &ModelConfig) -> Checked {
+    pub(super) fn check_model(&self, model: &Architecture) -> Checked {
         let tensor = self.tensor;
-        let (count, kind) = match config.heads.is_multiple_of(tensor) {
-            true => (config.kv_heads, "key and value"),
-            false => (config.heads, "attention"),
-        };
-        require!(
-            Self::tensor_degrees(config).any(|degree| degree == tensor),
-            "parallel.tensor",
-            "{count} {kind} heads cannot be split over tensor = {tensor}; use {}",
-            alternatives(Self::tensor_degrees(config))
-        );
-        let is_too_deep = self.stages_per_rank.is_none() || self.pipeline > config.layers;
+        let mut attentions = model.layers.iter().map(|layer| &layer.attention);
+        if let Some(attention) = attentions.find(|it| !it.splits_over(tensor)) {
+            let (count, kind) = match attention.heads.is_multiple_of(tensor) {
+                true => (attention.kv_heads, "key and value"),
+                false => (attention.heads, "attention"),
+            };
+            let degrees = alternatives(Self::tensor_degrees(model));
+            let message = format!(
+                "{count} {kind} heads cannot be split over tensor = {tensor}; use {degrees}"
+            );
+            return Err(Problem::new("parallel.tensor", message));
+        }
+        let is_too_deep = self.stages_per_rank.is_none() || self.pipeline > model.layers.len();
         let key = if is_too_deep { "parallel.pipeline" } else { "parallel.stages_per_rank" };
         match &self.balance {
-            Some(counts) => check_layer_balance(counts, config.layers, self.stages())
+            Some(counts) => check_layer_balance(counts, model.layers.len(), self.stages())
                 .map_err(blaming("parallel.balance")),
-            None => balance_layers(1.0, &vec![1.0; config.layers], 1.0, self.stages())
+            None => balance_layers(1.0, &vec![1.0; model.layers.len()], 1.0, self.stages())
                 .map(drop)
                 .map_err(blaming(key)),
         }

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::hf::ModelConfig;
 use crate::keys::{Checked, require};
+use crate::model::{Architecture, LayerPolicy};
 
 /// `[recompute]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,18 +64,12 @@ pub enum RecomputeMicroBatches {
     Never,
 }
 
-/// What one layer recomputes. With `block`, the other two are false.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LayerPolicy {
-    /// Everything, from the block's input.
-    pub block: bool,
-    /// The norms' outputs.
-    pub norms: bool,
-    /// The activation function's output.
-    pub activation: bool,
-}
-
 impl RecomputeSettings {
+    /// The policy of each of a stage's `layers`.
+    pub fn policies(&self, stage: usize, layers: usize) -> Vec<LayerPolicy> {
+        (0..layers).map(|index| self.layer(stage, index)).collect()
+    }
+
     /// The policy of a stage's layer number `index`, counted from that stage's first.
     pub fn layer(&self, stage: usize, index: usize) -> LayerPolicy {
         let Some(index) = index.checked_sub(self.blocks.in_stage(stage)) else {
@@ -110,8 +104,8 @@ impl RecomputeSettings {
         Ok(())
     }
 
-    pub(super) fn check_model(&self, config: &ModelConfig) -> Checked {
-        let layers = config.layers;
+    pub(super) fn check_model(&self, model: &Architecture) -> Checked {
+        let layers = model.layers.len();
         for (key, count) in self.counts() {
             let most = match count {
                 LayerCount::All => 0,

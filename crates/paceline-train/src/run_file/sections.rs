@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use paceline::{DType, Device};
+use paceline_device::Target;
 use serde::{Deserialize, Serialize};
 
 use super::check_count;
@@ -9,6 +11,7 @@ use crate::data;
 use crate::hf::Json;
 use crate::hub::{DEFAULT_REVISION, is_revision};
 use crate::keys::{Checked, Problem, require};
+use crate::model::Arithmetic;
 
 const MOST_THREADS: usize = 4096;
 const LONGEST_TIMEOUT_SECONDS: u64 = 365 * 24 * 3600;
@@ -195,6 +198,27 @@ pub enum Precision {
     Bf16,
     /// bf16, with the blocks' linear layers in FP8.
     Fp8,
+}
+
+impl Precision {
+    /// What it means on `device`, which must be able to do it.
+    pub fn arithmetic(self, device: &Device) -> crate::Result<Arithmetic> {
+        let info = device.raw().info();
+        let dtype = match (self, info.target) {
+            (Self::F32, _) | (Self::Auto, Target::Cpu) => DType::F32,
+            (Self::F16, _) => DType::F16,
+            (Self::Bf16 | Self::Fp8 | Self::Auto, _) => DType::BF16,
+        };
+        let fp8 = self == Self::Fp8;
+        if fp8 && !info.fp8 {
+            return Err(crate::Error::input(format!(
+                "train.precision = \"fp8\" needs a GPU of compute capability 8.9 or later, which \
+                 the {} is not; use \"bf16\"",
+                info.name
+            )));
+        }
+        Ok(Arithmetic { dtype, fp8 })
+    }
 }
 
 /// The value of `train.on_non_finite`.

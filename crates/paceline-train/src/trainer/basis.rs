@@ -12,6 +12,7 @@ use crate::{Result, hub};
 
 /// What a run knows before it opens its data.
 pub(super) struct Basis {
+    pub config: ModelConfig,
     pub structure: Structure,
     pub tokenizer: Option<Tokenizer>,
     pub rules: Rules,
@@ -42,14 +43,14 @@ impl Basis {
             }
             prepare(run, tokenizer)?;
         }
-        let structure = Structure::new(config, run.data.sequence_length, &run.parallel)?;
-        Ok(Self { structure, tokenizer, rules })
+        let structure = run.structure(config.architecture())?;
+        Ok(Self { config, structure, tokenizer, rules })
     }
 
     /// What the user should know about the exported model, one line each.
     pub fn warnings(&self, run: &Run) -> Vec<String> {
         let (mut lines, length) = (Vec::new(), run.data.sequence_length);
-        let config = &self.structure.config;
+        let config = &self.config;
         if let Some(stated) = config.clone().allow_length(length) {
             lines.push(format!(
                 "Sequences of {length} tokens are longer than the model's max_position_embeddings \

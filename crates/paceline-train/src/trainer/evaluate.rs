@@ -89,7 +89,7 @@ impl<'a> Evaluator<'a> {
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         match &checkpoint {
             Some(checkpoint) => runner.model.load(checkpoint)?,
-            None => setup.start_weights(&runner.model)?,
+            None => setup.start_weights(&basis.config, &runner.model)?,
         }
         let evaluation = validate(&runner, &corpus, &mut |batch| batch.map(Some))?;
         Ok((scored, evaluation.ok_or_else(|| Error::failure("the evaluation was cut short"))?))

@@ -14,7 +14,7 @@ use super::{Event, Report};
 use crate::data::{StartOfDocument, Tokenizer};
 use crate::hf::{ModelConfig, Weights};
 use crate::hub::{self, Part};
-use crate::model::{Arithmetic, Model, Pass, Structure, Tokens};
+use crate::model::{Model, Pass, Tokens};
 use crate::run_file::{ParallelSettings, Precision};
 use crate::{Error, Result};
 
@@ -73,8 +73,8 @@ impl Sampling {
 
 /// The whole model on one device, for texts of up to `length` tokens.
 fn load(config: ModelConfig, weights: &Weights, length: usize, device: &Device) -> Result<Model> {
-    let structure = Structure::new(config, length, &ParallelSettings::default())?;
-    let arithmetic = Arithmetic::of(Precision::Auto, device)?;
+    let structure = ParallelSettings::default().structure(config.architecture(), length)?;
+    let arithmetic = Precision::Auto.arithmetic(device)?;
     let model = Model::new(&structure, arithmetic, Storage::Frozen, device, &Mesh::single())?;
     model.load(weights).map(|()| model)
 }
@@ -116,11 +116,11 @@ pub fn generate(
         config.stop_tokens().into_iter().chain(tokenizer.end_of_sequence()).collect();
     let mut ids = tokenizer.encode(prompt.text)?;
     tokenizer.add_start(&mut ids);
-    if let Some(id) = ids.iter().find(|&&id| id as usize >= config.vocabulary) {
+    if let Some(id) = ids.iter().find(|&&id| id as usize >= config.architecture().vocabulary) {
         return Err(Error::input(format!(
             "the prompt has the token {:?}, whose id {id} is outside the model's vocabulary of {}",
             tokenizer.text_of(*id).unwrap_or_default(),
-            config.vocabulary
+            config.architecture().vocabulary
         )));
     }
     if ids.is_empty() {
@@ -134,7 +134,7 @@ pub fn generate(
         .len()
         .saturating_add(sampling.max_tokens)
         .saturating_add(multiple)
-        .min(config.max_positions);
+        .min(config.max_positions());
     let weights = Weights::open(&source.folder(Part::Weights, progress)?, &config)?;
     weights.notes().iter().for_each(|line| report(Event::Note(line)));
     let model = load(config, &weights, longest, device)?;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Trainer;
 use crate::checkpoint::host_copy_bytes;
+use crate::hf::ModelConfig;
 use crate::model::Structure;
 use crate::plan::{Machine, at_least, blank_batch, cheapest_change, check_step, rehearse};
 use crate::run_file::Run;
@@ -48,7 +49,7 @@ impl Place {
 /// rehearsed, since its tokens may be too many for the host.
 fn oversized_activation(run: &Run, structure: &Structure, info: &Info) -> Option<usize> {
     let tokens = (run.micro_batch_size() * structure.sequence_length) as f64;
-    let bytes = 2.0 * tokens * structure.config.hidden as f64 / run.parallel.tensor as f64;
+    let bytes = 2.0 * tokens * structure.architecture.hidden as f64 / run.parallel.tensor as f64;
     (bytes > info.capacity as f64).then_some(bytes as usize)
 }
 
@@ -60,7 +61,7 @@ fn needs(
     info: &Info,
     rank: usize,
 ) -> Result<[usize; 2]> {
-    check_step(run, &structure.config)?;
+    check_step(run, &structure.architecture)?;
     if let Some(bytes) = oversized_activation(run, structure, info) {
         return Ok([bytes, 0]);
     }
@@ -111,6 +112,7 @@ fn overfull(claims: Vec<Vec<Claim>>) -> Option<Place> {
 /// give the same refusal, which one of them words.
 pub(super) fn check(
     run: &Run,
+    config: &ModelConfig,
     structure: &Structure,
     task: Task,
     device: &Device,
@@ -123,11 +125,19 @@ pub(super) fn check(
         messages.iter().map(|message| serde_json::from_slice(message).map_err(Error::failure));
     let Some(place) = overfull(all.collect::<Result<_>>()?) else { return Ok(()) };
     let speaks = world.rank() == place.ranks[0];
-    let words = if speaks { refusal(run, structure, task, info, &place) } else { String::new() };
+    let words =
+        if speaks { refusal(run, config, structure, task, info, &place) } else { String::new() };
     Err(Error::input(String::from_utf8_lossy(&world.exchange(words.as_bytes())?.concat())))
 }
 
-fn refusal(run: &Run, structure: &Structure, task: Task, info: &Info, place: &Place) -> String {
+fn refusal(
+    run: &Run,
+    config: &ModelConfig,
+    structure: &Structure,
+    task: Task,
+    info: &Info,
+    place: &Place,
+) -> String {
     let who = match place.ranks[..] {
         [_] if run.parallel.ranks() == 1 => "this run needs".to_owned(),
         [rank] => format!("rank {rank} needs"),
@@ -153,7 +163,7 @@ fn refusal(run: &Run, structure: &Structure, task: Task, info: &Info, place: &Pl
         (0, _) => format!(" Of that need, {} is a copy for saving.", Bytes(saving)),
         _ => format!(" That counts a rank's reserve of {} for CUDA and NCCL.", Bytes(reserve)),
     };
-    let search = |machine| cheapest_change(run, &structure.config, &machine).ok();
+    let search = |machine| cheapest_change(run, config, &machine).ok();
     let advice = machine.filter(|_| task == Task::Train).and_then(search);
     let advice = advice.unwrap_or_else(|| general_advice(run, info).to_owned());
     let Info { label, name, .. } = info;
@@ -196,16 +206,17 @@ mod tests {
     ) -> Option<String> {
         let run = Run::parse(Path::new("run.toml"), RUN_FILE, &[set.to_owned()]).unwrap();
         let config = run.model_config(&mut |_| {}).unwrap();
-        let structure = Structure::new(config, 8, &run.parallel).unwrap();
+        let structure = run.parallel.structure(config.architecture(), 8).unwrap();
         let (label, name) = ("device".to_owned(), "test".to_owned());
         let mut info =
             Info { label, name, target, capacity: 1 << 40, deterministic: true, fp8: true };
         let needs = [0, 1].map(|rank| needs(&run, &structure, Task::Train, &info, rank).unwrap());
-        let free = free(needs[0][0] + needs[1][0], 12 * structure.config.parameters());
+        let free = free(needs[0][0] + needs[1][0], 12 * structure.parameters());
         let mut all = needs.map(|needs| claims(&run, &info, needs));
         all.iter_mut().for_each(|claims| claims.last_mut().unwrap().capacity = free);
         info.capacity = all[0][0].capacity;
-        overfull(all.into()).map(|place| refusal(&run, &structure, Task::Train, &info, &place))
+        overfull(all.into())
+            .map(|place| refusal(&run, &config, &structure, Task::Train, &info, &place))
     }
 
     #[test]
@@ -222,15 +233,15 @@ mod tests {
         let sets = ["parallel.data=1", "model.config.n_embd=4096"].map(str::to_owned);
         let run = Run::parse(Path::new("run.toml"), RUN_FILE, &sets).unwrap();
         let config = run.model_config(&mut |_| {}).unwrap();
-        let structure = Structure::new(config, 8, &run.parallel).unwrap();
+        let structure = run.parallel.structure(config.architecture(), 8).unwrap();
         let (label, name, target) = ("device".to_owned(), "test".to_owned(), Target::Cuda);
         let info = Info { label, name, target, capacity: 5 << 30, deterministic: false, fp8: true };
         let [arena, _] = needs(&run, &structure, Task::Train, &info, 0).unwrap();
         let place = overfull(vec![claims(&run, &info, [arena, 0])]).unwrap();
-        let message = refusal(&run, &structure, Task::Train, &info, &place);
+        let message = refusal(&run, &config, &structure, Task::Train, &info, &place);
 
         let machine = Machine::of_device(&info, None).unwrap();
-        let plan = crate::plan::Plan::new(&run, &structure.config, &machine).unwrap();
+        let plan = crate::plan::Plan::new(&run, &config, &machine).unwrap();
         let needed = format!("this run needs {}", at_least(plan.needed_bytes));
         let free = format!("has {} free", Bytes(plan.memory_bytes));
         assert!(message.contains(&needed) && message.contains(&free), "{message}\n{plan}");

@@ -10,9 +10,9 @@ use super::{Event, Report};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Store};
 use crate::data::{self, Corpus};
-use crate::hf::Weights;
+use crate::hf::{ModelConfig, Weights};
 use crate::hub::Download;
-use crate::model::{Model, Structure};
+use crate::model::Model;
 use crate::run_file::Run;
 
 /// What the ranks of one process share. Whichever of them comes first makes each part, so the
@@ -39,7 +39,7 @@ impl<'a> Setup<'a> {
     pub fn new(run: &'a Run, task: Task, report: Report<'a>) -> Result<Self> {
         if Store::of(&run.run.dir).steps().unwrap_or_default().is_empty() {
             let config = run.model_config(&mut |download| report(Event::Download(download)))?;
-            Structure::new(config, run.data.sequence_length, &run.parallel)?;
+            run.structure(config.architecture())?;
         }
         let (basis, corpus, weights) = Default::default();
         Ok(Self { run, task, report, basis, corpus, weights })
@@ -56,8 +56,8 @@ impl<'a> Setup<'a> {
         let commit = self.agree_on_commit(checkpoint, mesh)?;
         let basis = self.basis.get(|| Basis::new(run, checkpoint, report))?;
         // The data would be refused too, and with advice that a resume cannot take.
-        checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.structure.config))?;
-        memory::check(run, &basis.structure, task, device, mesh)?;
+        checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.config))?;
+        memory::check(run, &basis.config, &basis.structure, task, device, mesh)?;
         let corpus = self.corpus.get(|| self.open_corpus(&basis))?;
         Ok(Inputs { basis, corpus, commit })
     }
@@ -79,11 +79,11 @@ impl<'a> Setup<'a> {
         Ok(commit.inspect(|commit| self.run.pin_model_commit(commit)))
     }
 
-    fn open_corpus(&self, Basis { structure, tokenizer, rules }: &Basis) -> Result<Corpus> {
+    fn open_corpus(&self, Basis { config, tokenizer, rules, .. }: &Basis) -> Result<Corpus> {
         let context = data::Context {
             tokenizer: tokenizer.as_ref(),
-            vocabulary_size: structure.config.vocabulary,
-            end_of_sequence: structure.config.eos.first().copied(),
+            vocabulary_size: config.architecture().vocabulary,
+            end_of_sequence: config.eos.first().copied(),
             seed: self.run.run.seed,
             cache_dir: &data::default_cache_dir(),
             rules: *rules,
@@ -96,9 +96,9 @@ impl<'a> Setup<'a> {
     }
 
     /// Gives `model` the weights of `model.from`, or fresh ones.
-    pub fn start_weights(&self, model: &Model) -> Result<()> {
+    pub fn start_weights(&self, config: &ModelConfig, model: &Model) -> Result<()> {
         let open = || {
-            let weights = self.run.weights(model.config(), &mut self.progress())?;
+            let weights = self.run.weights(config, &mut self.progress())?;
             let notes = weights.iter().flat_map(Weights::notes);
             notes.for_each(|line| (self.report)(Event::Note(line)));
             Ok(weights)

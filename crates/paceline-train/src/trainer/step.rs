@@ -9,7 +9,7 @@ use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor}
 use paceline_schedule::{Action, MicroBatch, Program};
 
 use crate::data::Batch;
-use crate::model::{Arithmetic, Model, NextToken, Objective, Pass, Structure, Tokens};
+use crate::model::{LayerPolicy, Model, NextToken, Objective, Pass, Structure, Tokens};
 use crate::run_file::{OptimizerKind, RecomputeMicroBatches, Run};
 use crate::{Error, Result};
 
@@ -47,7 +47,7 @@ impl<'a> Runner<'a> {
         device: &Device,
         mesh: &'a Mesh,
     ) -> Result<Self> {
-        let arithmetic = Arithmetic::of(run.train.precision, device)?;
+        let arithmetic = run.train.precision.arithmetic(device)?;
         let model = Model::new(structure, arithmetic, storage, device, mesh)?;
         Ok(Self { run, structure, mesh, model, objective: &NextToken })
     }
@@ -118,7 +118,7 @@ impl<'a> Trainer<'a> {
         }
         let numbered =
             model.held().iter().map(|held| (held.slot, held.parameter.clone())).collect();
-        let count = model.config().tensors().len();
+        let count = runner.structure.tensors.len();
         let optimizer = Optimizer::numbered(numbered, count, config, runner.mesh)?;
         Ok(Self { runner, optimizer })
     }
@@ -209,17 +209,18 @@ impl Work<'_> {
             ..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
     }
 
-    fn pass(&self, micro_batch: MicroBatch) -> Pass<'_> {
-        let Some(training) = &self.training else { return Pass::default() };
-        let (settings, count) = (&self.runner.run.recompute, self.micro_batches());
-        let when = match settings.micro_batches {
+    /// What each layer of `stage` recomputes in this micro-batch.
+    fn policies(&self, stage: Stage, micro_batch: MicroBatch) -> Vec<LayerPolicy> {
+        let Runner { run, structure, .. } = self.runner;
+        let when = match run.recompute.micro_batches {
+            _ if self.training.is_none() => Recompute::Never,
             RecomputeMicroBatches::Always => Recompute::Always,
             RecomputeMicroBatches::ExceptLast => Recompute::ExceptLast,
             RecomputeMicroBatches::Never => Recompute::Never,
         };
-        Pass {
-            recompute: when.applies(micro_batch.0, count).then_some(settings),
-            reducer: training.reducer.filter(|_| micro_batch.0 + 1 == count),
+        match when.applies(micro_batch.0, self.micro_batches()) {
+            true => run.recompute.policies(stage.0, structure.layers(stage).len()),
+            false => Vec::new(),
         }
     }
 }
@@ -233,7 +234,12 @@ impl Stages for Work<'_> {
     ) -> paceline::Result<Vec<Tensor>> {
         let (Runner { structure, mesh, model, objective, .. }, length) =
             (self.runner, self.length());
-        let (samples, pass) = (self.samples(micro_batch), self.pass(micro_batch));
+        let (samples, is_last) =
+            (self.samples(micro_batch), micro_batch.0 + 1 == self.micro_batches());
+        let pass = Pass {
+            recompute: &self.policies(stage, micro_batch),
+            reducer: self.training.as_ref().and_then(|it| it.reducer).filter(|_| is_last),
+        };
         let span = samples.start * length..samples.end * length;
         let tokens = Tokens {
             shape: [samples.len(), length],
@@ -265,7 +271,7 @@ impl Stages for Work<'_> {
     fn boundary(&self, _: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
         let Runner { structure, mesh, model, .. } = self.runner;
         let (samples, hidden, ranks) =
-            (self.samples(micro_batch).len(), structure.config.hidden, mesh.tensor().size());
+            (self.samples(micro_batch).len(), structure.architecture.hidden, mesh.tensor().size());
         let shape = match structure.sequence_parallel && ranks > 1 {
             true => vec![(samples * self.length()).div_ceil(ranks), hidden],
             false => vec![samples, self.length(), hidden],

@@ -21,7 +21,7 @@ pub(super) fn lines(
         "Training {} ({}, {}) {weights}, for {} of {batch_size} x {} tokens.",
         counted(config.parameters() as u64, "parameter"),
         config.model_type(),
-        counted(config.layers as u64, "layer"),
+        counted(config.architecture().layers.len() as u64, "layer"),
         counted(steps, "step"),
         run.data.sequence_length,
     );

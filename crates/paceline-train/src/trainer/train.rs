@@ -13,6 +13,7 @@ use super::{Event, Report, Runner, Trainer, summary};
 use crate::Result;
 use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
 use crate::data::{Position, Tokenizer};
+use crate::hf::ModelConfig;
 use crate::model::{Arithmetic, Structure};
 use crate::run_file::Run;
 
@@ -86,9 +87,9 @@ impl<'a> Training<'a> {
         let store = Store::of(&run.run.dir);
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
         let Inputs { basis, corpus, commit } = setup.open(checkpoint.as_ref(), device, mesh)?;
-        let Basis { structure, tokenizer, rules } = &*basis;
+        let Basis { config, structure, tokenizer, rules } = &*basis;
         let contents = Contents {
-            config: &structure.config,
+            config,
             tokenizer: tokenizer.as_ref(),
             corpus: &corpus,
             rules: *rules,
@@ -107,8 +108,8 @@ impl<'a> Training<'a> {
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let runner = Runner::new(run, structure, device, mesh)?;
-        let (trainer, position) = self.trainer(runner, checkpoint)?;
-        let summary = summary::lines(run, &structure.config, &corpus, &position, done);
+        let (trainer, position) = self.trainer(runner, config, checkpoint)?;
+        let summary = summary::lines(run, config, &corpus, &position, done);
         let tokenizer_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
         let rank = Rank::new(Start {
             trainer,
@@ -155,10 +156,11 @@ impl<'a> Training<'a> {
     fn trainer<'b>(
         &self,
         runner: Runner<'b>,
+        config: &ModelConfig,
         checkpoint: Option<Checkpoint>,
     ) -> Result<(Trainer<'b>, Position)> {
         let Some(checkpoint) = checkpoint else {
-            self.setup.start_weights(&runner.model)?;
+            self.setup.start_weights(config, &runner.model)?;
             return Ok((Trainer::new(runner)?, Position::default()));
         };
         runner.model.load(&checkpoint)?;
@@ -174,7 +176,7 @@ fn started(
     mesh: &Mesh,
     steps_done: u64,
 ) -> Result<Event<'static>> {
-    let Arithmetic { dtype, fp8 } = Arithmetic::of(run.train.precision, device)?;
+    let Arithmetic { dtype, fp8 } = run.train.precision.arithmetic(device)?;
     let peak = paceline_cuda::peak_flops(
         &device.raw().info().name,
         if fp8 { paceline::DType::F8E4M3 } else { dtype },

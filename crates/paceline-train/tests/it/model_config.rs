@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use paceline::nn::{Activation, Mlp, Start};
 use paceline_train::Result;
-use paceline_train::hf::{
-    Activation, Biases, FloatType, Initial, Mlp, ModelConfig, Positions, Rotary, RotaryScaling,
-};
+use paceline_train::hf::{FloatType, ModelConfig};
+use paceline_train::model::{LayerDescription, Rotary, RotaryScaling};
 use paceline_train::run_file::Run;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -31,10 +31,9 @@ fn sizes_and_frequencies_are_those_of_transformers() {
         let config = ModelConfig::open(&fixtures::path(model)).unwrap();
         let expected = fixtures::expected(model);
         assert_eq!(config.parameters(), expected.parameters, "{model}");
-        let frequencies = match config.positions {
-            Positions::Rotary(rotary) => rotary.inverse_frequencies(config.head_dim),
-            Positions::Learned(_) => Vec::new(),
-        };
+        let LayerDescription { attention, rotary, .. } = &config.architecture().layers[0];
+        let frequencies =
+            rotary.map_or(Vec::new(), |it| it.inverse_frequencies(attention.head_dim));
         assert_eq!(frequencies, expected.inverse_frequencies, "{model}");
     }
 }
@@ -53,24 +52,27 @@ fn absent_and_null_keys_differ_by_family() {
         (json!({"model_type": "mistral", "num_key_value_heads": null}), 32, 128, Some(4096)),
     ] {
         let config = config(json.clone()).unwrap();
-        let found = (config.kv_heads, config.head_dim, config.windows[31]);
+        let (model, attention) =
+            (config.architecture(), &config.architecture().layers[31].attention);
+        let found = (attention.kv_heads, attention.head_dim, attention.window);
         assert_eq!(found, (kv_heads, head_dim, window), "{json}");
-        assert!(!config.tied && config.norm_epsilon == 1e-6, "{json}");
+        assert!(!model.tied && model.norm_epsilon == 1e-6, "{json}");
     }
 }
 
 #[test]
 fn gpt2_has_its_defaults_and_scaled_residual_projections() {
     let config = config(json!({"model_type": "gpt2", "n_inner": null, "n_layer": 8})).unwrap();
-    assert_eq!((config.ffn, config.tied, config.dropout.residual), (3072, true, 0.1));
-    assert_eq!(config.mlp, Mlp::Plain(Activation::GeluTanh));
-    assert_eq!(config.biases, Biases { qkv: true, out: true, mlp: true });
+    let LayerDescription { attention, mlp, dropout, .. } = &config.architecture().layers[7];
+    assert_eq!((mlp.inner_width, config.architecture().tied, *dropout), (3072, true, 0.1));
+    assert_eq!(mlp.kind, Mlp::Plain(Activation::GeluTanh));
+    assert!(attention.qkv_bias && attention.out_bias && mlp.bias);
     let tensors = config.tensors();
     let initial = |name: &str| tensors.iter().find(|tensor| tensor.name == name).unwrap().initial;
-    assert_eq!(initial("blocks.7.attention.qkv.weight"), Initial::Normal(0.02));
-    assert_eq!(initial("blocks.7.mlp.down.weight"), Initial::Normal(0.005));
-    assert_eq!(initial("blocks.7.mlp.down.bias"), Initial::Zeros);
-    assert_eq!(initial("final_norm.weight"), Initial::Ones);
+    assert_eq!(initial("blocks.7.attention.qkv.weight"), Start::Normal(0.02));
+    assert_eq!(initial("blocks.7.mlp.down.weight"), Start::Normal(0.005));
+    assert_eq!(initial("blocks.7.mlp.down.bias"), Start::Constant(0.0));
+    assert_eq!(initial("final_norm.weight"), Start::Constant(1.0));
 }
 
 #[test]
@@ -81,7 +83,7 @@ fn both_spellings_of_rotary_keys_are_read_and_the_older_is_written() {
     ] {
         let config = config(json).unwrap();
         let rotary = Rotary { theta: 500.0, scaling: RotaryScaling::Linear(2.0) };
-        assert_eq!(config.positions, Positions::Rotary(rotary));
+        assert_eq!(config.architecture().layers[0].rotary, Some(rotary));
         let written = config.config_json(FloatType::Bf16);
         assert_eq!(written["rope_theta"], json!(500.0));
         assert_eq!(written["rope_scaling"], json!({"rope_type": "linear", "factor": 2.0}));
@@ -120,13 +122,17 @@ fn what_would_change_the_arithmetic_is_refused() {
 fn an_override_meets_its_key_in_any_spelling() {
     let lines = "rope_theta = 7\nrope_scaling.factor = 3";
     let rotary = Rotary { theta: 7.0, scaling: RotaryScaling::Linear(3.0) };
-    assert_eq!(overridden("llama-biased", lines).unwrap().positions, Positions::Rotary(rotary));
-    assert_eq!(overridden("gpt2", "num_hidden_layers = 2").unwrap().layers, 2);
     assert_eq!(
-        overridden("qwen2", "num_hidden_layers = 3").unwrap().windows,
-        [None, None, Some(4)]
+        overridden("llama-biased", lines).unwrap().architecture().layers[0].rotary,
+        Some(rotary)
     );
-    assert_eq!(overridden("mistral", "sliding_window = 'null'").unwrap().windows, [None; 4]);
+    let windows = |model, lines| -> Vec<_> {
+        let config = overridden(model, lines).unwrap();
+        config.architecture().layers.iter().map(|layer| layer.attention.window).collect()
+    };
+    assert_eq!(windows("gpt2", "num_hidden_layers = 2"), [None; 2]);
+    assert_eq!(windows("qwen2", "num_hidden_layers = 3"), [None, None, Some(4)]);
+    assert_eq!(windows("mistral", "sliding_window = 'null'"), [None; 4]);
 }
 
 #[test]
@@ -168,7 +174,7 @@ proptest! {
         if let Ok(config) = ModelConfig::from_json(&json) {
             let again = ModelConfig::from_json(&config.config_json(FloatType::F32)).unwrap();
             prop_assert_eq!(config.parameters(), again.parameters());
-            prop_assert_eq!(json!(config), json!(again));
+            prop_assert_eq!(config.architecture(), again.architecture());
         }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use paceline_train::hf::{Existing, Export, FloatType, LogicalTensor, ModelConfig, Weights};
+use paceline_train::hf::{Existing, Export, FloatType, ModelConfig, Weights};
+use paceline_train::model::LogicalTensor;
 use paceline_train::{Error, Result};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -93,7 +94,7 @@ fn any_rows_are_those_of_the_whole_tensor() {
         let (config, weights) = open(&fixtures::path(model)).unwrap();
         for tensor in config.tensors() {
             let (all, rows, columns) =
-                (whole(&weights, &tensor).unwrap(), tensor.shape[0], tensor.columns());
+                (whole(&weights, tensor).unwrap(), tensor.shape[0], tensor.columns());
             for range in [0..0, 1..rows / 2 + 3, rows / 2 + 1..rows - 1, rows - 1..rows] {
                 let part = weights.read(&tensor.name, range.clone()).unwrap();
                 assert_eq!(

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use paceline_train::Result;
-use paceline_train::run_file::{DeviceChoice, LayerPolicy, Precision, Run};
+use paceline_train::model::LayerPolicy;
+use paceline_train::run_file::{DeviceChoice, Precision, Run};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
@@ -67,7 +68,7 @@ fn set_takes_toml_or_else_a_string_and_the_last_wins() {
     assert_eq!((run.train.steps, run.optimizer.clip_norm), (1000, 0.0));
     assert_eq!((run.run.device, run.train.precision), (DeviceChoice::Cpu, Precision::Fp8));
     assert_eq!((&*run.run.gpus, &*run.run.dir), (&[0, 0][..], Path::new("out/a=b")));
-    assert_eq!(run.model_config(&mut |_| {}).unwrap().hidden, 72);
+    assert_eq!(run.model_config(&mut |_| {}).unwrap().architecture().hidden, 72);
     assert!(run.states("run.device") && run.states("train.batch_size") && !run.states("run.seed"));
 }
 

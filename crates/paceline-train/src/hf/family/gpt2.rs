@@ -1,37 +1,38 @@
 //! GPT-2: LayerNorm, biases, learned positions, dropout, and matrices stored `[in, out]`.
 
+use paceline::nn::{Activation, AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use serde_json::json;
 
 use super::llama::even_share;
 use super::{Family, Names};
+use crate::hf::Json;
 use crate::hf::config::layer_count;
 use crate::hf::json::Keys;
-use crate::hf::{Activation, Biases, Dropout, Json, Mlp, ModelConfig, Norm, Positions, Role};
 use crate::keys::{Checked, Problem};
+use crate::model::{Architecture, LayerDescription};
 
 pub(super) static GPT2: Family = Family {
     model_type: "gpt2",
-    architecture: "GPT2LMHeadModel",
+    class: "GPT2LMHeadModel",
     layers_key: "n_layer",
+    positions_key: "n_positions",
     normalize,
     read,
-    residual_scale: |layers| (2.0 * layers as f32).sqrt().recip(),
     names: &Names {
         prefix: "transformer.",
         blocks: "h",
-        modules: |role| match role {
-            Role::Embedding => &["wte"],
-            Role::Positions => &["wpe"],
-            Role::AttentionNorm => &["ln_1"],
-            Role::Qkv => &["attn.c_attn"],
-            Role::QueryNorm | Role::KeyNorm => &[],
-            Role::AttentionOut => &["attn.c_proj"],
-            Role::MlpNorm => &["ln_2"],
-            Role::MlpUp => &["mlp.c_fc"],
-            Role::MlpDown => &["mlp.c_proj"],
-            Role::FinalNorm => &["ln_f"],
-            Role::Head => &["lm_head"],
-        },
+        modules: &[
+            ("embedding", &["wte"]),
+            ("positions", &["wpe"]),
+            ("attention_norm", &["ln_1"]),
+            ("attention.qkv", &["attn.c_attn"]),
+            ("attention.out", &["attn.c_proj"]),
+            ("mlp_norm", &["ln_2"]),
+            ("mlp.up", &["mlp.c_fc"]),
+            ("mlp.down", &["mlp.c_proj"]),
+            ("final_norm", &["ln_f"]),
+            ("head", &["lm_head"]),
+        ],
         transposed: true,
         buffers: &[".attn.bias", ".attn.masked_bias"],
     },
@@ -51,43 +52,37 @@ fn normalize(config: &mut Json) {
     }
 }
 
-fn read(keys: &mut Keys) -> Checked<ModelConfig> {
+fn read(keys: &mut Keys) -> Checked<Architecture> {
     keys.only("scale_attn_weights", json!(true))?;
     keys.only("scale_attn_by_inverse_layer_idx", json!(false))?;
     keys.get("pad_token_id", None::<i64>)?;
     let hidden = keys.size("n_embd", 768)?;
     let layers = layer_count(keys, GPT2.layers_key, 12)?;
     let heads = keys.size("n_head", 12)?;
-    let max_positions = keys.size("n_positions", 1024)?;
-    Ok(ModelConfig {
-        vocabulary: keys.size("vocab_size", 50_257)?,
+    let positions = keys.size(GPT2.positions_key, 1024)?;
+    let vocabulary = keys.size("vocab_size", 50_257)?;
+    let mut attention = AttentionConfig::new(hidden, heads);
+    attention.head_dim = even_share(hidden, heads, "n_head")?;
+    let inner_width = keys.optional_size("n_inner", None)?.unwrap_or(4 * hidden);
+    let norm_epsilon = keys.positive("layer_norm_epsilon", 1e-5)? as f32;
+    let mlp = FeedForwardConfig::new(hidden, inner_width, Mlp::Plain(read_activation(keys)?));
+    let embedding_dropout = keys.probability("embd_pdrop", 0.1)?;
+    attention.dropout = keys.probability("attn_pdrop", 0.1)?;
+    let dropout = keys.probability("resid_pdrop", 0.1)?;
+    let tied = keys.get("tie_word_embeddings", true)?;
+    let initial_deviation = keys.positive("initializer_range", 0.02)? as f32;
+    Ok(Architecture {
+        vocabulary,
         hidden,
-        layers,
-        heads,
-        kv_heads: heads,
-        head_dim: even_share(hidden, heads, "n_head")?,
-        ffn: keys.optional_size("n_inner", None)?.unwrap_or(4 * hidden),
-        norm: Norm::Layer,
-        norm_epsilon: keys.positive("layer_norm_epsilon", 1e-5)? as f32,
-        mlp: Mlp::Plain(read_activation(keys)?),
-        biases: Biases { qkv: true, out: true, mlp: true },
-        qk_norm: false,
-        positions: Positions::Learned(max_positions),
-        max_positions,
-        windows: vec![None; layers],
-        dropout: Dropout {
-            embedding: keys.probability("embd_pdrop", 0.1)?,
-            attention: keys.probability("attn_pdrop", 0.1)?,
-            residual: keys.probability("resid_pdrop", 0.1)?,
-        },
-        tied: keys.get("tie_word_embeddings", true)?,
-        initializer_range: keys.positive("initializer_range", 0.02)? as f32,
         padding_row: None,
-        eos: Vec::new(),
-        generation: Json::new(),
-        family: &GPT2,
-        json: Json::new(),
-        overridden: Vec::new(),
+        learned_positions: Some(positions),
+        embedding_dropout,
+        norm: NormKind::Layer,
+        norm_epsilon,
+        layers: vec![LayerDescription { attention, rotary: None, mlp, dropout }; layers],
+        tied,
+        initial_deviation,
+        initial_residual_deviation: initial_deviation * (2.0 * layers as f32).sqrt().recip(),
     })
 }
 

@@ -1,31 +1,32 @@
 //! Llama, and the keys and names that the families derived from it share.
 
+use paceline::nn::{AttentionConfig, FeedForwardConfig, Mlp, NormKind};
+
 use super::{Family, Names};
 use crate::hf::config::layer_count;
 use crate::hf::json::Keys;
-use crate::hf::rotary::{self, Rotary};
-use crate::hf::{Biases, Dropout, Json, Mlp, ModelConfig, Norm, Positions, Role};
+use crate::hf::rotary;
 use crate::keys::{Checked, require};
+use crate::model::{Architecture, LayerDescription};
 
 pub(super) static LLAMA: Family = derived("llama", "LlamaForCausalLM", read);
 
 static NAMES: Names = Names {
     prefix: "model.",
     blocks: "layers",
-    modules: |role| match role {
-        Role::Embedding => &["embed_tokens"],
-        Role::Positions => &[],
-        Role::AttentionNorm => &["input_layernorm"],
-        Role::Qkv => &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-        Role::QueryNorm => &["self_attn.q_norm"],
-        Role::KeyNorm => &["self_attn.k_norm"],
-        Role::AttentionOut => &["self_attn.o_proj"],
-        Role::MlpNorm => &["post_attention_layernorm"],
-        Role::MlpUp => &["mlp.gate_proj", "mlp.up_proj"],
-        Role::MlpDown => &["mlp.down_proj"],
-        Role::FinalNorm => &["norm"],
-        Role::Head => &["lm_head"],
-    },
+    modules: &[
+        ("embedding", &["embed_tokens"]),
+        ("attention_norm", &["input_layernorm"]),
+        ("attention.qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        ("attention.query_norm", &["self_attn.q_norm"]),
+        ("attention.key_norm", &["self_attn.k_norm"]),
+        ("attention.out", &["self_attn.o_proj"]),
+        ("mlp_norm", &["post_attention_layernorm"]),
+        ("mlp.up", &["mlp.gate_proj", "mlp.up_proj"]),
+        ("mlp.down", &["mlp.down_proj"]),
+        ("final_norm", &["norm"]),
+        ("head", &["lm_head"]),
+    ],
     transposed: false,
     buffers: &["rotary_emb.inv_freq"],
 };
@@ -33,16 +34,16 @@ static NAMES: Names = Names {
 /// A family with Llama's weight names.
 pub(super) const fn derived(
     model_type: &'static str,
-    architecture: &'static str,
-    read: fn(&mut Keys) -> Checked<ModelConfig>,
+    class: &'static str,
+    read: fn(&mut Keys) -> Checked<Architecture>,
 ) -> Family {
     Family {
         model_type,
-        architecture,
+        class,
         layers_key: "num_hidden_layers",
+        positions_key: "max_position_embeddings",
         normalize: rotary::to_top_level,
         read,
-        residual_scale: |_| 1.0,
         names: &NAMES,
     }
 }
@@ -56,7 +57,7 @@ pub(super) struct Defaults {
     pub max_positions: usize,
 }
 
-fn read(keys: &mut Keys) -> Checked<ModelConfig> {
+fn read(keys: &mut Keys) -> Checked<Architecture> {
     let defaults = Defaults {
         vocabulary: 32_000,
         ffn: 11_008,
@@ -64,57 +65,55 @@ fn read(keys: &mut Keys) -> Checked<ModelConfig> {
         head_dim: None,
         max_positions: 2048,
     };
-    let config = read_shared(&LLAMA, keys, &defaults)?;
+    let mut model = read_shared(&LLAMA, keys, &defaults)?;
     // transformers 5 refuses a Llama without this, even where `head_dim` is given.
-    even_share(config.hidden, config.heads, "num_attention_heads")?;
-    let attention = keys.get("attention_bias", false)?;
-    let biases = Biases { qkv: attention, out: attention, mlp: keys.get("mlp_bias", false)? };
-    Ok(ModelConfig { biases, ..config })
+    even_share(model.hidden, model.layers[0].attention.heads, "num_attention_heads")?;
+    let (attention_bias, mlp_bias) =
+        (keys.get("attention_bias", false)?, keys.get("mlp_bias", false)?);
+    for LayerDescription { attention, mlp, .. } in &mut model.layers {
+        (attention.qkv_bias, attention.out_bias, mlp.bias) =
+            (attention_bias, attention_bias, mlp_bias);
+    }
+    Ok(model)
 }
 
 /// A model with no biases and no windows.
 pub(super) fn read_shared(
-    family: &'static Family,
+    family: &Family,
     keys: &mut Keys,
     defaults: &Defaults,
-) -> Checked<ModelConfig> {
+) -> Checked<Architecture> {
     let vocabulary = keys.size("vocab_size", defaults.vocabulary)?;
     let hidden = keys.size("hidden_size", 4096)?;
     let layers = layer_count(keys, family.layers_key, 32)?;
-    let (heads, kv_heads, head_dim) = read_heads(keys, hidden, defaults)?;
-    let max_positions = keys.size("max_position_embeddings", defaults.max_positions)?;
+    let mut attention = read_heads(keys, hidden, defaults)?;
+    let max_positions = keys.size(family.positions_key, defaults.max_positions)?;
     let activation = keys.get("hidden_act", "silu".to_owned())?;
     require!(
         matches!(activation.as_str(), "silu" | "swish"),
         "hidden_act",
         "\"{activation}\" is not supported; only \"silu\" is"
     );
-    let attention = keys.probability("attention_dropout", 0.0)?;
-    Ok(ModelConfig {
+    attention.dropout = keys.probability("attention_dropout", 0.0)?;
+    let mut mlp =
+        FeedForwardConfig::new(hidden, keys.size("intermediate_size", defaults.ffn)?, Mlp::SwiGlu);
+    (attention.qkv_bias, attention.out_bias, mlp.bias) = (false, false, false);
+    let norm_epsilon = keys.positive("rms_norm_eps", 1e-6)? as f32;
+    let rotary = Some(rotary::read(keys, max_positions)?);
+    let tied = keys.get("tie_word_embeddings", false)?;
+    let initial_deviation = keys.positive("initializer_range", 0.02)? as f32;
+    Ok(Architecture {
         vocabulary,
         hidden,
-        layers,
-        heads,
-        kv_heads,
-        head_dim,
-        ffn: keys.size("intermediate_size", defaults.ffn)?,
-        norm: Norm::Rms,
-        norm_epsilon: keys.positive("rms_norm_eps", 1e-6)? as f32,
-        mlp: Mlp::SwiGlu,
-        biases: Biases::default(),
-        qk_norm: false,
-        positions: Positions::Rotary(Rotary::read(keys, max_positions)?),
-        max_positions,
-        windows: vec![None; layers],
-        dropout: Dropout { attention, ..Dropout::default() },
-        tied: keys.get("tie_word_embeddings", false)?,
-        initializer_range: keys.positive("initializer_range", 0.02)? as f32,
         padding_row: read_padding_row(keys, vocabulary)?,
-        eos: Vec::new(),
-        generation: Json::new(),
-        family,
-        json: Json::new(),
-        overridden: Vec::new(),
+        learned_positions: None,
+        embedding_dropout: 0.0,
+        norm: NormKind::Rms,
+        norm_epsilon,
+        layers: vec![LayerDescription { attention, rotary, mlp, dropout: 0.0 }; layers],
+        tied,
+        initial_deviation,
+        initial_residual_deviation: initial_deviation,
     })
 }
 
@@ -128,11 +127,7 @@ pub(super) fn even_share(hidden: usize, heads: usize, heads_key: &str) -> Checke
     Ok(hidden / heads)
 }
 
-fn read_heads(
-    keys: &mut Keys,
-    hidden: usize,
-    defaults: &Defaults,
-) -> Checked<(usize, usize, usize)> {
+fn read_heads(keys: &mut Keys, hidden: usize, defaults: &Defaults) -> Checked<AttentionConfig> {
     let heads = keys.size("num_attention_heads", 32)?;
     let kv_heads = keys.optional_size("num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads);
     require!(
@@ -151,7 +146,9 @@ fn read_heads(
     );
     keys.record("num_key_value_heads", kv_heads);
     keys.record("head_dim", head_dim);
-    Ok((heads, kv_heads, head_dim))
+    let mut attention = AttentionConfig::new(hidden, heads);
+    (attention.kv_heads, attention.head_dim) = (kv_heads, head_dim);
+    Ok(attention)
 }
 
 /// A negative id counts from the end, as in PyTorch; early Llama conversions have -1.

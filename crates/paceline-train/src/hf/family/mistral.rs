@@ -2,13 +2,13 @@
 
 use super::Family;
 use super::llama::{Defaults, derived, read_shared};
-use crate::hf::ModelConfig;
 use crate::hf::json::Keys;
 use crate::keys::{Checked, require};
+use crate::model::Architecture;
 
 pub(super) static MISTRAL: Family = derived("mistral", "MistralForCausalLM", read);
 
-fn read(keys: &mut Keys) -> Checked<ModelConfig> {
+fn read(keys: &mut Keys) -> Checked<Architecture> {
     let defaults = Defaults {
         vocabulary: 32_000,
         ffn: 14_336,
@@ -16,12 +16,13 @@ fn read(keys: &mut Keys) -> Checked<ModelConfig> {
         head_dim: None,
         max_positions: 131_072,
     };
-    let config = read_shared(&MISTRAL, keys, &defaults)?;
+    let mut model = read_shared(&MISTRAL, keys, &defaults)?;
     require!(
         keys.inspect("layer_types").is_none(),
         "layer_types",
         "makes this a Ministral to transformers, and that family is not supported"
     );
     let window = keys.optional_size("sliding_window", Some(4096))?;
-    Ok(ModelConfig { windows: vec![window; config.layers], ..config })
+    model.layers.iter_mut().for_each(|layer| layer.attention.window = window);
+    Ok(model)
 }

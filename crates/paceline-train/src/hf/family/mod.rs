@@ -1,4 +1,5 @@
-//! The model families. Each maps its config keys to a [`ModelConfig`] and its weight names to roles.
+//! The model families. Each maps its config keys to an [`Architecture`], and the model's names to
+//! those of its files.
 
 mod gpt2;
 mod llama;
@@ -7,12 +8,12 @@ mod qwen;
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+use super::Json;
 use super::json::Keys;
-use super::{Json, ModelConfig, Role};
 use crate::keys::{Checked, Problem, alternatives};
+use crate::model::Architecture;
 
 static FAMILIES: [&Family; 5] =
     [&llama::LLAMA, &gpt2::GPT2, &qwen::QWEN2, &qwen::QWEN3, &mistral::MISTRAL];
@@ -21,14 +22,14 @@ static FAMILIES: [&Family; 5] =
 pub(super) struct Family {
     pub model_type: &'static str,
     /// The class that transformers loads the model with.
-    pub architecture: &'static str,
+    pub class: &'static str,
     pub layers_key: &'static str,
+    /// The key of the longest sequence that the model is meant for.
+    pub positions_key: &'static str,
     /// Brings keys with several spellings to one, so that an override meets the key it means.
     pub normalize: fn(&mut Json),
     /// Reads the keys, with transformers' defaults for those that are absent.
-    pub read: fn(&mut Keys) -> Checked<ModelConfig>,
-    /// The factor on the fresh weights of the projections that write to the residual stream.
-    pub residual_scale: fn(layers: usize) -> f32,
+    pub read: fn(&mut Keys) -> Checked<Architecture>,
     pub names: &'static Names,
 }
 
@@ -38,8 +39,8 @@ pub(super) struct Names {
     pub prefix: &'static str,
     /// The list of blocks, as in `layers.0.`.
     pub blocks: &'static str,
-    /// The modules that make up a role: one, or one for each of its parts.
-    pub modules: fn(Role) -> &'static [&'static str],
+    /// For each module of the model, the files' module, or one for each matrix that is merged in it.
+    pub modules: &'static [(&'static str, &'static [&'static str])],
     /// Whether the blocks' matrices are stored `[in, out]`.
     pub transposed: bool,
     /// The endings of stored buffers that are no weights.
@@ -59,11 +60,5 @@ pub(super) fn named(model_type: Option<&Value>) -> Checked<&'static Family> {
 impl fmt::Debug for Family {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(self.model_type)
-    }
-}
-
-impl Serialize for Family {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.model_type)
     }
 }

@@ -8,8 +8,9 @@ use super::Family;
 use super::llama::{Defaults, derived, read_shared};
 use crate::hf::config::layer_count;
 use crate::hf::json::Keys;
-use crate::hf::{Biases, Json, ModelConfig, rotary};
+use crate::hf::{Json, rotary};
 use crate::keys::{Checked, parse, require};
+use crate::model::{Architecture, LayerDescription};
 
 pub(super) static QWEN2: Family =
     Family { normalize, ..derived("qwen2", "Qwen2ForCausalLM", read_qwen2) };
@@ -31,17 +32,20 @@ enum LayerType {
     SlidingAttention,
 }
 
-fn read_qwen2(keys: &mut Keys) -> Checked<ModelConfig> {
-    let config = read_shared(&QWEN2, keys, &DEFAULTS)?;
-    let biases = Biases { qkv: true, ..Biases::default() };
-    Ok(ModelConfig { biases, windows: read_windows(keys, config.layers)?, ..config })
+fn read_qwen2(keys: &mut Keys) -> Checked<Architecture> {
+    let mut model = read_shared(&QWEN2, keys, &DEFAULTS)?;
+    model.layers.iter_mut().for_each(|layer| layer.attention.qkv_bias = true);
+    with_windows(keys, model)
 }
 
-fn read_qwen3(keys: &mut Keys) -> Checked<ModelConfig> {
-    let config = read_shared(&QWEN3, keys, &Defaults { head_dim: Some(128), ..DEFAULTS })?;
-    let attention = keys.get("attention_bias", false)?;
-    let biases = Biases { qkv: attention, out: attention, mlp: false };
-    Ok(ModelConfig { biases, qk_norm: true, windows: read_windows(keys, config.layers)?, ..config })
+fn read_qwen3(keys: &mut Keys) -> Checked<Architecture> {
+    let mut model = read_shared(&QWEN3, keys, &Defaults { head_dim: Some(128), ..DEFAULTS })?;
+    let bias = keys.get("attention_bias", false)?;
+    for LayerDescription { attention, .. } in &mut model.layers {
+        (attention.qkv_bias, attention.out_bias) = (bias, bias);
+        attention.head_norm = Some(model.norm_epsilon);
+    }
+    with_windows(keys, model)
 }
 
 /// The window, and the layer types that hold where the config lists none.
@@ -56,8 +60,9 @@ fn implied_types(keys: &mut Keys, layers: usize) -> Checked<(Option<usize>, Vec<
     Ok((window, (0..layers).map(layer_type).collect()))
 }
 
-fn read_windows(keys: &mut Keys, layers: usize) -> Checked<Vec<Option<usize>>> {
+fn with_windows(keys: &mut Keys, mut model: Architecture) -> Checked<Architecture> {
     const KEY: &str = "layer_types";
+    let layers = model.layers.len();
     let (window, implied) = implied_types(keys, layers)?;
     let types = keys.inspect(KEY).map_or(Ok(implied), |listed| parse(KEY, listed))?;
     require!(types.len() == layers, KEY, "has {} entries for {layers} layers", types.len());
@@ -66,7 +71,10 @@ fn read_windows(keys: &mut Keys, layers: usize) -> Checked<Vec<Option<usize>>> {
         KEY,
         "has sliding layers, which need use_sliding_window = true and a sliding_window"
     );
-    Ok(types.iter().map(|&kind| window.filter(|_| kind == LayerType::SlidingAttention)).collect())
+    for (layer, kind) in model.layers.iter_mut().zip(types) {
+        layer.attention.window = window.filter(|_| kind == LayerType::SlidingAttention);
+    }
+    Ok(model)
 }
 
 /// transformers lists the layer types in every config that it saves. Where they only repeat the

@@ -120,7 +120,7 @@ impl<'a> Estimator<'a> {
         let mut offers: Vec<Packed> =
             ranks.iter().enumerate().map(|(rank, it)| grown(rank, it)).collect();
         let dealt = ranks.iter().flat_map(|rank| &rank.layers).sum::<usize>();
-        for _ in dealt..self.search.config.layers {
+        for _ in dealt..self.search.config.architecture().layers.len() {
             // In a tie the later rank takes it, since it holds fewer micro-batches.
             let better = |best: usize, rank: usize| {
                 if offers[rank].badness() <= offers[best].badness() { rank } else { best }
@@ -184,7 +184,7 @@ impl<'a> Estimator<'a> {
     fn stage(&self, stage: Stage, layers: usize, [blocks, activations, norms]: Counts) -> Part {
         let (probe, both) = (self.probe, norms.min(activations));
         let mut head = probe.head;
-        if self.search.config.tied && self.map.rank_of(self.map.last()) == Rank(0) {
+        if self.search.config.architecture().tied && self.map.rank_of(self.map.last()) == Rank(0) {
             head.load = Load { weights: 0.0, optimizer: 0.0, update_seconds: 0.0, ..head.load };
         }
         let parts = [

@@ -14,7 +14,6 @@ use self::space::Candidate;
 use super::limits::check_micro_batches;
 use super::{Machine, Plan, Setting};
 use crate::hf::ModelConfig;
-use crate::model::Structure;
 use crate::run_file::Run;
 use crate::{Error, Result, thread_pool};
 
@@ -71,7 +70,7 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
     let keeps = |key: &str| run.states(key);
     let search = Search::new(run, config, (cards, machine), &keeps);
     let fewest = search.all_candidates().iter().map(Candidate::all_micro_batches).min();
-    check_micro_batches(run, config, fewest.unwrap_or(0))?;
+    check_micro_batches(run, config.architecture(), fewest.unwrap_or(0))?;
     let mut plans = search.fastest(SHOWN)?.into_iter();
     if let Some(best) = plans.next() {
         return Ok(Fit { best, alternatives: plans.collect() });
@@ -85,8 +84,8 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
         return Err(Error::input(format!(
             "no layout uses exactly {cards} ranks: tensor has to divide the {} heads, pipeline is \
              at most {}, data is at most the batch size of {}, and their product is {cards}.{kept}",
-            config.heads,
-            config.layers + 2,
+            config.architecture().layers[0].attention.heads,
+            config.architecture().layers.len() + 2,
             run.train.batch_size
         )));
     };
@@ -111,7 +110,7 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
 /// recomputation if those are enough, else by another layout, else by more cards.
 pub fn cheapest_change(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<String> {
     thread_pool::start()?;
-    let structure = Structure::new(config.clone(), run.data.sequence_length, &run.parallel)?;
+    let structure = run.structure(config.architecture())?;
     let changes = |plan: &Plan| plan.setting.changes_from(&Setting::of(run, &structure)).join("; ");
     let ranks = (run.parallel.ranks(), machine);
     let same_layout = Search::new(run, config, ranks, &|key| key.starts_with("parallel."));

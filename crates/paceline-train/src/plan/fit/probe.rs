@@ -4,7 +4,6 @@ use paceline_schedule::{Action, Schedule, Stage, Work};
 
 use super::Search;
 use crate::Result;
-use crate::model::Structure;
 use crate::plan::Setting;
 use crate::plan::dry_run::Trace;
 use crate::run_file::{LayerCount, ParallelSettings, RecomputeSettings};
@@ -121,10 +120,9 @@ fn part(
     let setting = Setting { micro_batch_size, parallel, recompute: recompute.clone() };
     let mut run = setting.applied_to(search.run);
     run.train.batch_size = 2 * micro_batch_size;
-    let mut config = search.config.clone();
-    config.windows = vec![config.windows.last().copied().flatten(); layers];
-    config.layers = layers;
-    let structure = Structure::new(config, run.data.sequence_length, &run.parallel)?;
+    let mut model = search.config.architecture().clone();
+    model.layers = model.layers.last().into_iter().cycle().take(layers).cloned().collect();
+    let structure = run.structure(&model)?;
     let Trace { memory, actions, update, .. } =
         Trace::of(&run, &structure, (search.machine, stage.0 * tensor), search.slowdown)?;
 

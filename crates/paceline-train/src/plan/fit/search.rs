@@ -55,7 +55,7 @@ impl<'a> Search<'a> {
             ("recompute.norms", &recompute.norms),
         ]
         .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
-        let saving = machine.saving_bytes(run, ranks, checkpoint_bytes(run, config));
+        let saving = machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.parameters()));
         let share = machine.memory_bytes.saturating_sub(saving) / machine.sharers(run, ranks);
         Self {
             run,
@@ -152,7 +152,8 @@ impl<'a> Search<'a> {
     /// The step's time with perfect balance, no recomputation and no idling, unless the weights
     /// and one micro-batch's recomputed layers are too much already.
     fn bound(&self, candidate: &Candidate, probe: &Probe) -> Option<f64> {
-        let (layers, pipeline) = (self.config.layers as f64, candidate.parallel.pipeline as f64);
+        let (layers, pipeline) =
+            (self.config.architecture().layers.len() as f64, candidate.parallel.pipeline as f64);
         let least = Load::default().plus(&probe.block.load, layers / pipeline);
         let bytes = least.state(candidate.parallel.data) + least.held[0];
         let whole = probe.head.load.plus(&probe.plain.load, layers);

@@ -8,7 +8,6 @@ use super::estimate::{Estimate, Estimator};
 use super::probe::Probe;
 use super::space::Candidate;
 use crate::Result;
-use crate::model::Structure;
 use crate::plan::Plan;
 
 const SHORT_STEPS: usize = 4;
@@ -81,7 +80,7 @@ fn short_plan(search: &Search<'_>, Estimate { candidate, setting, .. }: &Estimat
     let (mut run, parallel) = (setting.applied_to(search.run), &setting.parallel);
     let samples = candidate.few_micro_batches() * setting.micro_batch_size;
     run.train.batch_size = run.train.batch_size.min(samples * parallel.data);
-    let structure = Structure::new(search.config.clone(), run.data.sequence_length, parallel)?;
+    let structure = run.structure(search.config.architecture())?;
     let slice = parallel.tensor * parallel.data;
     let firsts: Vec<usize> = (0..parallel.ranks()).map(|rank| rank - rank % slice).collect();
     Plan::of_kinds(&run, &structure, search.machine, &firsts)

@@ -55,7 +55,8 @@ impl Search<'_> {
 
     /// Those of [`Self::all_candidates`] whose step is within the limit on micro-batches.
     pub fn candidates(&self) -> Vec<Candidate> {
-        let (mut candidates, most) = (self.all_candidates(), most_micro_batches(self.config));
+        let (mut candidates, most) =
+            (self.all_candidates(), most_micro_batches(self.config.architecture()));
         candidates.retain(|candidate| candidate.all_micro_batches() <= most);
         candidates
     }
@@ -78,10 +79,12 @@ impl Search<'_> {
     fn degrees(&self) -> Vec<ParallelSettings> {
         let (stated, config, mut all) = (&self.run.parallel, self.config, Vec::new());
         let balance = self.kept_balance.clone();
-        let tensors = ParallelSettings::tensor_degrees(config)
-            .filter(|&tensor| tensor <= config.ffn.min(config.vocabulary));
+        let model = config.architecture();
+        let most =
+            model.layers.iter().map(|it| it.mlp.inner_width).fold(model.vocabulary, usize::min);
+        let tensors = ParallelSettings::tensor_degrees(model).filter(|&tensor| tensor <= most);
         for tensor in self.choices("parallel.tensor", stated.tensor, tensors) {
-            let depths = 1..=self.ranks.min(config.layers + 2);
+            let depths = 1..=self.ranks.min(config.architecture().layers.len() + 2);
             for pipeline in self.choices("parallel.pipeline", stated.pipeline, depths) {
                 let data = self.ranks / (tensor * pipeline);
                 let suits = match (self.keeps)("parallel.data") {
@@ -132,7 +135,7 @@ impl Search<'_> {
             Some(LayerCount::ByStage(counts)) => Some(counts),
             _ => None,
         });
-        stages <= self.config.layers + 2
+        stages <= self.config.architecture().layers.len() + 2
             && listed.chain(&self.kept_balance).all(|list| list.len() == stages)
     }
 

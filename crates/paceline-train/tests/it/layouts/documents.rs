@@ -2,7 +2,7 @@
 
 use paceline::pipeline::Stage;
 use paceline::{Context, Device, Mesh, Result};
-use paceline_train::model::{Model, Pass, Structure, Tokens};
+use paceline_train::model::{Model, Pass, Tokens};
 use paceline_train::trainer::Runner;
 
 use super::{GPT2, LLAMA, run_file};
@@ -36,7 +36,8 @@ fn check(
 ) -> Result<()> {
     let (run, mesh) = (run_file(model, sets), Mesh::single());
     let config = run.model_config(&mut |_| {}).unwrap();
-    let structure = Structure::new(config, (first + second) as usize, &run.parallel).unwrap();
+    let structure =
+        run.parallel.structure(config.architecture(), (first + second) as usize).unwrap();
     let model = Runner::new(&run, &structure, device, &mesh).unwrap().model;
     model.draw(0).unwrap();
 

@@ -40,6 +40,7 @@ fn measured(layout: &[&str]) -> Vec<Bytes> {
     sets.extend(rest.iter().chain(layout).map(ToString::to_string));
     let run = run_file(LLAMA, &sets);
     on_ranks(&run, |runner| {
+        let structure = runner.structure;
         let trainer = Trainer::new(runner)?;
         let (model, mesh) = (&trainer.runner.model, trainer.runner.mesh);
         let rotary_table = SEQUENCE * HIDDEN / HEADS * 4;
@@ -59,7 +60,10 @@ fn measured(layout: &[&str]) -> Vec<Bytes> {
             .stages_of(Rank(mesh.pipeline().rank()))
             .next()
             .unwrap();
-        let pass = Pass { recompute: Some(&run.recompute), reducer: None };
+        let pass = Pass {
+            recompute: &run.recompute.policies(stage.0, structure.layers(stage).len()),
+            reducer: None,
+        };
         let before = model.device().live_bytes();
         let _output = model.run_blocks(stage, x.clone(), tokens, pass, &context)?;
         Ok(Bytes { state, activations: model.device().live_bytes() - before })

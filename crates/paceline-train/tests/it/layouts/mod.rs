@@ -10,7 +10,7 @@ use std::path::Path;
 use paceline::{Device, Layout, Mesh};
 use paceline_device::random;
 use paceline_train::data::Batch;
-use paceline_train::model::{Model, Structure};
+use paceline_train::model::Model;
 use paceline_train::run_file::Run;
 use paceline_train::trainer::{Runner, Trainer};
 
@@ -63,7 +63,7 @@ fn on_ranks<T: Send>(
 ) -> Vec<T> {
     let parallel = &run.parallel;
     let config = run.model_config(&mut |_| {}).unwrap();
-    let structure = Structure::new(config, run.data.sequence_length, parallel).unwrap();
+    let structure = run.structure(config.architecture()).unwrap();
     let layout =
         Layout::default().tensor(parallel.tensor).data(parallel.data).pipeline(parallel.pipeline);
     let rank = |mesh: &Mesh| {
@@ -79,7 +79,8 @@ fn batch(runner: &Runner<'_>, step: u64) -> Batch {
     let (share, length) =
         (runner.share(runner.run.train.batch_size), runner.run.data.sequence_length);
     let token = |index: usize| {
-        (random::block(step, index as u64)[0] as usize % runner.structure.config.vocabulary) as i32
+        (random::block(step, index as u64)[0] as usize % runner.structure.architecture.vocabulary)
+            as i32
     };
     let span = share.start * length..share.end * length;
     let position = |index: usize| {
