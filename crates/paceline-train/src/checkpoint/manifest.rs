@@ -72,18 +72,45 @@ impl From<Fault> for Error {
 pub(super) struct Manifest {
     /// The steps taken, skipped ones included.
     pub step: u64,
-    /// The steps that changed the weights, for AdamW's bias correction.
+    /// The steps that changed the weights, which an update rule may count on.
     pub updates: u64,
     #[serde(default, skip_serializing_if = "Skips::is_none")]
     pub skips: Skips,
     pub loss_scale: Option<LossScale>,
-    /// Whether AdamW's moments are stored beside the weights.
-    pub has_moments: bool,
+    #[serde(flatten)]
+    pub state: StateNames,
     /// Where the next step's samples start.
     pub position: Position,
     pub run: Identity,
     /// Every other file of the checkpoint, by its path from the folder.
     pub files: BTreeMap<String, Seal>,
+}
+
+/// Which of the optimizer's state is stored beside the weights.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct StateNames {
+    /// Whether it is [`MOMENTS`]. Release 0.1.0 reads and writes only this key.
+    has_moments: bool,
+    state: Option<Vec<String>>,
+}
+
+const MOMENTS: [&str; 2] = ["first_moment", "second_moment"];
+
+impl StateNames {
+    pub fn new(names: &[&str]) -> Self {
+        Self {
+            has_moments: names == MOMENTS,
+            state: Some(names.iter().map(|&name| name.to_owned()).collect()),
+        }
+    }
+
+    pub fn list(&self) -> Vec<&str> {
+        match &self.state {
+            Some(names) => names.iter().map(String::as_str).collect(),
+            None if self.has_moments => MOMENTS.into(),
+            None => Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -7,27 +7,20 @@ use paceline::Placement;
 
 /// Which of a parameter's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum Kind<'a> {
     /// The master weights.
     Weights,
-    /// AdamW's mean of the gradient.
-    FirstMoment,
-    /// AdamW's mean of the gradient's square.
-    SecondMoment,
+    /// What the optimizer keeps under this name, such as `first_moment`.
+    State(&'a str),
 }
 
-impl Kind {
-    /// The weights, and then the moments in the optimizer's order.
-    pub const ALL: [Self; 3] = [Self::Weights, Self::FirstMoment, Self::SecondMoment];
-
+impl Kind<'_> {
     /// The name of these values of the logical tensor `tensor`.
     pub(super) fn of(self, tensor: &str) -> String {
-        let prefix = match self {
-            Self::Weights => "weights",
-            Self::FirstMoment => "first_moment",
-            Self::SecondMoment => "second_moment",
-        };
-        format!("{prefix}/{tensor}")
+        match self {
+            Self::Weights => format!("weights/{tensor}"),
+            Self::State(name) => format!("{name}/{tensor}"),
+        }
     }
 }
 

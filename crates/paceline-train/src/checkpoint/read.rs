@@ -92,11 +92,12 @@ impl Checkpoint {
     }
 
     fn find_pieces(&mut self) -> Result<(), Fault> {
-        let kinds = if self.manifest.has_moments { &Kind::ALL[..] } else { &[Kind::Weights] };
+        let mut tensors = HashMap::new();
         for LogicalTensor { name, shape, .. } in self.config.tensors() {
             let empty = || Tensor { whole: Rectangle::whole(shape), pieces: Vec::new() };
-            self.tensors.extend(kinds.iter().map(|kind| (kind.of(name), empty())));
+            tensors.extend(self.kinds().map(|kind| (kind.of(name), empty())));
         }
+        self.tensors = tensors;
         for (index, stored) in self.files.iter().enumerate().filter(|(_, it)| is_part(&it.name)) {
             let (start, header) = stored.header().map_err(|cause| stored.unread(&cause))?;
             for (name, info) in header.tensors() {
@@ -140,6 +141,11 @@ impl Checkpoint {
     /// The run that saved it.
     pub(crate) fn identity(&self) -> &Identity {
         &self.manifest.run
+    }
+
+    /// What it holds of each parameter: the weights, and then the optimizer's state.
+    pub fn kinds(&self) -> impl Iterator<Item = Kind<'_>> {
+        [Kind::Weights].into_iter().chain(self.manifest.state.list().into_iter().map(Kind::State))
     }
 
     /// All of the logical tensor `name`.

@@ -5,7 +5,6 @@ use paceline::internal::{LossScale, Shards};
 
 use super::manifest::Fault;
 use super::piece::{Kind, Rectangle};
-use super::save::has_moments;
 use super::{Checkpoint, Store, from_all};
 use crate::data::Position;
 use crate::trainer::Trainer;
@@ -96,21 +95,28 @@ fn verified(store: &Store, step: u64, world: &Group) -> Result<Result<Checkpoint
 
 impl Checkpoint {
     /// Gives a trainer whose model was loaded from here the optimizer's state too, and returns
-    /// where the next step's samples start. A change from SGD starts AdamW afresh.
+    /// where the next step's samples start. An optimizer whose state is not here starts afresh.
     pub(crate) fn restore(&self, trainer: &mut Trainer<'_>) -> Result<Position> {
         let manifest = &self.manifest;
-        let states = trainer.optimizer.shard_states()?;
-        let held = trainer.runner.model.held().iter().filter(|_| manifest.has_moments);
-        for (held, state) in held.zip(states) {
-            let rectangles = Rectangle::covering(held.parameter.placement(), &state.range);
-            for (&kind, (_, moment)) in Kind::ALL[1..].iter().zip(&state.state) {
-                moment.write(&self.rectangles(kind, &held.tensor.name, &rectangles)?)?;
+        let (stored, mut updates) = (manifest.state.list(), manifest.updates);
+        for (held, shard) in
+            trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?)
+        {
+            let rectangles = Rectangle::covering(held.parameter.placement(), &shard.range);
+            for (name, buffer) in &shard.state {
+                match stored.contains(name) {
+                    true => buffer.write(&self.rectangles(
+                        Kind::State(name),
+                        &held.tensor.name,
+                        &rectangles,
+                    )?)?,
+                    false => updates = 0,
+                }
             }
         }
         let scale = manifest.loss_scale;
         let scale = scale.map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps });
-        let is_afresh = has_moments(trainer) && !manifest.has_moments;
-        trainer.optimizer.resume(if is_afresh { 0 } else { manifest.updates }, scale);
+        trainer.optimizer.resume(updates, scale);
         Ok(manifest.position.clone())
     }
 }

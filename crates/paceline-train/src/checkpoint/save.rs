@@ -10,14 +10,14 @@ use paceline::internal::Shards;
 use paceline_device::Bytes;
 
 use super::job::Job;
-use super::manifest::{self, LossScale, Manifest, Skips};
+use super::manifest::{self, LossScale, Manifest, Skips, StateNames};
 use super::pruning::Pruning;
 use super::publish::{Part, Publisher, Warning};
 use super::snapshot::Snapshot;
 use super::store::{is_part, part_name};
 use super::{Identity, Store, from_all, on_any_rank};
 use crate::data::Position;
-use crate::run_file::{OptimizerKind, Run};
+use crate::run_file::Run;
 use crate::trainer::Trainer;
 use crate::{Error, Note, Result, thread_pool};
 
@@ -60,10 +60,6 @@ fn locked(snapshot: &Mutex<Snapshot>) -> MutexGuard<'_, Snapshot> {
     snapshot.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(super) fn has_moments(trainer: &Trainer<'_>) -> bool {
-    trainer.runner.run.optimizer.name == OptimizerKind::AdamW
-}
-
 impl<'a> Saver<'a> {
     /// Each checkpoint will hold `tokenizer_files`: paths from its folder, with their content.
     pub fn new(
@@ -73,7 +69,6 @@ impl<'a> Saver<'a> {
         note: Note<'a>,
     ) -> Result<Self> {
         let (run, world) = (trainer.runner.run, trainer.runner.mesh.world().clone());
-        let kinds = if has_moments(trainer) { 3 } else { 1 };
         let fits = |name| manifest::stays_inside(name) && !is_part(name) && name != manifest::FILE;
         if let Some((name, _)) = tokenizer_files.iter().find(|(name, _)| !fits(name.as_str())) {
             return Err(Error::input(format!(
@@ -84,7 +79,7 @@ impl<'a> Saver<'a> {
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
             tokenizer_files: if world.rank() == 0 { tokenizer_files } else { Vec::new() },
-            values: kinds * parameters,
+            values: run.optimizer.saved_values() * parameters,
             parameters,
         });
         thread_pool::start()?;
@@ -181,7 +176,7 @@ impl<'a> Saver<'a> {
             skips: self.pruning.skips,
             loss_scale: scale
                 .map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps }),
-            has_moments: has_moments(trainer),
+            state: StateNames::new(self.run.optimizer.config().state_names()),
             position: position.clone(),
             run: self.identity.clone(),
             files: Default::default(),

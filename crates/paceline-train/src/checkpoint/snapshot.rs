@@ -28,7 +28,7 @@ pub(super) struct Snapshot {
     memory: MmapMut,
 }
 
-/// What the rank answers for of one kind of one tensor.
+/// What the rank saves of one kind of one tensor.
 struct Run {
     name: String,
     source: Buffer,
@@ -36,20 +36,18 @@ struct Run {
     place: Range<usize>,
 }
 
-/// Each parameter that the rank saves some of, with its state and the elements to save.
-fn own_parts<'a>(
+/// Each parameter that the rank saves some of, with its state.
+fn owned_shards<'a>(
     trainer: &'a Trainer<'_>,
-) -> Result<impl Iterator<Item = (&'a Held, ShardState, Range<usize>)>> {
-    let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
-    Ok(held.filter(|(_, state)| !state.owned.is_empty()).map(|(held, state)| {
-        let own = state.owned.clone();
-        (held, state, own)
-    }))
+) -> Result<impl Iterator<Item = (&'a Held, ShardState)>> {
+    let shards = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
+    Ok(shards.filter(|(_, shard)| !shard.owned.is_empty()))
 }
 
 /// The host memory that the rank keeps for its saves.
 pub(crate) fn host_copy_bytes(trainer: &Trainer<'_>) -> Result<usize> {
-    let values = own_parts(trainer)?.map(|(_, state, own)| own.len() * (1 + state.state.len()));
+    let values =
+        owned_shards(trainer)?.map(|(_, shard)| shard.owned.len() * (1 + shard.state.len()));
     Ok(if trainer.runner.run.run.save { values.sum::<usize>() * size_of::<f32>() } else { 0 })
 }
 
@@ -57,14 +55,11 @@ impl Snapshot {
     /// Takes address space for this rank's part, and no pages yet.
     pub fn of(trainer: &Trainer<'_>) -> Result<Self> {
         let (mut runs, mut stored, mut end) = (Vec::new(), Vec::new(), 0);
-        for (held, state, own) in own_parts(trainer)? {
-            let placement = held.parameter.placement();
-            let rectangles = Rectangle::covering(placement, &own);
-            for (kind, buffer) in Kind::ALL
-                .iter()
-                .zip([state.master].iter().chain(state.state.iter().map(|it| &it.1)))
-            {
-                let (name, source) = (kind.of(&held.tensor.name), buffer.slice(0..own.len())?);
+        for (held, ShardState { owned, master, state, .. }) in owned_shards(trainer)? {
+            let rectangles = Rectangle::covering(held.parameter.placement(), &owned);
+            let state = state.into_iter().map(|(name, buffer)| (Kind::State(name), buffer));
+            for (kind, buffer) in [(Kind::Weights, master)].into_iter().chain(state) {
+                let (name, source) = (kind.of(&held.tensor.name), buffer.slice(0..owned.len())?);
                 let shape = &held.tensor.shape;
                 stored.extend(rectangles.iter().map(|it| it.stored_as(name.clone(), shape)));
                 let place = end..end + source.bytes();

@@ -33,7 +33,7 @@ pub use self::setting::Setting;
 use self::timing::Timing;
 use crate::hf::ModelConfig;
 use crate::model::Structure;
-use crate::run_file::{OptimizerKind, Run};
+use crate::run_file::Run;
 use crate::{Error, Result, thread_pool};
 
 /// What a run will take.
@@ -55,7 +55,7 @@ pub struct Plan {
     pub memory_bytes: usize,
     /// Whether that is enough.
     pub fits: bool,
-    /// The weights and moments in one checkpoint.
+    /// The weights and the optimizer's state in one checkpoint.
     pub checkpoint_bytes: usize,
     /// The predicted time of a step.
     pub step_seconds: f64,
@@ -161,11 +161,7 @@ impl Plan {
     }
 }
 
-/// Each master weight with its moments, in `f32`.
+/// Each master weight with the optimizer's state, in `f32`.
 fn checkpoint_bytes(run: &Run, parameters: usize) -> usize {
-    let values = match run.optimizer.name {
-        OptimizerKind::AdamW => 3,
-        OptimizerKind::Sgd => 1,
-    };
-    parameters.saturating_mul(values * size_of::<f32>())
+    parameters.saturating_mul(run.optimizer.saved_values() * size_of::<f32>())
 }

@@ -1,5 +1,6 @@
 //! `[optimizer]`, with the learning-rate schedule.
 
+use paceline::OptimizerConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::keys::{Checked, require};
@@ -70,6 +71,25 @@ impl Default for OptimizerSettings {
 }
 
 impl OptimizerSettings {
+    /// The library's optimizer, whose learning rate each step sets.
+    pub fn config(&self) -> OptimizerConfig {
+        let [first, second] = self.betas;
+        let rule = match self.name {
+            OptimizerKind::AdamW => {
+                OptimizerConfig::adamw(0.0).betas(first, second).epsilon(self.epsilon)
+            }
+            OptimizerKind::Sgd => OptimizerConfig::sgd(0.0),
+        };
+        let config =
+            rule.weight_decay(self.weight_decay).decay_vectors(false).skip_non_finite(true);
+        if self.clip_norm > 0.0 { config.clip_norm(self.clip_norm) } else { config }
+    }
+
+    /// The `f32` values that a checkpoint holds for each weight: itself and the optimizer's state.
+    pub fn saved_values(&self) -> usize {
+        1 + self.config().state_names().len()
+    }
+
     /// The rate of `step`, from 1, in a run of `steps`.
     pub(super) fn learning_rate_at(&self, step: u64, steps: u64) -> f64 {
         let (peak, end) = (self.learning_rate, self.final_learning_rate);

@@ -5,12 +5,12 @@ use std::ops::Range;
 use paceline::internal::{Boundary, Stages, execute};
 use paceline::nn::Storage;
 use paceline::pipeline::{Recompute, Stage};
-use paceline::{Context, DType, Device, Mesh, Optimizer, OptimizerConfig, Tensor};
+use paceline::{Context, DType, Device, Mesh, Optimizer, Tensor};
 use paceline_schedule::{Action, MicroBatch, Program};
 
 use crate::data::Batch;
 use crate::model::{LayerPolicy, Model, NextToken, Objective, Pass, Structure, Tokens};
-use crate::run_file::{OptimizerKind, RecomputeMicroBatches, Run};
+use crate::run_file::{RecomputeMicroBatches, Run};
 use crate::{Error, Result};
 
 const INITIAL_LOSS_SCALE: f32 = 65536.0;
@@ -100,19 +100,7 @@ pub struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     /// Gives a model its gradients and its optimizer's state. Set its weights first.
     pub fn new(runner: Runner<'a>) -> Result<Self> {
-        let (settings, model) = (&runner.run.optimizer, &runner.model);
-        let [first, second] = settings.betas;
-        let mut config = match settings.name {
-            OptimizerKind::AdamW => {
-                OptimizerConfig::adamw(0.0).betas(first, second).epsilon(settings.epsilon)
-            }
-            OptimizerKind::Sgd => OptimizerConfig::sgd(0.0),
-        };
-        config =
-            config.weight_decay(settings.weight_decay).decay_vectors(false).skip_non_finite(true);
-        if settings.clip_norm > 0.0 {
-            config = config.clip_norm(settings.clip_norm);
-        }
+        let (mut config, model) = (runner.run.optimizer.config(), &runner.model);
         if model.dtype() == DType::F16 {
             config = config.loss_scaling(INITIAL_LOSS_SCALE);
         }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use paceline_train::checkpoint::{Checkpoint, Kind};
+use paceline_train::checkpoint::Checkpoint;
 
 use super::{files, project, train};
 
@@ -106,12 +106,9 @@ fn all_ranks_stop_or_all_skip_a_step_that_is_not_finite() {
     let state = |step| {
         let checkpoint = Checkpoint::open(&sandbox.checkpoint("run", step)).unwrap();
         let tensors = checkpoint.config().tensors();
-        Kind::ALL.map(|kind| {
-            tensors
-                .iter()
-                .flat_map(|it| checkpoint.whole(kind, &it.name).unwrap())
-                .collect::<Vec<_>>()
-        })
+        let values = |kind| tensors.iter().map(move |it| (kind, &it.name));
+        let all = checkpoint.kinds().flat_map(values);
+        all.map(|(kind, name)| checkpoint.whole(kind, name).unwrap()).collect::<Vec<_>>()
     };
     let first = state(1);
     sandbox.succeeds(&train("run", &format!("{sets} train.on_non_finite=skip --stop-after=4")));

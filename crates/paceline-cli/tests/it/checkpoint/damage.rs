@@ -119,7 +119,9 @@ fn a_checkpoint_of_version_1_still_resumes() {
     let sandbox = Sandbox::new();
     copy(Path::new("tests/fixtures/version-1"), &sandbox.path(""));
     let checkpoint = Checkpoint::open(&sandbox.checkpoint("run", 3)).unwrap();
-    let first = Kind::ALL.map(|kind| checkpoint.whole(kind, "blocks.0.mlp.down.weight").unwrap());
+    let kinds = [Kind::Weights, Kind::State("first_moment"), Kind::State("second_moment")];
+    assert!(checkpoint.kinds().eq(kinds));
+    let first = kinds.map(|kind| checkpoint.whole(kind, "blocks.0.mlp.down.weight").unwrap());
     assert_eq!(first.map(|values| values[29].to_bits()), [0x3dd6_0b12, 0x3939_f331, 0x361a_dfa2]);
     sandbox.succeeds("export run out");
     sandbox.succeeds("generate out --prompt a --max-tokens 1");
