@@ -39,11 +39,13 @@ pub struct SampleId {
 pub struct Batch {
     /// Token ids, all inside the vocabulary.
     pub inputs: Vec<i32>,
-    /// The token that follows each input.
+    /// The token that follows each input. A negative one does not count.
     pub targets: Vec<i32>,
     /// With `mask_documents`, each input's position in its document: 0 at the start of a sample
     /// and of each document.
     pub positions: Option<Vec<i32>>,
+    /// The targets that count in the whole step, on all ranks. The summed loss is divided by this.
+    pub step_targets: u64,
 }
 
 /// One source of validation data.
@@ -135,9 +137,18 @@ impl Corpus {
 
     /// The tokens of `samples`. An id outside the vocabulary is an error that says where it is.
     pub fn read(&self, samples: &[SampleId]) -> Result<Batch> {
+        self.read_share(samples, 0..samples.len())
+    }
+
+    /// Like [`Self::read`], for one rank's `share` of a step's `samples`.
+    pub fn read_share(&self, samples: &[SampleId], share: std::ops::Range<usize>) -> Result<Batch> {
         let length = self.sequence_length;
-        let mut batch = Batch { positions: self.mask_documents.then(Vec::new), ..Batch::default() };
-        for &SampleId { source, index } in samples {
+        let mut batch = Batch {
+            positions: self.mask_documents.then(Vec::new),
+            step_targets: samples.len() as u64 * length as u64,
+            ..Batch::default()
+        };
+        for &SampleId { source, index } in &samples[share] {
             let (stream, start) = (&self.sources[source].stream, index * length as u64);
             let ids = stream.read(start..start + length as u64 + 1)?;
             batch.inputs.extend(&ids[..length]);

@@ -34,6 +34,7 @@ fn samples_cross_files_overlap_by_one_and_wrap_after_the_last_whole_one() {
         inputs: vec![0, 1, 2, 97, 98, 256, 6, 7, 0, 1, 2, 97],
         targets: vec![1, 2, 97, 98, 256, 6, 7, 8, 1, 2, 97, 98],
         positions: None,
+        step_targets: 12,
     };
     assert_eq!(first_batch(&corpus, 3), expected);
 }

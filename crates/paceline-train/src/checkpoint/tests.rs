@@ -112,7 +112,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
         }
         for step in (1..=2).filter(|_| checkpoint.is_none()) {
             let samples = corpus.next_step(&mut position, 6);
-            trainer.step(step, &corpus.read(&samples[trainer.runner.share(6)])?)?;
+            trainer.step(step, &corpus.read_share(&samples, trainer.runner.share(6))?)?;
         }
         let rules = context.rules;
         let contents = Contents { config, tokenizer: None, corpus: &corpus, rules, commit: None };

@@ -46,7 +46,13 @@ pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
         return Err(run.error_at("train.batch_size", message));
     }
     let zeros = || vec![0; tokens];
-    Ok(Batch { inputs: zeros(), targets: zeros(), positions: run.data.mask_documents.then(zeros) })
+    let step_targets = run.train.batch_size as u64 * structure.sequence_length as u64;
+    Ok(Batch {
+        inputs: zeros(),
+        targets: zeros(),
+        positions: run.data.mask_documents.then(zeros),
+        step_targets,
+    })
 }
 
 /// A rank's arena at its fullest. The parts add up to the peak.

@@ -104,17 +104,17 @@ pub(super) fn validate(
     corpus: &Corpus,
     proceed: &mut dyn FnMut(Result<Batch>) -> Result<Option<Batch>>,
 ) -> Result<Option<Evaluation>> {
-    let (train, length) = (&runner.run.train, runner.structure.sequence_length as u64);
+    let train = &runner.run.train;
     let (mut total, mut tokens, mut sources) = (0.0, 0, Vec::new());
     for set in corpus.validation(usize::try_from(train.validation_samples).unwrap_or(usize::MAX)) {
-        let mut sum = 0.0;
+        let (mut sum, mut count) = (0.0, 0);
         for samples in set.samples.chunks(train.batch_size) {
-            let read = corpus.read(&samples[runner.share(samples.len())]);
+            let read = corpus.read_share(samples, runner.share(samples.len()));
             let Some(batch) = proceed(read)? else { return Ok(None) };
+            count += batch.step_targets;
             let own = runner.evaluate(&batch)?;
             sum += gather(runner.mesh, [own])?.iter().map(|[loss]| loss).sum::<f64>();
         }
-        let count = set.samples.len() as u64 * length;
         (total, tokens) = (total + sum, tokens + count);
         sources.push((set.name, sum / count as f64));
     }

@@ -81,6 +81,8 @@ fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
 pub struct StepResult {
     /// As [`Runner::evaluate`] counts it, before the update.
     pub loss_sum: f64,
+    /// What the sum of that over all ranks is to be divided by.
+    pub targets: u64,
     /// The whole model's, before clipping.
     pub gradient_norm: f32,
     /// What the loss was multiplied by, in `f16`.
@@ -133,7 +135,7 @@ impl<'a> Trainer<'a> {
         let training = Training {
             gradient_scale: self
                 .optimizer
-                .scaled_gradient((samples as f64 * run.data.sequence_length as f64).recip()),
+                .scaled_gradient((batch.step_targets.max(1) as f64).recip()),
             reducer: overlaps.then_some(&self.optimizer),
             watcher,
         };
@@ -147,6 +149,7 @@ impl<'a> Trainer<'a> {
         let outcome = self.optimizer.step_if_finite(&losses)?;
         Ok(StepResult {
             loss_sum: self.runner.sum(&losses)?,
+            targets: batch.step_targets,
             gradient_norm: outcome.gradient_norm,
             loss_scale: (model.dtype() == DType::F16).then_some(loss_scale),
             skipped: outcome.skipped,
@@ -157,7 +160,7 @@ impl<'a> Trainer<'a> {
 type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
 
 struct Training<'a> {
-    /// The loss scale over the step's count of tokens on all ranks: never a mean of means.
+    /// The loss scale over the step's count of targets on all ranks: never a mean of means.
     gradient_scale: f32,
     reducer: Option<&'a Optimizer>,
     watcher: Watcher<'a>,

@@ -152,7 +152,7 @@ impl Rank<'_> {
         let (size, mut position) = (self.trainer.runner.run.train.batch_size, Position::default());
         for _ in 0..TRIAL_BATCHES {
             let samples = self.corpus.next_step(&mut position, size);
-            let read = self.corpus.read(&samples[self.trainer.runner.share(size)]);
+            let read = self.corpus.read_share(&samples, self.trainer.runner.share(size));
             match self.lookout.agreed(read)? {
                 Ok(batch) if self.is_finite_on(&batch)? => return Ok(Ok(true)),
                 Ok(_) => {}

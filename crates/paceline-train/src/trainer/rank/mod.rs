@@ -76,7 +76,7 @@ impl Rank<'_> {
         let (corpus, share) = (self.corpus, self.trainer.runner.share(run.train.batch_size));
         let read = |mut position: Position| {
             let samples = corpus.next_step(&mut position, run.train.batch_size);
-            corpus.read(&samples[share.clone()]).map(|batch| (batch, position))
+            corpus.read_share(&samples, share.clone()).map(|batch| (batch, position))
         };
         let (first, mut began) = (self.done + 1, Instant::now());
         let mut next = read(self.position.clone());
@@ -148,13 +148,13 @@ impl Rank<'_> {
     /// The figures of all ranks for a step that `began` then. The next one begins now.
     fn measure(&self, step: u64, result: StepResult, began: &mut Instant) -> Result<StepMetrics> {
         let Runner { run, mesh, model, .. } = &self.trainer.runner;
-        let StepResult { loss_sum, gradient_norm, loss_scale, skipped } = result;
+        let StepResult { loss_sum, targets, gradient_norm, loss_scale, skipped } = result;
         let ranks = gather(mesh, [loss_sum, model.device().peak_bytes() as f64])?;
         let seconds = std::mem::replace(began, Instant::now()).elapsed().as_secs_f64();
         let tokens = (run.train.batch_size * run.data.sequence_length) as f64;
         Ok(StepMetrics {
             step,
-            loss: ranks.iter().map(|[loss, _]| loss).sum::<f64>() / tokens,
+            loss: ranks.iter().map(|[loss, _]| loss).sum::<f64>() / targets.max(1) as f64,
             grad_norm: gradient_norm.into(),
             learning_rate: run.learning_rate(step),
             tokens_per_second: tokens / seconds,

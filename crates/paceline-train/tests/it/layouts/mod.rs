@@ -3,6 +3,7 @@
 mod documents;
 mod equivalence;
 mod memory;
+mod targets;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -90,6 +91,7 @@ fn batch(runner: &Runner<'_>, step: u64) -> Batch {
         inputs: span.clone().map(token).collect(),
         targets: span.clone().map(|index| token(index + 1)).collect(),
         positions: runner.run.data.mask_documents.then(|| span.map(position).collect()),
+        step_targets: (runner.run.train.batch_size * length) as u64,
     }
 }
 
@@ -127,7 +129,6 @@ fn train(run: &Run) -> Trained {
             (1..=run.train.steps).map(|step| trainer.step(step, &batch(&trainer.runner, step)));
         Ok((steps.collect::<Result<Vec<_>, _>>()?, weights(&trainer.runner.model)?))
     });
-    let tokens = (run.train.batch_size * run.data.sequence_length) as f64;
     let mut trained = Trained {
         losses: vec![0.0; ranks[0].0.len()],
         gradient_norms: Vec::new(),
@@ -136,7 +137,7 @@ fn train(run: &Run) -> Trained {
     trained.gradient_norms = ranks[0].0.iter().map(|step| step.gradient_norm).collect();
     for (steps, weights) in ranks {
         for (index, step) in steps.iter().enumerate() {
-            trained.losses[index] += step.loss_sum / tokens;
+            trained.losses[index] += step.loss_sum / step.targets as f64;
             assert_eq!(step.gradient_norm.to_bits(), trained.gradient_norms[index].to_bits());
         }
         for (place, weight) in weights {
