@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use paceline::internal::Shards;
 use paceline::nn::Storage;
+use paceline::{Axis, Layout};
 use paceline_device::Info;
 use rayon::prelude::*;
 
@@ -26,14 +27,19 @@ struct Signature {
 
 /// For each world rank, the first rank of its kind.
 pub(super) fn representatives(run: &Run, structure: &Structure, info: &Info) -> Result<Vec<usize>> {
-    let (tensor, data) = (run.parallel.tensor, run.parallel.data);
-    if tensor * data == 1 {
-        return Ok((0..run.parallel.pipeline).collect());
+    let layout @ Layout { tensor, data, pipeline, .. } = run.parallel.layout();
+    if layout.ranks() == pipeline {
+        return Ok((0..pipeline).collect());
     }
+    // A rank's distance from the first one of its pipeline rank.
+    let offset = |data_rank: usize, tensor_rank: usize| {
+        data_rank * layout.stride(Axis::Data) + tensor_rank * layout.stride(Axis::Tensor)
+    };
     let of_stages = |pipeline_rank: usize| {
-        let world_rank =
-            |data_rank, tensor_rank| (pipeline_rank * data + data_rank) * tensor + tensor_rank;
-        let (mut firsts, mut slice) = (HashMap::new(), vec![0; tensor * data]);
+        let world_rank = |data_rank, tensor_rank| {
+            pipeline_rank * layout.stride(Axis::Pipeline) + offset(data_rank, tensor_rank)
+        };
+        let (mut firsts, mut slice) = (HashMap::new(), vec![0; layout.stride(Axis::Pipeline)]);
         for tensor_rank in 0..tensor {
             let sign =
                 |data_rank| signature(run, structure, info, world_rank(data_rank, tensor_rank));
@@ -46,15 +52,15 @@ pub(super) fn representatives(run: &Run, structure: &Structure, info: &Info) -> 
             }
             for data_rank in 0..data {
                 let start = starts[starts.partition_point(|&start| start <= data_rank) - 1];
-                slice[data_rank * tensor + tensor_rank] = match twin == tensor_rank {
+                slice[offset(data_rank, tensor_rank)] = match twin == tensor_rank {
                     true => world_rank(start, tensor_rank),
-                    false => slice[data_rank * tensor + twin],
+                    false => slice[offset(data_rank, twin)],
                 };
             }
         }
         Ok(slice)
     };
-    let slices = (0..run.parallel.pipeline).into_par_iter().map(of_stages);
+    let slices = (0..pipeline).into_par_iter().map(of_stages);
     Ok(slices.collect::<Result<Vec<_>>>()?.concat())
 }
 

@@ -18,6 +18,7 @@ mod timing;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use paceline::Axis;
 use paceline_schedule::{Program, Rank};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -104,10 +105,10 @@ impl Plan {
         let traces = BTreeSet::from_iter(firsts).into_par_iter().map(trace);
         let traces: HashMap<usize, Trace> = traces.collect::<Result<_>>()?;
 
-        let (map, slice) = (structure.stage_map, parallel.tensor * parallel.data);
+        let (map, layout) = (structure.stage_map, parallel.layout());
         let rank_plan = |(rank, first): (usize, &usize)| RankPlan {
             layers: map
-                .stages_of(Rank(rank / slice))
+                .stages_of(Rank(layout.coordinate(rank, Axis::Pipeline)))
                 .map(|stage| structure.layers(stage))
                 .collect(),
             memory: traces[first].memory,
@@ -120,8 +121,11 @@ impl Plan {
         let needed_bytes = machine.fullest(run, taken).saturating_add(saving_bytes);
 
         // The first replica has the most samples.
-        let pipeline: Vec<&Trace> =
-            firsts.iter().step_by(slice).map(|first| &traces[first]).collect();
+        let pipeline: Vec<&Trace> = firsts
+            .iter()
+            .step_by(layout.stride(Axis::Pipeline))
+            .map(|first| &traces[first])
+            .collect();
         let samples = run.train.batch_size.div_ceil(parallel.data);
         let program =
             Program::new(parallel.schedule, map, samples.div_ceil(run.micro_batch_size()));

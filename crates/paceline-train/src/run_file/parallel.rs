@@ -49,7 +49,7 @@ impl Default for ParallelSettings {
 impl ParallelSettings {
     /// All ranks of the run.
     pub fn ranks(&self) -> usize {
-        self.pipeline.saturating_mul(self.tensor).saturating_mul(self.data)
+        self.layout().ranks()
     }
 
     /// The three degrees, as a mesh takes them.

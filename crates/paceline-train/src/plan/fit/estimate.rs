@@ -4,10 +4,11 @@
 
 use std::collections::BTreeSet;
 
+use paceline::Axis;
 use paceline_schedule::{Action, Costs, Program, Rank, Stage, StageMap, Transfer, Work};
 
 use super::Search;
-use super::probe::{Load, Part, Probe};
+use super::probe::{Footprint, Load, Probe};
 use super::space::Candidate;
 use crate::plan::Setting;
 use crate::run_file::{LayerCount, RecomputeMicroBatches, RecomputeSettings};
@@ -18,13 +19,24 @@ const BOUNDARIES_IN_FLIGHT: f64 = 3.0;
 /// Micro-batches that overlap leave gaps between their buffers: about this share of what they hold.
 const PIPELINE_GAPS: f64 = 0.06;
 
-/// How many layers of a stage recompute their block, their activation and their norms: from the
-/// dearest way to save a byte to the cheapest.
-type Counts = [usize; 3];
+/// How many layers of a stage recompute in each of the [`WAYS`].
+type Counts = [usize; WAYS.len()];
 
-/// For each stage of a rank, the micro-batches that wait for their input gradient, and those that
-/// wait for their weight gradients.
-type Waiting = Vec<[usize; 2]>;
+/// The ways to recompute, from the one that takes the most time for a byte to the cheapest.
+const WAYS: [usize; 3] = [BLOCKS, ACTIVATIONS, NORMS];
+const BLOCKS: usize = 0;
+const ACTIVATIONS: usize = 1;
+const NORMS: usize = 2;
+
+/// The micro-batches that a stage holds at one moment.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct InFlight {
+    before_input_gradient: usize,
+    before_weight_gradient: usize,
+}
+
+/// For each stage of a rank.
+type Waiting = Vec<InFlight>;
 
 /// A whole setting with its rough figures.
 #[derive(Clone, Debug)]
@@ -66,8 +78,8 @@ pub(super) struct Estimator<'a> {
     candidate: &'a Candidate,
     map: StageMap,
     program: Program,
-    /// By rank, what waits at the moments at which the most does.
-    crests: Vec<Vec<Waiting>>,
+    /// By rank, the moments at which it holds the most micro-batches.
+    fullest_moments: Vec<Vec<Waiting>>,
 }
 
 impl<'a> Estimator<'a> {
@@ -75,8 +87,9 @@ impl<'a> Estimator<'a> {
         let map = candidate.parallel.stage_map().map_err(Error::input)?;
         let program = Program::new(candidate.parallel.schedule, map, candidate.few_micro_batches());
         let program = program.map_err(Error::input)?;
-        let crests = (0..map.ranks()).map(|rank| crests(&program, Rank(rank))).collect();
-        Ok(Self { search, probe, candidate, map, program, crests })
+        let fullest_moments =
+            (0..map.ranks()).map(|rank| fullest_moments(&program, Rank(rank))).collect();
+        Ok(Self { search, probe, candidate, map, program, fullest_moments })
     }
 
     /// The best setting in which each pipeline rank stays within its entry of `budgets`.
@@ -133,13 +146,13 @@ impl<'a> Estimator<'a> {
     }
 
     /// Starts from all the recomputation that saves anything, and gives up as much as `budget`
-    /// allows, the dearest first.
+    /// allows, the slowest first.
     fn pack(&self, rank: Rank, layers: Vec<usize>, budget: f64) -> Packed {
         let Probe { plain, norms, activation, block, .. } = self.probe;
-        let saves = |part: &Part| part.load.held[0] < plain.load.held[0];
+        let saves = |part: &Footprint| part.load.held_after_forward < plain.load.held_after_forward;
         let all: usize = layers.iter().sum();
         let mut totals = [block, activation, norms].map(|part| if saves(part) { all } else { 0 });
-        for way in 0..totals.len() {
+        for way in WAYS {
             let mut too_few = 0;
             while too_few < totals[way] {
                 let mut fewer = totals;
@@ -155,33 +168,39 @@ impl<'a> Estimator<'a> {
 
     /// A rank whose first layers, which are held the longest, recompute as `totals` says.
     fn weigh(&self, rank: Rank, layers: &[usize], mut totals: Counts, budget: f64) -> Packed {
-        let (mut counts, mut loads, mut passing) = (Vec::new(), Vec::new(), 0.0_f64);
+        let (mut counts, mut loads, mut transient) = (Vec::new(), Vec::new(), 0.0_f64);
         for (stage, &layers) in self.map.stages_of(rank).zip(layers) {
             let mut own = [0; 3];
             for (way, kept) in self.search.kept_counts.iter().enumerate() {
                 let wanted = kept.as_ref().map_or(totals[way], |count| count.in_stage(stage.0));
-                own[way] = wanted.min(layers - own[0]);
+                own[way] = wanted.min(layers - own[BLOCKS]);
                 totals[way] = totals[way].saturating_sub(own[way]);
             }
             let part = self.stage(stage, layers, own);
-            passing = passing.max(part.passing);
+            transient = transient.max(part.transient);
             counts.push(own);
             loads.push(part.load);
         }
         let held = |waiting: &Waiting| -> f64 {
-            let of_stage = |(load, [forwards, inputs]): (&Load, &[usize; 2])| {
-                load.held[0] * *forwards as f64 + load.held[1] * *inputs as f64
+            let of_stage = |(load, held): (&Load, &InFlight)| {
+                load.held_after_forward * held.before_input_gradient as f64
+                    + load.held_after_input_gradient * held.before_weight_gradient as f64
             };
             loads.iter().zip(waiting).map(of_stage).sum()
         };
         let state: f64 = loads.iter().map(|load| load.state(self.candidate.parallel.data)).sum();
-        let held = self.crests[rank.0].iter().map(held).fold(0.0, f64::max);
+        let held = self.fullest_moments[rank.0].iter().map(held).fold(0.0, f64::max);
         let overlap = BOUNDARIES_IN_FLIGHT * self.probe.boundary + PIPELINE_GAPS * held;
-        let peak = state + held + passing + if self.map.ranks() > 1 { overlap } else { 0.0 };
+        let peak = state + held + transient + if self.map.ranks() > 1 { overlap } else { 0.0 };
         Packed { layers: layers.to_vec(), counts, loads, peak, excess: (peak - budget).max(0.0) }
     }
 
-    fn stage(&self, stage: Stage, layers: usize, [blocks, activations, norms]: Counts) -> Part {
+    fn stage(
+        &self,
+        stage: Stage,
+        layers: usize,
+        [blocks, activations, norms]: Counts,
+    ) -> Footprint {
         let (probe, both) = (self.probe, norms.min(activations));
         let mut head = probe.head;
         if self.search.config.architecture().tied && self.map.rank_of(self.map.last()) == Rank(0) {
@@ -197,17 +216,21 @@ impl<'a> Estimator<'a> {
             (&head, usize::from(stage == self.map.last())),
         ];
         // By the time that backward reaches a part, the later ones have let go of what they held.
-        let add = |sum: Part, (part, count): (&Part, usize)| Part {
+        let add = |sum: Footprint, (part, count): (&Footprint, usize)| Footprint {
             load: sum.load.plus(&part.load, count as f64),
-            passing: part.passing.max(sum.passing - part.load.held[0] * count as f64),
+            transient: part
+                .transient
+                .max(sum.transient - part.load.held_after_forward * count as f64),
         };
-        parts.into_iter().filter(|(_, count)| *count > 0).fold(Part::default(), add)
+        parts.into_iter().filter(|(_, count)| *count > 0).fold(Footprint::default(), add)
     }
 
     /// The keys that give each stage its `counts`, as short as they can be written.
     fn recompute(&self, balance: &[usize], counts: &[Counts]) -> RecomputeSettings {
         let key = |way: usize| {
-            let room = |stage: usize| balance[stage] - if way == 0 { 0 } else { counts[stage][0] };
+            let room = |stage: usize| {
+                balance[stage] - if way == BLOCKS { 0 } else { counts[stage][BLOCKS] }
+            };
             let list: Vec<usize> = counts.iter().map(|counts| counts[way]).collect();
             let gives =
                 |count: usize| list.iter().enumerate().all(|(at, &it)| it == room(at).min(count));
@@ -218,7 +241,7 @@ impl<'a> Estimator<'a> {
             }
         };
         let [blocks, activations, norms] =
-            [0, 1, 2].map(|way| self.search.kept_counts[way].clone().unwrap_or_else(|| key(way)));
+            WAYS.map(|way| self.search.kept_counts[way].clone().unwrap_or_else(|| key(way)));
         let micro_batches = match (self.search.keeps)("recompute.micro_batches") {
             true => self.search.run.recompute.micro_batches,
             false => RecomputeMicroBatches::Always,
@@ -243,9 +266,10 @@ impl<'a> Estimator<'a> {
             each = each.max((play(&longer.map_err(Error::input)?)? - played) / (few / 2) as f64);
         }
         let further = self.candidate.micro_batches() - few as f64;
-        let replicas: Vec<usize> = (0..parallel.data).map(|rank| rank * parallel.tensor).collect();
+        let stride = parallel.layout().stride(Axis::Data);
+        let replicas: Vec<usize> = (0..parallel.data).map(|rank| rank * stride).collect();
         let ending = |load: Load| {
-            let backward = load.seconds[1] + load.seconds[2];
+            let backward = load.input_gradient_seconds + load.weight_gradient_seconds;
             let reduction = (profile.ring_seconds(load.gradients, &replicas) - backward).max(0.0);
             let gathering = profile.ring_seconds(load.weights, &replicas);
             reduction + load.update_seconds / parallel.data as f64 + gathering
@@ -258,7 +282,12 @@ struct StageCosts<'a>(&'a Estimator<'a>, &'a [Load]);
 
 impl Costs for StageCosts<'_> {
     fn compute(&self, action: Action) -> f64 {
-        let [forward, input, weight] = self.1[action.stage.0].seconds;
+        let Load {
+            forward_seconds: forward,
+            input_gradient_seconds: input,
+            weight_gradient_seconds: weight,
+            ..
+        } = self.1[action.stage.0];
         match action.work {
             Work::Forward => forward,
             Work::Backward => input + weight,
@@ -269,31 +298,33 @@ impl Costs for StageCosts<'_> {
 
     fn transfer(&self, transfer: Transfer) -> f64 {
         let Estimator { search, probe, candidate, map, .. } = self.0;
-        let slice = candidate.parallel.tensor * candidate.parallel.data;
-        let ranks = [transfer.from, transfer.to].map(|stage| map.rank_of(stage).0 * slice);
+        let stride = candidate.parallel.layout().stride(Axis::Pipeline);
+        let ranks = [transfer.from, transfer.to].map(|stage| map.rank_of(stage).0 * stride);
         search.machine.profile.send_seconds(probe.boundary, ranks)
     }
 }
 
-fn crests(program: &Program, rank: Rank) -> Vec<Waiting> {
+fn fullest_moments(program: &Program, rank: Rank) -> Vec<Waiting> {
     let map = program.stage_map();
-    let (mut waiting, mut most, mut crests) =
-        (vec![[0; 2]; map.stages_per_rank()], 0, BTreeSet::new());
+    let (mut waiting, mut most, mut fullest_moments) =
+        (vec![InFlight::default(); map.stages_per_rank()], 0, BTreeSet::new());
     for action in program.actions(rank) {
-        let [forwards, inputs] = &mut waiting[map.slot_of(action.stage)];
+        let InFlight { before_input_gradient: forwards, before_weight_gradient: inputs } =
+            &mut waiting[map.slot_of(action.stage)];
         match action.work {
             Work::Forward => *forwards += 1,
             Work::Backward => *forwards -= 1,
             Work::BackwardInput => (*forwards, *inputs) = (*forwards - 1, *inputs + 1),
             Work::BackwardWeight => *inputs -= 1,
         }
-        let total: usize = waiting.iter().flatten().sum();
+        let total: usize =
+            waiting.iter().map(|it| it.before_input_gradient + it.before_weight_gradient).sum();
         if total > most {
-            (most, crests) = (total, BTreeSet::new());
+            (most, fullest_moments) = (total, BTreeSet::new());
         }
-        if total == most && !crests.contains(&waiting) {
-            crests.insert(waiting.clone());
+        if total == most && !fullest_moments.contains(&waiting) {
+            fullest_moments.insert(waiting.clone());
         }
     }
-    crests.into_iter().collect()
+    fullest_moments.into_iter().collect()
 }

@@ -1,5 +1,6 @@
 //! What the embedding, one layer and the head each take, from dry runs of a model of few layers.
 
+use paceline::Axis;
 use paceline_schedule::{Action, Schedule, Stage, Work};
 
 use super::Search;
@@ -11,10 +12,13 @@ use crate::run_file::{LayerCount, ParallelSettings, RecomputeSettings};
 /// What some layers take on one tensor rank. Those of a stage add up.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Load {
-    /// One micro-batch's forward, input gradient and weight gradients.
-    pub seconds: [f64; 3],
-    /// The bytes that one micro-batch holds after its forward, and after its input gradient.
-    pub held: [f64; 2],
+    /// The times of one micro-batch.
+    pub forward_seconds: f64,
+    pub input_gradient_seconds: f64,
+    pub weight_gradient_seconds: f64,
+    /// The bytes that one micro-batch holds.
+    pub held_after_forward: f64,
+    pub held_after_input_gradient: f64,
     pub weights: f64,
     pub gradients: f64,
     /// Bytes and seconds that the data ranks share out.
@@ -27,8 +31,17 @@ impl Load {
     pub fn plus(self, other: &Self, times: f64) -> Self {
         let sum = |own: f64, theirs: f64| (own + times * theirs).max(0.0);
         Self {
-            seconds: [0, 1, 2].map(|work| sum(self.seconds[work], other.seconds[work])),
-            held: [0, 1].map(|phase| sum(self.held[phase], other.held[phase])),
+            forward_seconds: sum(self.forward_seconds, other.forward_seconds),
+            input_gradient_seconds: sum(self.input_gradient_seconds, other.input_gradient_seconds),
+            weight_gradient_seconds: sum(
+                self.weight_gradient_seconds,
+                other.weight_gradient_seconds,
+            ),
+            held_after_forward: sum(self.held_after_forward, other.held_after_forward),
+            held_after_input_gradient: sum(
+                self.held_after_input_gradient,
+                other.held_after_input_gradient,
+            ),
             weights: sum(self.weights, other.weights),
             gradients: sum(self.gradients, other.gradients),
             optimizer: sum(self.optimizer, other.optimizer),
@@ -37,7 +50,7 @@ impl Load {
     }
 
     pub fn work_seconds(&self) -> f64 {
-        self.seconds.iter().sum()
+        self.forward_seconds + self.input_gradient_seconds + self.weight_gradient_seconds
     }
 
     pub fn state(&self, data: usize) -> f64 {
@@ -45,25 +58,25 @@ impl Load {
     }
 }
 
-/// A part of the model.
+/// What a part of the model takes.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Part {
+pub(super) struct Footprint {
     pub load: Load,
     /// The bytes that it needs beyond what is held, only while it runs.
-    pub passing: f64,
+    pub transient: f64,
 }
 
 /// The parts of the model at one tensor degree and micro-batch size.
 #[derive(Clone, Debug)]
 pub(super) struct Probe {
-    pub embedding: Part,
+    pub embedding: Footprint,
     /// A layer that recomputes nothing, its norms, its activation, both, or all of itself.
-    pub plain: Part,
-    pub norms: Part,
-    pub activation: Part,
-    pub both: Part,
-    pub block: Part,
-    pub head: Part,
+    pub plain: Footprint,
+    pub norms: Footprint,
+    pub activation: Footprint,
+    pub both: Footprint,
+    pub block: Footprint,
+    pub head: Footprint,
     /// The bytes that go from stage to stage.
     pub boundary: f64,
 }
@@ -80,18 +93,19 @@ impl Probe {
     /// Gives the embedding, the layers and the head a rank each. One layer takes what two take
     /// more than one, which leaves out the buffers of the transfers.
     pub fn of(search: &Search<'_>, shape: Shape) -> Result<Self> {
-        let layer = |[blocks, norms, activations]: [usize; 3]| -> Result<Part> {
+        let layer = |[blocks, norms, activations]: [usize; 3]| -> Result<Footprint> {
             let [blocks, norms, activations] =
                 [blocks, norms, activations].map(|applies| LayerCount::Each(2 * applies));
             let recompute = RecomputeSettings { blocks, norms, activations, ..Default::default() };
             let [one, two] = [1, 2].map(|layers| part(search, shape, layers, &recompute, Stage(1)));
             let (one, two) = (one?, two?);
-            Ok(Part { load: two.load.plus(&one.load, -1.0), passing: one.passing })
+            Ok(Footprint { load: two.load.plus(&one.load, -1.0), transient: one.transient })
         };
         let end = |stage| part(search, shape, 1, &RecomputeSettings::default(), Stage(stage));
         let mut embedding = end(0)?;
         // All that it holds is its output, while that is on its way.
-        let boundary = std::mem::take(&mut embedding.load.held)[0];
+        let boundary = std::mem::take(&mut embedding.load.held_after_forward);
+        embedding.load.held_after_input_gradient = 0.0;
         Ok(Self {
             embedding,
             plain: layer([0, 0, 0])?,
@@ -113,7 +127,7 @@ fn part(
     layers: usize,
     recompute: &RecomputeSettings,
     stage: Stage,
-) -> Result<Part> {
+) -> Result<Footprint> {
     let (schedule, balance) = (Schedule::ZbH1, Some(vec![0, layers, 0]));
     let parallel =
         ParallelSettings { pipeline: 3, tensor, sequence, schedule, balance, ..Default::default() };
@@ -123,8 +137,9 @@ fn part(
     let mut model = search.config.architecture().clone();
     model.layers = model.layers.last().into_iter().cycle().take(layers).cloned().collect();
     let structure = run.structure(&model)?;
+    let rank = stage.0 * run.parallel.layout().stride(Axis::Pipeline);
     let Trace { memory, actions, update, .. } =
-        Trace::of(&run, &structure, (search.machine, stage.0 * tensor), search.slowdown)?;
+        Trace::of(&run, &structure, (search.machine, rank), search.slowdown)?;
 
     let stretch = |work, micro_batch| {
         let wanted = Action::new(work, stage, micro_batch);
@@ -134,16 +149,19 @@ fn part(
         let live = stretch(work, micro_batch).map_or(0, |stretch| stretch.live_bytes);
         live.saturating_sub(memory.state_bytes()) as f64
     };
-    let works = [Work::Forward, Work::BackwardInput, Work::BackwardWeight];
+    let seconds = |work| stretch(work, 1).map_or(0.0, |stretch| stretch.seconds);
     let load = Load {
-        seconds: works.map(|work| stretch(work, 1).map_or(0.0, |stretch| stretch.seconds)),
-        held: [held(Work::Forward, 0), held(Work::BackwardInput, 1) / 2.0],
+        forward_seconds: seconds(Work::Forward),
+        input_gradient_seconds: seconds(Work::BackwardInput),
+        weight_gradient_seconds: seconds(Work::BackwardWeight),
+        held_after_forward: held(Work::Forward, 0),
+        held_after_input_gradient: held(Work::BackwardInput, 1) / 2.0,
         weights: memory.weights_bytes as f64,
         gradients: memory.gradients_bytes as f64,
         optimizer: memory.optimizer_bytes as f64,
         update_seconds: update.seconds,
     };
     let most = (memory.activations_bytes + memory.workspace_bytes) as f64;
-    let passing = most - held(Work::Forward, 1).max(held(Work::BackwardInput, 1));
-    Ok(Part { load, passing })
+    let transient = most - held(Work::Forward, 1).max(held(Work::BackwardInput, 1));
+    Ok(Footprint { load, transient })
 }

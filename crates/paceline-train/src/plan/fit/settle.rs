@@ -3,6 +3,8 @@
 //! Each dry run shows by how much the estimate of each rank is off, and the next setting is chosen
 //! with that in mind. Steps of few micro-batches come first, since they are quick.
 
+use paceline::Axis;
+
 use super::Search;
 use super::estimate::{Estimate, Estimator};
 use super::probe::Probe;
@@ -81,8 +83,8 @@ fn short_plan(search: &Search<'_>, Estimate { candidate, setting, .. }: &Estimat
     let samples = candidate.few_micro_batches() * setting.micro_batch_size;
     run.train.batch_size = run.train.batch_size.min(samples * parallel.data);
     let structure = run.structure(search.config.architecture())?;
-    let slice = parallel.tensor * parallel.data;
-    let firsts: Vec<usize> = (0..parallel.ranks()).map(|rank| rank - rank % slice).collect();
+    let stride = parallel.layout().stride(Axis::Pipeline);
+    let firsts: Vec<usize> = (0..parallel.ranks()).map(|rank| rank - rank % stride).collect();
     Plan::of_kinds(&run, &structure, search.machine, &firsts)
 }
 
