@@ -9,6 +9,7 @@ pub mod model;
 pub mod plan;
 pub mod record;
 pub mod run_file;
+pub mod step;
 mod thread_pool;
 pub mod trainer;
 

@@ -7,7 +7,7 @@ use super::manifest::Fault;
 use super::piece::{Kind, Rectangle};
 use super::{Checkpoint, Store, from_all};
 use crate::data::Position;
-use crate::trainer::Trainer;
+use crate::step::Trainer;
 use crate::{Error, Note, Result};
 
 /// What a run's folder holds.

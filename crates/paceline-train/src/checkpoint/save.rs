@@ -18,7 +18,7 @@ use super::store::{is_part, part_name};
 use super::{Identity, Store, from_all, on_any_rank};
 use crate::data::Position;
 use crate::run_file::Run;
-use crate::trainer::Trainer;
+use crate::step::Trainer;
 use crate::{Error, Note, Result, thread_pool};
 
 /// How often a rank that waits for its disk tells the others so, or they would take it for dead.

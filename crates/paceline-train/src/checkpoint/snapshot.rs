@@ -13,7 +13,7 @@ use super::piece::{Kind, Rectangle};
 use super::write::SealedFile;
 use crate::hf::{FloatType, safetensors_header};
 use crate::model::Held;
-use crate::trainer::Trainer;
+use crate::step::Trainer;
 use crate::{Error, Result};
 
 /// No system has smaller pages.

@@ -14,7 +14,7 @@ use crate::Result;
 use crate::data::{Context, Corpus, Position, SampleId};
 use crate::hf::{Existing, Export, FloatType};
 use crate::run_file::{CheckpointSettings, Run};
-use crate::trainer::{Runner, Trainer};
+use crate::step::{Runner, Trainer};
 
 /// Sizes that nothing divides, a key head that tensor ranks share, and a head on another stage than
 /// the embedding that it is tied to.

@@ -13,7 +13,7 @@ use crate::Result;
 use crate::data::Batch;
 use crate::model::Structure;
 use crate::run_file::Run;
-use crate::trainer::{Runner, Trainer};
+use crate::step::{Runner, Trainer};
 
 /// A rank holds its share of a step on the host. The largest published batches are a quarter of this.
 const MOST_TOKENS: usize = 1 << 28;

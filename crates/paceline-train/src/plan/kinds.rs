@@ -13,7 +13,7 @@ use super::dry_run::rehearse;
 use crate::Result;
 use crate::model::Structure;
 use crate::run_file::Run;
-use crate::trainer::Trainer;
+use crate::step::Trainer;
 
 /// All that sets a rank apart from the others with its stages.
 #[derive(Clone, PartialEq, Eq, Hash)]

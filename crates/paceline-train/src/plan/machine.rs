@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use paceline::DType;
 use paceline_device::{Info, Target};
 
+use super::ceilings::{copy_rate, product_rate};
 use super::profile::{AMOUNTS, Kind, Profile};
 use crate::run_file::Run;
-use crate::trainer::{copy_rate, product_rate};
 use crate::{Error, Result};
 
 pub(super) const GIB: f64 = (1u64 << 30) as f64;

@@ -4,6 +4,7 @@
 //! back end. Time is that step's kernels and transfers, priced by a profile of the device and
 //! played through the schedule's simulator.
 
+mod ceilings;
 mod display;
 mod dry_run;
 mod fit;
@@ -23,6 +24,7 @@ use paceline_schedule::{Program, Rank};
 use rayon::prelude::*;
 use serde::Serialize;
 
+pub(crate) use self::ceilings::{copy_rate, product_rate};
 pub(crate) use self::display::at_least;
 pub use self::dry_run::Memory;
 use self::dry_run::Trace;

@@ -7,20 +7,18 @@ mod memory;
 mod profile;
 mod rank;
 mod setup;
-mod step;
 mod summary;
 mod train;
 
 pub use evaluate::{Evaluation, Evaluator, Scored};
 pub use generate::{Prompt, Sampling, generate, logits};
 pub use profile::Profile;
-pub(crate) use profile::{copy_rate, product_rate};
-pub use step::{Runner, StepResult, Trainer};
 pub use train::{Ending, Options, Outcome, Training};
 
 use crate::data;
 use crate::hub::Download;
 use crate::record::StepMetrics;
+pub use crate::step::{Runner, StepResult, Trainer};
 
 /// Something that the user should see. Only the run's first rank reports.
 #[derive(Debug)]

@@ -1,4 +1,5 @@
-//! One rank's work in a training step or a validation. The dry back end runs this same code.
+//! One rank's work in a training step or a validation. The planner runs this same code on the dry
+//! back end, and checkpoints read its state, so it knows of neither.
 
 use std::ops::Range;
 
