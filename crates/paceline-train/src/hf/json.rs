@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Json;
-use crate::keys::{Checked, parse, require};
+use crate::keys::{Checked, Problem, parse, require};
 
 /// Kernels index a dimension with 32 bits.
 const LARGEST_SIZE: usize = i32::MAX as usize;
@@ -36,6 +36,9 @@ impl<'a> Keys<'a> {
 
     /// The key's value, or `absent`. Null is accepted where `T` is an `Option`.
     pub fn get<T: DeserializeOwned + Serialize>(&mut self, key: &str, absent: T) -> Checked<T> {
+        if let Some(number) = self.given.get(key).and_then(|it| it.get("__float__")?.as_str()) {
+            return Err(Problem::new(key, format!("must be a finite number, but is {number}")));
+        }
         let value = self.given.get(key).map_or(Ok(absent), |value| parse(key, value))?;
         self.record(key, &value);
         Ok(value)

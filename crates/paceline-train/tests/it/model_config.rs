@@ -101,6 +101,7 @@ fn what_would_change_the_arithmetic_is_refused() {
         ("llama", "rope_scaling", json!({"type": "yarn", "factor": 4}), "\"yarn\" is not"),
         ("llama", "rope_scaling", json!({"rope_type": "llama3"}), "low_freq_factor: is missing"),
         ("llama", "rope_scaling", json!({"factor": 4}), "rope_type: is missing"),
+        ("llama", "rope_theta", json!({"__float__": "NaN"}), "a finite number, but is NaN"),
         ("llama", "rope_interleaved", json!(true), "rope_interleaved"),
         ("llama", "hidden_act", json!("gelu"), "only \"silu\""),
         ("llama", "quantization_config", json!({"bits": 4}), "quantized"),
