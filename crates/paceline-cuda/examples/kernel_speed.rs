@@ -108,14 +108,14 @@ impl Bench {
     }
 
     fn time_last(&self, label: &str, kernels: &[Kernel<'_>]) -> Result<()> {
-        let Launch { name, cost, seconds, .. } = self.median(kernels)?;
+        let Launch { kind, cost, seconds, .. } = self.median(kernels)?;
         let rate = cost.bytes as f64 / seconds;
         let speed = if cost.flops > 0.0 {
             format!("{:6.0} TFLOP/s", cost.flops / seconds / 1e12)
         } else {
             format!("{:6.0} GB/s {:4.0}%", rate / 1e9, 100.0 * rate / self.copy_rate)
         };
-        println!("  {name:<19}{label:<22}{:9.1} us{speed}", seconds * 1e6);
+        println!("  {kind:<19}{label:<22}{:9.1} us{speed}", seconds * 1e6);
         Ok(())
     }
 

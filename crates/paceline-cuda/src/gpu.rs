@@ -14,10 +14,8 @@ use cudarc::driver::sys::{
 use paceline_device::{Address, Buffer, Error, Result};
 use parking_lot::Mutex;
 
-use crate::compiler::{self, Source};
+use crate::compiler::{self, Nvrtc, Source, Version};
 use crate::driver::{Context, Stream};
-use crate::hopper;
-use crate::nvrtc::Nvrtc;
 
 /// A kernel that is ready to launch, for as long as its [`Gpu`] lives.
 #[derive(Clone, Copy, Debug)]
@@ -96,9 +94,9 @@ struct Loaded {
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Loaded {}
 
-fn key(source: Source, defines: &[&str], function: &str) -> String {
+fn key(source: Source, defines: &[impl AsRef<str>], function: &str) -> String {
     let mut key = String::with_capacity(128);
-    for part in [function, source.name].into_iter().chain(defines.iter().copied()) {
+    for part in [function, source.name].into_iter().chain(defines.iter().map(AsRef::as_ref)) {
         key.extend([part, "\n"]);
     }
     key
@@ -111,8 +109,8 @@ pub(crate) struct Gpu {
     pub stream: Stream,
     /// The compute capability, such as 90 for 9.0.
     pub architecture: u32,
-    /// Whether the card and the compiler suit the kernels in [`hopper`].
-    pub uses_hopper_kernels: bool,
+    /// The version of the compiler that builds its kernels.
+    pub nvrtc: Version,
     /// Its multiprocessors.
     pub processors: usize,
     /// The most shared memory that a block can have.
@@ -127,7 +125,7 @@ impl Gpu {
             stream: Stream::new(&context)?,
             context,
             architecture,
-            uses_hopper_kernels: hopper::is_used(architecture, Nvrtc::usable()?.version()),
+            nvrtc: Nvrtc::usable()?.version(),
             processors: hardware.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes_limit: hardware
                 .attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
@@ -136,7 +134,12 @@ impl Gpu {
     }
 
     /// The `extern "C"` kernel `name` of `source`, compiled with the macros `defines`.
-    pub fn function(&self, source: Source, defines: &[&str], name: &str) -> Result<Function> {
+    pub fn function(
+        &self,
+        source: Source,
+        defines: &[impl AsRef<str>],
+        name: &str,
+    ) -> Result<Function> {
         let key = key(source, defines, name);
         if let Some(&function) = self.loaded.lock().functions.get(&key) {
             return Ok(function);
@@ -168,7 +171,7 @@ impl Gpu {
         }
     }
 
-    fn module(&self, source: Source, defines: &[&str]) -> Result<CUmodule> {
+    fn module(&self, source: Source, defines: &[impl AsRef<str>]) -> Result<CUmodule> {
         let cubin = compiler::cubin(source, defines, self.architecture)?;
         let (key, mut loaded) = (key(source, defines, ""), self.loaded.lock());
         if let Some(&module) = loaded.modules.get(&key) {

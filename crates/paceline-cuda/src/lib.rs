@@ -2,11 +2,23 @@
 //!
 //! NVIDIA's libraries are opened at run time, so the crate builds on a machine without CUDA.
 //!
+//! A module imports only those before it:
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `loader`, `cache` | Finds and opens NVIDIA's shared libraries; keeps files between runs |
+//! | `driver` | Cards, streams, events, the arena's memory, and copies to and from the host |
+//! | `compiler` | Compiles `.cu` files with NVRTC |
+//! | `gpu` | An open card, which loads and launches compiled kernels |
+//! | `libraries` | Products in cuBLASLt, and attention in cuDNN |
+//! | `kernels` | Our general kernels, for every card |
+//! | `hopper` | Our fast kernels for the H100 and H200 |
+//! | `backend` | Chooses among those three, and sizes each kernel's workspace |
+//! | [`nccl`], `report`, `peak` | The transport; what this machine has; the cards' data sheets |
+//!
 //! This crate is internal to Paceline, and its items may change in any release. Use `paceline`.
 
-mod attention;
 mod backend;
-mod background;
 mod cache;
 mod compiler;
 mod driver;
@@ -14,15 +26,12 @@ mod gpu;
 mod hopper;
 mod kernels;
 mod libraries;
-mod matmul;
-mod memory;
+mod loader;
 pub mod nccl;
-mod nvrtc;
 mod peak;
-mod refusal;
 mod report;
-mod staging;
 
-pub use backend::{RESERVE_BYTES, fallbacks, open};
+pub use backend::{RESERVE_BYTES, fallbacks, open, workspace_bytes};
+pub use driver::Card;
 pub use peak::peak_flops;
-pub use report::{Card, Component, Report, device_count, report};
+pub use report::{Component, Report, device_count, report};

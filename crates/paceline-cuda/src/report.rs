@@ -4,59 +4,18 @@ use std::ffi::c_int;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use paceline_device::{Bytes, Result};
+use paceline_device::Result;
 
-use crate::attention::Cudnn;
-use crate::driver::{self, Driver, Hardware};
+use crate::compiler::Nvrtc;
+use crate::driver::{self, Card, Driver, Hardware};
 use crate::hopper;
-use crate::libraries::{self, Library, api, file_at};
-use crate::matmul::CublasLt;
-use crate::nvrtc::Nvrtc;
+use crate::libraries::{CublasLt, Cudnn};
+use crate::loader::{self, Library, api, dotted, file_at};
 
 api! {
     /// All that the report needs of NCCL.
-    NcclVersion: libraries::NCCL;
+    NcclVersion: loader::NCCL;
     fn ncclGetVersion(version: *mut c_int) -> c_int;
-}
-
-/// A GPU.
-#[derive(Clone, Debug)]
-pub struct Card {
-    /// The product's name.
-    pub name: String,
-    /// All of its memory.
-    pub memory_bytes: usize,
-    /// Its compute capability, such as 90 for 9.0.
-    pub architecture: u32,
-}
-
-impl Card {
-    /// Whether it has bf16 tensor cores, which the back end needs.
-    pub fn is_supported(&self) -> bool {
-        self.architecture >= 80
-    }
-
-    /// Whether it has FP8 tensor cores.
-    pub fn has_fp8(&self) -> bool {
-        self.architecture >= 89
-    }
-}
-
-impl Display for Card {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (major, minor) = (self.architecture / 10, self.architecture % 10);
-        let types = match (self.is_supported(), self.has_fp8()) {
-            (_, true) => "bf16 and FP8",
-            (true, _) => "bf16, no FP8",
-            _ => "too old: 8.0 is needed",
-        };
-        write!(
-            f,
-            "{}, {}, compute capability {major}.{minor} ({types})",
-            self.name,
-            Bytes(self.memory_bytes)
-        )
-    }
 }
 
 /// The driver or a library.
@@ -116,11 +75,6 @@ impl Display for Report {
     }
 }
 
-/// A version that is packed as `major * 10000 + minor * 100 + patch`.
-pub(crate) fn dotted(version: usize) -> String {
-    format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100)
-}
-
 /// The number of GPUs: zero without a working driver.
 pub fn device_count() -> usize {
     driver::start().unwrap_or(0)
@@ -128,22 +82,22 @@ pub fn device_count() -> usize {
 
 /// Looks for the driver, the libraries and the cards, without taking memory on any.
 pub fn report() -> Report {
-    let driver = Component::new(libraries::DRIVER, || {
+    let driver = Component::new(loader::DRIVER, || {
         let version = driver::start().and_then(|_| driver::version())?;
         let text = format!("for CUDA {}.{}", version / 1000, version % 1000 / 10);
         Ok((text, Driver::get()?.cuInit as usize))
     });
     let libraries = vec![
-        Component::new(libraries::NVRTC, || {
+        Component::new(loader::NVRTC, || {
             Nvrtc::usable().map(|nvrtc| (nvrtc.version().to_string(), nvrtc.nvrtcVersion as usize))
         }),
-        Component::new(libraries::CUBLASLT, || {
+        Component::new(loader::CUBLASLT, || {
             CublasLt::get().map(|api| (dotted(api.version()), api.cublasLtCreate as usize))
         }),
-        Component::new(libraries::CUDNN, || {
+        Component::new(loader::CUDNN, || {
             Cudnn::usable().map(|api| (dotted(api.version()), api.cudnnCreate as usize))
         }),
-        Component::new(libraries::NCCL, || {
+        Component::new(loader::NCCL, || {
             let (nccl, mut version) = (NcclVersion::get()?, 0);
             // SAFETY: the pointer is valid.
             unsafe { nccl.ncclGetVersion(&mut version) };

@@ -307,8 +307,8 @@ impl Step {
 
 fn report(launches: &[Launch]) {
     let mut groups = BTreeMap::<_, [f64; 3]>::new();
-    for Launch { name, cost, seconds, .. } in launches {
-        let sums = groups.entry((name, cost.shape)).or_default();
+    for Launch { kind, cost, seconds, .. } in launches {
+        let sums = groups.entry((kind.to_string(), cost.shape)).or_default();
         *sums = [sums[0] + seconds, sums[1] + cost.flops, sums[2] + cost.bytes as f64];
     }
     for ((name, shape), [seconds, flops, bytes]) in groups {

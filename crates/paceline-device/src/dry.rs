@@ -1,17 +1,28 @@
 //! The back end without storage.
 
-use crate::arena::ALIGNMENT;
+use crate::ALIGNMENT;
 use crate::kernel::Kernel;
 use crate::{Address, Backend, Buffer, Info, Result};
 
-/// Stands in for the device that its [`Info`] describes: allocates as that device would, computes
-/// nothing, and reads as zeros.
+/// A back end's [`Backend::workspace_bytes`], in a form that needs no open device.
+pub type WorkspaceRule = fn(&Kernel<'_>, &Info) -> usize;
+
+/// Stands in for another back end: allocates as that one would, computes nothing, and reads as zeros.
 #[derive(Debug)]
-pub struct Dry(pub Info);
+pub struct Dry {
+    /// The device that it stands in for.
+    pub info: Info,
+    /// The workspace rule of that device's back end.
+    pub workspace_rule: WorkspaceRule,
+}
 
 impl Backend for Dry {
     fn info(&self) -> &Info {
-        &self.0
+        &self.info
+    }
+
+    fn is_dry(&self) -> bool {
+        true
     }
 
     fn grow(&self, _: usize) -> Result<Address> {
@@ -31,6 +42,10 @@ impl Backend for Dry {
     fn read(&self, _: &Buffer, bytes: &mut [u8]) -> Result<()> {
         bytes.fill(0);
         Ok(())
+    }
+
+    fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {
+        (self.workspace_rule)(kernel, &self.info)
     }
 
     fn launch(&self, _: &Kernel<'_>, _: &Buffer) -> Result<()> {

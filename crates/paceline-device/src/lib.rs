@@ -1,23 +1,20 @@
 //! Number types, buffers, the arena and the kernel catalogue, with the CPU and the dry back end.
 //!
+//! A module imports only those before it: `dtype`, `error`, `fp8` and `random`; `device`, with the
+//! [`kernel`] catalogue; [`transport`]; and the back ends, [`cpu`] and `dry`.
+//!
 //! This crate is internal to Paceline, and its items may change in any release. Use `paceline`.
 
-mod arena;
-mod backend;
-mod buffer;
 pub mod cpu;
 mod device;
 mod dry;
 mod dtype;
 mod error;
-pub mod kernel;
+pub mod fp8;
 pub mod random;
 pub mod transport;
-pub mod workspace;
 
-pub use backend::{Address, Backend, Info, Target};
-pub use buffer::Buffer;
-pub use device::{Device, Launch};
-pub use dry::Dry;
+pub use device::{ALIGNMENT, Address, Backend, Buffer, Device, Info, Launch, Target, kernel};
+pub use dry::{Dry, WorkspaceRule};
 pub use dtype::DType;
 pub use error::{Bytes, Error, Result};

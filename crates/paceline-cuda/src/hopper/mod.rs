@@ -4,11 +4,11 @@ pub(crate) mod attention;
 pub(crate) mod gated;
 mod tensor_map;
 
-use crate::compiler::{Source, Variant, source};
-use crate::nvrtc::Version;
+use crate::compiler::{Source, Variant, Version, source};
+use crate::kernels::COMMON;
 
 /// Hopper's instructions, for these kernels to `#include`.
-pub(crate) const HEADER: Source = source!("hopper.cuh");
+const HEADER: Source = source!("hopper.cuh", COMMON);
 
 /// The only architecture that these kernels compile for.
 pub(crate) const ARCHITECTURE: u32 = 90;

@@ -1,8 +1,8 @@
-//! Describes a matrix to Hopper's copy engine.
+//! Describes a matrix to Hopper's copy engine, the tensor memory accelerator (TMA).
 
 use std::ffi::c_uint;
 
-use paceline_device::{Address, DType, Result};
+use paceline_device::{Address, Buffer, DType, Result};
 
 use crate::gpu::{Argument, Gpu};
 
@@ -25,6 +25,11 @@ pub(super) struct Matrix {
 struct TensorMap([u64; 16]);
 
 impl Matrix {
+    /// The start of `buffer`, with no gaps between the rows.
+    pub fn dense(buffer: &Buffer, shape: [usize; 2]) -> Self {
+        Self { start: buffer.address(), dtype: buffer.dtype(), shape, stride: shape[1] }
+    }
+
     /// A kernel's `TensorMap` for swizzled tiles of `tile_rows` rows, at most 256, of 128 bytes.
     /// What lies outside the matrix is read as zeros, and is not written.
     pub fn tensor_map(&self, gpu: &Gpu, tile_rows: u32) -> Result<Argument> {

@@ -1,9 +1,9 @@
 //! Launches of `rope.cu` and of `attention.cu`, the general attention.
 
 use paceline_device::kernel::{Attention, AttentionBackward, Heads, Rope, Visibility};
-use paceline_device::workspace::cuda_kernels::VECTOR_BYTES;
 use paceline_device::{Address, Buffer, Result};
 
+use super::cuts::VECTOR_BYTES;
 use super::elementwise::Mask;
 use super::family::{Module, slices};
 use super::plan::{Plan, address, covering, is_whole, run_len};

@@ -1,9 +1,9 @@
 //! Launches of the table look-up and of `embedding.cu`, its gradient.
 
 use paceline_device::kernel::{Embedding, EmbeddingBackward};
-use paceline_device::workspace::cuda_kernels::ScatterCut;
 use paceline_device::{Address, Buffer, DType, Result};
 
+use super::cuts::ScatterCut;
 use super::family::Module;
 use super::plan::{Plan, address, covering, is_whole, run_len};
 use crate::gpu::{Argument, Geometry, arguments};

@@ -5,18 +5,10 @@ use paceline_device::kernel::NormKind;
 
 use crate::compiler::{Source, Variant, source};
 
-/// What any source may `#include`.
-pub(crate) const HEADERS: &[Source] = &[
-    source!("ptx.cuh"),
-    source!("common.cuh"),
-    source!("philox.cuh"),
-    source!("tiles.cuh"),
-    crate::hopper::HEADER,
-    crate::hopper::gated::HEADER,
-    crate::hopper::attention::HEADERS[0],
-    crate::hopper::attention::HEADERS[1],
-    crate::hopper::attention::HEADERS[2],
-];
+/// The header that every kernel of ours builds on.
+pub(crate) const COMMON: Source = source!("common.cuh", source!("ptx.cuh"));
+const PHILOX: Source = source!("philox.cuh", COMMON);
+const TILES: Source = source!("tiles.cuh", COMMON);
 
 /// One file with its macros. A `DType` is the element type `T`, and a `bool` is `WHOLE`: whether
 /// all rows are whole numbers of aligned 16-byte runs.
@@ -91,21 +83,21 @@ impl Module {
 
     pub fn source(self) -> Source {
         match self {
-            Self::Copy => source!("copy.cu"),
-            Self::Matmul => source!("matmul.cu"),
-            Self::Optimizer => source!("optimizer.cu"),
-            Self::Elementwise(_) => source!("elementwise.cu"),
-            Self::Fp8(_) => source!("fp8.cu"),
-            Self::Map(_) => source!("map.cu"),
-            Self::Random(_) => source!("random.cu"),
-            Self::Embedding(..) => source!("embedding.cu"),
-            Self::Loss(..) => source!("loss.cu"),
-            Self::Quantize(..) => source!("quantize.cu"),
-            Self::Rope(..) => source!("rope.cu"),
-            Self::Sum(..) => source!("sum.cu"),
-            Self::SwiGlu(..) => source!("swiglu.cu"),
-            Self::Norm(..) => source!("norm.cu"),
-            Self::Attention(..) => source!("attention.cu"),
+            Self::Copy => source!("copy.cu", COMMON),
+            Self::Matmul => source!("matmul.cu", COMMON),
+            Self::Optimizer => source!("optimizer.cu", COMMON),
+            Self::Elementwise(_) => source!("elementwise.cu", COMMON),
+            Self::Fp8(_) => source!("fp8.cu", COMMON),
+            Self::Map(_) => source!("map.cu", COMMON),
+            Self::Random(_) => source!("random.cu", PHILOX),
+            Self::Embedding(..) => source!("embedding.cu", COMMON),
+            Self::Loss(..) => source!("loss.cu", COMMON),
+            Self::Quantize(..) => source!("quantize.cu", COMMON),
+            Self::Rope(..) => source!("rope.cu", COMMON),
+            Self::Sum(..) => source!("sum.cu", COMMON),
+            Self::SwiGlu(..) => source!("swiglu.cu", COMMON),
+            Self::Norm(..) => source!("norm.cu", COMMON),
+            Self::Attention(..) => source!("attention.cu", PHILOX, TILES),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use paceline_device::Address;
 use paceline_device::kernel::{self, AbsMax, Dequantize};
-use paceline_device::workspace::cuda_kernels::THREADS;
 
+use super::cuts::THREADS;
 use super::elementwise::in_runs;
 use super::family::Module;
 use super::plan::{Plan, address, is_whole};

@@ -1,8 +1,8 @@
 //! Launches of the kernels that copy and convert.
 
 use paceline_device::kernel::{Axis, Convert, Rearrange};
-use paceline_device::workspace::cuda_kernels::VECTOR_BYTES;
 
+use super::cuts::VECTOR_BYTES;
 use super::family::Module;
 use super::plan::{Plan, address, covering, is_whole, run_len};
 use crate::gpu::{Argument, arguments};

@@ -1,9 +1,9 @@
 //! Launches of `loss.cu`.
 
 use paceline_device::kernel::{self, CrossEntropy, LogitSummary};
-use paceline_device::workspace::cuda_kernels::{VECTOR_BYTES, power_of_two};
 use paceline_device::{Address, Result};
 
+use super::cuts::{VECTOR_BYTES, power_of_two};
 use super::family::Module;
 use super::plan::{Plan, address, is_whole, vector};
 use crate::gpu::{Argument, Geometry, arguments};

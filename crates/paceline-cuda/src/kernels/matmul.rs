@@ -2,8 +2,8 @@
 
 use paceline_device::Address;
 use paceline_device::kernel::{self, Major, Matmul};
-use paceline_device::workspace::cuda_kernels::THREADS;
 
+use super::cuts::THREADS;
 use super::family::Module;
 use super::plan::{Plan, address, type_of};
 use crate::gpu::{Argument, Geometry, arguments};

@@ -3,6 +3,7 @@
 //! A `#[repr(C)]` struct here mirrors the struct of the same name in the file that it is passed to.
 
 mod attention;
+pub(crate) mod cuts;
 mod elementwise;
 mod embedding;
 mod family;
@@ -15,17 +16,17 @@ mod optimizer;
 mod plan;
 mod sum;
 
-use paceline_device::kernel::{Kernel, Rope};
+use paceline_device::kernel::{Kernel, KernelKind, Rope};
 use paceline_device::{Buffer, Error, Result};
 
-pub(crate) use self::family::{HEADERS, variants};
+pub(crate) use self::family::{COMMON, variants};
 use self::plan::Plan;
 pub(crate) use self::plan::address;
 use crate::gpu::Gpu;
 
 /// Enqueues `kernel`, which its device has checked.
 pub(crate) fn launch(gpu: &Gpu, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
-    let mut plan = Plan::new(kernel.name());
+    let mut plan = Plan::new(kernel.kind());
     add_steps(&mut plan, kernel, workspace, gpu.shared_bytes_limit)?;
     // SAFETY: each step has its kernel's parameters, and stays within the shapes that the device
     // checked the buffers against and within the workspace that those shapes were given.
@@ -37,7 +38,7 @@ pub(crate) fn launch(gpu: &Gpu, kernel: &Kernel<'_>, workspace: &Buffer) -> Resu
 /// # Safety
 /// Its device must have checked it.
 pub(crate) unsafe fn rotate_keys(gpu: &Gpu, rope: &Rope<'_>) -> Result<()> {
-    let mut plan = Plan::new(Kernel::from(*rope).name());
+    let mut plan = Plan::new(KernelKind::Rope);
     attention::rope(&mut plan, rope, rope.heads.heads)?;
     // SAFETY: the step has its kernel's parameters, and turns only heads of the checked buffer.
     unsafe { plan.enqueue(gpu) }
@@ -65,7 +66,7 @@ fn add_steps(
         Kernel::NormBackward(kernel) => norm::backward(plan, kernel, workspace)?,
         Kernel::Matmul(kernel) => matmul::matmul(plan, kernel),
         Kernel::GatedMatmul(_) | Kernel::GatedMatmulBackward(_) => {
-            return Err(Error::Backend(format!("{} must be launched in parts", kernel.name())));
+            return Err(Error::Backend(format!("{} must be launched in parts", kernel.kind())));
         }
         Kernel::Rope(kernel) => attention::rope(plan, kernel, 0)?,
         Kernel::Attention(kernel) => attention::forward(plan, kernel)?,

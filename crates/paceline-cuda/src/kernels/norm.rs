@@ -1,9 +1,9 @@
 //! Launches of `norm.cu`.
 
 use paceline_device::kernel::{Norm, NormBackward, NormKind, Rows, Sum};
-use paceline_device::workspace::cuda_kernels::NormCut;
 use paceline_device::{Address, Buffer, DType, Result};
 
+use super::cuts::NormCut;
 use super::family::Module;
 use super::plan::{Plan, address, is_whole};
 use super::sum;

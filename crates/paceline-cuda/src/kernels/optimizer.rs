@@ -1,9 +1,9 @@
 //! Launches of `optimizer.cu`.
 
 use paceline_device::kernel::{self, Sgd, Sum, SumSquares};
-use paceline_device::workspace::cuda_kernels::{THREADS, square_parts};
 use paceline_device::{Address, Buffer, DType, Result};
 
+use super::cuts::{THREADS, square_parts};
 use super::elementwise::in_runs;
 use super::family::Module;
 use super::plan::{Plan, address};

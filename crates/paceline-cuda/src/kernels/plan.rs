@@ -1,8 +1,9 @@
 //! The launches that make one kernel of the catalogue, and what choosing them takes.
 
-use paceline_device::workspace::cuda_kernels::{THREADS, VECTOR_BYTES};
+use paceline_device::kernel::KernelKind;
 use paceline_device::{Address, Buffer, DType, Error, Result};
 
+use super::cuts::{THREADS, VECTOR_BYTES};
 use super::family::Module;
 use crate::gpu::{Argument, Geometry, Gpu};
 
@@ -13,12 +14,12 @@ enum Step {
 
 /// Work for the card's stream, in order.
 pub(super) struct Plan {
-    kernel: &'static str,
+    kernel: KernelKind,
     steps: Vec<Step>,
 }
 
 impl Plan {
-    pub fn new(kernel: &'static str) -> Self {
+    pub fn new(kernel: KernelKind) -> Self {
         Self { kernel, steps: Vec::new() }
     }
 
@@ -61,9 +62,7 @@ impl Plan {
             // SAFETY: the range is a buffer's, which the caller keeps alive.
             Step::Zero { start, bytes } => unsafe { gpu.memset(start, 0, bytes) },
             Step::Run { module, function, geometry, arguments } => {
-                let defines = module.defines();
-                let defines: Vec<&str> = defines.iter().map(String::as_str).collect();
-                let function = gpu.function(module.source(), &defines, &function)?;
+                let function = gpu.function(module.source(), &module.defines(), &function)?;
                 // SAFETY: the caller vouches for the arguments, and a test for the first statement.
                 unsafe { gpu.launch_early(function, geometry, &arguments) }
             }

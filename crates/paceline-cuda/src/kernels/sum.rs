@@ -1,9 +1,9 @@
 //! Launches of `sum.cu`, which is also the second stage of other kernels' sums.
 
 use paceline_device::kernel::Sum;
-use paceline_device::workspace::cuda_kernels::{SumCut, THREADS, power_of_two};
 use paceline_device::{Address, Buffer, Result};
 
+use super::cuts::{SumCut, THREADS, power_of_two};
 use super::family::Module;
 use super::plan::{Plan, covering, is_whole, run_len, type_of};
 use crate::gpu::{Argument, arguments};

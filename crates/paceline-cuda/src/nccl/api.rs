@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUstream;
 use paceline_device::transport::Reduction;
 use paceline_device::{Address, DType};
 
-use crate::libraries::{NCCL, api};
+use crate::loader::{NCCL, api};
 
 /// `ncclComm_t`.
 #[repr(transparent)]

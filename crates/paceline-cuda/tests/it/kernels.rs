@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use paceline_device::kernel::KernelKind;
 use paceline_device::{Device, cpu};
 
 use crate::table::{self, Outcome, Placement, Row, check_each, compare};
@@ -28,7 +29,7 @@ fn matches_cpu((gpu, cpu): (&Outcome, &Outcome)) -> Result<(), String> {
 fn check(row: &Row, placement: Placement, gpu: &Device, cpu: &Device) -> Result<(), String> {
     let started = Instant::now();
     let (first, expected) = (row.run(gpu, placement, None)?, row.run(cpu, placement, None)?);
-    let may_differ = (!gpu.info().deterministic).then_some("attention_backward");
+    let may_differ = (!gpu.info().deterministic).then_some(KernelKind::AttentionBackward);
     let repeated = compare::same_bits(&first, &row.run(gpu, placement, None)?, may_differ);
     let verdict = compare::all(first.iter().zip(&expected).map(matches_cpu).chain([repeated]));
     for fallback in paceline_cuda::fallbacks(gpu) {

@@ -24,6 +24,7 @@ mod scratch;
 mod transpose;
 mod view;
 mod workers;
+mod workspace;
 
 use std::alloc::{self, Layout};
 use std::time::Instant;
@@ -34,7 +35,8 @@ use self::memory::Reservation;
 pub use self::memory::available as available_bytes;
 use self::view::View;
 use self::workers::Workers;
-use crate::arena::ALIGNMENT;
+pub use self::workspace::workspace_bytes;
+use crate::ALIGNMENT;
 use crate::kernel::Kernel;
 use crate::{Address, Backend, Buffer, Device, Error, Info, Result, Target};
 
@@ -106,6 +108,10 @@ impl Backend for Cpu {
     fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
         View::new(buffer).load_bits(0, bytes);
         Ok(())
+    }
+
+    fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {
+        workspace_bytes(kernel, &self.info)
     }
 
     fn launch(&self, kernel: &Kernel<'_>, scratch: &Buffer) -> Result<()> {

@@ -7,9 +7,9 @@ use super::reduce::{Maximum, Totals, sum_columns};
 use super::scratch::Scratch;
 use super::view::View;
 use super::workers::Workers;
+use super::workspace::{NORM_ROWS, norm_parts};
 use crate::Buffer;
 use crate::kernel::{Norm, NormBackward, NormKind, Rows};
-use crate::workspace::cpu::{NORM_ROWS, norm_parts};
 
 /// Where each of some rows starts.
 fn starts(layout: Rows, rows: Range<usize>) -> impl Iterator<Item = usize> {

@@ -7,9 +7,9 @@ use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::fp8::{E4M3, E5M2};
 use super::math::{update, vectorized};
 use super::scratch::Scratch;
+use crate::fp8::{E4M3, E5M2};
 use crate::{Buffer, DType};
 
 /// A buffer in the host's memory. Offsets count its elements, and are checked.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use paceline_device::cpu;
-use paceline_device::kernel::Kernel;
+use paceline_device::kernel::KernelKind;
 
 use crate::reference;
 use crate::table::{self, Outcome, Placement, Row, check_each, compare};
@@ -31,7 +31,7 @@ fn every_kernel_agrees_with_f64_and_has_the_same_bits_on_any_threads_and_at_any_
         compare::all(first.iter().map(matches_reference))?;
         compare::same_bits(&first, &row.run(&two, placement, None)?, None)
     });
-    assert_eq!(covered, Kernel::NAMES.iter().copied().collect(), "a kernel has no row");
+    assert_eq!(covered, KernelKind::ALL.iter().copied().collect(), "a kernel has no row");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use paceline::internal::Shards;
 use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::transport::{Movements, Operation};
-use paceline_device::{Dry, Info};
+use paceline_device::{Dry, Info, Target, WorkspaceRule};
 use paceline_schedule::Action;
 use serde::Serialize;
 
@@ -29,7 +29,11 @@ pub(crate) fn rehearse<T>(
     storage: Storage,
     work: impl FnOnce(Runner<'_>, &Movements) -> Result<T>,
 ) -> Result<T> {
-    let backend = Dry(Info { capacity: usize::MAX / 2, ..info.clone() });
+    let workspace_rule: WorkspaceRule = match info.target {
+        Target::Cpu => paceline_device::cpu::workspace_bytes,
+        Target::Cuda => paceline_cuda::workspace_bytes,
+    };
+    let backend = Dry { info: Info { capacity: usize::MAX / 2, ..info.clone() }, workspace_rule };
     let device = Device::from_raw(paceline_device::Device::new(backend));
     let (layout, movements) = (run.parallel.layout(), Movements::default());
     let mesh = Mesh::new(layout, &movements.world(rank, layout.ranks()))?;

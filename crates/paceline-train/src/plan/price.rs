@@ -2,7 +2,7 @@
 
 use paceline::DType;
 use paceline_device::Launch;
-use paceline_device::kernel::Cost;
+use paceline_device::kernel::{Cost, KernelKind};
 use paceline_device::transport::{Movement, Operation};
 
 use super::profile::{AttentionRates, Kind, Profile};
@@ -11,12 +11,14 @@ use super::profile::{AttentionRates, Kind, Profile};
 const INNER_SPLITS: [f64; 5] = [1.0, 2.0, 4.0, 8.0, 16.0];
 
 impl Profile {
-    pub fn kernel_seconds(&self, Launch { name, cost, .. }: &Launch) -> f64 {
+    pub fn kernel_seconds(&self, Launch { kind, cost, .. }: &Launch) -> f64 {
         let memory = cost.bytes as f64 / (self.memory_gb_per_second * 1e9);
-        let work = match (cost.operands, *name) {
+        let work = match (cost.operands, kind) {
             (None, _) => memory,
-            (Some(dtype), "attention") => self.attention_seconds(cost, dtype, false).max(memory),
-            (Some(dtype), "attention_backward") => {
+            (Some(dtype), KernelKind::Attention) => {
+                self.attention_seconds(cost, dtype, false).max(memory)
+            }
+            (Some(dtype), KernelKind::AttentionBackward) => {
                 self.attention_seconds(cost, dtype, true).max(memory)
             }
             // Arithmetic hides most of a product's traffic, though not all of it.
@@ -115,8 +117,13 @@ mod tests {
             let bytes = dtype.size() * (m + n) * k + 2 * m * n;
             let flops = 2.0 * (m * n * k) as f64;
             let cost = Cost { bytes, flops, operands: Some(dtype), shape: [m, n, k] };
-            let launch =
-                Launch { name: "matmul", cost, seconds: 0.0, live_bytes: 0, workspace_bytes: 0 };
+            let launch = Launch {
+                kind: KernelKind::Matmul,
+                cost,
+                seconds: 0.0,
+                live_bytes: 0,
+                workspace_bytes: 0,
+            };
             let ratio = h100().kernel_seconds(&launch) / measured;
             assert!((0.9..1.1).contains(&ratio), "{m}x{n}x{k} in {dtype}: {ratio}");
         }

@@ -35,10 +35,10 @@ impl Profile {
     /// Ends the device's trace, which covers a step of `step_seconds`, and measures the ceilings.
     pub(super) fn take(device: &Device, step_seconds: f64) -> Result<Self> {
         let mut rows: HashMap<String, Row> = HashMap::new();
-        for Launch { name, cost, seconds, .. } in device.raw().take_trace()? {
+        for Launch { kind, cost, seconds, .. } in device.raw().take_trace()? {
             let [first, second, third] = cost.shape;
-            let label = cost.operands.map_or(name.to_owned(), |dtype| {
-                format!("{name} {dtype} {first}x{second}x{third}")
+            let label = cost.operands.map_or(kind.to_string(), |dtype| {
+                format!("{kind} {dtype} {first}x{second}x{third}")
             });
             let row = rows.entry(label.clone()).or_insert(Row {
                 label,

@@ -26,7 +26,10 @@ fn older_gpu() -> Device {
         deterministic: false,
         fp8: false,
     };
-    Device::from_raw(paceline_device::Device::new(Dry(info)))
+    Device::from_raw(paceline_device::Device::new(Dry {
+        info,
+        workspace_rule: paceline_cuda::workspace_bytes,
+    }))
 }
 
 fn floats(shape: &[usize]) -> Tensor {

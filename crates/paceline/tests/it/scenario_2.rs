@@ -4,6 +4,7 @@ use paceline::nn::{Activation, Init, Layer, Linear, Module, Sequential};
 use paceline::{
     Context, DType, Device, Fp8Tensor, Optimizer, OptimizerConfig, Reduce, Result, Tensor,
 };
+use paceline_device::kernel::KernelKind;
 
 use crate::common::{backward_at_random, bits, on_both_devices};
 use crate::pipeline::{assert_close, gradients};
@@ -291,9 +292,12 @@ fn scenario_2_frozen_weights_and_inputs_cost_no_product(device: &Device) -> Resu
         device.raw().start_trace();
         run(&layer, &if tracked { x.tracked() } else { x.clone() })?.sum()?.backward()?;
         let kernels = device.raw().take_trace()?;
-        let count = |name| kernels.iter().filter(|kernel| kernel.name == name).count();
+        let count = |kind| kernels.iter().filter(|kernel| kernel.kind == kind).count();
         assert_eq!(
-            ([count("matmul"), count("quantize")], layer.weight().gradient()?.is_some()),
+            (
+                [count(KernelKind::Matmul), count(KernelKind::Quantize)],
+                layer.weight().gradient()?.is_some()
+            ),
             (expected, trains)
         );
     }

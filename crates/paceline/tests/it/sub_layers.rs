@@ -6,6 +6,7 @@ use paceline::nn::{
     SubLayer, Visitor,
 };
 use paceline::{Context, DType, Device, Layout, Mesh, Result, Tensor};
+use paceline_device::kernel::KernelKind;
 
 use crate::common::{
     assert_refused, backward_at_random, bits, disturb, gradient_bits, on_both_devices,
@@ -92,7 +93,7 @@ impl Layer for OwnMlp {
 struct Observed {
     names: Vec<String>,
     /// Each kernel, with the bytes that are alive while it runs.
-    kernels: Vec<(&'static str, usize)>,
+    kernels: Vec<(KernelKind, usize)>,
     peak_bytes: usize,
     bits: Vec<Vec<u32>>,
 }
@@ -111,7 +112,7 @@ fn observe<L: Layer>(
     let kernels = device.raw().take_trace()?;
     Ok(Observed {
         names: block.named_parameters().into_iter().map(|(name, _)| name).collect(),
-        kernels: kernels.iter().map(|launch| (launch.name, launch.live_bytes)).collect(),
+        kernels: kernels.iter().map(|launch| (launch.kind, launch.live_bytes)).collect(),
         peak_bytes: device.peak_bytes(),
         bits: [vec![bits(&y)?, bits(&x.gradient().unwrap())?], gradient_bits(&block)?].concat(),
     })
@@ -147,8 +148,8 @@ fn compare_with_the_built_in_block(mesh: &Mesh, case: u32) -> Result<()> {
     let own = observe(&context.recomputing(policy), |device| Own::new(&mut init(device), &config))?;
     assert!(own == built_in, "case {case:06b} on {}", mesh.layout());
     // Only the block's last add may need a kernel, and none does if a product can take it.
-    let before_backward = own.kernels.iter().take_while(|(name, _)| *name != "random");
-    let adds = before_backward.filter(|(name, _)| *name == "binary").count();
+    let before_backward = own.kernels.iter().take_while(|(kind, _)| *kind != KernelKind::Random);
+    let adds = before_backward.filter(|(kind, _)| *kind == KernelKind::Binary).count();
     assert_eq!(adds, usize::from(drops || mesh.tensor().size() > 1), "case {case:06b}");
     Ok(())
 }

@@ -1,15 +1,16 @@
 //! Launches the backward. `attention_backward.cu` says how the work is divided.
 
 use paceline_device::kernel::{Attention, AttentionBackward, Heads};
-use paceline_device::workspace::cuda_kernels::THREADS;
 use paceline_device::{Address, Buffer, Result};
 
-use super::{KEYS, SHARED_BYTES, TILE, WARPS, function, is_aligned, tensor_map};
+use super::{KEYS, SHARED_BYTES, TILE, TILE_HEADER, WARPS, function, is_aligned, tensor_map};
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 use crate::kernels::address;
+use crate::kernels::cuts::THREADS;
 
-pub(super) const SOURCE: Source = source!("attention_backward.cu");
+pub(super) const SOURCE: Source =
+    source!("attention_backward.cu", source!("attention_block.cuh", TILE_HEADER));
 
 /// Mirrors the kernel's.
 #[derive(Clone, Copy)]
@@ -113,11 +114,10 @@ pub(crate) unsafe fn launch(
 
 #[cfg(test)]
 mod tests {
-    use paceline_device::workspace::cuda::{AttentionLayout, Pass};
-
     use super::super::is_tiled;
     use super::super::tests::heads;
     use super::*;
+    use crate::libraries::attention::{AttentionLayout, Pass};
 
     const H100: usize = 132;
 

@@ -3,12 +3,13 @@
 use paceline_device::kernel::Attention;
 use paceline_device::{Address, Result};
 
-use super::{KEYS, SHARED_BYTES, TILE, WARPS, function, tensor_map};
+use super::{KEYS, SHARED_BYTES, TILE, TILE_HEADER, WARPS, function, tensor_map};
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 use crate::kernels::{self, address};
 
-pub(super) const SOURCE: Source = source!("attention_forward.cu");
+pub(super) const SOURCE: Source =
+    source!("attention_forward.cu", source!("attention_jobs.cuh", TILE_HEADER));
 
 /// Tiles of queries in a job. A block has a warpgroup for each, and one that loads.
 const TAKERS: usize = 3;

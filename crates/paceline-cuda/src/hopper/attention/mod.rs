@@ -4,17 +4,16 @@ pub(crate) mod backward;
 pub(crate) mod forward;
 
 use paceline_device::kernel::{Attention, Heads, Visibility};
-use paceline_device::workspace::cuda_kernels::VECTOR_BYTES;
 use paceline_device::{Address, Buffer, DType, Result};
 
 use super::tensor_map::Matrix;
-use super::{ARCHITECTURE, SHARED_BYTES};
+use super::{ARCHITECTURE, HEADER, SHARED_BYTES, is_used};
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Function, Gpu};
+use crate::kernels::cuts::VECTOR_BYTES;
 
-/// What the two passes include.
-pub(crate) const HEADERS: [Source; 3] =
-    [source!("attention_tile.cuh"), source!("attention_jobs.cuh"), source!("attention_block.cuh")];
+/// What both passes include.
+const TILE_HEADER: Source = source!("attention_tile.cuh", HEADER);
 
 const HEAD_DIMS: [usize; 2] = [64, 128];
 /// Queries that a warpgroup takes at once.
@@ -40,7 +39,7 @@ pub(super) fn variants() -> impl Iterator<Item = Variant> {
 }
 
 fn function(gpu: &Gpu, source: Source, heads: Heads, name: &str) -> Result<Function> {
-    gpu.function(source, &defines(heads.head_dim).each_ref().map(String::as_str), name)
+    gpu.function(source, &defines(heads.head_dim), name)
 }
 
 /// Whether the shape is whole tiles, which 32 bits can count. So must they the elements in the
@@ -65,7 +64,7 @@ pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
         && window.is_none_or(|keys| keys >= heads.sequence)
         && documents.is_none()
         && bias.is_none();
-    gpu.uses_hopper_kernels
+    is_used(gpu.architecture, gpu.nvrtc)
         && qkv.dtype() == DType::BF16
         && sees_all_earlier
         && dropout.is_none()
@@ -76,8 +75,7 @@ pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
 
 /// Describes `[tokens, width]`, in tiles of `rows` tokens.
 fn tensor_map(gpu: &Gpu, buffer: &Buffer, width: usize, rows: usize) -> Result<Argument> {
-    let (start, shape) = (buffer.address(), [buffer.len() / width, width]);
-    Matrix { start, dtype: DType::BF16, shape, stride: width }.tensor_map(gpu, rows as u32)
+    Matrix::dense(buffer, [buffer.len() / width, width]).tensor_map(gpu, rows as u32)
 }
 
 #[cfg(test)]

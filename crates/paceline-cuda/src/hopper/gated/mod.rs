@@ -4,14 +4,13 @@ use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
 use super::tensor_map::Matrix;
-use super::{ARCHITECTURE, SHARED_BYTES};
+use super::{ARCHITECTURE, HEADER, SHARED_BYTES, is_used};
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 
-const FORWARD: Source = source!("gated_forward.cu");
-const BACKWARD: Source = source!("gated_backward.cu");
-/// What both include.
-pub(crate) const HEADER: Source = source!("gated_tiles.cuh");
+const FORWARD: Source = source!("gated_forward.cu", TILES);
+const BACKWARD: Source = source!("gated_backward.cu", TILES);
+const TILES: Source = source!("gated_tiles.cuh", HEADER);
 
 // These follow from the constants in that header.
 const BLOCKS: usize = 2;
@@ -101,13 +100,9 @@ pub(crate) struct Product<'a> {
     scaling: Option<Scaling<'a>>,
 }
 
-fn dense(buffer: &Buffer, shape: [usize; 2]) -> Matrix {
-    Matrix { start: buffer.address(), dtype: buffer.dtype(), shape, stride: shape[1] }
-}
-
 /// The gates and the ups in `[tokens, 2 * width]`. Apart, no tile of one reaches into the other.
 fn halves(buffer: &Buffer, [tokens, width]: [usize; 2]) -> [(Matrix, u32); 2] {
-    let gates = Matrix { stride: 2 * width, ..dense(buffer, [tokens, width]) };
+    let gates = Matrix { stride: 2 * width, ..Matrix::dense(buffer, [tokens, width]) };
     let ups = Matrix { start: gates.start + (width * gates.dtype.size()) as u64, ..gates };
     [(gates, PATCH_ROWS), (ups, PATCH_ROWS)]
 }
@@ -115,16 +110,16 @@ fn halves(buffer: &Buffer, [tokens, width]: [usize; 2]) -> [(Matrix, u32); 2] {
 impl<'a> Product<'a> {
     pub fn forward(gpu: &Gpu, call: &GatedMatmul<'a>) -> Option<Self> {
         let ([tokens, width, hidden], tile_width) = (call.shape, TILE_COLUMNS / 2);
-        let gate_weights = dense(call.weight, [width, hidden]);
+        let gate_weights = Matrix::dense(call.weight, [width, hidden]);
         let start = gate_weights.start + (width * hidden * gate_weights.dtype.size()) as u64;
         let [gates, ups] = halves(call.gate_up, [tokens, width]);
         let matrices = [
-            (dense(call.input, [tokens, hidden]), TILE_ROWS),
+            (Matrix::dense(call.input, [tokens, hidden]), TILE_ROWS),
             (gate_weights, tile_width),
             (Matrix { start, ..gate_weights }, tile_width),
             gates,
             ups,
-            (dense(call.out, [tokens, width]), PATCH_ROWS),
+            (Matrix::dense(call.out, [tokens, width]), PATCH_ROWS),
         ];
         Self::new(gpu, FORWARD, matrices, call.shape, (tile_width, 2), call.scaling)
     }
@@ -138,8 +133,8 @@ impl<'a> Product<'a> {
             None => ([hidden, width], TILE_COLUMNS),
         };
         let matrices = [
-            (dense(call.gradient, [tokens, hidden]), TILE_ROWS),
-            (dense(call.weight, weight_shape), PANEL_ROWS),
+            (Matrix::dense(call.gradient, [tokens, hidden]), TILE_ROWS),
+            (Matrix::dense(call.weight, weight_shape), PANEL_ROWS),
             gates,
             ups,
             gate_gradients,
@@ -158,7 +153,7 @@ impl<'a> Product<'a> {
     ) -> Option<Self> {
         let [(left, _), .., (out, _)] = matrices;
         let aligned = matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16));
-        if !gpu.uses_hopper_kernels || out.dtype != DType::BF16 || !aligned {
+        if !is_used(gpu.architecture, gpu.nvrtc) || out.dtype != DType::BF16 || !aligned {
             return None;
         }
         let (tiling, clusters) = Tiling::new(shape, tile, left.dtype, gpu.processors)?;
@@ -179,9 +174,7 @@ impl<'a> Product<'a> {
             // SAFETY: the range is the buffer's.
             unsafe { gpu.memset(maximum.address(), 0, maximum.bytes()) }?;
         }
-        let defines = defines(self.scaling.is_some());
-        let function =
-            gpu.function(self.source, &defines.each_ref().map(String::as_str), "product")?;
+        let function = gpu.function(self.source, &defines(self.scaling.is_some()), "product")?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which

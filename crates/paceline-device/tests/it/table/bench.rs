@@ -1,7 +1,9 @@
 //! Makes a row's buffers, launches its kernels, and keeps what they wrote.
 
-use paceline_device::kernel::{AbsMax, Convert, Distribution, Kernel, Quantize, Random};
-use paceline_device::{Buffer, DType, Device, Error, Result, cpu, workspace};
+use paceline_device::kernel::{
+    AbsMax, Convert, Distribution, Kernel, KernelKind, Quantize, Random,
+};
+use paceline_device::{Buffer, DType, Device, Error, Result, cpu};
 
 use super::Placement;
 use super::compare::Agreement;
@@ -15,7 +17,7 @@ pub type Reference = fn(&Kernel<'_>) -> Vec<Vec<f64>>;
 
 /// What a kernel left in one of its outputs.
 pub struct Outcome {
-    pub kernel: &'static str,
+    pub kernel: KernelKind,
     pub name: &'static str,
     pub dtype: DType,
     pub bytes: Vec<u8>,
@@ -171,7 +173,7 @@ impl Bench {
             }
         }
         // The workspace is the next allocation, and gets this one's place.
-        let floats = workspace::bytes(&kernel, self.device.info()).div_ceil(4);
+        let floats = self.device.workspace_bytes(&kernel).div_ceil(4);
         self.device.allocate(DType::F32, floats)?.write(&vec![POISON; 4 * floats])?;
         self.device.launch(kernel)
     }
@@ -190,7 +192,7 @@ impl Bench {
             }
             let expected = expected.next().unwrap_or_default();
             self.outcomes.push(Outcome {
-                kernel: kernel.name(),
+                kernel: kernel.kind(),
                 name,
                 dtype,
                 bytes,

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use paceline_device::kernel::KernelKind;
+
 use super::Outcome;
 use super::number::{decode, spacing};
 
@@ -131,8 +133,12 @@ pub fn all(checks: impl IntoIterator<Item = Result<(), String>>) -> Result<(), S
     if errors.is_empty() { Ok(()) } else { Err(errors.join("\n    ")) }
 }
 
-/// Demands the same bits of two runs of a row, but for the kernel named `except`.
-pub fn same_bits(left: &[Outcome], right: &[Outcome], except: Option<&str>) -> Result<(), String> {
+/// Demands the same bits of two runs of a row, but for the kernel `except`.
+pub fn same_bits(
+    left: &[Outcome],
+    right: &[Outcome],
+    except: Option<KernelKind>,
+) -> Result<(), String> {
     all(left.iter().zip(right).map(|(left, right)| {
         if left.bytes == right.bytes || except == Some(left.kernel) {
             return Ok(());

@@ -1,0 +1,230 @@
+//! Opens a card, and sends each kernel to a library or to a kernel of ours.
+
+mod background;
+mod variants;
+mod workspace;
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
+use paceline_device::kernel::Kernel;
+use paceline_device::{Address, Backend, Buffer, Device, Error, Info, Result, Target};
+use parking_lot::Mutex;
+
+use self::background::{Compiling, Starting};
+pub use self::workspace::workspace_bytes;
+use crate::compiler::Nvrtc;
+use crate::driver::{self, Card, Context, Event, GRANULE, Hardware, Range, Staging, Status};
+use crate::gpu::Gpu;
+use crate::hopper::attention::{backward, forward};
+use crate::hopper::{self, gated};
+use crate::kernels;
+use crate::libraries::attention::{self, FusedAttention, Operands};
+use crate::libraries::matmul::Products;
+use crate::libraries::{CublasLt, Cudnn, Warnings};
+
+/// Free memory that the arena leaves alone, for what the driver allocates later: the libraries'
+/// kernels, threads' stacks and NCCL's buffers.
+pub const RESERVE_BYTES: usize = 1536 << 20;
+
+/// The CUDA back end.
+pub(crate) struct Cuda {
+    products: Starting<Products>,
+    attention: Starting<FusedAttention>,
+    pub gpu: Gpu,
+    info: Info,
+    range: Mutex<Range>,
+    staging: Mutex<Staging>,
+    timestamps: Mutex<Vec<Event>>,
+    warnings: Mutex<Warnings>,
+    _compiling: Compiling,
+}
+
+/// Opens GPU `ordinal`. If `deterministic`, every kernel gives the same bits on every run.
+pub fn open(ordinal: usize, deterministic: bool) -> Result<Device> {
+    driver::version()?;
+    background::spawn(|| _ = load_libraries());
+    let hardware = Hardware::new(ordinal)?;
+    let card = supported_card(hardware)?;
+    let nvrtc = Nvrtc::usable().or_else(|error| load_libraries().and(Err(error)))?;
+    nvrtc.check_architecture(card.architecture)?;
+    let mut variants = variants::variants(card.architecture, nvrtc.version());
+    variants.retain(|variant| variant.preload);
+    let compiling = background::compile(variants, card.architecture);
+
+    let context = Context::new(hardware)?;
+    load_libraries()?;
+    let capacity = context.free_bytes()?.saturating_sub(RESERVE_BYTES) / GRANULE * GRANULE;
+    let (label, fp8) = (format!("cuda:{ordinal}"), card.has_fp8());
+    let [for_products, for_attention] = [&context; 2].map(Arc::clone);
+    let mut warnings = Warnings::default();
+    if card.architecture == hopper::ARCHITECTURE {
+        warnings.unread.extend(nvrtc.version().hopper_note());
+    }
+    Ok(Device::new(Cuda {
+        products: Starting::new(move || Products::new(&for_products, deterministic)),
+        attention: Starting::new(move || FusedAttention::new(&for_attention, deterministic)),
+        info: Info { label, name: card.name, target: Target::Cuda, capacity, deterministic, fp8 },
+        range: Mutex::new(Range::reserve(&context, capacity)?),
+        staging: Mutex::new(Staging::new(&context)?),
+        gpu: Gpu::new(context, card.architecture)?,
+        timestamps: Mutex::default(),
+        warnings: Mutex::new(warnings),
+        _compiling: compiling,
+    }))
+}
+
+/// NVRTC comes first, since cuDNN then finds the same copy if both are for the same CUDA. The error
+/// names all that are missing.
+fn load_libraries() -> Result<()> {
+    let errors = [Nvrtc::usable().err(), CublasLt::get().err(), Cudnn::usable().err()];
+    let lines: Vec<String> = errors.iter().flatten().map(Error::to_string).collect();
+    if lines.is_empty() { Ok(()) } else { Err(Error::Unavailable(lines.join("\n"))) }
+}
+
+fn supported_card(hardware: Hardware) -> Result<Card> {
+    let card = hardware.card()?;
+    if !card.is_supported() {
+        return Err(Error::Unavailable(format!("cannot use {card}; use a newer GPU, or the CPU")));
+    }
+    if hardware.attribute(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? == 0 {
+        return Err(Error::Unavailable(format!(
+            "the driver offers no virtual memory management on {}; on a virtual GPU, enable unified memory",
+            card.name
+        )));
+    }
+    Ok(card)
+}
+
+/// A sentence for each kind of large product or attention that `device` has run on a slow general
+/// kernel since the last call, with the reason, and one if NVRTC's version rules out our Hopper
+/// kernels. Each is given once.
+pub fn fallbacks(device: &Device) -> Vec<String> {
+    device
+        .backend_as::<Cuda>()
+        .map(|cuda| std::mem::take(&mut cuda.warnings.lock().unread))
+        .unwrap_or_default()
+}
+
+impl Cuda {
+    /// The card, bound to the calling thread.
+    fn bound(&self) -> Result<&Gpu> {
+        self.gpu.context.bind().map(|()| &self.gpu)
+    }
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn grow(&self, bytes: usize) -> Result<Address> {
+        self.range.lock().grow(bytes, &self.info.label)
+    }
+
+    fn allocate_alone(&self, bytes: usize) -> Result<Address> {
+        let (gpu, mut address) = (self.bound()?, 0);
+        // SAFETY: the pointer is valid.
+        let status = unsafe { gpu.context.driver.cuMemAlloc_v2(&mut address, bytes) };
+        if status == Status::OUT_OF_MEMORY {
+            return Err(Error::out_of_memory(&self.info.label, bytes, gpu.context.free_bytes()?));
+        }
+        status.check("allocate memory")?;
+        // SAFETY: that much was just allocated.
+        unsafe { gpu.memset(address, 0xff, bytes) }?;
+        Ok(address)
+    }
+
+    unsafe fn free_alone(&self, address: Address, _: usize) {
+        // A failure of earlier work is sticky, so the next call reports it.
+        let _ = self.synchronize();
+        // SAFETY: the caller vouches for the allocation, and its work is done.
+        let _ = unsafe { self.gpu.context.driver.cuMemFree_v2(address) };
+    }
+
+    fn write(&self, out: &Buffer, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `Buffer::write` has checked that the sizes are equal.
+        unsafe { self.staging.lock().write(&self.bound()?.stream, out.address(), bytes) }
+    }
+
+    fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: `Buffer::read_into` has checked that the sizes are equal.
+        unsafe { self.staging.lock().read(&self.bound()?.stream, buffer.address(), bytes) }
+    }
+
+    fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {
+        workspace_bytes(kernel, &self.info)
+    }
+
+    fn launch(&self, kernel: &Kernel<'_>, workspace: &Buffer) -> Result<()> {
+        let gpu = self.bound()?;
+        let attend = |operands| self.attention.lock()?.launch(gpu, operands, workspace);
+        let part = |kernel: &Kernel<'_>, workspace: &Buffer| self.launch(kernel, workspace);
+        // SAFETY: the device has checked the call that the product is made from.
+        let fused = |product: gated::Product<'_>| unsafe { product.launch(gpu) };
+        let offer = match kernel {
+            Kernel::GatedMatmul(call) => {
+                let product = gated::Product::forward(gpu, call);
+                return product.map_or_else(|| call.in_parts(workspace, part), fused);
+            }
+            Kernel::GatedMatmulBackward(call) => {
+                let product = gated::Product::backward(gpu, call);
+                return product.map_or_else(|| call.in_parts(workspace, part), fused);
+            }
+            Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
+            Kernel::Attention(call) if hopper::attention::takes(gpu, call) => {
+                // SAFETY: the device has checked the call.
+                return unsafe { forward::launch(gpu, call) };
+            }
+            Kernel::Attention(call) if call.has_parts() => return call.in_parts(workspace, part),
+            Kernel::Attention(call) if !attention::is_generation_step(call) => {
+                attend(Operands::forward(call))?
+            }
+            Kernel::AttentionBackward(call)
+                if !self.info.deterministic && backward::takes(gpu, call) =>
+            {
+                // SAFETY: the device has checked the call, and sized the workspace for it.
+                return unsafe { backward::launch(gpu, call, workspace) };
+            }
+            Kernel::AttentionBackward(call) if call.has_parts() => {
+                return call.in_parts(workspace, part);
+            }
+            Kernel::AttentionBackward(call) => attend(Operands::backward(call))?,
+            _ => return kernels::launch(gpu, kernel, workspace),
+        };
+        offer.or_else(|refusal| {
+            self.warnings.lock().note(kernel, refusal);
+            kernels::launch(gpu, kernel, workspace)
+        })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.bound()?.stream.synchronize()
+    }
+
+    fn timestamp(&self) -> Result<()> {
+        let event = Event::timed(&self.gpu.context)?;
+        self.gpu.stream.record(&event)?;
+        self.timestamps.lock().push(event);
+        Ok(())
+    }
+
+    fn take_timestamps(&self) -> Result<Vec<f64>> {
+        let events = std::mem::take(&mut *self.timestamps.lock());
+        self.synchronize()?;
+        // The driver answers in `f32`, so each is measured from the one before.
+        let earlier = events.first().into_iter().chain(&events);
+        let mut now = 0.0;
+        let advance = |(event, earlier): (&Event, &Event)| {
+            now += event.seconds_since(earlier)?;
+            Ok(now)
+        };
+        events.iter().zip(earlier).map(advance).collect()
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        let _ = self.synchronize();
+    }
+}

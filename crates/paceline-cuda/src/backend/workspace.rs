@@ -1,0 +1,61 @@
+//! How much scratch memory each kernel gets from the arena on a GPU.
+
+use paceline_device::Info;
+use paceline_device::kernel::Kernel;
+
+use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
+use crate::libraries::attention::{self, Pass};
+use crate::libraries::matmul;
+
+/// The CUDA back end's [workspace rule](paceline_device::WorkspaceRule). It needs no GPU, and is the
+/// same on every card: a kernel gets enough for whichever implementation will take it.
+pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
+    let floats = |count: usize| count * size_of::<f32>();
+    match kernel {
+        Kernel::Matmul(call) => matmul::workspace_bytes(call.shape),
+        Kernel::GatedMatmul(call) => matmul::workspace_bytes(call.product().shape),
+        Kernel::GatedMatmulBackward(call) => {
+            call.product_bytes() + matmul::workspace_bytes(call.shape)
+        }
+        Kernel::Attention(call) => attention::workspace_bytes(call, Pass::Forward),
+        Kernel::AttentionBackward(call) => {
+            let in_cudnn =
+                attention::workspace_bytes(&call.forward, Pass::backward(info.deterministic));
+            // The general kernel keeps one sum for each softmax.
+            in_cudnn.max(floats(call.forward.log_sums.len()))
+        }
+        Kernel::Sum(call) => floats(SumCut::new(call.shape).partials),
+        Kernel::SumSquares(call) => match square_parts(call.input.len()) {
+            1 => 0,
+            parts => floats(parts),
+        },
+        Kernel::NormBackward(call) => {
+            let cut = NormCut::new(call.kind, call.rows, call.input.dtype());
+            floats(cut.scratch() + 2 * cut.partials())
+        }
+        Kernel::EmbeddingBackward(call) => {
+            let cut = ScatterCut::new(call.ids.len().min(ScatterCut::MOST_TOKENS));
+            floats(2 * cut.key_words() + cut.chunks * call.width)
+        }
+        Kernel::Fill(_)
+        | Kernel::Random(_)
+        | Kernel::Convert(_)
+        | Kernel::Rearrange(_)
+        | Kernel::Map(_)
+        | Kernel::MapBackward(_)
+        | Kernel::Binary(_)
+        | Kernel::Dropout(_)
+        | Kernel::SwiGlu(_)
+        | Kernel::SwiGluBackward(_)
+        | Kernel::Norm(_)
+        | Kernel::Rope(_)
+        | Kernel::Embedding(_)
+        | Kernel::LogitSummary(_)
+        | Kernel::CrossEntropy(_)
+        | Kernel::AbsMax(_)
+        | Kernel::Quantize(_)
+        | Kernel::Dequantize(_)
+        | Kernel::Adam(_)
+        | Kernel::Sgd(_) => 0,
+    }
+}

@@ -1,0 +1,61 @@
+//! Matrix products through cuBLASLt.
+
+mod cublaslt;
+mod plan;
+mod tuning;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+pub(crate) use cublaslt::CublasLt;
+use cublaslt::Handle;
+use paceline_device::kernel::Matmul;
+use paceline_device::{Buffer, Result};
+pub(crate) use plan::workspace_bytes;
+use plan::{Call, Plan, Problem};
+use tuning::Tuner;
+
+use crate::driver::Context;
+use crate::gpu::Gpu;
+use crate::libraries::Offer;
+
+/// cuBLASLt on one stream. A problem keeps the algorithm that it first got, so that a replayed
+/// product gives the same bits.
+pub(crate) struct Products {
+    plans: HashMap<Problem, Offer<Plan>>,
+    tuner: Tuner,
+    handle: Handle,
+}
+
+impl Products {
+    pub fn new(context: &Arc<Context>, deterministic: bool) -> Result<Self> {
+        let handle = Handle::new(context)?;
+        let setting = format!("{:?} {}", context.hardware.card()?, handle.object.api.version());
+        Ok(Self { plans: HashMap::new(), tuner: Tuner::new(setting, deterministic), handle })
+    }
+
+    /// Enqueues `product`, if cuBLASLt takes it.
+    pub fn launch(&mut self, gpu: &Gpu, product: &Matmul<'_>, workspace: &Buffer) -> Result<Offer> {
+        if product.shape.contains(&0) {
+            return Ok(Err("the product is empty".into()));
+        }
+        let out = product.out.address();
+        let call = Call { handle: &self.handle, stream: &gpu.stream, product, out, workspace };
+        let plan = match self.plans.entry(Problem::new(product)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let mut plan =
+                    Plan::new(&self.handle, product, self.tuner.candidates_for(product))?;
+                self.tuner.put_fastest_first(gpu, call, &mut plan)?;
+                let refusal = plan.candidates.is_empty().then(|| new.key().refusal().into());
+                new.insert(refusal.map_or(Ok(plan), Err))
+            }
+        };
+        match plan {
+            // SAFETY: the plan is this problem's, and the output is the product's own.
+            Ok(plan) => unsafe { call.run(plan, &plan.candidates[0]) }.map(Ok),
+            Err(refusal) => Ok(Err(Arc::clone(refusal))),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Workspaces of the CPU's kernels.
+
+use crate::Info;
+use crate::kernel::{Kernel, Rows};
+
+/// Rows whose share of a norm's weight gradient one task sums.
+pub(super) const NORM_ROWS: usize = 64;
+
+/// The tasks of a norm's backward.
+pub(super) fn norm_parts(rows: Rows) -> usize {
+    rows.tokens.saturating_mul(rows.groups).div_ceil(NORM_ROWS)
+}
+
+/// The CPU's [workspace rule](crate::WorkspaceRule).
+pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
+    let floats = match kernel {
+        // Each task's share of the weight's and the bias's gradient.
+        Kernel::NormBackward(kernel) => 2 * kernel.rows.width * norm_parts(kernel.rows),
+        // Each query head's share of its keys' and values' gradients.
+        Kernel::AttentionBackward(kernel) => 2 * kernel.gradient.len(),
+        // The result of its product.
+        Kernel::GatedMatmulBackward(kernel) => kernel.product_bytes() / size_of::<f32>(),
+        Kernel::Fill(_)
+        | Kernel::Random(_)
+        | Kernel::Convert(_)
+        | Kernel::Rearrange(_)
+        | Kernel::Map(_)
+        | Kernel::MapBackward(_)
+        | Kernel::Binary(_)
+        | Kernel::Sum(_)
+        | Kernel::Dropout(_)
+        | Kernel::SwiGlu(_)
+        | Kernel::SwiGluBackward(_)
+        | Kernel::Norm(_)
+        | Kernel::Matmul(_)
+        | Kernel::GatedMatmul(_)
+        | Kernel::Rope(_)
+        | Kernel::Attention(_)
+        | Kernel::Embedding(_)
+        | Kernel::EmbeddingBackward(_)
+        | Kernel::LogitSummary(_)
+        | Kernel::CrossEntropy(_)
+        | Kernel::AbsMax(_)
+        | Kernel::Quantize(_)
+        | Kernel::Dequantize(_)
+        | Kernel::SumSquares(_)
+        | Kernel::Adam(_)
+        | Kernel::Sgd(_) => 0,
+    };
+    floats * size_of::<f32>()
+}

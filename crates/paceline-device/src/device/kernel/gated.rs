@@ -1,0 +1,145 @@
+//! The two products beside SwiGLU, each joined with it so that a back end can spare its pass.
+
+use super::check::{Check, Checker, dense};
+use super::{Kernel, Matmul, Operand, SwiGlu, SwiGluBackward};
+use crate::{Buffer, DType, Result};
+
+/// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
+/// `out = swiglu(gate_up)` with the very bits of that kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedMatmul<'a> {
+    /// `[tokens, width, hidden]`.
+    pub shape: [usize; 3],
+    /// `[tokens, hidden]`.
+    pub input: &'a Buffer,
+    /// `[2 * width, hidden]`: all of the gate's rows, then all of up's.
+    pub weight: &'a Buffer,
+    /// `[tokens, 2 * width]`, which is written.
+    pub gate_up: &'a Buffer,
+    /// `[tokens, width]`.
+    pub out: &'a Buffer,
+    /// For FP8 operands, and only then. Both are E4M3, and the product accumulates fast.
+    pub scaling: Option<Scaling<'a>>,
+}
+
+/// What these products have besides when their operands are FP8, which follow [`Matmul`]'s rules.
+#[derive(Clone, Copy, Debug)]
+pub struct Scaling<'a> {
+    /// The [scale](Operand::scale) of the input or the gradient.
+    pub left: &'a Buffer,
+    /// The weight's.
+    pub weight: &'a Buffer,
+    /// Of `out`.
+    pub maximum: &'a Buffer,
+}
+
+impl<'a> GatedMatmul<'a> {
+    /// Its first part.
+    pub fn product(&self) -> Matmul<'a> {
+        let Self { shape: [tokens, width, hidden], input, weight, gate_up, scaling, .. } = *self;
+        let left = Operand { scale: scaling.map(|all| all.left), ..Operand::inner(input, hidden) };
+        let right =
+            Operand { scale: scaling.map(|all| all.weight), ..Operand::inner(weight, hidden) };
+        let product = Matmul::new([tokens, dense(&[2, width]), hidden], left, right, gate_up);
+        Matmul { fast_accumulation: scaling.is_some(), ..product }
+    }
+
+    fn gating(&self) -> SwiGlu<'a> {
+        let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
+        SwiGlu { input, out, rows, width, maximum: scaling.map(|all| all.maximum) }
+    }
+
+    /// Runs it as two kernels, each of which `launch` gets with its workspace.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        launch(&self.product().into(), workspace)?;
+        launch(&self.gating().into(), workspace)
+    }
+}
+
+impl Check for GatedMatmul<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let dtype = if self.scaling.is_some() { DType::F8E4M3 } else { self.gate_up.dtype() };
+        let suit = [self.input, self.weight].iter().all(|operand| operand.dtype() == dtype);
+        checker.require(suit, format_args!("needs operands of {dtype}"))?;
+        self.product().check(checker)?;
+        self.gating().check(checker)?;
+        // The gates and ups need not be read back.
+        checker.cost.bytes -= self.gate_up.bytes();
+        Ok(())
+    }
+}
+
+/// The gradient of [`SwiGlu`]'s input, from that of the linear layer after it: a
+/// [`SwiGluBackward`] whose gradient is the [`Matmul`] `gradient weight`.
+#[derive(Clone, Copy, Debug)]
+pub struct GatedMatmulBackward<'a> {
+    /// `[tokens, width, hidden]`.
+    pub shape: [usize; 3],
+    /// `[tokens, hidden]`: the gradient of that layer's output.
+    pub gradient: &'a Buffer,
+    /// `[hidden, width]`: that layer's weight. In FP8, its transpose.
+    pub weight: &'a Buffer,
+    /// `[tokens, 2 * width]`: SwiGLU's input.
+    pub gate_up: &'a Buffer,
+    /// `[tokens, 2 * width]`. May be `gate_up`.
+    pub out: &'a Buffer,
+    /// For FP8 operands, and only then. The gradient is E5M2, and the weight E4M3.
+    pub scaling: Option<Scaling<'a>>,
+}
+
+impl<'a> GatedMatmulBackward<'a> {
+    /// Its first part, which writes `result`.
+    pub fn product(&self, result: &'a Buffer) -> Matmul<'a> {
+        let Self { shape: [_, width, hidden], gradient, weight, .. } = *self;
+        let mut left = Operand::inner(gradient, hidden);
+        let mut right = Operand::outer(weight, width);
+        if let Some(scaling) = self.scaling {
+            left.scale = Some(scaling.left);
+            right = Operand { scale: Some(scaling.weight), ..Operand::inner(weight, hidden) };
+        }
+        Matmul::new(self.shape, left, right, result)
+    }
+
+    /// The start of the workspace, where [`Self::in_parts`] keeps the product's result.
+    pub fn product_bytes(&self) -> usize {
+        (self.out.bytes() / 2).next_multiple_of(crate::ALIGNMENT)
+    }
+
+    /// Runs it as two kernels, each of which `launch` gets with its workspace.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
+        let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
+        let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
+        launch(&self.product(gradient).into(), rest)?;
+        let maximum = scaling.map(|all| all.maximum);
+        launch(&SwiGluBackward { input, gradient, out, rows, width, maximum }.into(), rest)
+    }
+}
+
+impl Check for GatedMatmulBackward<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let ([tokens, width, _], dtype) = (self.shape, checker.float(self.gate_up)?);
+        let operands =
+            if self.scaling.is_some() { [DType::F8E5M2, DType::F8E4M3] } else { [dtype; 2] };
+        checker.require(
+            [self.gradient.dtype(), self.weight.dtype()] == operands,
+            format_args!("needs operands of {} and {}", operands[0], operands[1]),
+        )?;
+        checker.exact("gate_up", self.gate_up, dtype, dense(&[tokens, 2, width]))?;
+        checker.exact("out", self.out, dtype, self.gate_up.len())?;
+        checker.scalar("maximum", self.scaling.map(|all| all.maximum))?;
+        // The product's result has the size of half the output, and need never be written.
+        let like_result = self.out.slice(0..self.out.len() / 2)?;
+        self.product(&like_result).check(checker)?;
+        checker.cost.bytes -= like_result.bytes();
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! The catalogue: every kernel that a back end must have, and what it computes.
+//!
+//! Unless a kernel says otherwise:
+//! - Buffers are dense and row-major, and its float buffers all have one type, `f32`, `bf16` or `f16`.
+//! - Arithmetic is in `f32`, and each result is rounded once, to nearest even. A fused kernel rounds
+//!   each intermediate to the storage type before it uses it, so it gives the bits of its parts.
+//! - Every output element is written, and outputs overlap no other buffer. Sizes may be zero.
+//! - The result depends on nothing but the arguments: not on threads, timing, or which optional
+//!   outputs are asked for. On a device that is not [deterministic](crate::Info::deterministic),
+//!   attention's backward may differ from call to call, and a product from process to process.
+//! - A `maximum` is one `f32` that receives what [`AbsMax`] would find in the output.
+
+mod attention;
+mod check;
+mod elementwise;
+mod fp8;
+mod gated;
+mod loss;
+mod matmul;
+mod norm;
+mod optimizer;
+
+use std::fmt;
+
+pub use attention::*;
+pub use check::Cost;
+use check::{Check, Checker};
+pub use elementwise::*;
+pub use fp8::*;
+pub use gated::*;
+pub use loss::*;
+pub use matmul::*;
+pub use norm::*;
+pub use optimizer::*;
+
+use crate::{Device, Result};
+
+macro_rules! catalogue {
+    ($($kernel:ident => $name:literal,)*) => {
+        /// Any kernel, with its arguments.
+        #[derive(Clone, Copy, Debug)]
+        pub enum Kernel<'a> {
+            $(#[doc = concat!("See [`", stringify!($kernel), "`].")] $kernel($kernel<'a>),)*
+        }
+
+        $(impl<'a> From<$kernel<'a>> for Kernel<'a> {
+            fn from(kernel: $kernel<'a>) -> Self {
+                Self::$kernel(kernel)
+            }
+        })*
+
+        /// Which kernel of the catalogue, without its arguments. It displays as its name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum KernelKind {
+            $(#[doc = concat!("See [`", stringify!($kernel), "`].")] $kernel,)*
+        }
+
+        impl KernelKind {
+            /// The whole catalogue.
+            pub const ALL: &[Self] = &[$(Self::$kernel),*];
+        }
+
+        impl fmt::Display for KernelKind {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$kernel => $name,)*
+                })
+            }
+        }
+
+        impl Kernel<'_> {
+            /// Which kernel it is.
+            pub fn kind(&self) -> KernelKind {
+                match self {
+                    $(Self::$kernel(_) => KernelKind::$kernel,)*
+                }
+            }
+
+            /// Checks that every buffer is on `device` and has the type and length that the shapes
+            /// call for, which is what makes the back ends' raw accesses sound.
+            pub(crate) fn check(&self, device: &Device) -> Result<Cost> {
+                let mut checker = Checker::new(self.kind(), device);
+                match self {
+                    $(Self::$kernel(kernel) => kernel.check(&mut checker)?,)*
+                }
+                Ok(checker.cost)
+            }
+        }
+    };
+}
+
+catalogue! {
+    Fill => "fill",
+    Random => "random",
+    Convert => "convert",
+    Rearrange => "rearrange",
+    Map => "map",
+    MapBackward => "map_backward",
+    Binary => "binary",
+    Sum => "sum",
+    Dropout => "dropout",
+    SwiGlu => "swiglu",
+    SwiGluBackward => "swiglu_backward",
+    Norm => "norm",
+    NormBackward => "norm_backward",
+    Matmul => "matmul",
+    GatedMatmul => "gated_matmul",
+    GatedMatmulBackward => "gated_matmul_backward",
+    Rope => "rope",
+    Attention => "attention",
+    AttentionBackward => "attention_backward",
+    Embedding => "embedding",
+    EmbeddingBackward => "embedding_backward",
+    LogitSummary => "logit_summary",
+    CrossEntropy => "cross_entropy",
+    AbsMax => "abs_max",
+    Quantize => "quantize",
+    Dequantize => "dequantize",
+    SumSquares => "sum_squares",
+    Adam => "adam",
+    Sgd => "sgd",
+}
