@@ -68,15 +68,8 @@ impl Bench {
 
     fn random(&self, dtype: DType, len: usize) -> Result<Buffer> {
         let (drawn, out) = (self.device.allocate(F32, len)?, self.device.allocate(dtype, len)?);
-        self.device.launch(Random {
-            out: &drawn,
-            rows: 1,
-            columns: len,
-            key: self.draws.replace(self.draws.get() + 1),
-            first_index: 0,
-            index_stride: 0,
-            distribution: Distribution::Normal(1.0),
-        })?;
+        let key = self.draws.replace(self.draws.get() + 1);
+        self.device.launch(Random::flat(&drawn, key, Distribution::Normal(1.0)))?;
         self.device.launch(Convert { input: &drawn, out: &out })?;
         Ok(out)
     }
@@ -128,14 +121,11 @@ impl Bench {
         let (biased, epsilon) = (kind == NormKind::Layer, 1e-5);
         let bias = biased.then_some(bias);
         let plain =
-            Norm { kind, rows, epsilon, input, residual: None, weight, bias, out, maximum: None };
+            Norm { kind, rows, epsilon, input, residual: None, weight, bias, out, amax: None };
         self.time(&format!("{width}"), plain)?;
-        let (residual, maximum) = (Some((stream, stream)), &self.random(F32, 1)?);
+        let (residual, amax) = (Some((stream, stream)), &self.random(F32, 1)?);
         self.time(&format!("{width}, residual"), Norm { residual, ..plain })?;
-        self.time(
-            &format!("{width}, and maximum"),
-            Norm { residual, maximum: Some(maximum), ..plain },
-        )?;
+        self.time(&format!("{width}, and amax"), Norm { residual, amax: Some(amax), ..plain })?;
         let backward = NormBackward {
             kind,
             rows,
@@ -147,7 +137,7 @@ impl Bench {
             out: stream,
             weight_gradient: Some(sums),
             bias_gradient: biased.then_some(bias_sums),
-            maximum: None,
+            amax: None,
         };
         self.time(&format!("{width}, addend"), backward)
     }
@@ -174,9 +164,9 @@ impl Bench {
         let (input, out) =
             (&self.random(BF16, 2 * rows * width)?, &self.random(BF16, rows * width)?);
         let (gradient, scalar) = (&self.random(BF16, rows * width)?, &self.random(F32, 1)?);
-        for (label, maximum) in [("", None), ("maximum", Some(scalar))] {
-            self.time(label, SwiGlu { input, out, rows, width, maximum })?;
-            self.time(label, SwiGluBackward { input, gradient, out: input, rows, width, maximum })?;
+        for (label, amax) in [("", None), ("amax", Some(scalar))] {
+            self.time(label, SwiGlu { input, out, rows, width, amax })?;
+            self.time(label, SwiGluBackward { input, gradient, out: input, rows, width, amax })?;
         }
         Ok(())
     }
@@ -201,12 +191,12 @@ impl Bench {
 
     fn fp8(&self, shape: [usize; 2]) -> Result<()> {
         let (len, label) = (shape[0] * shape[1], shape[1].to_string());
-        let (input, maximum, scale) =
+        let (input, amax, scale) =
             (&self.random(BF16, len)?, &self.random(F32, 1)?, &self.random(F32, 1)?);
         let (out, turned) =
             (&self.device.allocate(F8E4M3, len)?, &self.device.allocate(F8E4M3, len)?);
-        self.time(&label, AbsMax { input, out: maximum })?;
-        let plain = Quantize { input, shape, maximum, out: Some(out), transposed: None, scale };
+        self.time(&label, AbsMax { input, out: amax })?;
+        let plain = Quantize { input, shape, amax, out: Some(out), transposed: None, scale };
         self.time(&label, plain)?;
         self.time(&format!("{label}, both ways"), Quantize { transposed: Some(turned), ..plain })
     }
@@ -276,12 +266,12 @@ impl Bench {
             rotation: None,
             qkv: &self.random(BF16, merged)?,
             out: &self.random(BF16, mixed)?,
-            log_sums: &self.random(F32, heads.tokens() * heads.heads)?,
-            maximum: None,
+            log_sum_exp: &self.random(F32, heads.tokens() * heads.heads)?,
+            amax: None,
         };
         self.time("dropout", forward)?;
         let (gradient, out) = (&self.random(BF16, mixed)?, &self.random(BF16, merged)?);
-        self.time("dropout", AttentionBackward { forward, gradient, out, maximum: None })
+        self.time("dropout", AttentionBackward { forward, gradient, out, amax: None })
     }
 }
 

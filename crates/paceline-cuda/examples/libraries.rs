@@ -22,23 +22,14 @@ const REPEATS: usize = 10;
 /// Normal numbers, since zeros draw less power and so run faster.
 fn normal(device: &Device, dtype: DType, columns: usize) -> Result<Buffer> {
     let (input, out) = (&device.allocate(F32, columns)?, device.allocate(dtype, columns)?);
-    let distribution = Distribution::Normal(1.0);
-    device.launch(Random {
-        out: input,
-        rows: 1,
-        columns,
-        key: 1,
-        first_index: 0,
-        index_stride: 0,
-        distribution,
-    })?;
+    device.launch(Random::flat(input, 1, Distribution::Normal(1.0)))?;
     if dtype.is_float() {
         return device.launch(Convert { input, out: &out }).map(|()| out);
     }
-    let (maximum, scale, shape) =
+    let (amax, scale, shape) =
         (&device.allocate(F32, 1)?, &device.allocate(F32, 1)?, [16, columns / 16]);
-    device.launch(AbsMax { input, out: maximum })?;
-    device.launch(Quantize { input, shape, maximum, out: Some(&out), transposed: None, scale })?;
+    device.launch(AbsMax { input, out: amax })?;
+    device.launch(Quantize { input, shape, amax, out: Some(&out), transposed: None, scale })?;
     Ok(out)
 }
 
@@ -134,7 +125,7 @@ fn attention(device: &Device, heads: Heads, masked: bool) -> Result<()> {
     );
     let (out, qkv_gradient) =
         (&device.allocate(BF16, gradient.len())?, &device.allocate(BF16, qkv.len())?);
-    let (log_sums, positions) =
+    let (log_sum_exp, positions) =
         (&device.allocate(F32, tokens * heads.heads)?, &device.allocate(DType::I32, tokens)?);
     let values: Vec<i32> = (0..tokens).map(|token| (token % heads.sequence % 700) as i32).collect();
     positions.write(&values)?;
@@ -146,12 +137,12 @@ fn attention(device: &Device, heads: Heads, masked: bool) -> Result<()> {
     ];
     for &(name, window, documents) in if masked { &kinds[..] } else { &kinds[..1] } {
         let visibility = Visibility { causal: true, window, documents, bias: None };
-        let forward = Attention::new(heads, visibility, [qkv, out, log_sums]);
+        let forward = Attention::new(heads, visibility, [qkv, out, log_sum_exp]);
         time(device, &format!("  attention, {name}"), forward)?;
         time(
             device,
             &format!("  its {mode} backward"),
-            AttentionBackward { forward, gradient, out: qkv_gradient, maximum: None },
+            AttentionBackward { forward, gradient, out: qkv_gradient, amax: None },
         )?;
     }
     Ok(())

@@ -43,16 +43,7 @@ fn thread_seconds() -> f64 {
 
 fn random(device: &Device, len: usize, bound: f32) -> Result<Buffer> {
     let (out, distribution) = (device.allocate(DType::F32, len)?, Distribution::Uniform(bound));
-    let (rows, columns, key) = (1, len, 1);
-    device.launch(Random {
-        out: &out,
-        rows,
-        columns,
-        key,
-        first_index: 0,
-        index_stride: 0,
-        distribution,
-    })?;
+    device.launch(Random::flat(&out, 1, distribution))?;
     Ok(out)
 }
 
@@ -67,14 +58,14 @@ struct Linear {
 struct Block {
     norm_inputs: [Buffer; 2],
     linears: [Linear; 4],
-    /// `[qkv, out, log_sums]`.
+    /// `[qkv, out, log_sum_exp]`.
     attention: [Buffer; 3],
     gate_up: Buffer,
 }
 
-fn attention([qkv, out, log_sums]: &[Buffer; 3]) -> Attention<'_> {
+fn attention([qkv, out, log_sum_exp]: &[Buffer; 3]) -> Attention<'_> {
     let visibility = Visibility { causal: true, ..Visibility::default() };
-    Attention::new(HEADS, visibility, [qkv, out, log_sums])
+    Attention::new(HEADS, visibility, [qkv, out, log_sum_exp])
 }
 
 impl Step {
@@ -148,7 +139,7 @@ impl Step {
             weight,
             bias: None,
             out: &out,
-            maximum: None,
+            amax: None,
         })?;
         Ok(out)
     }
@@ -166,7 +157,7 @@ impl Step {
             out,
             weight_gradient: Some(&self.state[1].slice(0..HIDDEN)?),
             bias_gradient: None,
-            maximum: None,
+            amax: None,
         })
     }
 
@@ -190,13 +181,7 @@ impl Step {
         let normed = self.norm(&middle)?;
         let (third, gate_up) = self.linear(offset, normed, 2 * FFN, None)?;
         let gated = self.activations(FFN)?;
-        self.launch(SwiGlu {
-            input: &gate_up,
-            out: &gated,
-            rows: TOKENS,
-            width: FFN,
-            maximum: None,
-        })?;
+        self.launch(SwiGlu { input: &gate_up, out: &gated, rows: TOKENS, width: FFN, amax: None })?;
         let (fourth, out) = self.linear(offset, gated, HIDDEN, Some(&middle))?;
         let linears = [first, second, third, fourth];
         Ok((Block { norm_inputs: [input, middle], linears, attention: saved, gate_up }, out))
@@ -211,7 +196,7 @@ impl Step {
             out: input,
             rows: TOKENS,
             width: FFN,
-            maximum: None,
+            amax: None,
         })?;
         let gradient = self.linear_backward(third, input)?;
         self.norm_backward(&block.norm_inputs[1], &gradient, stream)?;
@@ -221,7 +206,7 @@ impl Step {
             forward: attention(&block.attention),
             gradient,
             out,
-            maximum: None,
+            amax: None,
         })?;
         self.rope(out, true)?;
         let gradient = self.linear_backward(first, out)?;

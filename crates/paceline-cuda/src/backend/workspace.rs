@@ -22,7 +22,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
             let in_cudnn =
                 attention::workspace_bytes(&call.forward, Pass::backward(info.deterministic));
             // The general kernel keeps one sum for each softmax.
-            in_cudnn.max(floats(call.forward.log_sums.len()))
+            in_cudnn.max(floats(call.forward.log_sum_exp.len()))
         }
         Kernel::Sum(call) => floats(SumCut::new(call.shape).partials),
         Kernel::SumSquares(call) => match square_parts(call.input.len()) {

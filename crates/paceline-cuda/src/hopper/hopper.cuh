@@ -1,5 +1,5 @@
-// The instructions that only Hopper has: barriers in shared memory, the copy engine, and products
-// of a whole warpgroup. Shared memory is named by 32-bit addresses throughout.
+// The instructions that only Hopper has: barriers in shared memory (mbarrier), the copy engine
+// (TMA), and products of a whole warpgroup (wgmma). Shared memory has 32-bit addresses throughout.
 #pragma once
 #include "common.cuh"
 
@@ -232,7 +232,7 @@ DEVICE float element(u32 pair, int half) {
 }
 
 // The largest magnitude among rounded elements, which it takes in pairs.
-struct PairMaximum {
+struct PairAmax {
     u32 pair = 0;
 
     DEVICE void note(const u32 (&words)[4]) {
@@ -241,9 +241,9 @@ struct PairMaximum {
         }
     }
 
-    // As `Maximum::publish_of_warp`.
+    // As `Amax::publish_of_warp`.
     DEVICE void publish_of_warp(float* out) const {
-        Maximum<bf16> both;
+        Amax<bf16> both;
         both.note(decode(bf16{}, pair));
         both.note(decode(bf16{}, pair >> 16));
         both.publish_of_warp(out);

@@ -9,7 +9,7 @@
 struct Problem {
     T *qkv, *out;
     // `[batch, heads, sequence]`.
-    float* log_sums;
+    float* log_sum_exp;
     const int* positions;
     const float* bias;
     // Elements between two sequences' biases, and between their dropout masks.
@@ -45,7 +45,7 @@ struct Problem {
     DEVICE Head outputs(T* buffer, u64 sample, int head) const {
         return head_in(buffer, heads, sample, head);
     }
-    // Where a head starts in a buffer shaped like `log_sums`.
+    // Where a head starts in a buffer shaped like `log_sum_exp`.
     DEVICE u64 statistics(u64 sample, int head) const { return (sample * heads + head) * sequence; }
 };
 
@@ -237,7 +237,7 @@ KERNEL(TILE_THREADS, FORWARD_BLOCKS) attention(Problem problem) {
         factors[half] = sums[half] == 0.0f ? 0.0f : problem.mask.scale / sums[half];
         const int query = walk.own + own_row(half);
         if (blockIdx.y == 0 && own_column() == 0 && query < problem.sequence) {
-            problem.log_sums[problem.statistics(walk.sample, walk.head) + query] =
+            problem.log_sum_exp[problem.statistics(walk.sample, walk.head) + query] =
                 softmax.largest[half] + logf(sums[half]);
         }
     }
@@ -247,7 +247,7 @@ KERNEL(TILE_THREADS, FORWARD_BLOCKS) attention(Problem problem) {
 
 struct Gradients {
     T *of_out, *of_qkv;
-    // Each query's `sum(of_out * out)`, laid out like `log_sums`.
+    // Each query's `sum(of_out * out)`, laid out like `log_sum_exp`.
     float* projections;
 };
 
@@ -270,7 +270,7 @@ DEVICE void project(const Problem& problem, const Gradients& gradients, const Wa
     const u64 index = problem.statistics(walk.sample, walk.head) + query;
     const bool present = query < problem.sequence;
     projections[row] = sum;
-    shifts[row] = present ? softmax_shift(problem.log_sums[index]) : 0.0f;
+    shifts[row] = present ? softmax_shift(problem.log_sum_exp[index]) : 0.0f;
     if (present && blockIdx.y == 0) gradients.projections[index] = sum;
 }
 
@@ -281,7 +281,7 @@ DEVICE void load_statistics(const Problem& problem, const Gradients& gradients, 
     const u64 index = problem.statistics(sample, head) + query;
     const bool present = query < problem.sequence;
     projections[threadIdx.x] = present ? gradients.projections[index] : 0.0f;
-    shifts[threadIdx.x] = present ? softmax_shift(problem.log_sums[index]) : 0.0f;
+    shifts[threadIdx.x] = present ? softmax_shift(problem.log_sum_exp[index]) : 0.0f;
 }
 
 // Turns products into the softmax's weights, and the gradient of the kept weights into the scores'.

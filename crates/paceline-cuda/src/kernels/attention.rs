@@ -9,7 +9,7 @@ use super::family::{Module, slices};
 use super::plan::{Plan, address, covering, is_whole, run_len};
 use crate::gpu::{Argument, Geometry, arguments};
 
-/// Heads that a thread of `rope.cu` turns.
+/// Heads that a thread of `rope.cu` rotates.
 const HEADS_PER_THREAD: usize = 4;
 
 /// Tokens in a tile of `attention.cu`, and threads in a block.
@@ -26,22 +26,22 @@ struct Shape {
     half: u32,
 }
 
-/// Turns each token's heads from number `first` on.
+/// Rotates each token's heads from number `first` on.
 pub(super) fn rope(plan: &mut Plan, kernel: &Rope<'_>, first: usize) -> Result<()> {
     let Rope { heads, qkv, table, positions, inverse } = *kernel;
     let (tokens, token_width) = (heads.tokens(), heads.qkv_width());
     plan.axis("a token's width", token_width)?;
-    let (turned, half) = (heads.heads + heads.kv_heads - first, heads.head_dim / 2);
+    let (rotated, half) = (heads.heads + heads.kv_heads - first, heads.head_dim / 2);
     let shape = Shape {
         tokens,
         sequence: heads.sequence,
         token_width,
-        heads: turned as u32,
+        heads: rotated as u32,
         half: half as u32,
     };
     let whole = is_whole(qkv.dtype(), &[qkv, table].map(address), &[half]);
     let geometry =
-        covering(tokens * turned.div_ceil(HEADS_PER_THREAD) * half, run_len(qkv.dtype(), whole));
+        covering(tokens * rotated.div_ceil(HEADS_PER_THREAD) * half, run_len(qkv.dtype(), whole));
     let direction: f32 = if inverse { -1.0 } else { 1.0 };
     let start = qkv.address() + (first * heads.head_dim * qkv.dtype().size()) as Address;
     let arguments = arguments![start, table, positions, Argument::of(shape), direction];
@@ -54,7 +54,7 @@ pub(super) fn rope(plan: &mut Plan, kernel: &Rope<'_>, first: usize) -> Result<(
 struct Problem {
     qkv: Address,
     out: Address,
-    log_sums: Address,
+    log_sum_exp: Address,
     positions: Address,
     bias: Address,
     bias_stride: usize,
@@ -80,7 +80,7 @@ fn problem(plan: &Plan, kernel: &Attention<'_>, gradients: &[Address]) -> Result
     Ok(Argument::of(Problem {
         qkv,
         out,
-        log_sums: kernel.log_sums.address(),
+        log_sum_exp: kernel.log_sum_exp.address(),
         positions: address(documents.map(|documents| documents.positions)),
         bias: address(bias),
         bias_stride: if bias.is_some_and(|bias| bias.len() > square) { square } else { 0 },

@@ -283,7 +283,7 @@ DEVICE float reduce(float value, int lanes, Combine combine) {
 
 // The largest magnitude among a kernel's outputs. Rounding keeps order, so it is done once, last.
 template <class Element>
-struct Maximum {
+struct Amax {
     float magnitude = 0.0f;
 
     DEVICE float note(float value) {

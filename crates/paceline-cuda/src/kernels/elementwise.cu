@@ -31,15 +31,14 @@ KERNEL(THREADS) convert_to_f16(const T* input, f16* out, u64 len) {
     convert(input, out, len);
 }
 
-enum Operator : u32 { ADD, SUBTRACT, MULTIPLY, DIVIDE, MAX };
+enum Operator : u32 { ADD, SUBTRACT, MULTIPLY, DIVIDE };
 
 DEVICE Packed<T> combine(Operator operation, Packed<T> x, Packed<T> y) {
     switch (operation) {
         case ADD: return generate<T>([&](int i) { return x[i] + y[i]; });
         case SUBTRACT: return generate<T>([&](int i) { return x[i] - y[i]; });
         case MULTIPLY: return generate<T>([&](int i) { return x[i] * y[i]; });
-        case DIVIDE: return generate<T>([&](int i) { return x[i] / y[i]; });
-        default: return generate<T>([&](int i) { return max_or_nan(x[i], y[i]); });
+        default: return generate<T>([&](int i) { return x[i] / y[i]; });
     }
 }
 

@@ -99,7 +99,6 @@ pub(super) fn binary(plan: &mut Plan, &Binary { operator, left, right, out }: &B
         Operator::Subtract => 1,
         Operator::Multiply => 2,
         Operator::Divide => 3,
-        Operator::Max => 4,
     };
     let arguments = arguments![left, right, out, out.len(), operator];
     plan.run(Module::Elementwise(out.dtype()), "binary", in_runs(out, 1), &arguments);
@@ -112,16 +111,16 @@ fn gated(narrow: &Buffer, wide: [&Buffer; 2], width: usize) -> (Module, Geometry
     (Module::SwiGlu(dtype, whole), covering(narrow.len(), 2 * run_len(dtype, whole)))
 }
 
-pub(super) fn swiglu(plan: &mut Plan, &SwiGlu { input, out, width, maximum, .. }: &SwiGlu<'_>) {
+pub(super) fn swiglu(plan: &mut Plan, &SwiGlu { input, out, width, amax, .. }: &SwiGlu<'_>) {
     let (module, geometry) = gated(out, [input; 2], width);
-    plan.zero(maximum);
-    plan.run(module, "swiglu", geometry, &arguments![input, out, out.len(), width, maximum]);
+    plan.zero(amax);
+    plan.run(module, "swiglu", geometry, &arguments![input, out, out.len(), width, amax]);
 }
 
 pub(super) fn swiglu_backward(plan: &mut Plan, kernel: &SwiGluBackward<'_>) {
-    let SwiGluBackward { input, gradient, out, width, maximum, .. } = *kernel;
+    let SwiGluBackward { input, gradient, out, width, amax, .. } = *kernel;
     let (module, geometry) = gated(gradient, [input, out], width);
-    plan.zero(maximum);
-    let arguments = arguments![input, gradient, out, gradient.len(), width, maximum];
+    plan.zero(amax);
+    let arguments = arguments![input, gradient, out, gradient.len(), width, amax];
     plan.run(module, "swiglu_backward", geometry, &arguments);
 }

@@ -5,12 +5,12 @@ constexpr int N = VECTOR<T>;
 
 KERNEL(THREADS) abs_max(const T* input, float* out, u64 len) {
     follow_previous_kernel();
-    Maximum<T> maximum;
+    Amax<T> amax;
     const auto read = [&](Run<N> run) { return run.load(input); };
     for_each_run<N, 8>(block_from_last(), len, aligned(input), read, [&](Run<N>, auto x) {
-        UNROLL for (int i = 0; i < N; ++i) maximum.note(x[i]);
+        UNROLL for (int i = 0; i < N; ++i) amax.note(x[i]);
     });
-    maximum.publish(out);
+    amax.publish(out);
 }
 
 template <class Format>

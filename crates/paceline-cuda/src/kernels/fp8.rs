@@ -23,7 +23,7 @@ pub(super) fn abs_max(plan: &mut Plan, &AbsMax { input, out }: &AbsMax<'_>) {
 #[repr(C)]
 struct Quantize {
     input: Address,
-    maximum: Address,
+    amax: Address,
     out: Address,
     transposed: Address,
     scale: Address,
@@ -36,7 +36,7 @@ pub(super) fn quantize(plan: &mut Plan, kernel: &kernel::Quantize<'_>) {
     let Some(format) = kernel.out.or(kernel.transposed).map(|out| out.dtype()) else { return };
     let job = Quantize {
         input: kernel.input.address(),
-        maximum: kernel.maximum.address(),
+        amax: kernel.amax.address(),
         out: address(kernel.out),
         transposed: address(kernel.transposed),
         scale: kernel.scale.address(),

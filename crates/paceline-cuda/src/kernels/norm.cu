@@ -96,7 +96,7 @@ struct Forward {
     T* sum;
     const T *weight, *bias;
     T* out;
-    float* maximum;
+    float* amax;
 };
 
 // Writes `input + addend`, and makes that the row.
@@ -130,15 +130,15 @@ KERNEL(MAX_THREADS, 2) norm_forward(Forward buffers, Shape shape) {
     });
     const float inverse = inverse_deviation(reduce(squares, shape.lanes, Add{}), shape);
 
-    Maximum<T> maximum;
+    Amax<T> amax;
     share.for_each_present([&](int r, Run<N> run) {
         const Packed<T> x = row(r, run), weight = weights(r, run);
         const Packed<T> bias = buffers.bias ? run.load(buffers.bias) : Packed<T>{};
         run.store(buffers.out + offset, generate<T>([&](int i) {
-            return maximum.note(fmaf(centered(x, i, run, mean) * inverse, weight[i], bias[i]));
+            return amax.note(fmaf(centered(x, i, run, mean) * inverse, weight[i], bias[i]));
         }));
     });
-    maximum.publish(buffers.maximum);
+    amax.publish(buffers.amax);
 }
 
 struct Backward {
@@ -148,7 +148,7 @@ struct Backward {
     float *weight_partials, *bias_partials;
     // Without `WHOLE`: `[2, runs, threads in the grid]`.
     Floats<N>* scratch;
-    float* maximum;
+    float* amax;
 };
 
 // A thread's sums over its rows, for its columns of a parameter's gradient.
@@ -218,7 +218,7 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
     follow_previous_kernel();
     constexpr bool BIAS = LAYER || !WHOLE;
     ColumnSums weight_sums(shape, buffers.scratch, 0), bias_sums(shape, buffers.scratch, 1);
-    Maximum<T> maximum;
+    Amax<T> amax;
     const u32 teams = shape.teams(), team = threadIdx.x / shape.lanes;
     for (u64 first = blockIdx.x * teams; first < shape.rows; first += gridDim.x * teams) {
         const u64 offset = shape.offset_from_last(first + team);
@@ -244,11 +244,11 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
                 const Packed<T> rounded = pack<T>(out), addend = addends(r, run);
                 UNROLL for (int i = 0; i < N; ++i) out[i] = rounded[i] + addend[i];
             }
-            UNROLL for (int i = 0; i < N; ++i) maximum.note(out[i]);
+            UNROLL for (int i = 0; i < N; ++i) amax.note(out[i]);
             run.store(buffers.out + offset, pack<T>(out));
         });
     }
     weight_sums.publish(shape, buffers.weight_partials);
     if (BIAS) bias_sums.publish(shape, buffers.bias_partials);
-    maximum.publish(buffers.maximum);
+    amax.publish(buffers.amax);
 }

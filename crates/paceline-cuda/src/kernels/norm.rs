@@ -27,19 +27,19 @@ fn shape(plan: &Plan, rows: Rows, cut: &NormCut, epsilon: f32) -> Result<Argumen
     Ok(Argument::of(Shape { rows, groups, stride, width, lanes, epsilon }))
 }
 
-fn is_held(dtype: DType, rows: Rows, cut: &NormCut, addresses: &[Address]) -> bool {
+fn fits_registers(dtype: DType, rows: Rows, cut: &NormCut, addresses: &[Address]) -> bool {
     cut.fits_registers && is_whole(dtype, addresses, &[rows.width, rows.stride])
 }
 
 pub(super) fn forward(plan: &mut Plan, kernel: &Norm<'_>) -> Result<()> {
-    let Norm { kind, rows, input, weight, bias, out, maximum, .. } = *kernel;
+    let Norm { kind, rows, input, weight, bias, out, amax, .. } = *kernel;
     let (dtype, (addend, sum)) = (input.dtype(), kernel.residual.unzip());
     let cut = NormCut::new(kind, rows, dtype);
     // The fields of `Forward`.
-    let buffers = [Some(input), addend, sum, Some(weight), bias, Some(out), maximum].map(address);
-    let module = Module::Norm(dtype, is_held(dtype, rows, &cut, &buffers[..6]), kind);
+    let buffers = [Some(input), addend, sum, Some(weight), bias, Some(out), amax].map(address);
+    let module = Module::Norm(dtype, fits_registers(dtype, rows, &cut, &buffers[..6]), kind);
     let arguments = [Argument::of(buffers), shape(plan, rows, &cut, kernel.epsilon)?];
-    plan.zero(maximum);
+    plan.zero(amax);
     plan.run(module, "norm_forward", Geometry::new(cut.forward_blocks, cut.threads), &arguments);
     Ok(())
 }
@@ -52,7 +52,7 @@ struct Backward {
     /// Of the weight and the bias.
     partials: [Address; 2],
     scratch: Address,
-    maximum: Address,
+    amax: Address,
 }
 
 pub(super) fn backward(
@@ -60,7 +60,7 @@ pub(super) fn backward(
     kernel: &NormBackward<'_>,
     workspace: &Buffer,
 ) -> Result<()> {
-    let NormBackward { kind, rows, input, weight, gradient, addend, out, maximum, .. } = *kernel;
+    let NormBackward { kind, rows, input, weight, gradient, addend, out, amax, .. } = *kernel;
     let (dtype, totals) = (input.dtype(), [kernel.weight_gradient, kernel.bias_gradient]);
     let cut = NormCut::new(kind, rows, dtype);
     let weight_parts = workspace.skip(cut.scratch())?;
@@ -69,14 +69,14 @@ pub(super) fn backward(
         rows: [Some(input), Some(weight), Some(gradient), addend, Some(out)].map(address),
         partials: [0, 1].map(|which| address(totals[which].and(Some(parts[which])))),
         scratch: workspace.address(),
-        maximum: address(maximum),
+        amax: address(amax),
     };
     let has_registers_for_bias = kind == NormKind::Layer || kernel.bias_gradient.is_none();
-    let held = has_registers_for_bias && is_held(dtype, rows, &cut, &buffers.rows);
+    let in_registers = has_registers_for_bias && fits_registers(dtype, rows, &cut, &buffers.rows);
     let arguments = [Argument::of(buffers), shape(plan, rows, &cut, kernel.epsilon)?];
     let geometry = Geometry::new(cut.backward_blocks, cut.threads);
-    plan.zero(maximum);
-    plan.run(Module::Norm(dtype, held, kind), "norm_backward", geometry, &arguments);
+    plan.zero(amax);
+    plan.run(Module::Norm(dtype, in_registers, kind), "norm_backward", geometry, &arguments);
 
     let shape = [1, cut.backward_blocks, rows.width];
     for (input, out) in parts.into_iter().zip(totals) {

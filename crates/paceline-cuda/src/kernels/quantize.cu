@@ -6,7 +6,7 @@ constexpr int PATCH = 8, PATCHES = 16, TILE = PATCH * PATCHES;
 
 struct Quantize {
     const T* input;
-    const float* maximum;
+    const float* amax;
     u8 *out, *transposed;
     float* scale;
     u64 rows, columns, padded_rows, padded_columns;
@@ -60,11 +60,11 @@ DEVICE void quantize(const Quantize& job) {
     const auto source = [&](int r) {
         return Run<PATCH>{(row + r) * job.columns + column, r < rows ? columns : 0, WHOLE};
     };
-    const float maximum = *job.maximum;
+    const float amax = *job.amax;
     Packed<T, PATCH> loaded[PATCH];
     UNROLL for (int r = 0; r < PATCH; ++r) loaded[r] = source(r).load(job.input);
 
-    const float bound = fabsf(maximum) < INFINITE ? fmaxf(maximum, job.floor) : NOT_A_NUMBER;
+    const float bound = fabsf(amax) < INFINITE ? fmaxf(amax, job.floor) : NOT_A_NUMBER;
     const float multiplier = largest(Format{}) / bound;
     if (thread_in_grid() == 0) *job.scale = bound / largest(Format{});
 

@@ -15,7 +15,7 @@ struct Place {
     }
 };
 
-KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximum_out) {
+KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* amax_out) {
     follow_previous_kernel();
     Place places[RUNS];
     Packed<T, N> gates[RUNS], ups[RUNS];
@@ -24,17 +24,17 @@ KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* maximu
         gates[r] = places[r].gate.load(input);
         ups[r] = places[r].up.load(input);
     }
-    Maximum<T> maximum;
+    Amax<T> amax;
     UNROLL for (int r = 0; r < RUNS; ++r) {
         places[r].flat.store(out, generate<T, N>([&](int i) {
-            return maximum.note(gated<T>(gates[r][i], ups[r][i]));
+            return amax.note(gated<T>(gates[r][i], ups[r][i]));
         }));
     }
-    maximum.publish(maximum_out);
+    amax.publish(amax_out);
 }
 
 KERNEL(THREADS, 4) swiglu_backward(const T* input, const T* gradient, T* out, u64 len, u64 width,
-                                   float* maximum_out) {
+                                   float* amax_out) {
     follow_previous_kernel();
     Place places[RUNS];
     Packed<T, N> gates[RUNS], ups[RUNS], gradients[RUNS];
@@ -44,16 +44,16 @@ KERNEL(THREADS, 4) swiglu_backward(const T* input, const T* gradient, T* out, u6
         ups[r] = places[r].up.load(input);
         gradients[r] = places[r].flat.load(gradient);
     }
-    Maximum<T> maximum;
+    Amax<T> amax;
     UNROLL for (int r = 0; r < RUNS; ++r) {
         Floats<N> of_gate, of_up;
         UNROLL for (int i = 0; i < N; ++i) {
             const GatedGradients both = gated_gradients<T>(gates[r][i], ups[r][i], gradients[r][i]);
-            of_gate[i] = maximum.note(both.of_gate);
-            of_up[i] = maximum.note(both.of_up);
+            of_gate[i] = amax.note(both.of_gate);
+            of_up[i] = amax.note(both.of_up);
         }
         places[r].gate.store(out, pack<T>(of_gate));
         places[r].up.store(out, pack<T>(of_up));
     }
-    maximum.publish(maximum_out);
+    amax.publish(amax_out);
 }

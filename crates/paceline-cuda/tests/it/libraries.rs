@@ -18,15 +18,7 @@ fn filled(device: &Device, dtype: DType, len: usize, value: f32) -> Result<Buffe
 
 fn normal(device: &Device, columns: usize, key: u64) -> Result<Buffer> {
     let (out, distribution) = (&device.allocate(F32, columns)?, Distribution::Normal(1.0));
-    device.launch(Random {
-        out,
-        rows: 1,
-        columns,
-        key,
-        first_index: 0,
-        index_stride: 0,
-        distribution,
-    })?;
+    device.launch(Random::flat(out, key, distribution))?;
     converted(out, BF16)
 }
 
@@ -41,7 +33,7 @@ fn relative_error(got: &Buffer, expected: &Buffer) -> Result<f32> {
     Ok(norm(left)? / norm(right)?)
 }
 
-/// The output, the logarithmic sums and the gradient.
+/// The output, the log-sum-exps and the gradient.
 fn attend(
     heads: Heads,
     visibility: Visibility<'_>,
@@ -56,10 +48,10 @@ fn attend(
         output(F32, heads.heads)?,
         output(dtype, heads.qkv_width())?,
     ];
-    let [out, log_sums, qkv_gradient] = &results;
-    let forward = Attention::new(heads, visibility, [qkv, out, log_sums]);
+    let [out, log_sum_exp, qkv_gradient] = &results;
+    let forward = Attention::new(heads, visibility, [qkv, out, log_sum_exp]);
     device.launch(forward)?;
-    device.launch(AttentionBackward { forward, gradient, out: qkv_gradient, maximum: None })?;
+    device.launch(AttentionBackward { forward, gradient, out: qkv_gradient, amax: None })?;
     Ok(results)
 }
 
@@ -142,23 +134,24 @@ fn the_forward_deals_every_tile_to_a_block() -> Result<()> {
     shapes.into_iter().try_for_each(|shape| check_attention(true, shape, None, &[]))
 }
 
-/// The merged buffer, the output, the gradient and both maxima, with the rotation `joined` or not.
+/// The merged buffer, the output, the gradient and the amax of both, with the rotation `joined` or not.
 fn attend_rotated(device: &Device, heads: Heads, joined: bool) -> Result<[Buffer; 5]> {
     let table = &converted(&normal(device, heads.sequence * heads.head_dim, 3)?, F32)?;
     let gradient = &normal(device, heads.tokens() * heads.out_width(), 2)?;
     let output = |dtype, len| filled(device, dtype, len, f32::NAN);
     let merged = heads.tokens() * heads.qkv_width();
     let (qkv, out) = (&normal(device, merged, 1)?, &output(BF16, gradient.len())?);
-    let (log_sums, result) = (&output(F32, heads.tokens() * heads.heads)?, &output(BF16, merged)?);
-    let maxima = [output(F32, 1)?, output(F32, 1)?];
+    let (log_sum_exp, result) =
+        (&output(F32, heads.tokens() * heads.heads)?, &output(BF16, merged)?);
+    let amaxes = [output(F32, 1)?, output(F32, 1)?];
 
     let causal = Visibility { causal: true, ..Visibility::default() };
     let forward = Attention {
         rotation: Some(Rotation { table, positions: None }),
-        maximum: Some(&maxima[0]),
-        ..Attention::new(heads, causal, [qkv, out, log_sums])
+        amax: Some(&amaxes[0]),
+        ..Attention::new(heads, causal, [qkv, out, log_sum_exp])
     };
-    let backward = AttentionBackward { forward, gradient, out: result, maximum: Some(&maxima[1]) };
+    let backward = AttentionBackward { forward, gradient, out: result, amax: Some(&amaxes[1]) };
     if joined {
         device.launch(forward)?;
         device.launch(backward)?;
@@ -166,7 +159,7 @@ fn attend_rotated(device: &Device, heads: Heads, joined: bool) -> Result<[Buffer
         forward.in_parts(qkv, |&part, _| device.launch(part))?;
         backward.in_parts(qkv, |&part, _| device.launch(part))?;
     }
-    Ok([qkv, out, result, &maxima[0], &maxima[1]].map(Buffer::clone))
+    Ok([qkv, out, result, &amaxes[0], &amaxes[1]].map(Buffer::clone))
 }
 
 /// With three blocks in a team, only one adds atomically, so Hopper's backward is repeatable too.

@@ -1,7 +1,7 @@
 //! Functions of one or two elements, and their slopes.
 
 use super::math::{combine, exp, normal, sigmoids, tanh, update, vectorized};
-use super::reduce::Maximum;
+use super::reduce::Amax;
 use super::view::View;
 use super::workers::Workers;
 use crate::kernel::{Binary, Function, Map, MapBackward, Operator, SwiGlu, SwiGluBackward};
@@ -141,8 +141,6 @@ pub(super) fn binary(workers: &Workers, kernel: &Binary<'_>) {
             Operator::Subtract => combine(values, others, |x, y| x - y),
             Operator::Multiply => combine(values, others, |x, y| x * y),
             Operator::Divide => combine(values, others, |x, y| x / y),
-            Operator::Max =>
-                combine(values, others, |x, y| if y > x || y.is_nan() { y } else { x }),
         });
         out.store(range.start, values);
     });
@@ -150,7 +148,7 @@ pub(super) fn binary(workers: &Workers, kernel: &Binary<'_>) {
 
 pub(super) fn swiglu(workers: &Workers, kernel: &SwiGlu<'_>) {
     let (input, out, width) = (View::new(kernel.input), View::new(kernel.out), kernel.width);
-    let maximum = Maximum::new(kernel.maximum);
+    let amax = Amax::new(kernel.amax);
     workers.rows(kernel.rows, width, &|rows| {
         for row in rows {
             let mut both = input.read(2 * row * width..2 * (row + 1) * width);
@@ -161,16 +159,16 @@ pub(super) fn swiglu(workers: &Workers, kernel: &SwiGlu<'_>) {
                 #[inline(always)]
                 |gate, up| silu(gate).0 * up
             ));
-            maximum.observe(gates);
+            amax.observe(gates);
             out.store(row * width, gates);
         }
     });
-    maximum.finish(out);
+    amax.finish(out);
 }
 
 pub(super) fn swiglu_backward(workers: &Workers, kernel: &SwiGluBackward<'_>) {
     let [input, gradient, out] = [kernel.input, kernel.gradient, kernel.out].map(View::new);
-    let (width, maximum) = (kernel.width, Maximum::new(kernel.maximum));
+    let (width, amax) = (kernel.width, Amax::new(kernel.amax));
     workers.rows(kernel.rows, width, &|rows| {
         for row in rows {
             let mut both = input.read(2 * row * width..2 * (row + 1) * width);
@@ -180,9 +178,9 @@ pub(super) fn swiglu_backward(workers: &Workers, kernel: &SwiGluBackward<'_>) {
                 let (value, slope) = silu(*gate);
                 (*gate, *up) = (gradient * *up * slope, gradient * value);
             });
-            maximum.observe(&both);
+            amax.observe(&both);
             out.store(2 * row * width, &both);
         }
     });
-    maximum.finish(out);
+    amax.finish(out);
 }

@@ -15,9 +15,9 @@ pub(super) fn quantize(workers: &Workers, kernel: &Quantize<'_>) {
     let Some(limit) = out.or(kernel.transposed).and_then(|out| out.dtype().fp8_limit()) else {
         return;
     };
-    let maximum = scalar(kernel.maximum);
-    let maximum = if maximum.is_finite() { maximum.max(Quantize::FLOOR) } else { f32::NAN };
-    View::new(kernel.scale).store(0, &[maximum / limit]);
+    let amax = scalar(kernel.amax);
+    let amax = if amax.is_finite() { amax.max(Quantize::FLOOR) } else { f32::NAN };
+    View::new(kernel.scale).store(0, &[amax / limit]);
 
     let [height, width] = kernel.shape.map(Quantize::padded);
     let across = width.div_ceil(TILE);
@@ -28,7 +28,7 @@ pub(super) fn quantize(workers: &Workers, kernel: &Quantize<'_>) {
             for (row, values) in (down.start..rows).zip(values.chunks_exact_mut(along.len())) {
                 let values = &mut values[..along.end.min(columns) - along.start];
                 View::new(input).load(row * columns + along.start, values);
-                scale(values, limit / maximum);
+                scale(values, limit / amax);
             }
             if let Some(out) = out.map(View::new) {
                 out.store_rows(down.start * width + along.start, width, along.len(), &values);

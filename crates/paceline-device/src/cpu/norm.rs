@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::math::{self, add, combine, multiply, sum_pairs, update, vectorized};
-use super::reduce::{Maximum, Totals, sum_columns};
+use super::reduce::{Amax, Totals, sum_columns};
 use super::scratch::Scratch;
 use super::view::View;
 use super::workers::Workers;
@@ -44,7 +44,7 @@ pub(super) fn forward(workers: &Workers, kernel: &Norm<'_>) {
     let Rows { tokens, groups, width, .. } = kernel.rows;
     let (input, out) = (View::new(kernel.input), View::new(kernel.out));
     let (weights, biases) = (&*whole(kernel.weight), kernel.bias.map(whole));
-    let maximum = Maximum::new(kernel.maximum);
+    let amax = Amax::new(kernel.amax);
     workers.rows(tokens.saturating_mul(groups), width, &|rows| {
         let (values, addends) = (&mut *Scratch::new(width), &mut *Scratch::new(width));
         for start in starts(kernel.rows, rows) {
@@ -60,11 +60,11 @@ pub(super) fn forward(workers: &Workers, kernel: &Norm<'_>) {
             if let Some(biases) = &biases {
                 add(values, biases);
             }
-            maximum.observe(values);
+            amax.observe(values);
             out.store(start, values);
         }
     });
-    maximum.finish(out);
+    amax.finish(out);
 }
 
 /// Each run of [`NORM_ROWS`] leaves its share of the weight's and the bias's gradient in the
@@ -72,7 +72,7 @@ pub(super) fn forward(workers: &Workers, kernel: &Norm<'_>) {
 pub(super) fn backward(workers: &Workers, kernel: &NormBackward<'_>, workspace: View<'_>) {
     let Rows { tokens, groups, width, .. } = kernel.rows;
     let [input, gradient, out] = [kernel.input, kernel.gradient, kernel.out].map(View::new);
-    let (weights, maximum) = (&*whole(kernel.weight), Maximum::new(kernel.maximum));
+    let (weights, amax) = (&*whole(kernel.weight), Amax::new(kernel.amax));
     let parts = norm_parts(kernel.rows);
     let rows = if width == 0 { 0 } else { tokens * groups };
     workers.runs(rows, NORM_ROWS, &|rows| {
@@ -93,7 +93,7 @@ pub(super) fn backward(workers: &Workers, kernel: &NormBackward<'_>, workspace: 
                 View::new(addend).load(start, normalized);
                 add(values, normalized);
             }
-            maximum.observe(values);
+            amax.observe(values);
             out.store(start, values);
         }
         workspace.store(part * width, weight_sums);
@@ -105,7 +105,7 @@ pub(super) fn backward(workers: &Workers, kernel: &NormBackward<'_>, workspace: 
             sum_columns(workers, workspace, start, [1, parts, width], totals);
         }
     }
-    maximum.finish(out);
+    amax.finish(out);
 }
 
 fn add_products(sums: &mut [f32], left: &[f32], right: &[f32]) {

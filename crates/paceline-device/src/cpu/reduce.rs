@@ -19,13 +19,13 @@ const PARTS: usize = 64;
 const COLUMNS: usize = 128;
 
 /// The largest magnitude that any task has seen, if a kernel was asked for it.
-pub(super) struct Maximum<'a> {
+pub(super) struct Amax<'a> {
     out: Option<View<'a>>,
     /// Magnitudes are ordered as their bits are, with NaN above infinity.
     bits: AtomicU32,
 }
 
-impl<'a> Maximum<'a> {
+impl<'a> Amax<'a> {
     pub fn new(out: Option<&'a Buffer>) -> Self {
         Self { out: out.map(View::new), bits: AtomicU32::new(0) }
     }
@@ -54,9 +54,9 @@ impl<'a> Maximum<'a> {
 }
 
 pub(super) fn abs_max(workers: &Workers, &AbsMax { input, out }: &AbsMax<'_>) {
-    let (len, input, maximum) = (input.len(), View::new(input), Maximum::new(Some(out)));
-    workers.pieces(len, &|range| maximum.observe(&input.read(range)));
-    maximum.finish(input);
+    let (len, input, amax) = (input.len(), View::new(input), Amax::new(Some(out)));
+    workers.pieces(len, &|range| amax.observe(&input.read(range)));
+    amax.finish(input);
 }
 
 /// Adds up `piece_sum` over the pieces of `range`, in an order that its length fixes.

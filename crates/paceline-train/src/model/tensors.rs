@@ -67,14 +67,16 @@ impl LogicalTensor {
 impl Architecture {
     /// Every parameter that the model has, in its order. A tied embedding comes once.
     pub fn tensors(&self) -> paceline::Result<Vec<LogicalTensor>> {
-        let device = Device::from_raw(paceline_device::Device::new(Dry(Info {
+        let info = Info {
             label: "the model".to_owned(),
             name: String::new(),
             target: Target::Cpu,
             capacity: usize::MAX / 2,
             deterministic: true,
             fp8: false,
-        })));
+        };
+        let backend = Dry { info, workspace_rule: paceline_device::cpu::workspace_bytes };
+        let device = Device::from_raw(paceline_device::Device::new(backend));
         let init = Init::new(&device, 0).dtype(DType::BF16).storage(Storage::Frozen);
         // Rotary angles are no parameters, and would only take time.
         let mut model = self.clone();

@@ -52,12 +52,12 @@ pub(crate) fn product_rate(
     let small = device.allocate(DType::F8E4M3, if is_fp8 { matrix.len() } else { 0 })?;
     let mut operand = Operand::inner(matrix.buffer(), side);
     if is_fp8 {
-        let maximum = paceline::Tensor::full(&matrix.device(), &[], 6.0)?;
-        let (input, maximum) = (matrix.buffer(), maximum.buffer());
+        let amax = paceline::Tensor::full(&matrix.device(), &[], 6.0)?;
+        let (input, amax) = (matrix.buffer(), amax.buffer());
         device.launch(Quantize {
             input,
             shape: [side; 2],
-            maximum,
+            amax,
             out: Some(&small),
             transposed: None,
             scale: &scale,

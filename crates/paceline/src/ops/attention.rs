@@ -48,8 +48,8 @@ impl Attend {
             rotation: self.angles.as_ref().map(|table| Rotation { table, positions }),
             qkv: &qkv.buffer,
             out: &out.buffer,
-            log_sums: &log_sum_exp.buffer,
-            maximum: out.amax.as_ref(),
+            log_sum_exp: &log_sum_exp.buffer,
+            amax: out.amax.as_ref(),
         }
     }
 }
@@ -85,7 +85,7 @@ impl Op for Attend {
             forward,
             gradient: &gradient.buffer,
             out: &out.buffer,
-            maximum: out.amax.as_ref(),
+            amax: out.amax.as_ref(),
         })?;
         pass.give(0, out)
     }

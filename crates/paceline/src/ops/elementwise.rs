@@ -246,7 +246,7 @@ impl Op for SwiGlu {
             out: &out.buffer,
             rows,
             width: both / 2,
-            maximum: out.amax.as_ref(),
+            amax: out.amax.as_ref(),
         })?;
         Ok(vec![out])
     }
@@ -260,7 +260,7 @@ impl Op for SwiGlu {
             out: &out.buffer,
             rows,
             width,
-            maximum: out.amax.as_ref(),
+            amax: out.amax.as_ref(),
         })?;
         pass.give(0, out)
     }

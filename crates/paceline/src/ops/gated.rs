@@ -67,7 +67,7 @@ impl Op for GateUpProjection {
             return Ok(vec![gate_up, activation]);
         };
         let (weight, x) = (weight.hold_fp8()?, self.0.quantize(&x)?);
-        let scaling = Scaling { left: &x.scale, weight: &weight.scale, maximum: amax };
+        let scaling = Scaling { left: &x.scale, weight: &weight.scale, amax };
         launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
         Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
     }
@@ -110,7 +110,7 @@ impl DownProjection {
         };
         if let Some((gradient, amax)) = quantized.as_ref().zip(result.amax.as_ref()) {
             let weight = weight.hold_fp8()?;
-            let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, maximum: amax };
+            let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, amax };
             launch(gradient.rows()?.buffer, weight.columns()?.buffer, Some(scaling))?;
         } else {
             launch(&gradient.buffer, &*weight.hold()?, None)?;

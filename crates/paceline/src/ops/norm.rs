@@ -69,7 +69,7 @@ impl Normalize {
             weight,
             bias,
             out,
-            maximum: amax,
+            amax,
         })
     }
 
@@ -97,7 +97,7 @@ impl Normalize {
             out,
             weight_gradient: gradient_of(Some(&self.weight))?.as_ref(),
             bias_gradient: gradient_of(self.bias.as_ref())?.as_ref(),
-            maximum: amax,
+            amax,
         })
     }
 }

@@ -135,7 +135,7 @@ impl Quantized {
         tensor.launch(Quantize {
             input: &tensor.buffer,
             shape: tensor.matrix(),
-            maximum: &amax(tensor)?,
+            amax: &amax(tensor)?,
             out: self.rows.as_ref().map(Tensor::buffer),
             transposed: self.columns.as_ref().map(Tensor::buffer),
             scale: &self.scale,

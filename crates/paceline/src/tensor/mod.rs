@@ -90,15 +90,8 @@ impl Tensor {
     /// An `f32` tensor of standard normal numbers, which are a function of `seed`.
     pub fn normal(device: &Device, shape: &[usize], seed: u64) -> Result<Self> {
         let tensor = Self::empty(device, DType::F32, shape)?;
-        device.0.launch(Random {
-            out: &tensor.buffer,
-            rows: 1,
-            columns: tensor.len(),
-            key: random::derive_named(seed, "tensor"),
-            first_index: 0,
-            index_stride: 0,
-            distribution: Distribution::Normal(1.0),
-        })?;
+        let key = random::derive_named(seed, "tensor");
+        device.0.launch(Random::flat(&tensor.buffer, key, Distribution::Normal(1.0)))?;
         Ok(tensor)
     }
 

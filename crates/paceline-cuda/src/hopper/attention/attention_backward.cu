@@ -32,9 +32,9 @@ KERNEL(THREADS) prepare(const Problem problem) {
     if (threadIdx.x < TILE) {
         const u64 row = (u64)(team / problem.kv_heads) * problem.heads + queries.head;
         const u64 first = row * problem.sequence + queries.token % problem.sequence;
-        statistics.log_sums[threadIdx.x] = problem.log_sums[first + threadIdx.x] * LOG2_E;
+        statistics.log_sum_exp[threadIdx.x] = problem.log_sum_exp[first + threadIdx.x] * LOG2_E;
     }
-    if (index == 0 && threadIdx.x == 0 && problem.maximum) *problem.maximum = 0.0f;
+    if (index == 0 && threadIdx.x == 0 && problem.amax) *problem.amax = 0.0f;
     if (threadIdx.x < WARPS && step < problem.members()) {
         problem.progress[(team * WARPS + threadIdx.x) * problem.members() + step] = 0;
     }
@@ -87,14 +87,14 @@ struct KeyHolder {
         // Each warp passes its rows through where its values were, to store them whole.
         sync_threads(1 + half, WARPGROUP);
         const u32 tile = block.values(half), token = block.token(problem, half);
-        PairMaximum maximum;
+        PairAmax amax;
         store_sums(tile, value_sums);
-        problem.rows(tile, token, block.value_column(problem)).write(maximum);
+        problem.rows(tile, token, block.value_column(problem)).write(amax);
         __syncwarp();
         store_sums(tile, key_sums, SCALE);
         problem.rows(tile, token, block.key_column(problem))
-            .write_unrotated<2 * PANELS>(problem.angles_from(block.position(half)), maximum);
-        maximum.publish_of_warp(problem.maximum);
+            .write_unrotated<2 * PANELS>(problem.angles_from(block.position(half)), amax);
+        amax.publish_of_warp(problem.amax);
     }
 
     // The slopes are the gradient of the weights, and then that of the scaled scores. On the
@@ -114,7 +114,7 @@ struct KeyHolder {
         if (AHEAD) start_scores(slopes, values, block.values(half), gradients);
         wait_for_products<AHEAD>();
         pin(weights);
-        for_each_score(statistics.log_sums, [&](int i, bool visible, float log_sum) {
+        for_each_score(statistics.log_sum_exp, [&](int i, bool visible, float log_sum) {
             const float weight = fast_exp2(fmaf(weights[i], SCALE * LOG2_E, -log_sum));
             weights[i] = !DIAGONAL || visible ? weight : 0.0f;
         });
@@ -140,7 +140,7 @@ struct KeyHolder {
     }
 
     // Says that a step's scores are written, and its inputs no longer needed. Once the second half
-    // has ended, the first speaks for both.
+    // has ended, the first also arrives at the barrier on its behalf.
     DEVICE void announce(u32 step) const {
         __syncwarp();
         if (is_elected()) block.scores_written(step % SLOTS).arrive(step < joint_steps ? 1 : 2);
@@ -275,7 +275,7 @@ struct QueryHolder {
         team.end_deliveries(shared_steps * PANELS);
 
         Queries queries(problem, block.team, shared_steps);
-        PairMaximum maximum;
+        PairAmax amax;
         const u32 pieces = problem.steps(block.position(0)) * PANELS;
         const u32 joint_pieces = problem.steps(block.position(1)) * PANELS;
         DO_NOT_UNROLL for (u32 index = shared_steps * PANELS; index < pieces; ++index) {
@@ -287,10 +287,10 @@ struct QueryHolder {
             if (index % PANELS != PANELS - 1) continue;
             const u32 position = block.position(index < joint_pieces ? 1 : 0);
             problem.rows(block.finished(), queries.token, queries.head * HEAD_DIM)
-                .write_unrotated<1>(problem.angles_from(position), maximum);
+                .write_unrotated<1>(problem.angles_from(position), amax);
             queries.advance(problem);
         }
-        maximum.publish_of_warp(problem.maximum);
+        amax.publish_of_warp(problem.amax);
     }
 
     // Rounds a finished piece into 16 columns of the finished tile. After the last panel's, each

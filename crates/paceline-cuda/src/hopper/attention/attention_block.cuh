@@ -19,7 +19,7 @@ constexpr int STEPS_UNANNOUNCED = 4;
 // What a step needs to know of its queries' softmaxes.
 struct Statistics {
     // To the base 2.
-    float log_sums[TILE];
+    float log_sum_exp[TILE];
     // Each query's product of the output and its gradient.
     float row_sums[TILE];
 };
@@ -27,11 +27,11 @@ struct Statistics {
 struct Problem {
     const bf16* out;
     const bf16* gradient;
-    const float* log_sums;
+    const float* log_sum_exp;
     bf16* qkv_gradient;
-    // The rotation's table, and the gradient's maximum. Either may be null.
+    // The rotation's table, and the gradient's amax. Either may be null.
     const float* angles;
-    float* maximum;
+    float* amax;
     // `[teams, steps]`.
     Statistics* statistics;
     // `[teams, steps, PANELS, WARPS, PIECE]`.

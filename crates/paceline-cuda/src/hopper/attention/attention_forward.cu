@@ -64,7 +64,7 @@ struct Taker {
     const u32 taker;
     const Turns<TAKERS> turns{1 + TAKERS, taker};
     Stage ring = {};
-    PairMaximum maximum;
+    PairAmax amax;
     Fragments queries, weights[KEYS / 64];
     float scores[SCORES], sums[HEAD_DIM / 2];
     Softmax softmax;
@@ -88,7 +88,7 @@ struct Taker {
             __syncwarp();
             slot.release();
         }
-        maximum.publish_of_warp(problem.maximum);
+        amax.publish_of_warp(problem.amax);
     }
 
     DEVICE Stage next_stage() {
@@ -124,7 +124,7 @@ struct Taker {
         // This fence would wait for stores to global memory, so those follow it.
         publish_shared();
         sync_threads(1 + taker, WARPGROUP);
-        PairMaximum ignored;
+        PairAmax ignored;
         own.write(ignored);
     }
 
@@ -221,12 +221,12 @@ struct Taker {
         store_sums(slot.tile(), sums);
         // The copy engine writes the tile next.
         publish_shared();
-        rows(slot, problem.out, problem.heads).write(maximum);
+        rows(slot, problem.out, problem.heads).write(amax);
 
         const Task task = slot.task();
         const u32 lane = threadIdx.x % 32, row = first_row() + lane / 4 + lane % 2 * 8;
         const u64 first = ((u64)task.sample * problem.heads + task.head) * problem.sequence;
-        if (lane % 4 < 2) problem.log_sums[first + task.position + row] = softmax.log_sum(lane % 2);
+        if (lane % 4 < 2) problem.log_sum_exp[first + task.position + row] = softmax.log_sum(lane % 2);
     }
 };
 

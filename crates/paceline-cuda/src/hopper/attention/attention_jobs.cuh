@@ -17,10 +17,10 @@ constexpr u32 SLOTS = 2 * TAKERS, STAGES = 8 / PANELS;
 
 struct Problem {
     bf16 *qkv, *out;
-    float* log_sums;
-    // The rotation's table, and the output's maximum. Either may be null.
+    float* log_sum_exp;
+    // The rotation's table, and the output's amax. Either may be null.
     const float* angles;
-    float* maximum;
+    float* amax;
     u32 teams, sequence, heads, kv_heads;
     // Query heads for each key head.
     u32 group;
@@ -114,7 +114,7 @@ struct Loader {
     const TensorMap &queries, &keys;
     Stage ring = {};
 
-    // Jobs are dealt to the blocks there and back again, the shortest last, which evens them out.
+    // Blocks take jobs in alternating directions, the shortest last, which balances their load.
     DEVICE void run() {
         const u32 jobs = problem.teams * problem.jobs;
         u32 count = 0;

@@ -74,11 +74,11 @@ struct Rows {
     }
 
     // Copies them to global memory.
-    DEVICE void write(PairMaximum& maximum) const {
+    DEVICE void write(PairAmax& amax) const {
         UNROLL for (int pass = 0; pass < RUNS / 2; ++pass) {
             const u32 index = pass * 32 + threadIdx.x % 32, row = first_row() + index / RUNS;
             const Packed<bf16> elements = shared(row, index % RUNS);
-            maximum.note(elements.words);
+            amax.note(elements.words);
             store(row, index % RUNS, elements);
         }
     }
@@ -113,10 +113,10 @@ struct Rows {
 
     // Copies a gradient to global memory, through the inverse rotation unless `angles` is null.
     template <int AT_ONCE>
-    DEVICE void write_unrotated(const float* angles, PairMaximum& maximum) const {
-        if (!angles) return write(maximum);
+    DEVICE void write_unrotated(const float* angles, PairAmax& amax) const {
+        if (!angles) return write(amax);
         rotate<true, AT_ONCE>(angles, [&](u32 row, u32 run, const Packed<bf16>& elements) {
-            maximum.note(elements.words);
+            amax.note(elements.words);
             store(row, run, elements);
         });
     }

@@ -18,10 +18,10 @@ pub(super) const SOURCE: Source =
 struct Problem {
     out: Address,
     gradient: Address,
-    log_sums: Address,
+    log_sum_exp: Address,
     qkv_gradient: Address,
     angles: Address,
-    maximum: Address,
+    amax: Address,
     statistics: Address,
     query_sums: Address,
     progress: Address,
@@ -46,7 +46,7 @@ fn workspace_parts(heads: Heads) -> [usize; 3] {
 
 /// Whether the kernel is the faster on a card with that many processors. A block takes all query
 /// heads of a group in turn, so few blocks leave more of the card idle than cuDNN does.
-fn is_busy(heads: Heads, processors: usize) -> bool {
+fn fills_card(heads: Heads, processors: usize) -> bool {
     heads.heads == heads.kv_heads || 2 * blocks(heads) >= 3 * processors
 }
 
@@ -54,11 +54,11 @@ fn is_busy(heads: Heads, processors: usize) -> bool {
 pub(crate) fn takes(gpu: &Gpu, call: &AttentionBackward<'_>) -> bool {
     super::takes(gpu, &call.forward)
         && [call.gradient, call.out].into_iter().all(is_aligned)
-        && is_busy(call.forward.heads, gpu.processors)
+        && fills_card(call.forward.heads, gpu.processors)
 }
 
 fn problem(gpu: &Gpu, call: &AttentionBackward<'_>, workspace: &Buffer) -> Problem {
-    let Attention { heads, rotation, out, log_sums, .. } = call.forward;
+    let Attention { heads, rotation, out, log_sum_exp, .. } = call.forward;
     let [query_sums, statistics, _] = workspace_parts(heads).map(|bytes| bytes as Address);
     let (teams, members) = (heads.batch * heads.kv_heads, heads.sequence / KEYS);
     // The teams that fill the card. Larger heads need smaller waves, to stay within its cache.
@@ -66,10 +66,10 @@ fn problem(gpu: &Gpu, call: &AttentionBackward<'_>, workspace: &Buffer) -> Probl
     Problem {
         out: out.address(),
         gradient: call.gradient.address(),
-        log_sums: log_sums.address(),
+        log_sum_exp: log_sum_exp.address(),
         qkv_gradient: call.out.address(),
         angles: address(rotation.map(|angles| angles.table)),
-        maximum: address(call.maximum),
+        amax: address(call.amax),
         query_sums: workspace.address(),
         statistics: workspace.address() + query_sums,
         progress: workspace.address() + query_sums + statistics,
@@ -130,7 +130,7 @@ mod tests {
             [1, 128, 1, 1, 64],
             [4, 1 << 17, 64, 64, 64],
         ] {
-            assert!(is_tiled(heads(shape)) && is_busy(heads(shape), H100), "{shape:?}");
+            assert!(is_tiled(heads(shape)) && fills_card(heads(shape), H100), "{shape:?}");
             let given = AttentionLayout::of_shape(heads(shape), false, Pass::AtomicBackward).bytes;
             assert!(workspace_parts(heads(shape)).iter().sum::<usize>() <= given, "{shape:?}");
         }
@@ -138,6 +138,6 @@ mod tests {
 
     #[test]
     fn it_leaves_few_grouped_heads_to_cudnn() {
-        assert!(!is_busy(heads([1, 2048, 32, 1, 64]), H100));
+        assert!(!fills_card(heads([1, 2048, 32, 1, 64]), H100));
     }
 }

@@ -22,9 +22,9 @@ const WAVE_BYTES: usize = 16 << 20;
 struct Problem {
     qkv: Address,
     out: Address,
-    log_sums: Address,
+    log_sum_exp: Address,
     angles: Address,
-    maximum: Address,
+    amax: Address,
     teams: u32,
     sequence: u32,
     heads: u32,
@@ -39,16 +39,16 @@ struct Problem {
 /// # Safety
 /// The device must have checked `call`, and [`super::takes`] must hold.
 pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
-    let Attention { heads, rotation, qkv, out, log_sums, maximum, .. } = *call;
+    let Attention { heads, rotation, qkv, out, log_sum_exp, amax, .. } = *call;
     let (teams, group) = (heads.batch * heads.kv_heads, heads.heads / heads.kv_heads);
     let jobs = (heads.sequence / TILE * group).div_ceil(TAKERS);
     let team_bytes = 2 * heads.sequence * heads.head_dim * qkv.dtype().size();
     let problem = Problem {
         qkv: qkv.address(),
         out: out.address(),
-        log_sums: log_sums.address(),
+        log_sum_exp: log_sum_exp.address(),
         angles: address(rotation.map(|angles| angles.table)),
-        maximum: address(maximum),
+        amax: address(amax),
         teams: teams as u32,
         sequence: heads.sequence as u32,
         heads: heads.heads as u32,
@@ -61,10 +61,10 @@ pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
     let arguments = [map(TILE)?, map(KEYS)?, Argument::of(problem)];
     let blocks = Geometry::new((teams * jobs).min(gpu.processors), (TAKERS + 1) * WARPS * 32);
     let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
-    // SAFETY: the maximum is one `f32`, the rotation was checked with the call, these are the
+    // SAFETY: the amax is one `f32`, the rotation was checked with the call, these are the
     // kernel's parameters, and the shape is whole tiles of the checked buffers.
     unsafe {
-        maximum.map_or(Ok(()), |maximum| gpu.memset(maximum.address(), 0, maximum.bytes()))?;
+        amax.map_or(Ok(()), |amax| gpu.memset(amax.address(), 0, amax.bytes()))?;
         call.rope().map_or(Ok(()), |rope| kernels::rotate_keys(gpu, &rope))?;
         gpu.launch_early(function(gpu, SOURCE, heads, "forward")?, geometry, &arguments)
     }

@@ -1,4 +1,4 @@
-//! Plain causal attention in `bf16`, with its rotation and its maximum.
+//! Plain causal attention in `bf16`, with its rotation and its amax.
 
 pub(crate) mod backward;
 pub(crate) mod forward;
@@ -42,8 +42,8 @@ fn function(gpu: &Gpu, source: Source, heads: Heads, name: &str) -> Result<Funct
     gpu.function(source, &defines(heads.head_dim), name)
 }
 
-/// Whether the shape is whole tiles, which 32 bits can count. So must they the elements in the
-/// tokens of one tile.
+/// Whether the shape is whole tiles, and small enough for the kernels' 32-bit indices: they count
+/// all queries, and the elements in one tile's tokens.
 fn is_tiled(heads: Heads) -> bool {
     HEAD_DIMS.contains(&heads.head_dim)
         && heads.sequence.is_multiple_of(KEYS)

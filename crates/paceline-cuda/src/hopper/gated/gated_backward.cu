@@ -1,5 +1,5 @@
 // The product that gives the gradient of SwiGLU's output, and turns it into that of SwiGLU's input
-// on its way out.
+// in its epilogue.
 constexpr bool PROMOTES = FP8;
 #include "gated_tiles.cuh"
 
@@ -94,7 +94,7 @@ struct Backward {
             gate[i] = pack_pair(bf16{}, low.of_gate, high.of_gate);
             up[i] = pack_pair(bf16{}, low.of_up, high.of_up);
         }
-        if (FP8) rows.maximum.note(gate), rows.maximum.note(up);
+        if (FP8) rows.amax.note(gate), rows.amax.note(up);
         store_matrices(gate_place, gate);
         store_matrices(up_place, up);
     }

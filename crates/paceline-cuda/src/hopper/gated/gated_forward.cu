@@ -1,4 +1,4 @@
-// The product before SwiGLU, which does SwiGLU on its way out. In `FP8` it accumulates fast.
+// The product before SwiGLU, with SwiGLU in its epilogue. In `FP8` it accumulates fast.
 constexpr bool PROMOTES = false;
 #include "gated_tiles.cuh"
 
@@ -46,7 +46,7 @@ struct Forward {
                          : output == 1 ? up[i]
                                        : pack_pair(bf16{}, of(0), of(1));
             }
-            if (FP8 && output == 2) rows.maximum.note(out);
+            if (FP8 && output == 2) rows.amax.note(out);
             store_matrices(patch.fragment(f), out);
         }
         publish_shared();

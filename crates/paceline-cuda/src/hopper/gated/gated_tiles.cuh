@@ -1,5 +1,5 @@
-// A product whose result, in `bf16`, is worked on further on its way out. With `FP8` the operands
-// are that, and else `bf16`. The file that includes this one says whether it `PROMOTES`.
+// A product with an epilogue, which works on the `bf16` result before it is stored. The operands are
+// FP8 if `FP8` is set, else `bf16`. The file that includes this one defines `PROMOTES`.
 //
 // A block stays on its multiprocessor and works through tiles of sums. One thread loads the operands
 // in slices of 128 bytes along the summed axis, and two warpgroups multiply 64 rows each. Two blocks
@@ -83,10 +83,10 @@ struct Patch {
     }
 };
 
-// What the operands are multiplied by, and where the output's maximum goes. Only for `FP8`.
+// What the operands are multiplied by, and where the output's amax goes. Only for `FP8`.
 struct Scaling {
     const float *left, *weight;
-    float* maximum;
+    float* amax;
 };
 
 // A `Pass` has its `WEIGHTS`' layout, the `WIDTH` of the activation that a tile spans, and these:
@@ -181,7 +181,7 @@ struct Finished {
     Rounded tile;
     // Where they start, and where the rows start that it will finish next.
     Corner corner, next;
-    PairMaximum maximum;
+    PairAmax amax;
 };
 
 template <class Pass>
@@ -198,7 +198,7 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
         finished.corner = finished.next;
     }
     pass.finish(finished);
-    if (FP8) finished.maximum.publish_of_warp(scaling.maximum);
+    if (FP8) finished.amax.publish_of_warp(scaling.amax);
     if (is_elected()) wait_for_stores<0>();
 }
 

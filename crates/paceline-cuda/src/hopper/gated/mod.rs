@@ -96,11 +96,11 @@ pub(crate) struct Product<'a> {
     matrices: [(Matrix, u32); 6],
     tiling: Tiling,
     clusters: usize,
-    /// What an FP8 product takes besides.
+    /// The scales and the amax of an FP8 product.
     scaling: Option<Scaling<'a>>,
 }
 
-/// The gates and the ups in `[tokens, 2 * width]`. Apart, no tile of one reaches into the other.
+/// The gates and the ups in `[tokens, 2 * width]`. As two matrices, so that no tile spans both.
 fn halves(buffer: &Buffer, [tokens, width]: [usize; 2]) -> [(Matrix, u32); 2] {
     let gates = Matrix { stride: 2 * width, ..Matrix::dense(buffer, [tokens, width]) };
     let ups = Matrix { start: gates.start + (width * gates.dtype.size()) as u64, ..gates };
@@ -166,13 +166,12 @@ impl<'a> Product<'a> {
     /// The device must have checked the call that it was made from, whose buffers are still live.
     pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
         let maps = self.matrices.iter().map(|(matrix, rows)| matrix.tensor_map(gpu, *rows));
-        let scaling =
-            self.scaling.map(|all| [all.left, all.weight, all.maximum].map(Buffer::address));
+        let scaling = self.scaling.map(|all| [all.left, all.weight, all.amax].map(Buffer::address));
         let rest = [Argument::of(self.tiling), Argument::of(scaling.unwrap_or_default())];
         let arguments: Vec<_> = maps.chain(rest.map(Ok)).collect::<Result<_>>()?;
-        if let Some(Scaling { maximum, .. }) = self.scaling {
+        if let Some(Scaling { amax, .. }) = self.scaling {
             // SAFETY: the range is the buffer's.
-            unsafe { gpu.memset(maximum.address(), 0, maximum.bytes()) }?;
+            unsafe { gpu.memset(amax.address(), 0, amax.bytes()) }?;
         }
         let function = gpu.function(self.source, &defines(self.scaling.is_some()), "product")?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);

@@ -43,9 +43,9 @@ impl<'a> Operands<'a> {
     }
 
     pub(super) fn are_aligned(&self) -> bool {
-        let Attention { qkv, out, log_sums, .. } = self.forward;
+        let Attention { qkv, out, log_sum_exp, .. } = self.forward;
         let mut buffers =
-            [*qkv, out, log_sums].into_iter().chain(self.gradients.into_iter().flatten());
+            [*qkv, out, log_sum_exp].into_iter().chain(self.gradients.into_iter().flatten());
         buffers.all(|buffer| buffer.address() % ALIGNMENT == 0)
     }
 }
@@ -70,7 +70,7 @@ impl Call<'_> {
     pub unsafe fn run(&self) -> Result<()> {
         self.handle.set_stream(&self.gpu.stream)?;
         let Pattern { whole, part, entries, .. } = self.pattern;
-        if entries == Entries::Measured {
+        if entries == Entries::SequencesWithLengths {
             let (driver, stream) = (self.gpu.context.driver, self.gpu.stream.raw());
             let lengths = self.scratch(self.layout.lengths);
             // SAFETY: the layout has room for a length for each sequence.
@@ -87,17 +87,17 @@ impl Call<'_> {
         })
     }
 
-    /// cuDNN's logarithmic sums are by token here. They are kept by head, as on every other path.
+    /// cuDNN's log-sum-exps are by token here. They are kept by head, as on every other path.
     fn over_documents(&self, documents: Documents<'_>, kv_head: usize) -> Result<()> {
         let Pattern { whole, part, pass, .. } = self.pattern;
         if pass != Pass::Forward {
-            self.move_log_sums(kv_head)?;
+            self.move_log_sum_exp(kv_head)?;
         }
         for first in (0..documents.count.clamp(whole.batch, whole.tokens())).step_by(part.batch) {
             self.locate(documents.positions, first)?;
             self.execute(0, kv_head)?;
         }
-        if pass == Pass::Forward { self.move_log_sums(kv_head) } else { Ok(()) }
+        if pass == Pass::Forward { self.move_log_sum_exp(kv_head) } else { Ok(()) }
     }
 
     fn execute(&self, sequence: usize, kv_head: usize) -> Result<()> {
@@ -133,10 +133,12 @@ impl Call<'_> {
             Slot::InputGradient(role) => at(qkv_gradient, in_merged(role)),
             Slot::Out => at(forward.out, in_out),
             Slot::OutGradient => at(out_gradient, in_out),
-            Slot::LogSums if self.pattern.entries == Entries::Documents => {
-                self.scratch(layout.log_sums)
+            Slot::LogSumExp if self.pattern.entries == Entries::Documents => {
+                self.scratch(layout.log_sum_exp)
             }
-            Slot::LogSums => at(forward.log_sums, (sequence * whole.heads + head) * whole.sequence),
+            Slot::LogSumExp => {
+                at(forward.log_sum_exp, (sequence * whole.heads + head) * whole.sequence)
+            }
             Slot::RowSums => self.scratch(layout.row_sums),
             Slot::QuerySums => self.scratch(layout.query_sums),
             Slot::PerHead(role) => self.scratch(layout.per_head[usize::from(role == Role::Value)]),
@@ -168,12 +170,12 @@ impl Call<'_> {
         }
     }
 
-    /// Takes one part's logarithmic sums out of the workspace after a forward, or else into it.
-    fn move_log_sums(&self, kv_head: usize) -> Result<()> {
+    /// Takes one part's log-sum-exps out of the workspace after a forward, or else into it.
+    fn move_log_sum_exp(&self, kv_head: usize) -> Result<()> {
         let Pattern { whole, part, pass, .. } = self.pattern;
         let skipped = kv_head * (whole.heads / whole.kv_heads) * whole.sequence;
-        let by_head = self.operands.forward.log_sums.skip(skipped)?;
-        let (by_token, len) = (self.scratch(self.layout.log_sums), whole.tokens() * part.heads);
+        let by_head = self.operands.forward.log_sum_exp.skip(skipped)?;
+        let (by_token, len) = (self.scratch(self.layout.log_sum_exp), whole.tokens() * part.heads);
         let arguments = arguments![
             &by_head,
             by_token,
@@ -185,6 +187,6 @@ impl Call<'_> {
         ];
         let geometry = Geometry::new(len.div_ceil(256), 256);
         // SAFETY: the part's heads lie within the whole's, and the layout has room for them.
-        unsafe { self.gpu.launch(self.assistant("move_log_sums")?, geometry, &arguments) }
+        unsafe { self.gpu.launch(self.assistant("move_log_sum_exp")?, geometry, &arguments) }
     }
 }

@@ -53,8 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) locate_documents(
     for (int table = 0; table < 3; ++table) starts.tables[table][threadIdx.x] = start * starts.widths[table];
 }
 
-// Copies `len` logarithmic sums between `[tokens, heads]` and some heads of `[batch, all_heads, sequence]`.
-extern "C" __global__ void move_log_sums(
+// Copies `len` log-sum-exps between `[tokens, heads]` and some heads of `[batch, all_heads, sequence]`.
+extern "C" __global__ void move_log_sum_exp(
     float* by_head, float* by_token, i64 len, i64 sequence, i64 heads, i64 all_heads, bool to_head) {
     const i64 index = blockIdx.x * (i64)blockDim.x + threadIdx.x;
     if (index >= len) return;

@@ -55,10 +55,10 @@ pub(crate) struct AttentionLayout {
     /// `i32`, `[part.batch]`: the length of each sequence or document.
     pub lengths: usize,
     /// With documents, `i64`, `[part.batch + 1]`: where each starts in the merged buffer, in the
-    /// output and in the logarithmic sums.
+    /// output and in the log-sum-exps.
     pub starts: [usize; 3],
-    /// With documents: the logarithmic sums as cuDNN wants them, `[tokens, part.heads]`.
-    pub log_sums: usize,
+    /// With documents: the log-sum-exps as cuDNN wants them, `[tokens, part.heads]`.
+    pub log_sum_exp: usize,
     /// Backward: each row's product of the output and its gradient.
     pub row_sums: usize,
     /// Atomic backward: the queries' gradient in `f32`.
@@ -111,7 +111,7 @@ impl AttentionLayout {
         };
         let lengths = take(true, part.batch * size_of::<i32>());
         let starts = [(); 3].map(|()| take(packed, (part.batch + 1) * size_of::<i64>()));
-        let log_sums = take(packed, row_bytes);
+        let log_sum_exp = take(packed, row_bytes);
         let row_sums = take(backward, row_bytes);
         let query_sums =
             take(pass == Pass::AtomicBackward, product(&[spanned.tokens(), query_width, 4]));
@@ -125,7 +125,7 @@ impl AttentionLayout {
             part,
             lengths,
             starts,
-            log_sums,
+            log_sum_exp,
             row_sums,
             query_sums,
             per_head,

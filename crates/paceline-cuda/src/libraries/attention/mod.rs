@@ -1,6 +1,6 @@
 //! Attention through cuDNN's fused kernels.
 //!
-//! On every path the logarithmic sums are `[batch, heads, sequence]`, as the general kernel's are,
+//! On every path the log-sum-exps are `[batch, heads, sequence]`, as the general kernel's are,
 //! so forward and backward fall back independently.
 
 mod call;
@@ -95,7 +95,7 @@ fn pattern(call: &Attention<'_>, pass: Pass, mut part: Heads, version: usize) ->
         }
         // Up to this version the backward mishandles a last, partial tile unless it has lengths.
         None if pass != Pass::Forward && version <= 91500 && whole.sequence % 128 != 0 => {
-            Entries::Measured
+            Entries::SequencesWithLengths
         }
         None => Entries::Sequences,
     };

@@ -18,7 +18,7 @@ pub(super) enum Entries {
     /// Whole sequences.
     Sequences,
     /// The same, with their length stated in memory as well.
-    Measured,
+    SequencesWithLengths,
     /// Documents, whose lengths and starts are in memory.
     Documents,
 }
@@ -45,7 +45,7 @@ pub(super) enum Slot {
     InputGradient(Role),
     Out,
     OutGradient,
-    LogSums,
+    LogSumExp,
     RowSums,
     QuerySums,
     /// The keys' or the values' gradient, before the heads of a group are added.
@@ -82,7 +82,7 @@ struct Builder {
     /// Of the values too.
     keys: View,
     out: View,
-    log_sums: View,
+    log_sum_exp: View,
     scores: View,
     query_lengths: Option<Tensor>,
     key_lengths: Option<Tensor>,
@@ -108,7 +108,7 @@ impl Builder {
             queries: by_token(heads, whole.qkv_width()),
             keys: by_token(kv_heads, whole.qkv_width()),
             out: by_token(heads, whole.out_width()),
-            log_sums: View::dense(F32, [batch, heads, sequence, 1]),
+            log_sum_exp: View::dense(F32, [batch, heads, sequence, 1]),
             scores: View::dense(F32, [batch, heads, sequence, sequence]),
             query_lengths: None,
             key_lengths: None,
@@ -120,12 +120,12 @@ impl Builder {
         }
         if pattern.entries == Entries::Documents {
             let starts = View::dense(I64, [batch + 1, 1, 1, 1]);
-            let views = [&mut builder.queries, &mut builder.out, &mut builder.log_sums];
+            let views = [&mut builder.queries, &mut builder.out, &mut builder.log_sum_exp];
             for (index, view) in views.into_iter().enumerate() {
                 view.starts = Some(builder.graph.memory(Slot::Starts(index), starts)?.raw);
             }
             builder.keys.starts = builder.queries.starts;
-            builder.log_sums.strides = [sequence * heads, 1, heads, 1];
+            builder.log_sum_exp.strides = [sequence * heads, 1, heads, 1];
         }
         Ok(builder)
     }
@@ -135,7 +135,7 @@ impl Builder {
         let keys = self.graph.memory(Slot::Input(Role::Key), self.keys.transposed())?;
         let values = self.graph.memory(Slot::Input(Role::Value), self.keys)?;
         let out = self.graph.memory(Slot::Out, self.out)?;
-        let log_sums = self.graph.memory(Slot::LogSums, self.log_sums)?;
+        let log_sum_exp = self.graph.memory(Slot::LogSumExp, self.log_sum_exp)?;
         let scale = self.scale()?;
 
         let scores = self.scaled_scores(queries, keys, scale)?;
@@ -146,7 +146,7 @@ impl Builder {
         let powers = self.graph.map(CUDNN_POINTWISE_EXP, &[shifted], F32)?;
         self.graph.reduce(CUDNN_REDUCE_TENSOR_ADD, powers, sums)?;
         let logarithms = self.graph.map(CUDNN_POINTWISE_LOG, &[sums], F32)?;
-        self.graph.pointwise(CUDNN_POINTWISE_ADD, &[largest, logarithms], log_sums)?;
+        self.graph.pointwise(CUDNN_POINTWISE_ADD, &[largest, logarithms], log_sum_exp)?;
         let weights = self.graph.map(CUDNN_POINTWISE_DIV, &[powers, sums], self.out.data_type)?;
         self.sum_over_keys(weights, values, out)
     }
@@ -156,12 +156,12 @@ impl Builder {
         let keys = self.graph.memory(Slot::Input(Role::Key), self.keys.transposed())?;
         let values = self.graph.memory(Slot::Input(Role::Value), self.keys.transposed())?;
         let d_out = self.graph.memory(Slot::OutGradient, self.out)?;
-        let log_sums = self.graph.memory(Slot::LogSums, self.log_sums)?;
+        let log_sum_exp = self.graph.memory(Slot::LogSumExp, self.log_sum_exp)?;
         let scale = self.scale()?;
         let row_sums = self.row_sums(d_out)?;
 
         let scores = self.scaled_scores(queries, keys, scale)?;
-        let shifted = self.graph.map(CUDNN_POINTWISE_SUB, &[scores, log_sums], F32)?;
+        let shifted = self.graph.map(CUDNN_POINTWISE_SUB, &[scores, log_sum_exp], F32)?;
         let shifted = self.hide_outside_band(shifted)?;
         let weights = self.graph.map(CUDNN_POINTWISE_EXP, &[shifted], F32)?;
         self.sum_over_queries(weights, d_out, Role::Value)?;
@@ -179,7 +179,7 @@ impl Builder {
     }
 
     fn one_for_each_row(&mut self) -> Result<Tensor> {
-        self.graph.temporary(View::dense(F32, self.log_sums.dims))
+        self.graph.temporary(View::dense(F32, self.log_sum_exp.dims))
     }
 
     /// Each row's product of the output and its gradient.
@@ -188,9 +188,9 @@ impl Builder {
         let products = self.graph.map(CUDNN_POINTWISE_MUL, &[d_out, out], F32)?;
         let sums = self.one_for_each_row()?;
         self.graph.reduce(CUDNN_REDUCE_TENSOR_ADD, products, sums)?;
-        // The one stands where the pattern has the share that dropout keeps.
+        // cuDNN's pattern multiplies by dropout's keep probability here, which is 1 for us.
         let (one, stored) =
-            (self.graph.scalar(1.0)?, self.graph.memory(Slot::RowSums, self.log_sums)?);
+            (self.graph.scalar(1.0)?, self.graph.memory(Slot::RowSums, self.log_sum_exp)?);
         self.graph.pointwise(CUDNN_POINTWISE_MUL, &[sums, one], stored).map(|()| stored)
     }
 

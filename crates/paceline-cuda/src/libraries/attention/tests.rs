@@ -49,7 +49,7 @@ fn patterns() -> Vec<(Pattern, usize)> {
     let kinds = [
         (DType::BF16, Entries::Sequences, true, None),
         (DType::F16, Entries::Sequences, false, None),
-        (DType::BF16, Entries::Measured, false, None),
+        (DType::BF16, Entries::SequencesWithLengths, false, None),
         (DType::BF16, Entries::Sequences, true, Some(20)),
         (DType::BF16, Entries::Documents, true, None),
         (DType::F16, Entries::Documents, true, Some(20)),

@@ -65,12 +65,12 @@ fn mean_gradients(queries: &Queries<'_>, gradient_rows: &[f32], outputs: Strip<'
 }
 
 /// Turns `scores` into weights, and `gradients` from the weights' into the scores'.
-fn softmax_backward(scores: &mut [f32], gradients: &mut [f32], log_sums: &[f32], means: &[f32]) {
+fn softmax_backward(scores: &mut [f32], gradients: &mut [f32], log_sum_exp: &[f32], means: &[f32]) {
     let rows = scores.chunks_exact_mut(means.len()).zip(gradients.chunks_exact_mut(means.len()));
     vectorized!(for (scores, gradients) in rows {
         combine(
             scores,
-            log_sums,
+            log_sum_exp,
             #[inline(always)]
             |score, log_sum| exp_normal(score - log_sum),
         );
@@ -90,7 +90,7 @@ fn differentiate(kernel: &AttentionBackward<'_>, queries: &Queries<'_>, shares: 
     let gradient_columns = transposed(&gradient_rows, head_dim);
     let means = mean_gradients(queries, &gradient_rows, head.in_output(View::new(forward.out)));
     let first = head.first_log_sum() + queries.tokens.start;
-    let log_sums = View::new(forward.log_sums).read(first..first + count);
+    let log_sum_exp = View::new(forward.log_sum_exp).read(first..first + count);
 
     let mut query_gradients = Scratch::filled(head_dim * count, 0.0);
     for keys in queries.key_runs() {
@@ -103,7 +103,7 @@ fn differentiate(kernel: &AttentionBackward<'_>, queries: &Queries<'_>, shares: 
 
         let factors = queries.dropout_factors(&keys);
         factors.iter().for_each(|factors| multiply(&mut gradients, factors));
-        softmax_backward(&mut weights, &mut gradients, &log_sums, &means);
+        softmax_backward(&mut weights, &mut gradients, &log_sum_exp, &means);
         factors.iter().for_each(|factors| multiply(&mut weights, factors));
 
         for (tile, rows, shares) in [

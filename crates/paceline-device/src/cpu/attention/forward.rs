@@ -85,7 +85,7 @@ fn attend(queries: &Queries<'_>) {
 
     // Infinity gives a query that sees nothing weights of zero in the backward.
     let log_sum = |sum: f32, largest| if sum == 0.0 { f32::INFINITY } else { sum.ln() + largest };
-    let log_sums = &mut softmax.sums[..count];
-    combine(log_sums, &softmax.largest, log_sum);
-    View::new(kernel.log_sums).store(head.first_log_sum() + queries.tokens.start, log_sums);
+    let log_sum_exp = &mut softmax.sums[..count];
+    combine(log_sum_exp, &softmax.largest, log_sum);
+    View::new(kernel.log_sum_exp).store(head.first_log_sum() + queries.tokens.start, log_sum_exp);
 }

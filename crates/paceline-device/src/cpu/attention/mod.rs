@@ -63,7 +63,7 @@ impl<'a> Head<'a> {
         Self { kernel, sample: index / kernel.heads.heads, head: index % kernel.heads.heads }
     }
 
-    /// Where its `log_sums` start: they are `[batch, heads, sequence]`.
+    /// Where its `log_sum_exp` start: they are `[batch, heads, sequence]`.
     fn first_log_sum(self) -> usize {
         (self.sample * self.kernel.heads.heads + self.head) * self.kernel.heads.sequence
     }

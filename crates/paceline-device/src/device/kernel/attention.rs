@@ -125,21 +125,21 @@ pub struct Attention<'a> {
     pub qkv: &'a Buffer,
     /// `[tokens, heads, head_dim]`.
     pub out: &'a Buffer,
-    /// `f32`, `tokens * heads` of them: each softmax's logarithmic sum, in a layout that only the
+    /// `f32`, `tokens * heads` of them: each softmax's log-sum-exp, in a layout that only the
     /// same back end's backward needs to know.
-    pub log_sums: &'a Buffer,
-    /// Of `out`.
-    pub maximum: Option<&'a Buffer>,
+    pub log_sum_exp: &'a Buffer,
+    /// Receives the largest magnitude in `out`.
+    pub amax: Option<&'a Buffer>,
 }
 
 impl<'a> Attention<'a> {
-    /// Attention without dropout, a rotation or a maximum.
+    /// Attention without dropout, a rotation or an amax.
     pub fn new(
         heads: Heads,
         visibility: Visibility<'a>,
-        [qkv, out, log_sums]: [&'a Buffer; 3],
+        [qkv, out, log_sum_exp]: [&'a Buffer; 3],
     ) -> Self {
-        Self { heads, visibility, dropout: None, rotation: None, qkv, out, log_sums, maximum: None }
+        Self { heads, visibility, dropout: None, rotation: None, qkv, out, log_sum_exp, amax: None }
     }
 
     /// Its rotation as a kernel of its own.
@@ -148,26 +148,26 @@ impl<'a> Attention<'a> {
         Some(Rope { heads: self.heads, qkv: self.qkv, table, positions, inverse: false })
     }
 
-    /// Whether it has a rotation or a maximum.
+    /// Whether a rotation or an amax is fused with it.
     pub fn has_parts(&self) -> bool {
-        self.rotation.is_some() || self.maximum.is_some()
+        self.rotation.is_some() || self.amax.is_some()
     }
 
-    /// Runs those as kernels of their own, each of which `launch` gets with its workspace.
+    /// Runs it unfused: `launch` gets the rotation, the attention and the amax as separate kernels.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        let alone = Self { rotation: None, maximum: None, ..*self };
+        let alone = Self { rotation: None, amax: None, ..*self };
         let parts =
-            [self.rope().map(Kernel::from), Some(alone.into()), measuring(self.out, self.maximum)];
+            [self.rope().map(Kernel::from), Some(alone.into()), amax_kernel(self.out, self.amax)];
         parts.iter().flatten().try_for_each(|part| launch(part, workspace))
     }
 }
 
-fn measuring<'a>(input: &'a Buffer, maximum: Option<&'a Buffer>) -> Option<Kernel<'a>> {
-    maximum.map(|out| AbsMax { input, out }.into())
+fn amax_kernel<'a>(input: &'a Buffer, amax: Option<&'a Buffer>) -> Option<Kernel<'a>> {
+    amax.map(|out| AbsMax { input, out }.into())
 }
 
 impl Check for Attention<'_> {
@@ -188,12 +188,12 @@ impl Check for Attention<'_> {
         let (dtype, tokens) = (checker.float(self.qkv)?, self.heads.tokens());
         checker.exact("qkv", self.qkv, dtype, dense(&[tokens, self.heads.qkv_width()]))?;
         checker.exact("out", self.out, dtype, dense(&[tokens, self.heads.out_width()]))?;
-        checker.exact("log_sums", self.log_sums, DType::F32, dense(&[tokens, heads]))?;
+        checker.exact("log_sum_exp", self.log_sum_exp, DType::F32, dense(&[tokens, heads]))?;
         checker.exact("positions", documents.map(|of| of.positions), DType::I32, tokens)?;
         let square = dense(&[sequence, sequence]);
         let biases = if bias.is_some_and(|bias| bias.len() == square) { 1 } else { batch };
         checker.exact("bias", bias, DType::F32, dense(&[biases, square]))?;
-        checker.scalar("maximum", self.maximum)?;
+        checker.scalar("amax", self.amax)?;
         self.rope().map_or(Ok(()), |rope| rope.check(checker))?;
 
         let (all, reach) =
@@ -209,32 +209,32 @@ impl Check for Attention<'_> {
 /// The gradient of [`Attention`]'s merged input, as it was before any rotation.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionBackward<'a> {
-    /// The forward, with its buffers as it left them. It reads those, but not the maximum.
+    /// The forward, with its buffers as it left them. It reads those, but not the amax.
     pub forward: Attention<'a>,
     /// The gradient of the forward's output.
     pub gradient: &'a Buffer,
     /// Shaped like `qkv`.
     pub out: &'a Buffer,
-    /// Of `out`.
-    pub maximum: Option<&'a Buffer>,
+    /// Receives the largest magnitude in `out`.
+    pub amax: Option<&'a Buffer>,
 }
 
 impl AttentionBackward<'_> {
-    /// Whether it has a rotation or a maximum.
+    /// Whether a rotation or an amax is fused with it.
     pub fn has_parts(&self) -> bool {
-        self.forward.rotation.is_some() || self.maximum.is_some()
+        self.forward.rotation.is_some() || self.amax.is_some()
     }
 
-    /// Runs those as kernels of their own, each of which `launch` gets with its workspace.
+    /// Runs it unfused: `launch` gets the rotation, the attention and the amax as separate kernels.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
         let forward = Attention { rotation: None, ..self.forward };
-        let alone = Self { forward, maximum: None, ..*self };
+        let alone = Self { forward, amax: None, ..*self };
         let back = self.forward.rope().map(|rope| Rope { qkv: self.out, inverse: true, ..rope });
-        let parts = [Some(alone.into()), back.map(Kernel::from), measuring(self.out, self.maximum)];
+        let parts = [Some(alone.into()), back.map(Kernel::from), amax_kernel(self.out, self.amax)];
         parts.iter().flatten().try_for_each(|part| launch(part, workspace))
     }
 }
@@ -247,6 +247,6 @@ impl Check for AttentionBackward<'_> {
         checker.cost.flops *= 2.5;
         checker.exact("gradient", self.gradient, out.dtype(), out.len())?;
         checker.exact("out", self.out, qkv.dtype(), qkv.len())?;
-        checker.scalar("maximum", self.maximum)
+        checker.scalar("amax", self.amax)
     }
 }

@@ -50,6 +50,21 @@ pub struct Random<'a> {
     pub distribution: Distribution,
 }
 
+impl<'a> Random<'a> {
+    /// Fills `out` from the start of the stream with `key`.
+    pub fn flat(out: &'a Buffer, key: u64, distribution: Distribution) -> Self {
+        Self {
+            out,
+            rows: 1,
+            columns: out.len(),
+            key,
+            first_index: 0,
+            index_stride: 0,
+            distribution,
+        }
+    }
+}
+
 impl Check for Random<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
         checker.exact("out", self.out, DType::F32, dense(&[self.rows, self.columns]))
@@ -197,8 +212,6 @@ pub enum Operator {
     Multiply,
     /// `left / right`.
     Divide,
-    /// The larger one, or NaN if either is.
-    Max,
 }
 
 /// `out = operator(left, right)`.
@@ -304,8 +317,8 @@ pub struct SwiGlu<'a> {
     pub rows: usize,
     /// The output's width.
     pub width: usize,
-    /// Of `out`.
-    pub maximum: Option<&'a Buffer>,
+    /// Receives the largest magnitude in `out`.
+    pub amax: Option<&'a Buffer>,
 }
 
 impl Check for SwiGlu<'_> {
@@ -313,7 +326,7 @@ impl Check for SwiGlu<'_> {
         let dtype = checker.float(self.input)?;
         checker.exact("input", self.input, dtype, dense(&[self.rows, 2, self.width]))?;
         checker.exact("out", self.out, dtype, dense(&[self.rows, self.width]))?;
-        checker.scalar("maximum", self.maximum)
+        checker.scalar("amax", self.amax)
     }
 }
 
@@ -330,14 +343,14 @@ pub struct SwiGluBackward<'a> {
     pub rows: usize,
     /// The width of the forward's output.
     pub width: usize,
-    /// Of `out`.
-    pub maximum: Option<&'a Buffer>,
+    /// Receives the largest magnitude in `out`.
+    pub amax: Option<&'a Buffer>,
 }
 
 impl Check for SwiGluBackward<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
-        let Self { input, gradient, out, rows, width, maximum } = *self;
-        SwiGlu { input, out: gradient, rows, width, maximum }.check(checker)?;
+        let Self { input, gradient, out, rows, width, amax } = *self;
+        SwiGlu { input, out: gradient, rows, width, amax }.check(checker)?;
         checker.exact("out", out, input.dtype(), input.len())
     }
 }

@@ -22,8 +22,8 @@ impl Check for AbsMax<'_> {
 
 /// Converts a matrix to FP8 as it stands, transposed, or both in one pass.
 ///
-/// With `limit` the format's largest value and `m = max(maximum, FLOOR)`, each element becomes
-/// `x * (limit / m)` rounded to nearest even and saturated, and `scale` is `m / limit`. If `maximum`
+/// With `limit` the format's largest value and `m = max(amax, FLOOR)`, each element becomes
+/// `x * (limit / m)` rounded to nearest even and saturated, and `scale` is `m / limit`. If `amax`
 /// is infinite or NaN, `m` is NaN, so that saturation hides nothing. Each output is padded with
 /// zeros, on both axes, to [`Self::padded`] sizes.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +33,7 @@ pub struct Quantize<'a> {
     /// `[rows, columns]`.
     pub shape: [usize; 2],
     /// One `f32`: the input's [`AbsMax`].
-    pub maximum: &'a Buffer,
+    pub amax: &'a Buffer,
     /// `[padded rows, padded columns]`.
     pub out: Option<&'a Buffer>,
     /// `[padded columns, padded rows]`, of the same format.
@@ -43,7 +43,7 @@ pub struct Quantize<'a> {
 }
 
 impl Quantize<'_> {
-    /// The least maximum. It keeps the multiplier finite, and a product of two scales normal.
+    /// The least amax. It keeps the multiplier finite, and a product of two scales normal.
     pub const FLOOR: f32 = 1e-12;
 
     /// An axis's length in the outputs.
@@ -61,7 +61,7 @@ impl Check for Quantize<'_> {
         let (format, len) = (checker.fp8(first)?, dense(&self.shape.map(Self::padded)));
         checker.exact("out", self.out, format, len)?;
         checker.exact("transposed", self.transposed, format, len)?;
-        checker.scalar("maximum", self.maximum)?;
+        checker.scalar("amax", self.amax)?;
         checker.scalar("scale", self.scale)
     }
 }

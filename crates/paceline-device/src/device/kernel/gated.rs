@@ -1,4 +1,4 @@
-//! The two products beside SwiGLU, each joined with it so that a back end can spare its pass.
+//! The two products beside SwiGLU, each fused with it so that a back end can save a pass over memory.
 
 use super::check::{Check, Checker, dense};
 use super::{Kernel, Matmul, Operand, SwiGlu, SwiGluBackward};
@@ -22,19 +22,19 @@ pub struct GatedMatmul<'a> {
     pub scaling: Option<Scaling<'a>>,
 }
 
-/// What these products have besides when their operands are FP8, which follow [`Matmul`]'s rules.
+/// The further arguments of these products for FP8 operands, which follow [`Matmul`]'s rules.
 #[derive(Clone, Copy, Debug)]
 pub struct Scaling<'a> {
     /// The [scale](Operand::scale) of the input or the gradient.
     pub left: &'a Buffer,
-    /// The weight's.
+    /// The weight's scale.
     pub weight: &'a Buffer,
-    /// Of `out`.
-    pub maximum: &'a Buffer,
+    /// Receives the largest magnitude in `out`.
+    pub amax: &'a Buffer,
 }
 
 impl<'a> GatedMatmul<'a> {
-    /// Its first part.
+    /// The product alone.
     pub fn product(&self) -> Matmul<'a> {
         let Self { shape: [tokens, width, hidden], input, weight, gate_up, scaling, .. } = *self;
         let left = Operand { scale: scaling.map(|all| all.left), ..Operand::inner(input, hidden) };
@@ -46,10 +46,10 @@ impl<'a> GatedMatmul<'a> {
 
     fn gating(&self) -> SwiGlu<'a> {
         let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
-        SwiGlu { input, out, rows, width, maximum: scaling.map(|all| all.maximum) }
+        SwiGlu { input, out, rows, width, amax: scaling.map(|all| all.amax) }
     }
 
-    /// Runs it as two kernels, each of which `launch` gets with its workspace.
+    /// Runs it unfused: `launch` gets the product and SwiGLU as separate kernels.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
@@ -92,7 +92,7 @@ pub struct GatedMatmulBackward<'a> {
 }
 
 impl<'a> GatedMatmulBackward<'a> {
-    /// Its first part, which writes `result`.
+    /// The product alone, which writes `result`.
     pub fn product(&self, result: &'a Buffer) -> Matmul<'a> {
         let Self { shape: [_, width, hidden], gradient, weight, .. } = *self;
         let mut left = Operand::inner(gradient, hidden);
@@ -104,12 +104,12 @@ impl<'a> GatedMatmulBackward<'a> {
         Matmul::new(self.shape, left, right, result)
     }
 
-    /// The start of the workspace, where [`Self::in_parts`] keeps the product's result.
+    /// Bytes at the start of the workspace in which [`Self::in_parts`] keeps the product's result.
     pub fn product_bytes(&self) -> usize {
         (self.out.bytes() / 2).next_multiple_of(crate::ALIGNMENT)
     }
 
-    /// Runs it as two kernels, each of which `launch` gets with its workspace.
+    /// Runs it unfused: `launch` gets the product and SwiGLU as separate kernels.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
@@ -119,8 +119,8 @@ impl<'a> GatedMatmulBackward<'a> {
         let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
         let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
         launch(&self.product(gradient).into(), rest)?;
-        let maximum = scaling.map(|all| all.maximum);
-        launch(&SwiGluBackward { input, gradient, out, rows, width, maximum }.into(), rest)
+        let amax = scaling.map(|all| all.amax);
+        launch(&SwiGluBackward { input, gradient, out, rows, width, amax }.into(), rest)
     }
 }
 
@@ -135,7 +135,7 @@ impl Check for GatedMatmulBackward<'_> {
         )?;
         checker.exact("gate_up", self.gate_up, dtype, dense(&[tokens, 2, width]))?;
         checker.exact("out", self.out, dtype, self.gate_up.len())?;
-        checker.scalar("maximum", self.scaling.map(|all| all.maximum))?;
+        checker.scalar("amax", self.scaling.map(|all| all.amax))?;
         // The product's result has the size of half the output, and need never be written.
         let like_result = self.out.slice(0..self.out.len() / 2)?;
         self.product(&like_result).check(checker)?;

@@ -8,7 +8,8 @@
 //! - The result depends on nothing but the arguments: not on threads, timing, or which optional
 //!   outputs are asked for. On a device that is not [deterministic](crate::Info::deterministic),
 //!   attention's backward may differ from call to call, and a product from process to process.
-//! - A `maximum` is one `f32` that receives what [`AbsMax`] would find in the output.
+//! - An `amax` is one `f32` that receives the output's largest magnitude, as [`AbsMax`] would find
+//!   it. The FP8 product that follows takes its scale from that.
 
 mod attention;
 mod check;

@@ -57,8 +57,8 @@ pub struct Norm<'a> {
     pub bias: Option<&'a Buffer>,
     /// The result.
     pub out: &'a Buffer,
-    /// Of `out`.
-    pub maximum: Option<&'a Buffer>,
+    /// Receives the largest magnitude in `out`.
+    pub amax: Option<&'a Buffer>,
 }
 
 impl Check for Norm<'_> {
@@ -71,7 +71,7 @@ impl Check for Norm<'_> {
         checker.exact("weight", self.weight, dtype, self.rows.width)?;
         checker.exact("bias", self.bias, dtype, self.rows.width)?;
         checker.strided("out", self.out, dtype, extent)?;
-        checker.scalar("maximum", self.maximum)
+        checker.scalar("amax", self.amax)
     }
 }
 
@@ -96,10 +96,10 @@ pub struct NormBackward<'a> {
     pub out: &'a Buffer,
     /// `f32`, `[width]`: the sum over all rows is added to it.
     pub weight_gradient: Option<&'a Buffer>,
-    /// Likewise.
+    /// `f32`, `[width]`: the same for the bias.
     pub bias_gradient: Option<&'a Buffer>,
-    /// Of `out`.
-    pub maximum: Option<&'a Buffer>,
+    /// Receives the largest magnitude in `out`.
+    pub amax: Option<&'a Buffer>,
 }
 
 impl Check for NormBackward<'_> {
@@ -112,6 +112,6 @@ impl Check for NormBackward<'_> {
         checker.strided("out", self.out, dtype, extent)?;
         checker.exact("weight_gradient", self.weight_gradient, DType::F32, self.rows.width)?;
         checker.exact("bias_gradient", self.bias_gradient, DType::F32, self.rows.width)?;
-        checker.scalar("maximum", self.maximum)
+        checker.scalar("amax", self.amax)
     }
 }

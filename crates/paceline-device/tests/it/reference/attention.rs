@@ -3,7 +3,7 @@
 use paceline_device::kernel::*;
 
 use super::linear::dot;
-use super::{kept, read, round, with_maximum};
+use super::{kept, read, round, with_amax};
 
 pub fn rope(kernel: &Rope<'_>) -> Vec<f64> {
     rotated(kernel, read(kernel.qkv))
@@ -88,8 +88,8 @@ pub fn forward(kernel: &Attention<'_>) -> Vec<Vec<f64>> {
             }
         }
     });
-    let before = kernel.rotation.map(|_| qkv).into_iter().chain([read(kernel.log_sums)]);
-    before.chain(with_maximum(out)).collect()
+    let before = kernel.rotation.map(|_| qkv).into_iter().chain([read(kernel.log_sum_exp)]);
+    before.chain(with_amax(out)).collect()
 }
 
 /// By the softmax's Jacobian, without the forward's outputs.

@@ -83,8 +83,6 @@ pub fn binary(kernel: &Binary<'_>) -> Vec<f64> {
         Operator::Subtract => left - right,
         Operator::Multiply => left * right,
         Operator::Divide => left / right,
-        Operator::Max if left.is_nan() || right.is_nan() => f64::NAN,
-        Operator::Max => left.max(right),
     };
     read(kernel.left).into_iter().zip(read(kernel.right)).map(apply).collect()
 }

@@ -3,7 +3,7 @@
 use paceline_device::kernel::*;
 
 use super::elementwise::apply;
-use super::{linear, read, round, slope, with_maximum};
+use super::{linear, read, round, slope, with_amax};
 
 /// Where the gate and up of output element `index` lie.
 fn gate_and_up(index: usize, width: usize) -> [usize; 2] {
@@ -32,7 +32,7 @@ fn rounded(product: Matmul<'_>) -> Vec<f64> {
 pub fn matmul(kernel: &GatedMatmul<'_>) -> Vec<Vec<f64>> {
     let gate_up = rounded(kernel.product());
     let out = swiglu(&gate_up, kernel.shape[1]);
-    [vec![gate_up], with_maximum(out)].concat()
+    [vec![gate_up], with_amax(out)].concat()
 }
 
 pub fn matmul_backward(kernel: &GatedMatmulBackward<'_>) -> Vec<f64> {

@@ -13,7 +13,7 @@ fn ranges(rows: Rows) -> impl Iterator<Item = Range<usize>> {
     starts.map(move |start| start..start + rows.width)
 }
 
-fn maximum_of(rows: Rows, values: &[f64]) -> Vec<f64> {
+fn amax_of(rows: Rows, values: &[f64]) -> Vec<f64> {
     abs_max(&ranges(rows).flatten().map(|index| values[index]).collect::<Vec<_>>())
 }
 
@@ -44,8 +44,8 @@ pub fn norm(kernel: &Norm<'_>) -> Vec<Vec<f64>> {
             out[range.start + column] = x * weight[column] + bias[column];
         }
     }
-    let maximum = maximum_of(kernel.rows, &out);
-    outputs.extend([out, maximum]);
+    let amax = amax_of(kernel.rows, &out);
+    outputs.extend([out, amax]);
     outputs
 }
 
@@ -71,10 +71,10 @@ pub fn norm_backward(kernel: &NormBackward<'_>) -> Vec<Vec<f64>> {
                 round(kernel.out.dtype(), own) + addend[range.start + column];
         }
     }
-    let maximum = maximum_of(rows, &out);
+    let amax = amax_of(rows, &out);
     let (weights, biases) =
         (kernel.weight_gradient.map(|_| weights), kernel.bias_gradient.map(|_| biases));
-    [Some(out), weights, biases, Some(maximum)].into_iter().flatten().collect()
+    [Some(out), weights, biases, Some(amax)].into_iter().flatten().collect()
 }
 
 /// An operand's `outer` rows of `inner` elements.

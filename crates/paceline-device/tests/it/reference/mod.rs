@@ -24,8 +24,8 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::Binary(kernel) => vec![elementwise::binary(kernel)],
         Kernel::Sum(kernel) => vec![elementwise::sum(kernel)],
         Kernel::Dropout(kernel) => vec![elementwise::dropout(kernel)],
-        Kernel::SwiGlu(kernel) => with_maximum(gated::swiglu(&read(kernel.input), kernel.width)),
-        Kernel::SwiGluBackward(kernel) => with_maximum(gated::swiglu_backward(
+        Kernel::SwiGlu(kernel) => with_amax(gated::swiglu(&read(kernel.input), kernel.width)),
+        Kernel::SwiGluBackward(kernel) => with_amax(gated::swiglu_backward(
             &read(kernel.input),
             &read(kernel.gradient),
             kernel.width,
@@ -34,10 +34,10 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::NormBackward(kernel) => linear::norm_backward(kernel),
         Kernel::Matmul(kernel) => vec![linear::matmul(kernel)],
         Kernel::GatedMatmul(kernel) => gated::matmul(kernel),
-        Kernel::GatedMatmulBackward(kernel) => with_maximum(gated::matmul_backward(kernel)),
+        Kernel::GatedMatmulBackward(kernel) => with_amax(gated::matmul_backward(kernel)),
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
         Kernel::Attention(kernel) => attention::forward(kernel),
-        Kernel::AttentionBackward(kernel) => with_maximum(attention::backward(kernel)),
+        Kernel::AttentionBackward(kernel) => with_amax(attention::backward(kernel)),
         Kernel::Embedding(kernel) => vec![linear::embedding(kernel)],
         Kernel::EmbeddingBackward(kernel) => vec![linear::embedding_backward(kernel)],
         Kernel::LogitSummary(kernel) => vec![training::summaries(&kernel.logits)],
@@ -87,9 +87,9 @@ fn abs_max(values: &[f64]) -> Vec<f64> {
     vec![values.iter().fold(0.0, larger)]
 }
 
-fn with_maximum(out: Vec<f64>) -> Vec<Vec<f64>> {
-    let maximum = abs_max(&out);
-    vec![out, maximum]
+fn with_amax(out: Vec<f64>) -> Vec<Vec<f64>> {
+    let amax = abs_max(&out);
+    vec![out, amax]
 }
 
 /// The slope of `function` at `x`, by a central difference.

@@ -40,16 +40,16 @@ pub fn cross_entropy(kernel: &CrossEntropy<'_>) -> Vec<Vec<f64>> {
 
 pub fn quantize(kernel: &Quantize<'_>) -> Vec<Vec<f64>> {
     let limit = kernel.out.or(kernel.transposed).and_then(|out| out.dtype().fp8_limit()).unwrap();
-    let maximum = read(kernel.maximum)[0] as f32;
-    let maximum = if maximum.is_finite() { maximum.max(Quantize::FLOOR) } else { f32::NAN };
+    let amax = read(kernel.amax)[0] as f32;
+    let amax = if amax.is_finite() { amax.max(Quantize::FLOOR) } else { f32::NAN };
     let [height, width] = kernel.shape.map(Quantize::padded);
     let (mut out, mut transposed) = (vec![0.0; height * width], vec![0.0; height * width]);
     for (index, value) in read(kernel.input).into_iter().enumerate() {
         let (row, column) = (index / kernel.shape[1], index % kernel.shape[1]);
-        out[row * width + column] = value * f64::from(limit / maximum);
+        out[row * width + column] = value * f64::from(limit / amax);
         transposed[column * height + row] = out[row * width + column];
     }
-    let scale = vec![f64::from(maximum / limit)];
+    let scale = vec![f64::from(amax / limit)];
     [kernel.out.map(|_| out), kernel.transposed.map(|_| transposed), Some(scale)]
         .into_iter()
         .flatten()

@@ -88,16 +88,7 @@ impl Bench {
     /// `len` seeded numbers between `-bound` and `bound`, different for each buffer of a row.
     pub fn numbers(&self, len: usize, bound: f32) -> Result<Vec<f32>> {
         let (out, key) = (&self.host.allocate(DType::F32, len)?, self.buffers.len() as u64);
-        let (rows, columns, distribution) = (1, len, Distribution::Uniform(bound));
-        self.host.launch(Random {
-            out,
-            rows,
-            columns,
-            key,
-            first_index: 0,
-            index_stride: 0,
-            distribution,
-        })?;
+        self.host.launch(Random::flat(out, key, Distribution::Uniform(bound)))?;
         out.read()
     }
 
@@ -128,13 +119,13 @@ impl Bench {
         bound: f32,
     ) -> Result<(Buffer, Buffer)> {
         let input = &self.within(DType::F32, shape[0] * shape[1], bound)?;
-        let maximum = &self.floats(DType::F32, &[bound])?;
+        let amax = &self.floats(DType::F32, &[bound])?;
         let (out, scale) =
             (self.output(format, Quantize::padded(shape[0]) * shape[1])?, self.scalar()?);
         self.prepare(Quantize {
             input,
             shape,
-            maximum,
+            amax,
             out: Some(&out),
             transposed: None,
             scale: &scale,
@@ -209,12 +200,12 @@ impl Bench {
         if equal { Ok(()) } else { Err(fault(format!("{what} changes the bits"))) }
     }
 
-    /// Demands that a kernel's `maximum` is what [`AbsMax`] finds in its dense `output`.
-    pub fn is_maximum(&mut self, maximum: &Buffer, output: &Buffer) -> Result<()> {
+    /// Demands that a kernel's `amax` is what [`AbsMax`] finds in its dense `output`.
+    pub fn is_amax(&mut self, amax: &Buffer, output: &Buffer) -> Result<()> {
         let out = &self.scalar()?;
         self.prepare(AbsMax { input: output, out })?;
-        let both_nan = maximum.read::<f32>()?[0].is_nan() && out.read::<f32>()?[0].is_nan();
-        if both_nan { Ok(()) } else { self.same("fusing the maximum", maximum, out) }
+        let both_nan = amax.read::<f32>()?[0].is_nan() && out.read::<f32>()?[0].is_nan();
+        if both_nan { Ok(()) } else { self.same("fusing the amax", amax, out) }
     }
 
     /// The outcomes, if nothing else was written to.

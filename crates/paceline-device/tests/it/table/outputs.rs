@@ -36,13 +36,13 @@ fn close<'a>(name: &'static str, buffer: impl Into<Option<&'a Buffer>>) -> Optio
     )
 }
 
-fn maximum(maximum: Option<&Buffer>, of: &Buffer) -> Option<Output> {
-    with("maximum", maximum?, Each(tolerance(of)))
+fn amax(amax: Option<&Buffer>, of: &Buffer) -> Option<Output> {
+    with("amax", amax?, Each(tolerance(of)))
 }
 
-/// The row itself demands the maximum of what this back end wrote.
-fn own_maximum(maximum: Option<&Buffer>) -> Option<Output> {
-    with("maximum", maximum?, Private)
+/// The row itself demands the amax of what this back end wrote.
+fn own_amax(amax: Option<&Buffer>) -> Option<Output> {
+    with("amax", amax?, Private)
 }
 
 /// The first tokens' results are many times the typical size, and so are their errors.
@@ -84,21 +84,21 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         Kernel::Sum(kernel) => vec![close("out", kernel.out)],
         Kernel::Dropout(kernel) => vec![exact("out", kernel.out)],
         Kernel::SwiGlu(kernel) => {
-            vec![close("out", kernel.out), maximum(kernel.maximum, kernel.out)]
+            vec![close("out", kernel.out), amax(kernel.amax, kernel.out)]
         }
         Kernel::SwiGluBackward(kernel) => {
-            vec![close("out", kernel.out), maximum(kernel.maximum, kernel.out)]
+            vec![close("out", kernel.out), amax(kernel.amax, kernel.out)]
         }
         Kernel::Norm(kernel) => vec![
             exact("sum", kernel.residual.map(|(_, sum)| sum)),
             close("out", kernel.out),
-            maximum(kernel.maximum, kernel.out),
+            amax(kernel.amax, kernel.out),
         ],
         Kernel::NormBackward(kernel) => vec![
             close("out", kernel.out),
             close("weight_gradient", kernel.weight_gradient),
             close("bias_gradient", kernel.bias_gradient),
-            maximum(kernel.maximum, kernel.out),
+            amax(kernel.amax, kernel.out),
         ],
         Kernel::Matmul(Matmul { out, left, fast_accumulation, .. }) => {
             vec![product("out", out, left.buffer.dtype(), fast_accumulation)]
@@ -108,22 +108,22 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             vec![
                 rounded("gate_up", gate_up),
                 rounded("out", out),
-                own_maximum(scaling.map(|all| all.maximum)),
+                own_amax(scaling.map(|all| all.amax)),
             ]
         }
         Kernel::GatedMatmulBackward(kernel) => vec![
             product("out", kernel.out, kernel.gradient.dtype(), false),
-            own_maximum(kernel.scaling.map(|all| all.maximum)),
+            own_amax(kernel.scaling.map(|all| all.amax)),
         ],
         Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
         Kernel::Attention(kernel) => vec![
             close("qkv", kernel.rotation.map(|_| kernel.qkv)),
-            with("log_sums", kernel.log_sums, Private),
+            with("log_sum_exp", kernel.log_sum_exp, Private),
             attention(kernel.out),
-            own_maximum(kernel.maximum),
+            own_amax(kernel.amax),
         ],
         Kernel::AttentionBackward(kernel) => {
-            vec![attention(kernel.out), own_maximum(kernel.maximum)]
+            vec![attention(kernel.out), own_amax(kernel.amax)]
         }
         Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
         Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],

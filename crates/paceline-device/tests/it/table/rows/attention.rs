@@ -23,7 +23,7 @@ enum Extra {
     Dropout,
     /// By the positions within documents, if there are any.
     Rotated,
-    /// With both passes' maxima.
+    /// With the amax of both passes.
     Measured,
 }
 use Extra::{Bias, Causal, Dropout, Measured, Packed, Rotated, Window};
@@ -115,7 +115,7 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         let heads = heads(shape);
         let (tokens, sequence) = (heads.tokens(), heads.sequence);
         let (mut visibility, mut dropout) = (Visibility::default(), None);
-        let (mut packing, mut biases, mut angles, mut maximum) = (None, None, None, None);
+        let (mut packing, mut biases, mut angles, mut amax) = (None, None, None, None);
         for &extra in extras {
             match extra {
                 Causal => visibility.causal = true,
@@ -134,7 +134,7 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
                     dropout = Some(WeightDropout { mask, sample_stride });
                 }
                 Rotated => angles = Some(bench.within(F32, sequence * heads.head_dim, 1.0)?),
-                Measured => maximum = Some(bench.scalar()?),
+                Measured => amax = Some(bench.scalar()?),
             }
         }
         visibility.bias = biases.as_ref();
@@ -143,21 +143,21 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
 
         let qkv = &bench.input(dtype, tokens * heads.qkv_width())?;
         let out = &bench.output(dtype, tokens * heads.out_width())?;
-        let log_sums = &bench.output(F32, tokens * heads.heads)?;
+        let log_sum_exp = &bench.output(F32, tokens * heads.heads)?;
         let positions = visibility.documents.map(|documents| documents.positions);
         let rotation = angles.as_ref().map(|table| Rotation { table, positions });
-        let maximum = maximum.as_ref();
+        let amax = amax.as_ref();
         let forward =
-            Attention { heads, visibility, dropout, rotation, qkv, out, log_sums, maximum };
+            Attention { heads, visibility, dropout, rotation, qkv, out, log_sum_exp, amax };
         let unrotated = bench.copy(qkv)?;
         bench.launch(forward)?;
         same_apart(bench, forward, &unrotated)?;
-        maximum.map_or(Ok(()), |maximum| bench.is_maximum(maximum, out))?;
+        amax.map_or(Ok(()), |amax| bench.is_amax(amax, out))?;
 
         let (gradient, out) = (&bench.input(dtype, out.len())?, &bench.output(dtype, qkv.len())?);
-        let maximum = maximum.map(|_| bench.scalar()).transpose()?;
-        bench.launch(AttentionBackward { forward, gradient, out, maximum: maximum.as_ref() })?;
-        maximum.map_or(Ok(()), |maximum| bench.is_maximum(&maximum, out))
+        let amax = amax.map(|_| bench.scalar()).transpose()?;
+        bench.launch(AttentionBackward { forward, gradient, out, amax: amax.as_ref() })?;
+        amax.map_or(Ok(()), |amax| bench.is_amax(&amax, out))
     });
 }
 
@@ -165,10 +165,10 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
 fn same_apart(bench: &mut Bench, joined: Attention<'_>, qkv: &Buffer) -> Result<()> {
     let Some(rope) = joined.rope() else { return Ok(()) };
     let out = &bench.output(qkv.dtype(), joined.out.len())?;
-    let log_sums = &bench.output(F32, joined.log_sums.len())?;
+    let log_sum_exp = &bench.output(F32, joined.log_sum_exp.len())?;
     bench.prepare(Rope { qkv, ..rope })?;
-    bench.prepare(Attention { rotation: None, qkv, out, log_sums, maximum: None, ..joined })?;
-    [(qkv, joined.qkv), (out, joined.out), (log_sums, joined.log_sums)]
+    bench.prepare(Attention { rotation: None, qkv, out, log_sum_exp, amax: None, ..joined })?;
+    [(qkv, joined.qkv), (out, joined.out), (log_sum_exp, joined.log_sum_exp)]
         .into_iter()
         .try_for_each(|(apart, joined)| bench.same("rotating apart", apart, joined))
 }

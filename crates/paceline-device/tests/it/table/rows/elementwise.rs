@@ -10,8 +10,8 @@ use crate::table::Table;
 const FUNCTIONS: [Function; 9] =
     [Affine { scale: -0.3, shift: 1.1 }, Relu, Gelu, GeluTanh, Silu, Tanh, Exp, Log, Sqrt];
 
-const OPERATORS: [Operator; 5] =
-    [Operator::Add, Operator::Subtract, Operator::Multiply, Operator::Divide, Operator::Max];
+const OPERATORS: [Operator; 4] =
+    [Operator::Add, Operator::Subtract, Operator::Multiply, Operator::Divide];
 
 pub(super) fn small(table: &mut Table) {
     for dtype in FLOATS {
@@ -152,17 +152,17 @@ fn swiglu(table: &mut Table, dtype: DType, [rows, width]: [usize; 2], nan: bool)
             (&bench.floats(dtype, &values)?, &bench.input(dtype, rows * width)?);
         let (out, plain) =
             (&bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
-        let maximum = &bench.scalar()?;
-        bench.launch(SwiGlu { input, out, rows, width, maximum: Some(maximum) })?;
-        bench.is_maximum(maximum, out)?;
-        bench.prepare(SwiGlu { input, out: plain, rows, width, maximum: None })?;
-        bench.same("asking for the maximum", out, plain)?;
+        let amax = &bench.scalar()?;
+        bench.launch(SwiGlu { input, out, rows, width, amax: Some(amax) })?;
+        bench.is_amax(amax, out)?;
+        bench.prepare(SwiGlu { input, out: plain, rows, width, amax: None })?;
+        bench.same("asking for the amax", out, plain)?;
 
-        let (out, maximum) = (&bench.output(dtype, input.len())?, &bench.scalar()?);
-        let backward = SwiGluBackward { input, gradient, out, rows, width, maximum: Some(maximum) };
+        let (out, amax) = (&bench.output(dtype, input.len())?, &bench.scalar()?);
+        let backward = SwiGluBackward { input, gradient, out, rows, width, amax: Some(amax) };
         bench.launch(backward)?;
-        bench.is_maximum(maximum, out)?;
-        bench.prepare(SwiGluBackward { out: input, maximum: None, ..backward })?;
-        bench.same("working in place without the maximum", out, input)
+        bench.is_amax(amax, out)?;
+        bench.prepare(SwiGluBackward { out: input, amax: None, ..backward })?;
+        bench.same("working in place without the amax", out, input)
     });
 }

@@ -45,14 +45,14 @@ fn convert(
     format: DType,
     input: &Buffer,
     shape: [usize; 2],
-    maximum: &Buffer,
+    amax: &Buffer,
 ) -> Result<()> {
     let len = shape.map(Quantize::padded).iter().product();
     for wanted in [[true, true], [true, false], [false, true]] {
         let (plain, flipped) = (&bench.output(format, len)?, &bench.output(format, len)?);
         let (out, transposed) = (wanted[0].then_some(plain), wanted[1].then_some(flipped));
         let scale = &bench.scalar()?;
-        bench.launch(Quantize { input, shape, maximum, out, transposed, scale })?;
+        bench.launch(Quantize { input, shape, amax, out, transposed, scale })?;
         if wanted == [true, true] {
             let out = &bench.output(input.dtype(), len)?;
             bench.launch(Dequantize { input: plain, scale, out })?;
@@ -76,9 +76,9 @@ fn quantize(
         if let Some((last, special)) = values.last_mut().zip(special) {
             *last = special;
         }
-        let (input, maximum) = (&bench.floats(dtype, &values)?, &bench.scalar()?);
-        bench.launch(AbsMax { input, out: maximum })?;
-        convert(bench, format, input, shape, maximum)
+        let (input, amax) = (&bench.floats(dtype, &values)?, &bench.scalar()?);
+        bench.launch(AbsMax { input, out: amax })?;
+        convert(bench, format, input, shape, amax)
     });
 }
 
@@ -88,9 +88,9 @@ fn every_code(table: &mut Table, dtype: DType, format: DType) {
         let steps = (-20..16)
             .flat_map(|power| (32..64).map(move |step| step as f32 * 2_f32.powi(power - 5)));
         let values: Vec<_> = steps.flat_map(|value| [value, -value]).collect();
-        let (input, maximum) =
+        let (input, amax) =
             (&bench.floats(dtype, &values)?, &bench.floats(F32, format.fp8_limit().as_slice())?);
-        convert(bench, format, input, [36, 64], maximum)?;
+        convert(bench, format, input, [36, 64], amax)?;
 
         let input = &bench.bytes(format, &(0..=u8::MAX).collect::<Vec<_>>())?;
         let (scale, out) = (&bench.floats(F32, &[0.37])?, &bench.output(dtype, input.len())?);

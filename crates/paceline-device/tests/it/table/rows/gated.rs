@@ -42,10 +42,10 @@ fn add_fp8(table: &mut Table, dtype: DType, shape: [usize; 3]) {
         let (input, input_scale) = &bench.quantized(F8E4M3, [tokens, hidden], 1.75)?;
         let (weight, weight_scale) =
             &bench.quantized(F8E4M3, [2 * width, hidden], weight_bound(hidden))?;
-        let maximum = &bench.scalar()?;
-        let scaling = Scaling { left: input_scale, weight: weight_scale, maximum };
+        let amax = &bench.scalar()?;
+        let scaling = Scaling { left: input_scale, weight: weight_scale, amax };
         let out = forward(bench, dtype, shape, [input, weight], Some(scaling))?;
-        bench.is_maximum(maximum, &out)
+        bench.is_amax(amax, &out)
     });
 }
 
@@ -56,9 +56,9 @@ fn add_fp8_backward(table: &mut Table, dtype: DType, shape: [usize; 3]) {
         bench.placement = Placement::Aligned;
         let (gradient, left) = &bench.quantized(F8E5M2, [tokens, hidden], 1.75)?;
         let (weights, weight) = &bench.quantized(F8E4M3, [width, hidden], weight_bound(hidden))?;
-        let scaling = Scaling { left, weight, maximum: &bench.scalar()? };
+        let scaling = Scaling { left, weight, amax: &bench.scalar()? };
         let out = backward(bench, dtype, shape, [gradient, weights], Some(scaling))?;
-        bench.is_maximum(scaling.maximum, &out)
+        bench.is_amax(scaling.amax, &out)
     });
 }
 
@@ -78,7 +78,7 @@ fn forward(
     let gate_up = &bench.output(dtype, 2 * rows * width)?;
     let (out, apart) = (bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
     bench.launch(GatedMatmul { shape, input, weight, gate_up, out: &out, scaling })?;
-    bench.prepare(SwiGlu { input: gate_up, out: apart, rows, width, maximum: None })?;
+    bench.prepare(SwiGlu { input: gate_up, out: apart, rows, width, amax: None })?;
     bench.same("running swiglu apart", &out, apart).map(|()| out)
 }
 

@@ -78,7 +78,7 @@ impl Case {
         let (weight, bias) =
             (&bench.input(dtype, rows.width)?, bench.input_if(kind == Layer, dtype, rows.width)?);
         let (sum, out) = (&bench.output(dtype, len)?, &bench.output(dtype, len)?);
-        let (bias, maximum) = (bias.as_ref(), &bench.scalar()?);
+        let (bias, amax) = (bias.as_ref(), &bench.scalar()?);
         let plain = Norm {
             kind,
             rows,
@@ -88,11 +88,11 @@ impl Case {
             weight,
             bias,
             out,
-            maximum: None,
+            amax: None,
         };
-        bench.launch(Norm { residual: Some((addend, sum)), maximum: Some(maximum), ..plain })?;
+        bench.launch(Norm { residual: Some((addend, sum)), amax: Some(amax), ..plain })?;
         if self.is_dense() {
-            bench.is_maximum(maximum, out)?;
+            bench.is_amax(amax, out)?;
         }
 
         let again = &bench.output(dtype, len)?;
@@ -109,7 +109,7 @@ impl Case {
         let (input, weight) = (&self.input(bench, 2.0)?, &bench.input(dtype, rows.width)?);
         let (gradient, addend) = (&self.input(bench, 0.5)?, &self.input(bench, 0.0)?);
         let (weights, biases) = (&bench.input(F32, rows.width)?, &bench.input(F32, rows.width)?);
-        let (weights_alone, maximum) = (&bench.copy(weights)?, &bench.scalar()?);
+        let (weights_alone, amax) = (&bench.copy(weights)?, &bench.scalar()?);
         let out = &bench.output(dtype, len)?;
         let full = NormBackward {
             kind,
@@ -122,10 +122,10 @@ impl Case {
             out,
             weight_gradient: Some(weights),
             bias_gradient: Some(biases),
-            maximum: Some(maximum),
+            amax: Some(amax),
         };
         bench.launch(full)?;
-        let lean = NormBackward { bias_gradient: None, maximum: None, ..full };
+        let lean = NormBackward { bias_gradient: None, amax: None, ..full };
 
         let total = &bench.copy(addend)?;
         let weight_gradient = Some(weights_alone);
@@ -138,7 +138,7 @@ impl Case {
             ..lean
         })?;
         if self.is_dense() {
-            bench.is_maximum(maximum, out)?;
+            bench.is_amax(amax, out)?;
             bench.same("adding in place", out, total)?;
             bench.prepare(Binary {
                 operator: Operator::Add,
