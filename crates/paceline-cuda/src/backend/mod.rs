@@ -172,6 +172,9 @@ impl Backend for Cuda {
                 return product.map_or_else(|| call.in_parts(workspace, part), fused);
             }
             Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
+            Kernel::BatchedMatmul(call) => {
+                self.products.lock()?.launch_batch(gpu, call, workspace)?
+            }
             Kernel::Attention(call) if hopper::attention::takes(gpu, call) => {
                 // SAFETY: the device has checked the call.
                 return unsafe { forward::launch(gpu, call) };

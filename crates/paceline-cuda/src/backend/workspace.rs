@@ -13,6 +13,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
     let floats = |count: usize| count * size_of::<f32>();
     match kernel {
         Kernel::Matmul(call) => matmul::workspace_bytes(call.shape),
+        Kernel::BatchedMatmul(call) => matmul::workspace_bytes(call.shape),
         Kernel::GatedMatmul(call) => matmul::workspace_bytes(call.product().shape),
         Kernel::GatedMatmulBackward(call) => {
             call.product_bytes() + matmul::workspace_bytes(call.shape)
@@ -47,9 +48,13 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         | Kernel::Dropout(_)
         | Kernel::SwiGlu(_)
         | Kernel::SwiGluBackward(_)
+        | Kernel::Softmax(_)
+        | Kernel::SoftmaxBackward(_)
         | Kernel::Norm(_)
         | Kernel::Rope(_)
         | Kernel::Embedding(_)
+        | Kernel::Gather(_)
+        | Kernel::GatherBackward(_)
         | Kernel::LogitSummary(_)
         | Kernel::CrossEntropy(_)
         | Kernel::AbsMax(_)

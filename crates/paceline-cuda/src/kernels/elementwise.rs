@@ -78,6 +78,7 @@ fn function(function: kernel::Function) -> Argument {
         Exp => plain(6),
         Log => plain(7),
         Sqrt => plain(8),
+        Sigmoid => plain(9),
     })
 }
 

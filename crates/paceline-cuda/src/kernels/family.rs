@@ -19,8 +19,10 @@ pub(super) enum Module {
     Optimizer,
     Elementwise(DType),
     Fp8(DType),
+    Gather(DType),
     Map(DType),
     Random(DType),
+    Softmax(DType),
     Embedding(DType, bool),
     Loss(DType, bool),
     Quantize(DType, bool),
@@ -41,7 +43,17 @@ impl Module {
     fn all() -> Vec<Self> {
         let mut all = vec![Self::Copy, Self::Matmul, Self::Optimizer];
         for dtype in [DType::BF16, DType::F32, DType::F16] {
-            all.extend([Self::Elementwise, Self::Fp8, Self::Map, Self::Random].map(|of| of(dtype)));
+            all.extend(
+                [
+                    Self::Elementwise,
+                    Self::Fp8,
+                    Self::Gather,
+                    Self::Map,
+                    Self::Random,
+                    Self::Softmax,
+                ]
+                .map(|of| of(dtype)),
+            );
             for whole in [true, false] {
                 all.extend(
                     [NormKind::Rms, NormKind::Layer].map(|kind| Self::Norm(dtype, whole, kind)),
@@ -88,8 +100,10 @@ impl Module {
             Self::Optimizer => source!("optimizer.cu", COMMON),
             Self::Elementwise(_) => source!("elementwise.cu", COMMON),
             Self::Fp8(_) => source!("fp8.cu", COMMON),
+            Self::Gather(_) => source!("gather.cu", COMMON),
             Self::Map(_) => source!("map.cu", COMMON),
             Self::Random(_) => source!("random.cu", PHILOX),
+            Self::Softmax(_) => source!("softmax.cu", COMMON),
             Self::Embedding(..) => source!("embedding.cu", COMMON),
             Self::Loss(..) => source!("loss.cu", COMMON),
             Self::Quantize(..) => source!("quantize.cu", COMMON),
@@ -108,8 +122,10 @@ impl Module {
             Self::Copy | Self::Matmul | Self::Optimizer => Vec::new(),
             Self::Elementwise(dtype)
             | Self::Fp8(dtype)
+            | Self::Gather(dtype)
             | Self::Map(dtype)
-            | Self::Random(dtype) => {
+            | Self::Random(dtype)
+            | Self::Softmax(dtype) => {
                 vec![element(dtype)]
             }
             Self::Embedding(dtype, whole)

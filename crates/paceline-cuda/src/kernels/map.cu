@@ -3,7 +3,7 @@
 
 constexpr int N = VECTOR<T>;
 
-enum Kind : u32 { AFFINE, RELU, GELU, GELU_TANH, SILU, TANH, EXP, LOG, SQRT };
+enum Kind : u32 { AFFINE, RELU, GELU, GELU_TANH, SILU, TANH, EXP, LOG, SQRT, SIGMOID };
 
 struct Function {
     Kind kind;
@@ -25,6 +25,12 @@ DEVICE float gelu_tanh_slope(float x) {
 DEVICE float normal_share(float x) { return fmaf(0.5f, erff(x * 0.707106781186547524f), 0.5f); }
 DEVICE float normal_density(float x) { return 0.398942280401432678f * expf(-0.5f * x * x); }
 
+// The slope is even, and on the negative side `1 - sigmoid` does not cancel.
+DEVICE float sigmoid_slope(float x) {
+    const float small = sigmoid<T>(-fabsf(x));
+    return small * (1.0f - small);
+}
+
 DEVICE float tanh_slope(float x) {
     const float small = sigmoid<T>(-2.0f * fabsf(x));
     return 4.0f * small * (1.0f - small);
@@ -43,6 +49,7 @@ DEVICE Packed<T> apply(Function function, Packed<T> input) {
         case GELU: return each([](float x) { return x * normal_share(x); });
         case GELU_TANH: return each([](float x) { return x * tanh_gate(x); });
         case SILU: return each([](float x) { return x * sigmoid<T>(x); });
+        case SIGMOID: return each([](float x) { return sigmoid<T>(x); });
         case TANH: return each([](float x) { return tanhf(x); });
         case EXP: return each([](float x) { return expf(x); });
         case LOG: return each([](float x) { return logf(x); });
@@ -60,6 +67,7 @@ DEVICE Packed<T> apply_slope(Function function, Packed<T> input, Packed<T> gradi
         case GELU: return each([](float x) { return fmaf(x, normal_density(x), normal_share(x)); });
         case GELU_TANH: return each([](float x) { return gelu_tanh_slope(x); });
         case SILU: return each([](float x) { return silu_slope(x, sigmoid<T>(x)); });
+        case SIGMOID: return each([](float x) { return sigmoid_slope(x); });
         case TANH: return each([](float x) { return tanh_slope(x); });
         case EXP: return each([](float x) { return expf(x); });
         case LOG: return generate<T>([&](int i) { return gradient[i] / input[i]; });

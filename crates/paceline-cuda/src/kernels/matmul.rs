@@ -1,7 +1,7 @@
 //! The launch of `matmul.cu`, the general product.
 
 use paceline_device::Address;
-use paceline_device::kernel::{self, Major, Matmul};
+use paceline_device::kernel::{self, BatchedMatmul, Major, Matmul};
 
 use super::cuts::THREADS;
 use super::family::Module;
@@ -55,4 +55,12 @@ pub(super) fn matmul(plan: &mut Plan, kernel: &Matmul<'_>) {
     let arguments = arguments![operand(kernel.left, m), operand(kernel.right, n), k, output];
     let geometry = Geometry::new(m.div_ceil(TILE) * n.div_ceil(TILE), THREADS);
     plan.run(Module::Matmul, "matmul", geometry, &arguments);
+}
+
+/// A launch for each product.
+pub(super) fn batched(plan: &mut Plan, kernel: &BatchedMatmul<'_>) {
+    if !kernel.out.is_empty() {
+        (0..kernel.batch)
+            .for_each(|index| kernel.with_product(index, |product| matmul(plan, product)));
+    }
 }

@@ -8,12 +8,14 @@ mod elementwise;
 mod embedding;
 mod family;
 mod fp8;
+mod gather;
 mod layout;
 mod loss;
 mod matmul;
 mod norm;
 mod optimizer;
 mod plan;
+mod softmax;
 mod sum;
 
 use paceline_device::kernel::{Kernel, KernelKind, Rope};
@@ -62,9 +64,12 @@ fn add_steps(
         Kernel::Dropout(kernel) => elementwise::dropout(plan, kernel),
         Kernel::SwiGlu(kernel) => elementwise::swiglu(plan, kernel),
         Kernel::SwiGluBackward(kernel) => elementwise::swiglu_backward(plan, kernel),
+        Kernel::Softmax(kernel) => softmax::forward(plan, kernel)?,
+        Kernel::SoftmaxBackward(kernel) => softmax::backward(plan, kernel)?,
         Kernel::Norm(kernel) => norm::forward(plan, kernel)?,
         Kernel::NormBackward(kernel) => norm::backward(plan, kernel, workspace)?,
         Kernel::Matmul(kernel) => matmul::matmul(plan, kernel),
+        Kernel::BatchedMatmul(kernel) => matmul::batched(plan, kernel),
         Kernel::GatedMatmul(_) | Kernel::GatedMatmulBackward(_) => {
             return Err(Error::Backend(format!("{} must be launched in parts", kernel.kind())));
         }
@@ -73,6 +78,8 @@ fn add_steps(
         Kernel::AttentionBackward(kernel) => attention::backward(plan, kernel, workspace)?,
         Kernel::Embedding(kernel) => embedding::forward(plan, kernel),
         Kernel::EmbeddingBackward(kernel) => embedding::backward(plan, kernel, workspace)?,
+        Kernel::Gather(kernel) => gather::forward(plan, kernel),
+        Kernel::GatherBackward(kernel) => gather::backward(plan, kernel),
         Kernel::LogitSummary(kernel) => loss::logit_summary(plan, kernel)?,
         Kernel::CrossEntropy(kernel) => loss::cross_entropy(plan, kernel, shared_bytes_limit)?,
         Kernel::AbsMax(kernel) => fp8::abs_max(plan, kernel),

@@ -28,6 +28,10 @@ impl Warnings {
         };
         let (what, sizes) = match kernel {
             Kernel::Matmul(product) => ("a matrix product", product.shape),
+            Kernel::BatchedMatmul(call) => {
+                let [m, n, k] = call.shape;
+                ("a batched product", [call.batch * m, n, k])
+            }
             Kernel::Attention(call) => ("attention", sizes(call)),
             Kernel::AttentionBackward(call) => ("attention's backward", sizes(&call.forward)),
             _ => return,

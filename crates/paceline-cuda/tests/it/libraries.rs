@@ -198,6 +198,18 @@ fn timing_the_algorithms_adds_a_product_only_once() -> Result<()> {
     Ok(())
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn a_large_batch_of_products_runs_in_cublaslt() -> Result<()> {
+    let (batch, shape, device) = (64, [512, 512, 64], &paceline_cuda::open(0, false)?);
+    let (left, right) =
+        (&normal(device, batch * 512 * 64, 1)?, &normal(device, batch * 512 * 64, 2)?);
+    let out = &device.allocate(BF16, batch * 512 * 512)?;
+    device.launch(BatchedMatmul { batch, shape, majors: [Major::Inner; 2], left, right, out })?;
+    assert_eq!(on_general_kernels(device), [""; 0]);
+    device.synchronize()
+}
+
 /// The warnings about work that a library refused, without any about NVRTC's version.
 fn on_general_kernels(device: &Device) -> Vec<String> {
     let mut warnings = paceline_cuda::fallbacks(device);

@@ -37,6 +37,12 @@ fn silu(x: f32) -> (f32, f32) {
 }
 
 #[inline(always)]
+fn sigmoid_slope(x: f32) -> f32 {
+    let (sigmoid, rest) = sigmoids(x);
+    sigmoid * rest
+}
+
+#[inline(always)]
 fn tanh_slope(x: f32) -> f32 {
     let (sigmoid, rest) = sigmoids(2.0 * x);
     4.0 * sigmoid * rest
@@ -70,6 +76,11 @@ pub(super) fn map(workers: &Workers, &Map { function, input, out }: &Map<'_>) {
                 values,
                 #[inline(always)]
                 |x| silu(x).0
+            ),
+            Function::Sigmoid => update(
+                values,
+                #[inline(always)]
+                |x| sigmoids(x).0
             ),
             Function::Tanh => update(
                 values,
@@ -112,6 +123,12 @@ pub(super) fn map_backward(workers: &Workers, kernel: &MapBackward<'_>) {
                 inputs,
                 #[inline(always)]
                 |g, x| g * silu(x).1
+            ),
+            Function::Sigmoid => combine(
+                values,
+                inputs,
+                #[inline(always)]
+                |g, x| g * sigmoid_slope(x)
             ),
             Function::Tanh => combine(
                 values,

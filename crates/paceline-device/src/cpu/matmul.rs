@@ -8,7 +8,7 @@ use super::scratch::Scratch;
 use super::view::{View, scalar};
 use super::workers::{Workers, cut, run};
 use crate::DType;
-use crate::kernel::{Major, Matmul, Operand};
+use crate::kernel::{BatchedMatmul, Major, Matmul, Operand};
 
 /// The summed axis goes in runs of this, each summed from zero. It fixes the bits.
 const DEPTH: usize = 256;
@@ -74,6 +74,18 @@ pub(super) fn matmul(workers: &Workers, kernel: &Matmul<'_>) {
         let (rows, columns) = (run(tile / across, height, m), run(tile % across, width, n));
         Tile { kernel, rows, columns }.compute();
     });
+}
+
+/// With enough products each thread takes whole ones, and otherwise all threads share each.
+pub(super) fn batched(workers: &Workers, kernel: &BatchedMatmul<'_>) {
+    if kernel.out.is_empty() {
+        return;
+    }
+    let alone = Workers::default();
+    let (across, within) =
+        if kernel.batch >= 2 * workers.threads() { (workers, &alone) } else { (&alone, workers) };
+    across
+        .each(kernel.batch, &|index| kernel.with_product(index, |product| matmul(within, product)));
 }
 
 /// A rectangle of the output.

@@ -9,6 +9,7 @@ mod attention;
 mod elementwise;
 mod embedding;
 mod fp8;
+mod gather;
 mod layout;
 mod loss;
 mod math;
@@ -21,6 +22,7 @@ mod random;
 mod reduce;
 mod rope;
 mod scratch;
+mod softmax;
 mod transpose;
 mod view;
 mod workers;
@@ -129,9 +131,12 @@ impl Backend for Cpu {
             Kernel::Dropout(kernel) => random::dropout(workers, kernel),
             Kernel::SwiGlu(kernel) => elementwise::swiglu(workers, kernel),
             Kernel::SwiGluBackward(kernel) => elementwise::swiglu_backward(workers, kernel),
+            Kernel::Softmax(kernel) => softmax::forward(workers, kernel),
+            Kernel::SoftmaxBackward(kernel) => softmax::backward(workers, kernel),
             Kernel::Norm(kernel) => norm::forward(workers, kernel),
             Kernel::NormBackward(kernel) => norm::backward(workers, kernel, workspace),
             Kernel::Matmul(kernel) => matmul::matmul(workers, kernel),
+            Kernel::BatchedMatmul(kernel) => matmul::batched(workers, kernel),
             Kernel::GatedMatmul(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::GatedMatmulBackward(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::Rope(kernel) => rope::rope(workers, kernel),
@@ -143,6 +148,8 @@ impl Backend for Cpu {
             Kernel::AttentionBackward(kernel) => attention::backward(workers, kernel, workspace),
             Kernel::Embedding(kernel) => embedding::forward(workers, kernel),
             Kernel::EmbeddingBackward(kernel) => embedding::backward(workers, kernel),
+            Kernel::Gather(kernel) => gather::forward(workers, kernel),
+            Kernel::GatherBackward(kernel) => gather::backward(workers, kernel),
             Kernel::LogitSummary(kernel) => loss::logit_summary(workers, kernel),
             Kernel::CrossEntropy(kernel) => loss::cross_entropy(workers, kernel),
             Kernel::AbsMax(kernel) => reduce::abs_max(workers, kernel),

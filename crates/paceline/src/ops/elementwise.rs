@@ -59,6 +59,11 @@ impl Tensor {
         self.map("tanh", Function::Tanh)
     }
 
+    /// The logistic function of each element, `1 / (1 + exp(-x))`.
+    pub fn sigmoid(&self) -> Result<Self> {
+        self.map("sigmoid", Function::Sigmoid)
+    }
+
     pub(crate) fn map(&self, name: &'static str, function: Function) -> Result<Self> {
         self.expect_float(name)?;
         Call::new(Map { name, function }).run_one(vec![self.clone()])

@@ -94,15 +94,20 @@ impl Tensor {
 /// Repeats two tensors up to one shape, by NumPy's rule.
 pub(super) fn broadcast(op: &str, pair: [Tensor; 2]) -> Result<[Tensor; 2]> {
     let [left, right] = [pair[0].shape(), pair[1].shape()];
+    let shape = joint_shape(left, right).ok_or_else(|| {
+        Error::invalid(op, format!("the shapes {left:?} and {right:?} do not broadcast"))
+    })?;
+    Ok([expand(&pair[0], &shape)?, expand(&pair[1], &shape)?])
+}
+
+/// The shape that both broadcast to, if there is one.
+pub(super) fn joint_shape(left: &[usize], right: &[usize]) -> Option<Vec<usize>> {
     let rank = left.len().max(right.len());
     let joint = |(left_len, right_len)| match (left_len, right_len) {
-        (1, len) | (len, 1) => Ok(len),
-        _ if left_len == right_len => Ok(left_len),
-        _ => Err(Error::invalid(op, format!("the shapes {left:?} and {right:?} do not broadcast"))),
+        (1, len) | (len, 1) => Some(len),
+        _ => (left_len == right_len).then_some(left_len),
     };
-    let lens = with_rank(left, rank).into_iter().zip(with_rank(right, rank));
-    let shape: Vec<usize> = lens.map(joint).collect::<Result<_>>()?;
-    Ok([expand(&pair[0], &shape)?, expand(&pair[1], &shape)?])
+    with_rank(left, rank).into_iter().zip(with_rank(right, rank)).map(joint).collect()
 }
 
 /// Repeats `x` along the axes that it lacks, or on which its length is 1.
@@ -125,7 +130,7 @@ fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
     [&vec![1; rank - shape.len()], shape].concat()
 }
 
-fn with_len(shape: &[usize], axis: usize, len: usize) -> Vec<usize> {
+pub(super) fn with_len(shape: &[usize], axis: usize, len: usize) -> Vec<usize> {
     [&shape[..axis], &[len], &shape[axis + 1..]].concat()
 }
 

@@ -1,12 +1,12 @@
-//! The linear layer's three products, in floats or in FP8, and the product of two tensors.
+//! The linear layer's three products, in floats or in FP8.
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{self, Convert, Matmul, Operand, Operator, Quantize};
 
 use super::layout::copy_rows;
-use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot, unpack};
+use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot};
 use crate::tensor::{Layouts, Quantized};
-use crate::{DType, Error, Parameter, Result, Tensor};
+use crate::{DType, Parameter, Result, Tensor};
 
 /// `x W^T + bias`, plus a residual if it is given one as a second input.
 pub(crate) struct Project {
@@ -275,60 +275,4 @@ fn fp8_product(product: Matmul<'_>) -> Result<()> {
     let dense = device.allocate(out.dtype(), m * n)?;
     copy_rows([m, n], (&wide, width), (&dense, n))?;
     device.launch(kernel::Binary { operator: Operator::Add, left: addend, right: &dense, out })
-}
-
-impl Tensor {
-    /// The matrix product of `[.., k]` and `[k, n]`, which is `[.., n]`.
-    pub fn matmul(&self, right: &Self) -> Result<Self> {
-        self.expect_float("matmul")?;
-        right.expect_on("matmul", &self.device())?;
-        if !matches!(right.shape(), [k, _] if self.shape().last() == Some(k))
-            || self.dtype() != right.dtype()
-        {
-            return Err(Error::invalid("matmul", format!("cannot multiply {self:?} by {right:?}")));
-        }
-        Call::new(Multiply).run_one(vec![self.clone(), right.clone()])
-    }
-}
-
-struct Multiply;
-
-impl Op for Multiply {
-    fn name(&self) -> &str {
-        "matmul"
-    }
-
-    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let [left, right] = unpack(self, inputs)?;
-        let ([m, k], [_, n]) = (left.matrix(), right.matrix());
-        let out = left.sibling(&left.shape_ending(n))?;
-        let (left, right) = (Operand::inner(&left.buffer, k), Operand::outer(&right.buffer, n));
-        out.launch(Matmul::new([m, n, k], left, right, &out.buffer))?;
-        Ok(vec![out])
-    }
-
-    fn saves(&self, needs: &[bool]) -> Vec<Slot> {
-        (0..2).filter(|&input| needs[1 - input]).map(Slot::Input).collect()
-    }
-
-    fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        let gradient = pass.take_gradient()?;
-        let [m, n] = gradient.matrix();
-        if pass.needs(0) {
-            let (right, out) = (pass.input(1)?, gradient.sibling(&pass.input_shape(0))?);
-            let (left, right) =
-                (Operand::inner(&gradient.buffer, n), Operand::inner(&right.buffer, n));
-            out.launch(Matmul::new([m, out.matrix()[1], n], left, right, &out.buffer))?;
-            pass.give(0, out)?;
-        }
-        if pass.needs(1) {
-            let (left, out) = (pass.input(0)?, gradient.sibling(&pass.input_shape(1))?);
-            let k = left.matrix()[1];
-            let (left, right) =
-                (Operand::outer(&left.buffer, k), Operand::outer(&gradient.buffer, n));
-            out.launch(Matmul::new([k, n, m], left, right, &out.buffer))?;
-            pass.give(1, out)?;
-        }
-        Ok(())
-    }
 }

@@ -5,12 +5,15 @@ mod collective;
 mod elementwise;
 mod embedding;
 mod gated;
+mod gather;
 mod head;
 mod layout;
 mod linear;
 mod loss;
+mod matmul;
 mod norm;
 mod reduce;
+mod softmax;
 
 pub(crate) use attention::Attend;
 pub(crate) use collective::{TensorSplit, expect_tokens_of};

@@ -13,6 +13,7 @@ mod optimizer;
 mod optimizer_state;
 mod parallel;
 mod pipeline;
+mod plain_ops;
 mod ranks;
 mod recomputation;
 mod reference;

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
+use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{cublasComputeType_t, cublasLtMatmulAlgo_t, cudaDataType_t};
 use cudarc::driver::sys::CUstream;
 use paceline_device::{Address, DType, Error, Result};
@@ -35,6 +36,7 @@ api! {
     fn cublasLtMatmulDescSetAttribute(operation: Raw, name: u32, value: *const c_void, bytes: usize) -> c_int;
     fn cublasLtMatmulDescDestroy(operation: Raw) -> c_int;
     fn cublasLtMatrixLayoutCreate(layout: *mut Raw, kind: cudaDataType_t, rows: u64, columns: u64, stride: i64) -> c_int;
+    fn cublasLtMatrixLayoutSetAttribute(layout: Raw, name: u32, value: *const c_void, bytes: usize) -> c_int;
     fn cublasLtMatrixLayoutDestroy(layout: Raw) -> c_int;
     fn cublasLtMatmulPreferenceCreate(preference: *mut Raw) -> c_int;
     fn cublasLtMatmulPreferenceSetAttribute(preference: Raw, name: u32, value: *const c_void, bytes: usize) -> c_int;
@@ -120,14 +122,15 @@ impl Object {
         Ok(Self { api, raw, destroy })
     }
 
-    /// A column-major matrix.
+    /// `batch` column-major matrices, end to end.
     pub fn layout(
         api: &'static CublasLt,
         dtype: DType,
         [rows, columns, stride]: [usize; 3],
+        batch: usize,
     ) -> Result<Self> {
         // SAFETY: the pointer is valid.
-        Self::new(api, api.cublasLtMatrixLayoutDestroy, |raw| unsafe {
+        let object = Self::new(api, api.cublasLtMatrixLayoutDestroy, |raw| unsafe {
             api.cublasLtMatrixLayoutCreate(
                 raw,
                 data_type(dtype),
@@ -135,7 +138,16 @@ impl Object {
                 columns as u64,
                 stride as i64,
             )
-        })
+        })?;
+        let layout = Settings { object, set: api.cublasLtMatrixLayoutSetAttribute };
+        if batch > 1 {
+            layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT as u32, batch as i32)?;
+            layout.set(
+                CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET as u32,
+                (columns * stride) as i64,
+            )?;
+        }
+        Ok(layout.object)
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(crate) use cublaslt::CublasLt;
 use cublaslt::Handle;
-use paceline_device::kernel::Matmul;
+use paceline_device::kernel::{BatchedMatmul, Matmul};
 use paceline_device::{Buffer, Result};
 pub(crate) use plan::workspace_bytes;
 use plan::{Call, Plan, Problem};
@@ -19,6 +19,9 @@ use tuning::Tuner;
 use crate::driver::Context;
 use crate::gpu::Gpu;
 use crate::libraries::Offer;
+
+/// The most products in one call, which keeps them within a grid's 65,535 blocks along z.
+const LARGEST_BATCH: usize = 1 << 15;
 
 /// cuBLASLt on one stream. A problem keeps the algorithm that it first got, so that a replayed
 /// product gives the same bits.
@@ -37,16 +40,44 @@ impl Products {
 
     /// Enqueues `product`, if cuBLASLt takes it.
     pub fn launch(&mut self, gpu: &Gpu, product: &Matmul<'_>, workspace: &Buffer) -> Result<Offer> {
+        self.enqueue(gpu, product, 1, workspace)
+    }
+
+    /// Enqueues all products of `call`, if cuBLASLt takes them. A refusal may follow some work.
+    pub fn launch_batch(
+        &mut self,
+        gpu: &Gpu,
+        call: &BatchedMatmul<'_>,
+        workspace: &Buffer,
+    ) -> Result<Offer> {
+        for first in (0..call.batch).step_by(LARGEST_BATCH) {
+            let batch = LARGEST_BATCH.min(call.batch - first);
+            let offer =
+                call.with_product(first, |product| self.enqueue(gpu, product, batch, workspace))?;
+            if offer.is_err() {
+                return Ok(offer);
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn enqueue(
+        &mut self,
+        gpu: &Gpu,
+        product: &Matmul<'_>,
+        batch: usize,
+        workspace: &Buffer,
+    ) -> Result<Offer> {
         if product.shape.contains(&0) {
             return Ok(Err("the product is empty".into()));
         }
         let out = product.out.address();
-        let call = Call { handle: &self.handle, stream: &gpu.stream, product, out, workspace };
-        let plan = match self.plans.entry(Problem::new(product)) {
+        let call =
+            Call { handle: &self.handle, stream: &gpu.stream, product, batch, out, workspace };
+        let plan = match self.plans.entry(Problem::new(product, batch)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let mut plan =
-                    Plan::new(&self.handle, product, self.tuner.candidates_for(product))?;
+                let mut plan = Plan::new(&call, self.tuner.candidates_for(&call))?;
                 self.tuner.put_fastest_first(gpu, call, &mut plan)?;
                 let refusal = plan.candidates.is_empty().then(|| new.key().refusal().into());
                 new.insert(refusal.map_or(Ok(plan), Err))

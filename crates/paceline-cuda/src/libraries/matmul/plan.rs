@@ -25,7 +25,11 @@ pub(crate) fn workspace_bytes([m, n, k]: [usize; 3]) -> usize {
 }
 
 fn alignment(buffer: &Buffer) -> u32 {
-    1 << buffer.address().trailing_zeros().min(FULL_ALIGNMENT.ilog2())
+    alignment_of(buffer.address())
+}
+
+fn alignment_of(address: Address) -> u32 {
+    1 << address.trailing_zeros().min(FULL_ALIGNMENT.ilog2())
 }
 
 /// A matrix without its address.
@@ -38,16 +42,19 @@ struct Matrix {
 }
 
 impl Matrix {
-    fn new(Operand { buffer, major, stride, .. }: Operand<'_>) -> Self {
-        Self { dtype: buffer.dtype(), major, stride, alignment: alignment(buffer) }
+    /// The first of `batch` matrices of `len` elements, with the alignment that all of them have.
+    fn new(Operand { buffer, major, stride, .. }: Operand<'_>, len: usize, batch: usize) -> Self {
+        let step = if batch > 1 { len * buffer.dtype().size() } else { 0 };
+        let alignment = alignment_of(buffer.address() | step as Address);
+        Self { dtype: buffer.dtype(), major, stride, alignment }
     }
 
-    fn layout(self, api: &'static CublasLt, outer: usize, inner: usize) -> Result<Object> {
+    fn layout(self, api: &'static CublasLt, [batch, outer, inner]: [usize; 3]) -> Result<Object> {
         let extent = match self.major {
             Major::Inner => [inner, outer, self.stride],
             Major::Outer => [outer, inner, self.stride],
         };
-        Object::layout(api, self.dtype, extent)
+        Object::layout(api, self.dtype, extent, batch)
     }
 }
 
@@ -55,6 +62,8 @@ impl Matrix {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub shape: [usize; 3],
+    /// How many such products lie end to end.
+    batch: usize,
     left: Matrix,
     right: Matrix,
     out: Matrix,
@@ -68,14 +77,17 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub fn new(product: &Matmul<'_>) -> Self {
+    pub fn new(product: &Matmul<'_>, batch: usize) -> Self {
+        let [m, n, k] = product.shape;
+        let out = Matrix::new(Operand::inner(product.out, product.out_stride), m * n, batch);
         let scales = product.left.scale.zip(product.right.scale);
         Self {
             shape: product.shape,
-            left: Matrix::new(product.left),
-            right: Matrix::new(product.right),
-            out: Matrix::new(Operand::inner(product.out, product.out_stride)),
-            addend: alignment(product.addend.unwrap_or(product.out)),
+            batch,
+            left: Matrix::new(product.left, m * k, batch),
+            right: Matrix::new(product.right, n * k, batch),
+            out,
+            addend: product.addend.map_or(out.alignment, alignment),
             bias: product.bias.map(alignment),
             fp8: scales.map(|(left, right)| {
                 (alignment(left).min(alignment(right)), product.fast_accumulation)
@@ -104,10 +116,14 @@ pub(super) struct Plan {
 
 impl Plan {
     /// Asks for up to `most` algorithms, and may get none.
-    pub fn new(handle: &Handle, product: &Matmul<'_>, most: usize) -> Result<Self> {
-        let (api, problem) = (handle.object.api, Problem::new(product));
+    pub fn new(&Call { handle, product, batch, .. }: &Call<'_>, most: usize) -> Result<Self> {
+        let (api, problem) = (handle.object.api, Problem::new(product, batch));
         let Problem { shape: [m, n, k], left, right, out, .. } = problem;
-        let layouts = [right.layout(api, n, k)?, left.layout(api, m, k)?, out.layout(api, m, n)?];
+        let layouts = [
+            right.layout(api, [batch, n, k])?,
+            left.layout(api, [batch, m, k])?,
+            out.layout(api, [batch, m, n])?,
+        ];
         let mut plan =
             Self { operation: operation(api, &problem)?, layouts, candidates: Vec::new() };
         // The heuristic reads the alignments of the bias and the scales from their addresses.
@@ -135,6 +151,8 @@ pub(super) struct Call<'a> {
     pub handle: &'a Handle,
     pub stream: &'a Stream,
     pub product: &'a Matmul<'a>,
+    /// How many such products lie end to end in its buffers.
+    pub batch: usize,
     /// Takes the place of the product's output.
     pub out: Address,
     pub workspace: &'a Buffer,

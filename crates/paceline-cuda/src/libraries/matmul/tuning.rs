@@ -47,9 +47,9 @@ impl Tuner {
     }
 
     /// How many algorithms are worth timing. An odd number of rows is seldom seen twice: it is
-    /// text being generated, or a last batch.
-    pub fn candidates_for(&self, product: &Matmul<'_>) -> usize {
-        let lasting = product.shape[0].is_multiple_of(64);
+    /// text being generated, or a last batch. Batched products are not timed.
+    pub fn candidates_for(&self, &Call { product, batch, .. }: &Call<'_>) -> usize {
+        let lasting = batch == 1 && product.shape[0].is_multiple_of(64);
         if self.enabled && lasting && work(product) >= LEAST_WORK { CANDIDATES } else { 1 }
     }
 
@@ -59,7 +59,7 @@ impl Tuner {
         if count < 2 {
             return Ok(());
         }
-        let key = format!("{} {count} {:?}", self.setting, Problem::new(call.product));
+        let key = format!("{} {count} {:?}", self.setting, Problem::new(call.product, call.batch));
         let known = self.cache.get(&key).and_then(|bytes| bytes.first().copied());
         if let Some(index) = known.map(usize::from).filter(|&index| index < count) {
             plan.candidates.swap(0, index);

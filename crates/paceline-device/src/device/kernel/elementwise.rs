@@ -155,6 +155,8 @@ pub enum Function {
     GeluTanh,
     /// `x * sigmoid(x)`.
     Silu,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
     /// The hyperbolic tangent.
     Tanh,
     /// The exponential.

@@ -131,6 +131,54 @@ impl Check for Matmul<'_> {
     }
 }
 
+/// `batch` plain [`Matmul`]s of one shape, whose dense matrices lie end to end in each buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchedMatmul<'a> {
+    /// The number of products.
+    pub batch: usize,
+    /// `[m, n, k]` of each.
+    pub shape: [usize; 3],
+    /// How the left and the right matrices are stored.
+    pub majors: [Major; 2],
+    /// `batch` matrices of `m` by `k`.
+    pub left: &'a Buffer,
+    /// `batch` matrices of `n` by `k`.
+    pub right: &'a Buffer,
+    /// `[batch, m, n]`.
+    pub out: &'a Buffer,
+}
+
+impl BatchedMatmul<'_> {
+    /// Calls `run` with product number `index`, whose buffers also hold all later ones.
+    ///
+    /// # Panics
+    /// If a buffer is shorter than `index` matrices, which none of a checked kernel is.
+    pub fn with_product<T>(&self, index: usize, run: impl FnOnce(&Matmul<'_>) -> T) -> T {
+        let [m, n, k] = self.shape;
+        let [left, right, out] = [(self.left, [m, k]), (self.right, [n, k]), (self.out, [m, n])]
+            .map(|(all, [rows, columns])| {
+                all.skip(dense(&[index, rows, columns])).expect("the product is within the batch")
+            });
+        let operand = |buffer, major, outer| match major {
+            Major::Inner => Operand::inner(buffer, k),
+            Major::Outer => Operand::outer(buffer, outer),
+        };
+        let (left, right) = (operand(&left, self.majors[0], m), operand(&right, self.majors[1], n));
+        run(&Matmul::new(self.shape, left, right, &out))
+    }
+}
+
+impl Check for BatchedMatmul<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let (batch, [m, n, k], dtype) = (self.batch, self.shape, checker.float(self.left)?);
+        checker.exact("left", self.left, dtype, dense(&[batch, m, k]))?;
+        checker.exact("right", self.right, dtype, dense(&[batch, n, k]))?;
+        checker.exact("out", self.out, dtype, dense(&[batch, m, n]))?;
+        checker.multiplies(dtype, [dense(&[batch, m]), n, k]);
+        Ok(())
+    }
+}
+
 /// `out[t] = table[ids[t] - first_id]`, and zeros where the table has no such row.
 #[derive(Clone, Copy, Debug)]
 pub struct Embedding<'a> {

@@ -16,10 +16,12 @@ mod check;
 mod elementwise;
 mod fp8;
 mod gated;
+mod gather;
 mod loss;
 mod matmul;
 mod norm;
 mod optimizer;
+mod softmax;
 
 use std::fmt;
 
@@ -29,10 +31,12 @@ use check::{Check, Checker};
 pub use elementwise::*;
 pub use fp8::*;
 pub use gated::*;
+pub use gather::*;
 pub use loss::*;
 pub use matmul::*;
 pub use norm::*;
 pub use optimizer::*;
+pub use softmax::*;
 
 use crate::{Device, Result};
 
@@ -102,9 +106,12 @@ catalogue! {
     Dropout => "dropout",
     SwiGlu => "swiglu",
     SwiGluBackward => "swiglu_backward",
+    Softmax => "softmax",
+    SoftmaxBackward => "softmax_backward",
     Norm => "norm",
     NormBackward => "norm_backward",
     Matmul => "matmul",
+    BatchedMatmul => "batched_matmul",
     GatedMatmul => "gated_matmul",
     GatedMatmulBackward => "gated_matmul_backward",
     Rope => "rope",
@@ -112,6 +119,8 @@ catalogue! {
     AttentionBackward => "attention_backward",
     Embedding => "embedding",
     EmbeddingBackward => "embedding_backward",
+    Gather => "gather",
+    GatherBackward => "gather_backward",
     LogitSummary => "logit_summary",
     CrossEntropy => "cross_entropy",
     AbsMax => "abs_max",

@@ -58,6 +58,7 @@ pub fn apply(function: Function, x: f64) -> f64 {
             0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
         }
         Function::Silu => x / (1.0 + (-x).exp()),
+        Function::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Function::Tanh => x.tanh(),
         Function::Exp => x.exp(),
         Function::Log => x.ln(),

@@ -104,6 +104,21 @@ pub fn matmul(kernel: &Matmul<'_>) -> Vec<f64> {
     out
 }
 
+pub fn batched_matmul(kernel: &BatchedMatmul<'_>) -> Vec<f64> {
+    let ([m, n, k], [left, right]) = (kernel.shape, [kernel.left, kernel.right].map(read));
+    let at = |side: usize, [matrix, row, step]: [usize; 3]| match kernel.majors[side] {
+        Major::Inner => (matrix * kernel.shape[side] + row) * k + step,
+        Major::Outer => (matrix * k + step) * kernel.shape[side] + row,
+    };
+    let element = |index: usize| -> f64 {
+        let (matrix, row, column) = (index / (m * n), index / n % m, index % n);
+        (0..k)
+            .map(|step| left[at(0, [matrix, row, step])] * right[at(1, [matrix, column, step])])
+            .sum()
+    };
+    (0..kernel.out.len()).map(element).collect()
+}
+
 /// For each element of each token whose id is in the table: `(its place, the table's place)`.
 fn lookups(
     ids: &[f64],

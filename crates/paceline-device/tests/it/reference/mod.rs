@@ -4,7 +4,9 @@
 mod attention;
 mod elementwise;
 mod gated;
+mod gather;
 mod linear;
+mod softmax;
 mod training;
 
 use paceline_device::kernel::{Kernel, Mask};
@@ -30,9 +32,12 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
             &read(kernel.gradient),
             kernel.width,
         )),
+        Kernel::Softmax(kernel) => vec![softmax::forward(kernel)],
+        Kernel::SoftmaxBackward(kernel) => vec![softmax::backward(kernel)],
         Kernel::Norm(kernel) => linear::norm(kernel),
         Kernel::NormBackward(kernel) => linear::norm_backward(kernel),
         Kernel::Matmul(kernel) => vec![linear::matmul(kernel)],
+        Kernel::BatchedMatmul(kernel) => vec![linear::batched_matmul(kernel)],
         Kernel::GatedMatmul(kernel) => gated::matmul(kernel),
         Kernel::GatedMatmulBackward(kernel) => with_amax(gated::matmul_backward(kernel)),
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
@@ -40,6 +45,8 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::AttentionBackward(kernel) => with_amax(attention::backward(kernel)),
         Kernel::Embedding(kernel) => vec![linear::embedding(kernel)],
         Kernel::EmbeddingBackward(kernel) => vec![linear::embedding_backward(kernel)],
+        Kernel::Gather(kernel) => vec![gather::forward(kernel)],
+        Kernel::GatherBackward(kernel) => vec![gather::backward(kernel)],
         Kernel::LogitSummary(kernel) => vec![training::summaries(&kernel.logits)],
         Kernel::CrossEntropy(kernel) => training::cross_entropy(kernel),
         Kernel::AbsMax(kernel) => vec![abs_max(&read(kernel.input))],

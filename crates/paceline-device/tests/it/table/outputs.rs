@@ -89,6 +89,8 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         Kernel::SwiGluBackward(kernel) => {
             vec![close("out", kernel.out), amax(kernel.amax, kernel.out)]
         }
+        Kernel::Softmax(kernel) => vec![close("out", kernel.out)],
+        Kernel::SoftmaxBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::Norm(kernel) => vec![
             exact("sum", kernel.residual.map(|(_, sum)| sum)),
             close("out", kernel.out),
@@ -102,6 +104,9 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         ],
         Kernel::Matmul(Matmul { out, left, fast_accumulation, .. }) => {
             vec![product("out", out, left.buffer.dtype(), fast_accumulation)]
+        }
+        Kernel::BatchedMatmul(kernel) => {
+            vec![product("out", kernel.out, kernel.left.dtype(), false)]
         }
         Kernel::GatedMatmul(GatedMatmul { input, gate_up, out, scaling, .. }) => {
             let rounded = |name, out| product(name, out, input.dtype(), true);
@@ -127,6 +132,8 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         }
         Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
         Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],
+        Kernel::Gather(kernel) => vec![exact("out", kernel.out)],
+        Kernel::GatherBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::LogitSummary(kernel) => vec![with("out", kernel.out, Each(1e-5))],
         Kernel::CrossEntropy(kernel) => {
             // The targets' gradients are so large that a norm would not see the others.

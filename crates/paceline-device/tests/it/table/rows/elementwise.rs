@@ -7,8 +7,8 @@ use paceline_device::kernel::*;
 use super::{FLOATS, LENGTHS, LONG, SPECIAL};
 use crate::table::Table;
 
-const FUNCTIONS: [Function; 9] =
-    [Affine { scale: -0.3, shift: 1.1 }, Relu, Gelu, GeluTanh, Silu, Tanh, Exp, Log, Sqrt];
+const FUNCTIONS: [Function; 10] =
+    [Affine { scale: -0.3, shift: 1.1 }, Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh, Exp, Log, Sqrt];
 
 const OPERATORS: [Operator; 4] =
     [Operator::Add, Operator::Subtract, Operator::Multiply, Operator::Divide];
@@ -88,7 +88,7 @@ fn map_edges(table: &mut Table, dtype: DType, function: Function) {
         let values = [f32::NAN, 0.0, 1e-4, 1.0, -1.0, 100.0, -110.0, 6e4, -6e4];
         let (input, out) = (&bench.floats(dtype, &values)?, &bench.output(dtype, values.len())?);
         bench.launch(Map { function, input, out })?;
-        if matches!(function, Relu | Gelu | GeluTanh | Silu | Tanh) {
+        if matches!(function, Relu | Gelu | GeluTanh | Silu | Sigmoid | Tanh) {
             let (input, out) = (&input.skip(1)?, &out.skip(1)?);
             let gradient = &bench.input(dtype, input.len())?;
             bench.launch(MapBackward { function, input, gradient, out })?;

@@ -65,6 +65,22 @@ pub(super) fn small(table: &mut Table) {
             add(table, Case { gap: 16, ..case([48, 16, 272], types, FORWARD, Accumulate) });
         }
     }
+    for dtype in FLOATS {
+        for majors in [FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, [Outer, Inner]] {
+            batched(table, dtype, majors, 7, [5, 3, 9]);
+            batched(table, dtype, majors, 2, [32, 48, 64]);
+        }
+        for (batch, shape) in [
+            (0, [4, 4, 4]),
+            (3, [0, 4, 4]),
+            (3, [4, 5, 0]),
+            (1, [3, 5, 7]),
+            (5, [1, 1, 3]),
+            (9, [70, 130, 300]),
+        ] {
+            batched(table, dtype, INPUT_GRADIENT, batch, shape);
+        }
+    }
     // Every remainder of a register tile, and several tiles on every axis.
     for rest in 0..17 {
         add(table, case([12 + rest, 32 + 3 * rest, 9], [F32; 3], FORWARD, Residual));
@@ -87,6 +103,9 @@ pub(super) fn large(table: &mut Table) {
         add(table, case([515, 768, 1024], [dtype; 3], FORWARD, Residual));
         add(table, case([768, 512, 4099], [dtype, dtype, F32], WEIGHT_GRADIENT, Plain));
     }
+    batched(table, BF16, FORWARD, 24, [512, 512, 64]);
+    batched(table, BF16, WEIGHT_GRADIENT, 3, [64, 128, 8192]);
+    batched(table, F32, INPUT_GRADIENT, 70_001, [2, 3, 4]);
     add(table, Case { gap: 47, ..case([64, 50_257, 64], [BF16; 3], FORWARD, Plain) });
     add(table, case([16, 128_256, 64], [BF16; 3], FORWARD, Plain));
     add(
@@ -104,6 +123,19 @@ pub(super) fn large(table: &mut Table) {
 
 fn add(table: &mut Table, case: Case) {
     table.add(format!("matmul {case:?}"), move |bench| case.run(bench));
+}
+
+fn batched(table: &mut Table, dtype: DType, majors: [Major; 2], batch: usize, shape: [usize; 3]) {
+    table.add(
+        format!("matmul in a batch of {batch}: {shape:?} x {dtype}, {majors:?}"),
+        move |bench| {
+            let [m, n, k] = shape;
+            let (left, right) =
+                (&bench.input(dtype, batch * m * k)?, &bench.input(dtype, batch * n * k)?);
+            let out = &bench.output(dtype, batch * m * n)?;
+            bench.launch(BatchedMatmul { batch, shape, majors, left, right, out })
+        },
+    );
 }
 
 /// The elements of `rows` rows of `columns`, `stride` apart.

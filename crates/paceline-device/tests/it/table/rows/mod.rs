@@ -5,11 +5,13 @@ mod attention;
 mod elementwise;
 mod fp8;
 mod gated;
+mod gather;
 mod layout;
 mod loss;
 mod matmul;
 mod norm;
 mod optimizer;
+mod softmax;
 
 use paceline_device::DType::{self, BF16, F16, F32};
 
@@ -30,6 +32,8 @@ const LONG: usize = 3_000_003;
 pub(super) fn small(table: &mut Table) {
     layout::small(table);
     elementwise::small(table);
+    softmax::small(table);
+    gather::small(table);
     norm::small(table);
     matmul::small(table);
     gated::small(table);
@@ -42,6 +46,8 @@ pub(super) fn small(table: &mut Table) {
 pub(super) fn large(table: &mut Table) {
     layout::large(table);
     elementwise::large(table);
+    softmax::large(table);
+    gather::large(table);
     norm::large(table);
     matmul::large(table);
     gated::large(table);
