@@ -154,6 +154,14 @@ impl Gpu {
         Ok(Function(raw))
     }
 
+    /// The files whose kernels have been asked for, in alphabetical order.
+    #[cfg(test)]
+    pub fn loaded_sources(&self) -> Vec<String> {
+        let loaded = self.loaded.lock();
+        let names = loaded.modules.keys().filter_map(|key| key.lines().nth(1));
+        names.map(String::from).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+
     /// Lifts the default limit of 48 KiB.
     fn allow_all_shared_memory(&self, function: CUfunction) -> Result<()> {
         const STATIC_BYTES: c_uint = 1;

@@ -4,6 +4,7 @@ mod advice;
 mod bad_input;
 mod checkpoint;
 mod doctor;
+mod gpu;
 mod hub;
 mod plan;
 mod ranks;

@@ -1,6 +1,8 @@
 //! Opens a card, and sends each kernel to a library or to a kernel of ours.
 
 mod background;
+#[cfg(test)]
+mod tests;
 mod variants;
 mod workspace;
 
