@@ -15,7 +15,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use paceline::{Device, Layout, Meeting, Mesh, Process};
-use paceline_device::transport::{Alarm, Collectives};
+use paceline_device::transport::{Alarm, Cause, Collectives};
 use serde_json::Value;
 
 use self::devices::{Hardware, Seat};
@@ -167,7 +167,10 @@ fn as_one_rank<T>(
 fn listen_to_supervisor(alarm: Alarm) -> Result<()> {
     let listen = move || {
         let line = io::stdin().lines().next().and_then(Result::ok);
-        alarm.raise(line.as_deref().unwrap_or("the process that started the ranks has ended"));
+        alarm.raise(
+            Cause::Other,
+            line.as_deref().unwrap_or("the process that started the ranks has ended"),
+        );
     };
     thread::Builder::new().spawn(listen).map(drop).map_err(Error::no_thread)
 }

@@ -4,7 +4,6 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::CUstream;
-use paceline_device::transport::Reduction;
 use paceline_device::{Address, DType};
 
 use crate::loader::{NCCL, api};
@@ -89,10 +88,8 @@ pub(super) fn data_type(dtype: DType) -> c_int {
     }
 }
 
-/// The `ncclRedOp_t`.
-pub(super) fn operator(reduction: Reduction) -> c_int {
-    if reduction == Reduction::Max { 2 } else { 0 }
-}
+/// The `ncclRedOp_t` of a sum.
+pub(super) const SUM: c_int = 0;
 
 api! {
     /// What the transport calls.

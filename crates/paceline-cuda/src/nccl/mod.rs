@@ -10,13 +10,11 @@ mod watchdog;
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use paceline_device::transport::{
-    Alarm, Group, Operation, Reduction, Request, Started, Transport, Wait,
-};
+use paceline_device::transport::{Alarm, Group, Operation, Request, Started, Transport, Wait};
 use paceline_device::{Address, Buffer, Device, Error, Result};
 use parking_lot::Mutex;
 
-use self::api::{BYTES, Communicator, Id, NO_COLOUR, Nccl, Status, data_type, operator};
+use self::api::{BYTES, Communicator, Id, NO_COLOUR, Nccl, SUM, Status, data_type};
 use self::watchdog::Watchdog;
 use crate::backend::Cuda;
 use crate::driver::{Context, Event, Stream};
@@ -202,21 +200,15 @@ impl End {
                 Operation::ReceiveFrom(peer) => {
                     nccl.ncclRecv(all, bytes, BYTES, peer as c_int, group, stream)
                 }
-                Operation::AllReduce(reduction) => nccl.ncclAllReduce(
-                    all,
-                    all,
-                    buffer.len(),
-                    kind,
-                    operator(reduction),
-                    group,
-                    stream,
-                ),
+                Operation::AllReduce => {
+                    nccl.ncclAllReduce(all, all, buffer.len(), kind, SUM, group, stream)
+                }
                 Operation::ReduceScatter => nccl.ncclReduceScatter(
                     all,
                     own,
                     buffer.len() / self.size,
                     kind,
-                    operator(Reduction::Sum),
+                    SUM,
                     group,
                     stream,
                 ),

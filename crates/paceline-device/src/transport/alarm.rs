@@ -7,11 +7,24 @@ use std::time::{Duration, Instant};
 use super::pauses::Pauses;
 use crate::{Error, Result};
 
+/// What kind of event has raised an [`Alarm`]. Ranks are counted in the world.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// This rank's own work has failed.
+    RankFailed(usize),
+    /// This rank's wait for others has failed or timed out.
+    WaitFailed(usize),
+    /// A rank's process has ended without giving a reason.
+    ProcessDied,
+    /// Anything else, such as the report of another process or of the launcher.
+    Other,
+}
+
 /// The first reason to stop that this process has learned of. Clones share it, and so do all groups
 /// of one world. Once it is raised every wait ends and nothing new starts.
 #[derive(Clone, Debug)]
 pub struct Alarm {
-    reason: Arc<OnceLock<String>>,
+    reason: Arc<OnceLock<(Cause, String)>>,
     timeout: Duration,
     pauses: Arc<Mutex<Pauses>>,
 }
@@ -33,13 +46,23 @@ impl Alarm {
 
     /// Raises it, and returns whether this is the first time. Later reasons are dropped, since they
     /// tend to be consequences.
-    pub fn raise(&self, reason: impl Display) -> bool {
-        self.reason.set(reason.to_string()).is_ok()
+    pub fn raise(&self, cause: Cause, reason: impl Display) -> bool {
+        self.reason.set((cause, reason.to_string())).is_ok()
     }
 
     /// Why it was raised, if it was.
     pub fn reason(&self) -> Option<&str> {
-        self.reason.get().map(String::as_str)
+        self.reason.get().map(|(_, reason)| reason.as_str())
+    }
+
+    /// What kind of event has raised it, if one has.
+    pub fn cause(&self) -> Option<Cause> {
+        self.reason.get().map(|&(cause, _)| cause)
+    }
+
+    /// Raises it because the work of world rank `rank` has failed.
+    pub fn abort(&self, rank: usize, reason: impl Display) {
+        self.raise(Cause::RankFailed(rank), format_args!("rank {rank} failed: {reason}"));
     }
 
     /// Whether a wait that began `waited` ago has outlasted the timeout. Ask throughout the wait:
@@ -66,7 +89,7 @@ impl Alarm {
     /// Raises the alarm because `wait` has ended badly, and returns the error for it.
     pub fn fail(&self, wait: &Wait, cause: impl Display) -> Error {
         let message = format!("{wait}: {cause}");
-        self.raise(&message);
+        self.raise(Cause::WaitFailed(wait.rank), &message);
         Error::Transport(message)
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Alarm, Operation, Reduction, Request, Started, Transport, Wait};
+use super::{Alarm, Operation, Request, Started, Transport, Wait};
 use crate::{Buffer, DType, Error, Result};
 
 struct Shared {
@@ -104,7 +104,7 @@ impl Group {
         {
             return refuse(format!("rank {} of {} has no peer {peer}", self.rank(), self.size()));
         }
-        let reduces = matches!(operation, Operation::AllReduce(_) | Operation::ReduceScatter);
+        let reduces = matches!(operation, Operation::AllReduce | Operation::ReduceScatter);
         let has_parts = matches!(operation, Operation::ReduceScatter | Operation::AllGather);
         for buffer in buffers {
             if !buffer.device().can_use(buffers[0].device()) {
@@ -151,7 +151,7 @@ impl Group {
     /// Tells the other ranks of the world that this one has failed, so that they stop waiting for
     /// it. Every later operation fails, on every group.
     pub fn abort(&self, reason: impl Display) {
-        self.0.alarm.raise(format_args!("rank {} failed: {reason}", self.0.members[self.rank()]));
+        self.0.alarm.abort(self.0.members[self.rank()], reason);
     }
 
     fn purpose(&self, what: &'static str) -> Purpose {
@@ -173,9 +173,9 @@ impl Group {
 
 /// What the engine does with a [`Group`]. Users of the library have collectives on tensors instead.
 pub trait Collectives: Sized {
-    /// Leaves the combined values of all ranks in every rank's `buffers`.
-    fn all_reduce(&self, buffers: &[Buffer], reduction: Reduction) -> Result<()> {
-        self.run(Operation::AllReduce(reduction), buffers)
+    /// Leaves the sum over all ranks in every rank's `buffers`.
+    fn all_reduce(&self, buffers: &[Buffer]) -> Result<()> {
+        self.run(Operation::AllReduce, buffers)
     }
 
     /// See [`Operation::ReduceScatter`].

@@ -16,20 +16,11 @@ pub mod mpi;
 mod pauses;
 pub mod threads;
 
-pub use alarm::{Alarm, Ranks, Wait};
+pub use alarm::{Alarm, Cause, Ranks, Wait};
 pub use dry::{Movement, Movements};
 pub use group::{Collectives, Group, Pending};
 
 use crate::{Buffer, Result};
-
-/// How the ranks' values are combined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reduction {
-    /// Their sum. Threads add in rank order; MPI and NCCL choose their own.
-    Sum,
-    /// The largest. MPI and NCCL may drop a NaN, so use a sum to spread one.
-    Max,
-}
 
 /// What to do with a list of buffers, in place. Ranks are counted within the group.
 ///
@@ -40,8 +31,8 @@ pub enum Operation {
     SendTo(usize),
     /// Overwrites the buffers with what this rank sends.
     ReceiveFrom(usize),
-    /// Leaves the combined values on every rank.
-    AllReduce(Reduction),
+    /// Leaves the sum on every rank. Threads add in rank order; MPI and NCCL choose their own.
+    AllReduce,
     /// Leaves the sum of part `r` on rank `r`. What the other parts then hold is not defined.
     ReduceScatter,
     /// Copies part `r` from rank `r` to every rank.
@@ -53,7 +44,7 @@ impl Operation {
     pub fn peer(self) -> Option<usize> {
         match self {
             Self::SendTo(peer) | Self::ReceiveFrom(peer) => Some(peer),
-            Self::AllReduce(_) | Self::ReduceScatter | Self::AllGather => None,
+            Self::AllReduce | Self::ReduceScatter | Self::AllGather => None,
         }
     }
 
@@ -61,7 +52,7 @@ impl Operation {
         match self {
             Self::SendTo(_) => "a send",
             Self::ReceiveFrom(_) => "a receive",
-            Self::AllReduce(_) => "an all-reduce",
+            Self::AllReduce => "an all-reduce",
             Self::ReduceScatter => "a reduce-scatter",
             Self::AllGather => "an all-gather",
         }

@@ -14,7 +14,7 @@ use half::{bf16, f16};
 use mpi_sys as sys;
 use parking_lot::Mutex;
 
-use super::{Alarm, Group, Operation, Reduction, Request, Started, Transport, Wait};
+use super::{Alarm, Group, Operation, Request, Started, Transport, Wait};
 use crate::{Buffer, DType, Error, Result, Target};
 
 /// The most elements in one message. MPI counts them in an `int`.
@@ -274,10 +274,10 @@ impl Mpi {
             Operation::ReceiveFrom(peer) => {
                 messages.try_for_each(|message| self.transfer(flight, &message?, peer, false))
             }
-            Operation::AllReduce(reduction) => {
-                messages.try_for_each(|message| self.reduce(flight, &message?, reduction, false))
+            Operation::AllReduce => {
+                messages.try_for_each(|message| self.reduce(flight, &message?, false))
             }
-            Operation::ReduceScatter => self.reduce(flight, buffer, Reduction::Sum, true),
+            Operation::ReduceScatter => self.reduce(flight, buffer, true),
             Operation::AllGather => {
                 let own = self.own_part(buffer)?;
                 let mut words = vec![0; own.bytes().div_ceil(4)];
@@ -310,13 +310,7 @@ impl Mpi {
         })
     }
 
-    fn reduce(
-        &self,
-        flight: &mut Flight,
-        buffer: &Buffer,
-        reduction: Reduction,
-        scatters: bool,
-    ) -> Result<()> {
+    fn reduce(&self, flight: &mut Flight, buffer: &Buffer, scatters: bool) -> Result<()> {
         let target = if scatters { self.own_part(buffer)? } else { buffer.clone() };
         let count = flight.count(target.len())?;
         let source = if buffer.dtype().size() == 4 {
@@ -330,9 +324,7 @@ impl Mpi {
         flight.begin(|request| unsafe {
             let kind =
                 if buffer.dtype() == DType::I32 { sys::RSMPI_INT32_T } else { sys::RSMPI_FLOAT };
-            let operator =
-                if reduction == Reduction::Max { sys::RSMPI_MAX } else { sys::RSMPI_SUM };
-            start(source, result, count, kind, operator, self.communicator, request)
+            start(source, result, count, kind, sys::RSMPI_SUM, self.communicator, request)
         })
     }
 

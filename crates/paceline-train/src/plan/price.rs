@@ -70,7 +70,7 @@ impl Profile {
             Operation::SendTo(peer) | Operation::ReceiveFrom(peer) => {
                 self.send_seconds(bytes, [rank, members[peer]])
             }
-            Operation::AllReduce(_) => 2.0 * self.ring_seconds(bytes, members),
+            Operation::AllReduce => 2.0 * self.ring_seconds(bytes, members),
             Operation::ReduceScatter | Operation::AllGather => self.ring_seconds(bytes, members),
         }
     }

@@ -3,7 +3,7 @@
 mod layout;
 mod process;
 mod pulse;
-mod roll_call;
+mod rendezvous;
 mod run;
 mod threads;
 mod watch;

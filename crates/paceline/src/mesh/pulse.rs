@@ -8,7 +8,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 
 use super::Process;
-use super::roll_call::Folder;
+use super::rendezvous::Folder;
 
 /// This rank's lock. The file is empty unless the rank is at work.
 pub(super) struct Pulse(File);
@@ -23,7 +23,7 @@ fn file_name(rank: usize) -> String {
 }
 
 impl Pulse {
-    /// Takes the lock. It has to come before the roll call, after which the neighbours look for it.
+    /// Takes the lock. It has to come before the rendezvous, after which the neighbours look for it.
     pub fn start(folder: &Folder, rank: usize) -> Option<Self> {
         folder.write(&file_name(rank), "").ok()?;
         let mut file = File::options().write(true).open(folder.0.join(file_name(rank))).ok()?;

@@ -9,7 +9,7 @@ use paceline_device::Target;
 use paceline_device::transport::{Alarm, Collectives, Group, threads};
 
 use super::pulse::Pulse;
-use super::roll_call::{Folder, RollCall};
+use super::rendezvous::{Folder, Rendezvous};
 use super::watch::Watch;
 use super::{Layout, Mesh, Process, guarded, on_own_threads};
 use crate::{Device, Error, Result};
@@ -58,11 +58,11 @@ impl Meeting {
     #[doc(hidden)]
     pub fn excuse(&self, process: Process, reason: impl Display) {
         let settings = Err(Error::Unavailable(reason.to_string()));
-        let _ = self.roll_call(process, settings).attend(|| Ok(String::new()));
+        let _ = self.rendezvous(process, settings).attend(|| Ok(String::new()));
     }
 
-    fn roll_call(&self, process: Process, settings: Result<String>) -> RollCall<'_> {
-        RollCall { folder: &self.folder, process, alarm: &self.alarm, settings }
+    fn rendezvous(&self, process: Process, settings: Result<String>) -> Rendezvous<'_> {
+        Rendezvous { folder: &self.folder, process, alarm: &self.alarm, settings }
     }
 }
 
@@ -137,11 +137,11 @@ impl Mesh {
             });
         let Meeting { folder, alarm, .. } = meeting;
         let _pulse = Pulse::start(folder, process.rank);
-        let outcome = meeting.roll_call(process, settings).attend(|| secret(device))?;
+        let outcome = meeting.rendezvous(process, settings).attend(|| secret(device))?;
         let watch = Watch { folder, process, alarm, launch: &outcome.launch };
         let result = watch.during(|| {
             let world = connect(process, device, &outcome.secret, alarm).inspect_err(|error| {
-                alarm.raise(format_args!("rank {} failed: {error}", process.rank));
+                alarm.abort(process.rank, error);
             })?;
             Self::run_rank(layout, &world, |mesh| {
                 let value = work(mesh)?;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use paceline_device::transport::Alarm;
+use paceline_device::transport::{Alarm, Cause};
 
 use crate::{Error, Group, Result};
 
@@ -25,8 +25,8 @@ pub(crate) fn guarded<T, E: Display>(
     }
 }
 
-/// Runs `work` on a thread for each of `ranks`. It returns all their values, or the error that
-/// `alarm` was raised for rather than one that it caused.
+/// Runs `work` on a thread for each of a world's `ranks`, and returns all their values. If several
+/// fail, it returns the error of the rank that raised `alarm`, since the others follow from it.
 pub(crate) fn on_own_threads<R, T, E>(
     ranks: Vec<R>,
     alarm: &Alarm,
@@ -44,7 +44,7 @@ where
             builder.spawn_scoped(scope, || work(rank)).map_err(|error| {
                 let error =
                     Error::Backend(format!("cannot start a thread for rank {index}: {error}"));
-                alarm.raise(&error);
+                alarm.raise(Cause::Other, &error);
                 error
             })
         };
@@ -54,10 +54,13 @@ where
             .map(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)));
         Ok::<Vec<Result<T, E>>, Error>(joined.collect())
     })?;
-    let reason = alarm.reason().unwrap_or_default();
-    let is_cause = |result: &Result<T, E>| {
-        result.as_ref().is_err_and(|error| reason.ends_with(&error.to_string()))
+    let cause = match alarm.cause() {
+        Some(Cause::RankFailed(rank) | Cause::WaitFailed(rank))
+            if results.get(rank).is_some_and(Result::is_err) =>
+        {
+            rank
+        }
+        _ => 0,
     };
-    let cause = results.iter().position(is_cause).unwrap_or(0);
     results.into_iter().skip(cause).collect()
 }

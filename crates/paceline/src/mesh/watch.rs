@@ -9,14 +9,16 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use paceline_device::transport::{Alarm, Ranks};
+use paceline_device::transport::{Alarm, Cause, Ranks};
 
 use super::Process;
 use super::pulse::Neighbours;
-use super::roll_call::{Folder, pause};
+use super::rendezvous::{Folder, pause};
 use crate::{Error, Result};
 
-const DIED: &str = "has died";
+/// A note's first line, which says whether the reason below it is that a process has died.
+const DEATH: &str = "death";
+const FAILURE: &str = "failure";
 
 pub(super) struct Watch<'a> {
     pub folder: &'a Folder,
@@ -36,13 +38,15 @@ impl Watch<'_> {
                 while self.alarm.reason().is_none()
                     && done.recv_timeout(self.interval()) == Err(RecvTimeoutError::Timeout)
                 {
-                    if let Some(news) = self.news(&neighbours) {
-                        self.alarm.raise(news);
+                    if let Some((cause, reason)) = self.news(&neighbours) {
+                        self.alarm.raise(cause, reason);
                     }
                 }
                 if let Some(reason) = self.alarm.reason() {
+                    let kind = if self.knows_of_a_death() { DEATH } else { FAILURE };
+                    let note = format!("{kind}\n{reason}");
                     // If it cannot be written, the others still stop at their timeout.
-                    let _ = self.folder.write(&self.note_name(self.process.rank), reason);
+                    let _ = self.folder.write(&self.note_name(self.process.rank), &note);
                 }
             };
             let failed = |error| Error::Backend(format!("cannot start a thread: {error}"));
@@ -53,19 +57,26 @@ impl Watch<'_> {
     }
 
     /// Why another rank has stopped, if one has.
-    fn news(&self, neighbours: &Neighbours) -> Option<String> {
+    fn news(&self, neighbours: &Neighbours) -> Option<(Cause, String)> {
         // A rank leaves its note before it ends, so its own words are found if it had any.
-        let death = neighbours.dead().map(|rank| format!("rank {rank} {DIED}"));
-        self.notes().first().and_then(|&rank| self.folder.read(&self.note_name(rank))).or(death)
+        let death =
+            neighbours.dead().map(|rank| (Cause::ProcessDied, format!("rank {rank} has died")));
+        let note = self.notes().first().and_then(|&rank| self.folder.read(&self.note_name(rank)));
+        let reported =
+            note.as_deref().and_then(|note| note.split_once('\n')).map(|(kind, reason)| {
+                (if kind == DEATH { Cause::ProcessDied } else { Cause::Other }, reason.to_owned())
+            });
+        reported.or(death)
+    }
+
+    fn knows_of_a_death(&self) -> bool {
+        self.alarm.cause() == Some(Cause::ProcessDied)
     }
 
     /// Adds the ranks that show no sign of life to an error that this rank met in a wait.
     pub fn explain<E: From<Error> + Display>(&self, error: E) -> E {
         let silent = self.silent_ranks();
-        let own_failure = format!("rank {} failed", self.process.rank);
-        if silent.is_empty()
-            || self.alarm.reason().is_some_and(|reason| reason.starts_with(&own_failure))
-        {
+        if silent.is_empty() || self.alarm.cause() == Some(Cause::RankFailed(self.process.rank)) {
             return error;
         }
         Error::Transport(format!("{error}; no sign of life from {}", Ranks(&silent))).into()
@@ -75,8 +86,7 @@ impl Watch<'_> {
     /// say what they were doing, before a launcher sees this process end and kills them.
     fn silent_ranks(&self) -> Vec<usize> {
         let (began, Process { rank: own, world_size, .. }) = (Instant::now(), self.process);
-        let known_dead =
-            usize::from(self.alarm.reason().is_some_and(|reason| reason.ends_with(DIED)));
+        let known_dead = usize::from(self.knows_of_a_death());
         loop {
             let notes = self.notes();
             let is_silent = |rank: &usize| *rank != own && notes.binary_search(rank).is_err();

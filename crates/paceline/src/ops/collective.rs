@@ -4,7 +4,7 @@
 use std::slice;
 
 use paceline_device::kernel::{Convert, Fill};
-use paceline_device::transport::{Collectives, Reduction};
+use paceline_device::transport::Collectives;
 
 use crate::context::TokenSplit;
 use crate::tensor::tape::{Backward, Call, Op, Slot};
@@ -181,7 +181,7 @@ impl Step {
             Self::Same => Ok(x),
             Self::Sum(group) => {
                 let sum = x.into_unique()?;
-                group.all_reduce(slice::from_ref(&sum.buffer), Reduction::Sum)?;
+                group.all_reduce(slice::from_ref(&sum.buffer))?;
                 Ok(sum)
             }
             Self::Stack(group) => {

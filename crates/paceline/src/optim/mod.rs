@@ -18,7 +18,7 @@ use guard::Guard;
 pub use loss_scale::LossScale;
 use member::Member;
 use norm::{SquaredNorm, Stages};
-use paceline_device::transport::{Collectives, Reduction};
+use paceline_device::transport::Collectives;
 use reduce::Reducer;
 use rule::{Rule, Scaling, State};
 pub use shards::{ShardState, Shards};
@@ -218,7 +218,7 @@ impl Optimizer {
             let zeros = || Tensor::full(parameter.device(), parameter.shape(), 0.0);
             let gradient = gradient.map_or_else(zeros, Ok)?;
             reduce::complete(member, &gradient.buffer, &self.mesh)?;
-            self.mesh.data().all_reduce(slice::from_ref(&gradient.buffer), Reduction::Sum)?;
+            self.mesh.data().all_reduce(slice::from_ref(&gradient.buffer))?;
             gradient.scale(self.loss_scale().recip())
         };
         self.members.iter().map(complete).collect()

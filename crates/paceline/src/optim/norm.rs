@@ -4,7 +4,7 @@ use std::slice;
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{Fill, Sum, SumSquares};
-use paceline_device::transport::{Collectives, Reduction};
+use paceline_device::transport::Collectives;
 
 use super::{Member, Optimizer};
 use crate::{Axis, DType, Device, Error, Group, Mesh, Result, Tensor};
@@ -82,7 +82,7 @@ impl SquaredNorm {
         }
         for axis in Axis::ALL {
             let group = if axis == Axis::Pipeline { &stages.alike } else { mesh.group(axis) };
-            group.all_reduce(slice::from_ref(&all.buffer), Reduction::Sum)?;
+            group.all_reduce(slice::from_ref(&all.buffer))?;
         }
         let total = all.sum()?;
         devices.iter().map(|device| total.to_device(device)).collect::<Result<_>>().map(Self)

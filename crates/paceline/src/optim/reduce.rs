@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{Binary, Convert, Fill, Operator};
-use paceline_device::transport::{Collectives, Operation, Pending, Reduction};
+use paceline_device::transport::{Collectives, Operation, Pending};
 use parking_lot::Mutex;
 
 use super::member::{Member, is_tied_across_stages};
@@ -24,7 +24,7 @@ pub(super) fn complete(member: &Member, gradient: &Buffer, mesh: &Mesh) -> Resul
         gradient.device().launch(sum)?;
     }
     if is_tied_across_stages(&member.parameter) {
-        mesh.embedding().all_reduce(slice::from_ref(gradient), Reduction::Sum)?;
+        mesh.embedding().all_reduce(slice::from_ref(gradient))?;
     }
     sum_partial_rows(&member.parameter, gradient, mesh.tensor())
 }
@@ -34,7 +34,7 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
     let placement = parameter.placement();
     let Some(section) = &placement.partial else { return Ok(()) };
     if placement.rows == slice::from_ref(section) {
-        return tensor.all_reduce(slice::from_ref(gradient), Reduction::Sum);
+        return tensor.all_reduce(slice::from_ref(gradient));
     }
     let (device, width) = (gradient.device(), placement.columns.len());
     let sums = device.allocate(DType::F32, section.len() * width)?;
@@ -48,7 +48,7 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
     }
     device.launch(Fill { out: &sums, value: 0.0 })?;
     pairs.iter().try_for_each(|(sum, own)| device.launch(Convert { input: own, out: sum }))?;
-    tensor.all_reduce(slice::from_ref(&sums), Reduction::Sum)?;
+    tensor.all_reduce(slice::from_ref(&sums))?;
     pairs.iter().try_for_each(|(sum, own)| device.launch(Convert { input: sum, out: own }))
 }
 

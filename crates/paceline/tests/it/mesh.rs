@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use paceline::{Axis, DType, Device, Error, Group, Layout, Mesh, Result, Tensor};
 use paceline_device::Buffer;
-use paceline_device::transport::{Collectives, Operation, Reduction};
+use paceline_device::transport::{Collectives, Operation};
 
 use crate::common::dry_mesh;
 use crate::ranks::on_every_transport;
@@ -59,13 +59,12 @@ fn read(tensor: &Tensor) -> Result<Vec<f32>> {
 
 fn check_collectives(group: &Group, device: &Device) -> Result<()> {
     use Operation::{AllGather, AllReduce, ReduceScatter};
-    let operations =
-        [AllReduce(Reduction::Sum), AllReduce(Reduction::Max), ReduceScatter, AllGather];
+    let operations = [AllReduce, ReduceScatter, AllGather];
     let buckets = operations.map(|_| bucket(device, group).unwrap());
     // The first runs in line, and the others are all in flight at once.
     group.run(operations[0], &buffers(&buckets[0]))?;
     let started: Vec<_> =
-        (1..4).map(|at| group.start(operations[at], &buffers(&buckets[at]))).collect();
+        (1..3).map(|at| group.start(operations[at], &buffers(&buckets[at]))).collect();
     started.into_iter().try_for_each(|pending| pending?.wait())?;
 
     for (operation, bucket) in operations.into_iter().zip(buckets) {
@@ -78,7 +77,6 @@ fn check_collectives(group: &Group, device: &Device) -> Result<()> {
                 let column = all.iter().map(|values| values[index]);
                 let expected = match operation {
                     AllGather => all[index / part][index],
-                    AllReduce(Reduction::Max) => column.fold(f32::MIN, f32::max),
                     _ => column.sum(),
                 };
                 assert_eq!(
@@ -150,7 +148,7 @@ fn coordinates_and_strides_are_those_of_the_groups() -> Result<()> {
 fn a_dry_mesh_notes_what_would_move() -> Result<()> {
     let (mesh, movements) = dry_mesh(Layout::default().tensor(8).pipeline(128), 9)?;
     let buffers = buffers(&[Tensor::full(&Device::cpu_with_threads(1)?, &[16], 1.0)?]);
-    mesh.tensor().all_reduce(&buffers, Reduction::Sum)?;
+    mesh.tensor().all_reduce(&buffers)?;
     mesh.data().all_gather(&buffers)?;
     let [movement] = &movements.take()[..] else { panic!("a group of one moves nothing") };
     assert_eq!((movement.bytes, &movement.members[..]), (64, &[8, 9, 10, 11, 12, 13, 14, 15][..]));

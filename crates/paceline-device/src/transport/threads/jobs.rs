@@ -3,19 +3,19 @@
 //! Values pass through a small piece of host memory that stays in the cache, so the same code
 //! serves buffers on the host and on any GPU.
 
-use std::ops::Range;
+use std::ops::{Add, Range};
 
 use bytemuck::Pod;
 use half::{bf16, f16};
 
 use super::Posted;
-use crate::transport::{Operation, Reduction};
+use crate::transport::Operation;
 use crate::{Buffer, DType, Result, Target};
 
 /// Some elements of each buffer of a bucket, read from `sources` and written to `targets`.
 pub(super) struct Job {
-    /// Without one there is a single source.
-    reduction: Option<Reduction>,
+    /// Whether it adds up the sources. Otherwise it copies a single one.
+    sums: bool,
     pieces: Vec<Piece>,
 }
 
@@ -75,13 +75,13 @@ pub(super) fn cut(posted: Vec<Posted>) -> Result<(Vec<Job>, Vec<u8>), String> {
 /// The work on one part of each buffer. `operation` is as the owner of `buckets[0]` sees it.
 fn job(operation: Operation, buckets: &[Vec<Buffer>], part: usize) -> Job {
     let all = || (0..buckets.len()).collect::<Vec<_>>();
-    let (reduction, sources, targets) = match operation {
-        Operation::SendTo(_) => (None, vec![0], vec![1]),
-        Operation::ReceiveFrom(_) => (None, vec![1], vec![0]),
-        Operation::AllReduce(reduction) => (Some(reduction), all(), all()),
-        Operation::ReduceScatter => (Some(Reduction::Sum), all(), vec![part]),
+    let (sums, sources, targets) = match operation {
+        Operation::SendTo(_) => (false, vec![0], vec![1]),
+        Operation::ReceiveFrom(_) => (false, vec![1], vec![0]),
+        Operation::AllReduce => (true, all(), all()),
+        Operation::ReduceScatter => (true, all(), vec![part]),
         Operation::AllGather => {
-            (None, vec![part], all().into_iter().filter(|&rank| rank != part).collect())
+            (false, vec![part], all().into_iter().filter(|&rank| rank != part).collect())
         }
     };
     let piece = |(index, buffer): (usize, &Buffer)| {
@@ -89,24 +89,17 @@ fn job(operation: Operation, buckets: &[Vec<Buffer>], part: usize) -> Job {
         let start = |part: usize| buffer.len() * part / buckets.len();
         Piece { sources: of(&sources), targets: of(&targets), range: start(part)..start(part + 1) }
     };
-    Job { reduction, pieces: buckets[0].iter().enumerate().map(piece).collect() }
+    Job { sums, pieces: buckets[0].iter().enumerate().map(piece).collect() }
 }
 
 impl Job {
     pub(super) fn run(self) -> Result<()> {
-        self.pieces.iter().try_for_each(|piece| match (self.reduction, piece.sources[0].dtype()) {
-            (None, _) => piece.copy(),
-            (Some(Reduction::Sum), DType::I32) => {
-                piece.reduce(|x: i32| x, i32::wrapping_add, |x| x)
-            }
-            (Some(Reduction::Max), DType::I32) => piece.reduce(|x: i32| x, i32::max, |x| x),
-            (Some(reduction), DType::BF16) => {
-                piece.reduce_floats(reduction, bf16::to_f32, bf16::from_f32)
-            }
-            (Some(reduction), DType::F16) => {
-                piece.reduce_floats(reduction, f16::to_f32, f16::from_f32)
-            }
-            (Some(reduction), _) => piece.reduce_floats(reduction, |x: f32| x, |x| x),
+        self.pieces.iter().try_for_each(|piece| match piece.sources[0].dtype() {
+            _ if !self.sums => piece.copy(),
+            DType::I32 => piece.sum(|x: i32| x, i32::wrapping_add, |x| x),
+            DType::BF16 => piece.sum(bf16::to_f32, f32::add, bf16::from_f32),
+            DType::F16 => piece.sum(f16::to_f32, f32::add, f16::from_f32),
+            _ => piece.sum(|x: f32| x, f32::add, |x| x),
         })
     }
 }
@@ -137,25 +130,11 @@ impl Piece {
         })
     }
 
-    fn reduce_floats<T: Pod>(
-        &self,
-        reduction: Reduction,
-        widen: impl Fn(T) -> f32,
-        narrow: impl Fn(f32) -> T,
-    ) -> Result<()> {
-        match reduction {
-            Reduction::Sum => self.reduce(widen, |a, b| a + b, narrow),
-            Reduction::Max => {
-                self.reduce(widen, |a, b| if b > a || b.is_nan() { b } else { a }, narrow)
-            }
-        }
-    }
-
-    /// Combines the sources in rank order in the wide type, and rounds once.
-    fn reduce<T: Pod, W: Copy>(
+    /// Adds the sources in rank order in the wide type, and rounds once.
+    fn sum<T: Pod, W: Copy>(
         &self,
         widen: impl Fn(T) -> W,
-        combine: impl Fn(W, W) -> W,
+        add: impl Fn(W, W) -> W,
         narrow: impl Fn(W) -> T,
     ) -> Result<()> {
         let (mut values, mut totals): (Vec<T>, Vec<W>) = (Vec::new(), Vec::new());
@@ -166,7 +145,7 @@ impl Piece {
             for source in &self.sources[1..] {
                 Self::read(source, &step, &mut values)?;
                 for (total, &value) in totals.iter_mut().zip(&values) {
-                    *total = combine(*total, widen(value));
+                    *total = add(*total, widen(value));
                 }
             }
             for (value, &total) in values.iter_mut().zip(&totals) {

@@ -4,7 +4,7 @@ use std::thread;
 
 use super::*;
 use crate::transport::Operation::{ReceiveFrom, SendTo};
-use crate::transport::{Collectives, Reduction};
+use crate::transport::{Cause, Collectives};
 use crate::{DType, Device, cpu};
 
 const PATIENT: Duration = Duration::from_secs(60);
@@ -29,15 +29,13 @@ fn buffer(device: &Device, values: &[f32]) -> [Buffer; 1] {
 }
 
 #[test]
-fn sums_run_in_rank_order_and_a_maximum_keeps_a_nan() {
+fn sums_run_in_rank_order() {
     let results = on_ranks(3, PATIENT, |group, device| {
         let sum = buffer(&device, &[[1e8, 1.0, -1e8][group.rank()]; 5]);
-        let most = buffer(&device, &[[1.0, f32::NAN, 2.0][group.rank()]]);
-        group.all_reduce(&sum, Reduction::Sum).unwrap();
-        group.all_reduce(&most, Reduction::Max).unwrap();
-        (sum[0].read::<f32>().unwrap(), most[0].read::<f32>().unwrap()[0].is_nan())
+        group.all_reduce(&sum).unwrap();
+        sum[0].read::<f32>().unwrap()
     });
-    assert_eq!(results, vec![(vec![0.0; 5], true); 3]);
+    assert_eq!(results, vec![vec![0.0; 5]; 3]);
 }
 
 #[test]
@@ -78,11 +76,24 @@ fn buffers_go_back_at_the_wait_and_not_before() {
 #[test]
 fn ranks_that_disagree_are_told_so() {
     for error in on_ranks(2, PATIENT, |group, device| {
-        group.all_reduce(&buffer(&device, &[1.0; 3][group.rank()..]), Reduction::Sum).unwrap_err()
+        group.all_reduce(&buffer(&device, &[1.0; 3][group.rank()..])).unwrap_err()
     }) {
         let message = error.to_string();
         assert!(message.contains("3 x f32") && message.contains("2 x f32"), "{message}");
     }
+}
+
+#[test]
+fn the_alarm_keeps_the_first_cause_and_its_rank() {
+    let failed = world(2, PATIENT);
+    failed[1].abort("rank 0 has died");
+    failed[0].barrier().unwrap_err();
+    failed[0].abort("a consequence");
+    assert_eq!(failed[0].alarm().cause(), Some(Cause::RankFailed(1)));
+
+    let late = world(2, IMPATIENT);
+    late[1].barrier().unwrap_err();
+    assert_eq!(late[0].alarm().cause(), Some(Cause::WaitFailed(1)));
 }
 
 #[test]

@@ -69,8 +69,8 @@ pub(super) struct Outcome {
     pub secret: String,
 }
 
-/// One rank's part in the roll call.
-pub(super) struct RollCall<'a> {
+/// One rank's part in the rendezvous.
+pub(super) struct Rendezvous<'a> {
     pub folder: &'a Folder,
     pub process: Process,
     pub alarm: &'a Alarm,
@@ -83,7 +83,7 @@ struct Answer {
     settings: Result<String, String>,
 }
 
-impl RollCall<'_> {
+impl Rendezvous<'_> {
     /// Returns once every rank has come with the same settings. Only rank 0 calls `secret`.
     pub fn attend(self, secret: impl FnOnce() -> Result<String>) -> Result<Outcome> {
         let outcome = if self.process.rank == 0 { self.lead(secret) } else { self.follow() };
@@ -246,7 +246,7 @@ mod tests {
             let process = Process { rank: *rank, world_size: 3, local_rank: 0 };
             let (alarm, settings) =
                 (Alarm::new(Duration::from_secs_f64(timeout)), settings.clone().map(str::to_owned));
-            RollCall { folder, process, alarm: &alarm, settings }.attend(|| Ok(secret.to_owned()))
+            Rendezvous { folder, process, alarm: &alarm, settings }.attend(|| Ok(secret.to_owned()))
         };
         thread::scope(|scope| {
             let threads: Vec<_> =
