@@ -3,10 +3,12 @@
 //! An entry holds its whole key and a checksum, and appears by renaming, so another process, a hash
 //! collision or a damaged file can only cause a miss. Without a writable folder nothing is kept.
 
+use std::fs;
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::{env, fs};
+
+use paceline_device::cache_root;
 
 /// A folder of entries.
 pub(crate) struct Cache(Option<PathBuf>);
@@ -25,12 +27,7 @@ fn heading(key: &str) -> Vec<u8> {
 impl Cache {
     /// The folder `name` in the user's cache. Machine code is never kept in a shared folder.
     pub fn new(name: &str) -> Self {
-        let roots =
-            [("PACELINE_CACHE", ""), ("XDG_CACHE_HOME", "paceline"), ("HOME", ".cache/paceline")];
-        Self(roots.into_iter().find_map(|(variable, below)| {
-            let root = env::var_os(variable).filter(|value| !value.is_empty())?;
-            Some(PathBuf::from(root).join(below).join(name))
-        }))
+        Self(cache_root().map(|root| root.join(name)))
     }
 
     fn path(&self, key: &str) -> Option<PathBuf> {

@@ -42,14 +42,8 @@ pub(super) struct Tokenized {
 /// Where tokenized text is kept: `tokens` in `$PACELINE_CACHE`, or else in `paceline` under
 /// `$XDG_CACHE_HOME`, `~/.cache` or the temporary folder.
 pub fn default_cache_dir() -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty());
-    let root = variable("PACELINE_CACHE").map(PathBuf::from).unwrap_or_else(|| {
-        (variable("XDG_CACHE_HOME").map(PathBuf::from))
-            .or_else(|| Some(std::env::home_dir()?.join(".cache")))
-            .unwrap_or_else(std::env::temp_dir)
-            .join("paceline")
-    });
-    root.join("tokens")
+    let root = paceline_device::cache_root();
+    root.unwrap_or_else(|| std::env::temp_dir().join("paceline")).join("tokens")
 }
 
 /// The tokens of `inputs`, from the cache or else made now.

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use half::{bf16, f16};
 use memmap2::Mmap;
+use paceline_device::fp8::{E4M3, E5M2};
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
@@ -346,12 +347,8 @@ fn decode(dtype: Dtype, bytes: &[u8], out: &mut Vec<f32>) {
         Dtype::F64 => each(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32),
         Dtype::BF16 => each(bytes, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
         Dtype::F16 => each(bytes, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
-        Dtype::F8_E5M2 => each(bytes, out, |[byte]| f16::from_le_bytes([0, byte]).to_f32()),
-        // E4M3 is an f16 with one exponent bit fewer, whose bias is 8 lower, and with one NaN.
-        Dtype::F8_E4M3 => each(bytes, out, |[byte]| match u16::from(byte & 0x7f) {
-            0x7f => f32::NAN,
-            size => f16::from_bits(u16::from(byte & 0x80) << 8 | size << 7).to_f32() * 256.0,
-        }),
+        Dtype::F8_E5M2 => each(bytes, out, |[byte]| E5M2.decode(byte)),
+        Dtype::F8_E4M3 => each(bytes, out, |[byte]| E4M3.decode(byte)),
         _ => each(bytes, out, f32::from_le_bytes),
     }
 }
