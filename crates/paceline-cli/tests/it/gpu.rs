@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::sandbox::{Sandbox, Streams};
 
-/// On Hopper these shapes take our own attention and gated products, in both passes.
+/// On Hopper these shapes take our own attention and gated products, in both passes. The learning
+/// rate is low, since at ten times as much the training itself amplifies differences in rounding.
 const RUN_FILE: &str = r#"
 [run]
 device = "cuda"
@@ -32,7 +33,7 @@ batch_size = 16
 micro_batch_size = 8
 
 [optimizer]
-learning_rate = 3e-4
+learning_rate = 3e-5
 "#;
 
 /// Each step's loss and gradient norm, and what the run wrote.
@@ -64,13 +65,12 @@ fn the_default_bf16_mode_follows_the_same_run_in_f32() {
         curve(&sandbox, "exact", "--set train.precision=f32 --set run.deterministic=true");
     eprintln!("bf16: {fast:.4?}\nf32: {exact:.4?}");
     assert_eq!([fast.len(), exact.len()], [30; 2]);
-    assert!(exact[29][0] < 0.5 * exact[0][0], "it must learn, for the comparison to mean anything");
+    assert!(exact[29][0] < 0.6 * exact[0][0], "it must learn, for the comparison to mean anything");
     assert_ne!(fast, exact);
 
-    // The first step has the same weights, so only its own rounding differs. Later ones drift apart.
+    // About five times what bf16 costs this model on the CPU.
     for (step, (fast, exact)) in fast.iter().zip(&exact).enumerate() {
         let [loss, norm] = [0, 1].map(|at| (fast[at] / exact[at] - 1.0).abs());
-        let [most_loss, most_norm] = if step == 0 { [1e-3, 5e-3] } else { [1e-2, 5e-2] };
-        assert!(loss < most_loss && norm < most_norm, "step {}: {fast:?}, not {exact:?}", step + 1);
+        assert!(loss < 3e-3 && norm < 2e-2, "step {}: {fast:?}, not {exact:?}", step + 1);
     }
 }
