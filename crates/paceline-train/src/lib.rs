@@ -1,11 +1,8 @@
-//! Language models, their files and data, and Paceline's trainer.
+//! Paceline's trainer: run files, steps, checkpoints and the planner.
 //!
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
 pub mod checkpoint;
-pub mod hf;
-pub mod hub;
-pub mod model;
 pub mod plan;
 pub mod record;
 pub mod run_file;
@@ -15,7 +12,9 @@ pub mod trainer;
 
 pub use paceline_data as data;
 pub use paceline_files::{Error, Result};
-use paceline_files::{json, keys, text};
+use paceline_files::{keys, text};
+pub use paceline_hf::{self as hf, hub};
+pub use paceline_model as model;
 
 /// Takes a line for the user.
 pub type Note<'a> = &'a (dyn Fn(&str) + Sync);

@@ -1,0 +1,296 @@
+//! One validated description of a model, for every family, and the `config.json` that states it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use paceline_files::json::read_object;
+use paceline_files::keys::{Checked, Problem, parse, require};
+use paceline_files::{Error, Result};
+use paceline_model::{Architecture, LogicalTensor};
+use serde_json::{Value, json};
+
+use crate::family::{self, Family};
+use crate::json::Keys;
+use crate::rotary::SCALING_KEYS;
+use crate::{CONFIG_FILE, FloatType, GENERATION_FILE, Json, adapter};
+
+/// Marks a config, and so its folder, as written by Paceline.
+pub(crate) const WRITER_KEY: &str = "paceline_version";
+
+const MOST_PARAMETERS: f64 = 1e15;
+
+/// Keys that transformers writes and that do not change the arithmetic of training.
+const INERT_KEYS: [&str; 14] = [
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "n_ctx",
+    "pretraining_tp",
+    "reorder_and_upcast_attn",
+    "summary_activation",
+    "summary_first_dropout",
+    "summary_proj_to_labels",
+    "summary_type",
+    "summary_use_proj",
+    "torch_dtype",
+    "transformers_version",
+    "use_cache",
+];
+
+/// A model as its Hugging Face files state it: the [`Architecture`], and all else that they hold.
+///
+/// To store one and read it back, use [`Self::config_json`] and [`Self::from_json`].
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    pub(crate) architecture: Architecture,
+    /// Its parameters. The family has names for them all.
+    tensors: Arc<[LogicalTensor]>,
+    /// The ids that end a text, as `config.json` lists them. The export writes this field.
+    pub eos: Vec<u32>,
+    /// The folder's `generation_config.json`; empty where there is none.
+    pub generation: Json,
+    pub(crate) family: &'static Family,
+    /// The config as given, with every key that was read stated.
+    pub(crate) json: Json,
+    /// The keys that the run file set. With those of the sizes, a folder may hold more layers or a
+    /// smaller vocabulary.
+    pub(crate) overridden: Vec<String>,
+}
+
+/// Why a config was refused. The run file knows the lines of the overrides, so it words those.
+pub enum ConfigError {
+    /// The folder is at fault.
+    File(Error),
+    /// An override is.
+    Override(Problem),
+}
+
+impl ModelConfig {
+    /// The config of a model folder.
+    pub fn open(folder: &Path) -> Result<Self> {
+        Self::resolve(Some(folder), &Json::new()).map_err(|error| match error {
+            ConfigError::File(error) => error,
+            ConfigError::Override(problem) => refusal(&folder.join(CONFIG_FILE), &problem),
+        })
+    }
+
+    /// The config that `json` states, as the content of a `config.json`.
+    pub fn from_json(json: &Json) -> Result<Self> {
+        Self::merge(json.clone(), Json::new())
+            .map_err(|problem| refusal(Path::new(CONFIG_FILE), &problem))
+    }
+
+    /// A folder's config under `overrides`, or without a folder the overrides alone.
+    pub fn resolve(folder: Option<&Path>, overrides: &Json) -> Result<Self, ConfigError> {
+        let Some(folder) = folder else {
+            return Self::merge(Json::new(), overrides.clone()).map_err(ConfigError::Override);
+        };
+        let (path, file, generation) = read_folder(folder).map_err(ConfigError::File)?;
+        match Self::merge(file.clone(), overrides.clone()) {
+            Ok(config) => Ok(Self { generation, ..config }),
+            // The file is to blame only if it has the same fault without the overrides.
+            Err(problem) => Err(match Self::merge(file, Json::new()) {
+                Err(own) if own.message == problem.message => {
+                    ConfigError::File(refusal(&path, &problem))
+                }
+                _ => ConfigError::Override(problem),
+            }),
+        }
+    }
+
+    /// This config under `overrides`.
+    pub fn overridden(&self, overrides: &Json) -> Checked<Self> {
+        let config = Self::merge(self.json.clone(), overrides.clone())?;
+        Ok(Self { generation: self.generation.clone(), ..config })
+    }
+
+    fn merge(mut json: Json, mut overrides: Json) -> Checked<Self> {
+        let family = family::named(overrides.get("model_type").or(json.get("model_type")))?;
+        (family.normalize)(&mut json);
+        (family.normalize)(&mut overrides);
+        let file_keys: Vec<String> = json.keys().cloned().collect();
+        if overrides.get("vocab_size").is_some_and(|size| json.get("vocab_size") != Some(size)) {
+            count_padding_from_the_start(&mut json);
+        }
+        for (key, value) in &overrides {
+            override_key(&mut json, key, value);
+        }
+
+        let mut keys = Keys::new(&json);
+        let read = read_keys(family, &mut keys);
+        // A misspelt key leaves a default in force, which may itself be refused: name the cause.
+        let known = known_keys(family, &file_keys);
+        check_spelling(&overrides, &known)?;
+        let ((architecture, eos), resolved) = (read?, keys.resolved);
+        json.extend(resolved);
+        Ok(Self {
+            tensors: list_tensors(family, &architecture)?.into(),
+            architecture,
+            eos,
+            generation: Json::new(),
+            family,
+            json,
+            overridden: overrides.keys().cloned().collect(),
+        })
+    }
+
+    /// What the model computes.
+    pub fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    /// Every parameter, in the model's order.
+    pub fn tensors(&self) -> &[LogicalTensor] {
+        &self.tensors
+    }
+
+    /// The number of weights. A tied embedding counts once.
+    pub fn parameters(&self) -> usize {
+        self.tensors.iter().map(LogicalTensor::elements).sum()
+    }
+
+    /// The sequence length that the config names. Only learned positions are bound by it.
+    pub fn max_positions(&self) -> usize {
+        let stated = self.json.get(self.family.positions_key).and_then(Value::as_u64);
+        stated.map_or(usize::MAX, |positions| positions as usize)
+    }
+
+    /// The `model_type` of the family, such as `llama`.
+    pub fn model_type(&self) -> &'static str {
+        self.family.model_type
+    }
+
+    /// The `config.json` for weights stored as `float_type`, for transformers 4 and 5.
+    pub fn config_json(&self, float_type: FloatType) -> Json {
+        let mut json = self.json.clone();
+        // These describe the folder that the config came from, and its custom code is not copied.
+        for stale in ["_name_or_path", "auto_map", "transformers_version"] {
+            json.shift_remove(stale);
+        }
+        json.insert("architectures".into(), json!([self.family.class]));
+        json.insert("dtype".into(), float_type.torch_name().into());
+        json.insert("torch_dtype".into(), float_type.torch_name().into());
+        json.insert("eos_token_id".into(), one_or_list(&self.eos));
+        json.insert(WRITER_KEY.into(), env!("CARGO_PKG_VERSION").into());
+        json.sort_keys();
+        json
+    }
+}
+
+/// The model that `keys` describe, and the ids that end its texts.
+fn read_keys(family: &Family, keys: &mut Keys) -> Checked<(Architecture, Vec<u32>)> {
+    keys.record("model_type", family.model_type);
+    require!(
+        keys.inspect("quantization_config").is_none(),
+        "quantization_config",
+        "a quantized model cannot be trained; use the model that it was made from"
+    );
+    keys.only("is_causal", json!(true))?;
+    keys.only("add_cross_attention", json!(false))?;
+    keys.only("pruned_heads", json!({}))?;
+    keys.only("per_layer_config", json!({}))?;
+    keys.get("bos_token_id", None::<i64>)?;
+    let architecture = (family.read)(keys)?;
+    Ok((architecture, keys.inspect("eos_token_id").map_or(Ok(Vec::new()), token_ids)?))
+}
+
+/// The model's parameters, unless they are too many or the family lacks a name for one.
+fn list_tensors(family: &Family, architecture: &Architecture) -> Checked<Vec<LogicalTensor>> {
+    let too_many = |count: &str| {
+        let layers = architecture.layers.len();
+        let message =
+            format!("{layers} layers of this shape make {count} parameters; the limit is 1e15");
+        Problem::new(family.layers_key, message)
+    };
+    let tensors = architecture.tensors().map_err(|error| match error {
+        paceline::Error::OutOfMemory { .. } => too_many("over 1e18"),
+        _ => Problem::new("model_type", error.to_string()),
+    })?;
+    let count: f64 = tensors.iter().map(|tensor| tensor.elements() as f64).sum();
+    if count >= MOST_PARAMETERS {
+        return Err(too_many(&format!("about {count:.0e}")));
+    }
+    let named = tensors.iter().try_for_each(|tensor| family.stored(tensor).map(drop));
+    named.map(|()| tensors).map_err(|error| Problem::new("model_type", error.to_string()))
+}
+
+fn refusal(path: &Path, problem: &Problem) -> Error {
+    Error::reading(path, format!("{}: {}", problem.key, problem.message))
+}
+
+fn read_folder(folder: &Path) -> Result<(PathBuf, Json, Json)> {
+    let path = folder.join(CONFIG_FILE);
+    if !path.exists() {
+        adapter::refuse_alone(folder)?;
+        let inner = folder.join("model");
+        let advice = match inner.join(CONFIG_FILE).exists() {
+            true => format!("did you mean {}?", inner.display()),
+            false => "name a Hugging Face model folder".to_owned(),
+        };
+        return Err(Error::reading(folder, format!("there is no {CONFIG_FILE} in it; {advice}")));
+    }
+    let config = read_object(&path)?;
+    let generation = folder.join(GENERATION_FILE);
+    let generation = if generation.exists() { read_object(&generation)? } else { Json::new() };
+    Ok((path, config, generation))
+}
+
+/// A table that names no type changes only the keys that it has, so that a scaling factor can be
+/// set alone. TOML has no null, so the string "null" stands for it.
+fn override_key(json: &mut Json, key: &str, value: &Value) {
+    match (json.get_mut(key), value) {
+        (Some(Value::Object(old)), Value::Object(new)) if !new.contains_key("rope_type") => {
+            old.extend(new.clone());
+        }
+        _ => {
+            let value = if value == "null" { Value::Null } else { value.clone() };
+            json.insert(key.to_owned(), value);
+        }
+    }
+}
+
+/// A negative id counts from the vocabulary's end, and would become one of the rows that it gains.
+fn count_padding_from_the_start(json: &mut Json) {
+    let number = |key| json.get(key).and_then(Value::as_i64);
+    if let (Some(id @ ..0), Some(size)) = (number("pad_token_id"), number("vocab_size")) {
+        json.insert("pad_token_id".into(), size.saturating_add(id).into());
+    }
+}
+
+/// The keys that a family reads, found by reading its defaults, and those that are merely carried.
+fn known_keys(family: &'static Family, file_keys: &[String]) -> Vec<String> {
+    let nothing = Json::new();
+    let mut keys = Keys::new(&nothing);
+    let defaults = read_keys(family, &mut keys);
+    debug_assert!(defaults.is_ok(), "a family's defaults are valid");
+    let fixed = keys.inspected.into_iter().chain(INERT_KEYS).map(str::to_owned);
+    let read = keys.resolved.into_iter().map(|(key, _)| key);
+    file_keys.iter().cloned().chain(fixed).chain(read).collect()
+}
+
+fn check_spelling(overrides: &Json, known: &[String]) -> Checked {
+    if let Some(key) = overrides.keys().find(|key| !known.contains(key)) {
+        return Err(Problem::unknown(key, known.iter().map(String::as_str)));
+    }
+    let scaling = overrides.get("rope_scaling").and_then(Value::as_object);
+    match scaling.into_iter().flat_map(Json::keys).find(|key| !SCALING_KEYS.contains(&key.as_str()))
+    {
+        Some(key) => Err(Problem::unknown(key, SCALING_KEYS).inside("rope_scaling")),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn token_ids(value: &Value) -> Checked<Vec<u32>> {
+    match value {
+        Value::Array(_) => parse("eos_token_id", value),
+        _ => Ok(vec![parse("eos_token_id", value)?]),
+    }
+}
+
+pub(crate) fn one_or_list(ids: &[u32]) -> Value {
+    match ids {
+        [] => Value::Null,
+        [id] => json!(id),
+        _ => json!(ids),
+    }
+}

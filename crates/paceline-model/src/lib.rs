@@ -1,0 +1,224 @@
+//! The language model. It knows nothing of files, families or run files.
+//!
+//! An [`Architecture`] describes it, and `decoder.rs` is its mathematics, from which its list of
+//! parameters and its cost follow. A [`Model`] is the part of it that one rank holds.
+//!
+//! This crate is internal to the `paceline` command, and its items may change in any release.
+
+mod architecture;
+mod decoder;
+mod objective;
+mod rotary;
+mod slice;
+mod structure;
+mod tensors;
+mod weights;
+
+use std::collections::HashMap;
+
+use paceline::nn::{BlockRecompute, Head, Init, Layer, Module, Storage};
+use paceline::pipeline::{Rank, Stage};
+use paceline::{
+    Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
+};
+
+pub use self::architecture::{Architecture, LayerDescription};
+use self::decoder::Output;
+pub use self::objective::{NextToken, Objective};
+pub use self::rotary::{Rotary, RotaryScaling};
+use self::slice::Slice;
+pub use self::structure::Structure;
+pub use self::tensors::{LogicalTensor, TensorName};
+pub use self::weights::WeightSource;
+
+/// The number types that a model computes in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    /// Of activations and working weights.
+    pub dtype: DType,
+    /// Whether the blocks' linear layers multiply in FP8.
+    pub fp8: bool,
+}
+
+/// What one layer recomputes. With `block`, the other two are false.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LayerPolicy {
+    /// Everything, from the block's input.
+    pub block: bool,
+    /// The norms' outputs.
+    pub norms: bool,
+    /// The activation function's output.
+    pub activation: bool,
+}
+
+/// A parameter that this rank holds some or all of.
+#[derive(Clone, Debug)]
+pub struct Held {
+    /// The whole parameter.
+    pub tensor: LogicalTensor,
+    /// This rank's part.
+    pub parameter: Parameter,
+    /// Its index among the whole model's parameters.
+    pub slot: usize,
+}
+
+/// The stages of one pipeline rank, split as its tensor rank's are.
+pub struct Model {
+    padding_row: Option<usize>,
+    device: Device,
+    dtype: DType,
+    slice: Slice,
+    held: Vec<Held>,
+}
+
+/// The tokens of one micro-batch, each `[sequences, sequence length]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Tokens<'a> {
+    /// `[sequences, sequence length]`.
+    pub shape: [usize; 2],
+    /// What the model reads.
+    pub inputs: &'a [i32],
+    /// Each token's index in its document, where attention and positions restart with each.
+    pub positions: Option<&'a [i32]>,
+}
+
+impl Tokens<'_> {
+    fn ids(self, device: &Device) -> Result<Tensor> {
+        Tensor::from_ids(device, &self.shape, self.inputs)
+    }
+
+    /// Each token's index in its document, or else in its sequence.
+    fn position_ids(self, device: &Device) -> Result<Tensor> {
+        let [sequences, length] = self.shape;
+        let counted = || (0..sequences).flat_map(|_| (0..).take(length)).collect();
+        Tensor::from_ids(device, &self.shape, &self.positions.map_or_else(counted, <[i32]>::to_vec))
+    }
+}
+
+/// How one micro-batch passes through the model. None of it changes a result.
+#[derive(Clone, Copy, Default)]
+pub struct Pass<'a> {
+    /// What each layer of the stage recomputes. Those past its end recompute nothing.
+    pub recompute: &'a [LayerPolicy],
+    /// In a step's last micro-batch: reduces each layer's gradients once backward has passed it.
+    pub reducer: Option<&'a Optimizer>,
+}
+
+impl Pass<'_> {
+    /// Starts reducing these gradients when backward has passed `x`.
+    fn entering(&self, x: Tensor, parameters: impl FnOnce() -> Vec<Parameter>) -> Result<Tensor> {
+        let Some(optimizer) = self.reducer else { return Ok(x) };
+        optimizer.reduce_after(&x, parameters())
+    }
+}
+
+impl Model {
+    /// This rank's layers, with their weights not yet set.
+    pub fn new(
+        structure: &Structure,
+        arithmetic: Arithmetic,
+        storage: Storage,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> paceline_files::Result<Self> {
+        let (Arithmetic { dtype, fp8 }, model) = (arithmetic, &structure.architecture);
+        let init = Init::new(device, 0).dtype(dtype).fp8(fp8).storage(storage).uninitialized();
+        let init = &mut match structure.sequence_parallel {
+            true => init.sequence_parallel(mesh.tensor()),
+            false => init.tensor_parallel(mesh.tensor()),
+        };
+        let place = (structure.cut(), Rank(mesh.pipeline().rank()));
+        // The sizes that a layer refuses, such as too few MLP units for the ranks, are the user's.
+        let slice =
+            Slice::new(init, device, model, structure.sequence_length, place).map_err(|error| {
+                match error {
+                    Error::Invalid { .. } => paceline_files::Error::input(error),
+                    _ => error.into(),
+                }
+            })?;
+
+        let slots: HashMap<&String, usize> =
+            structure.tensors.iter().map(|it| &it.name).zip(0..).collect();
+        let find = |(name, parameter): (String, Parameter)| {
+            let unlisted = || Error::invalid("model", format!("{name} is not among its tensors"));
+            let slot = *slots.get(&name).ok_or_else(unlisted)?;
+            Ok(Held { tensor: structure.tensors[slot].clone(), parameter, slot })
+        };
+        let mut held =
+            slice.named_parameters().into_iter().map(find).collect::<Result<Vec<_>>>()?;
+        held.sort_by_key(|held| held.slot);
+        Ok(Self { padding_row: model.padding_row, device: device.clone(), dtype, slice, held })
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The type of its activations.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// This rank's parameters, in the model's order.
+    pub fn held(&self) -> &[Held] {
+        &self.held
+    }
+
+    /// The residual stream before the first block.
+    pub fn embed(&self, tokens: Tokens<'_>, context: &Context) -> Result<Tensor> {
+        let input = self.slice.input.as_ref().ok_or_else(|| elsewhere("embedding"))?;
+        input.forward(tokens, &mut context.fork(0))
+    }
+
+    /// The residual stream after the blocks of `stage`.
+    pub fn run_blocks(
+        &self,
+        stage: Stage,
+        mut x: Tensor,
+        tokens: Tokens<'_>,
+        pass: Pass<'_>,
+        context: &Context,
+    ) -> Result<Tensor> {
+        let context = match tokens.positions {
+            Some(positions) => context.with_documents(&self.device, tokens.shape, positions)?,
+            None => context.clone(),
+        };
+        let blocks = self.slice.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?;
+        for (index, (layer, block)) in blocks.iter().enumerate() {
+            let policy = pass.recompute.get(index).copied().unwrap_or_default();
+            let mut cheap = BlockRecompute::default();
+            (cheap.norms, cheap.activation) = (policy.norms, policy.activation);
+            let context = &mut context.fork(1 + *layer as u64).advance().recomputing(cheap);
+            let input = pass.entering(x, || block.parameters())?;
+            let mut run = || block.forward(&input, context);
+            x = if policy.block { recompute(run) } else { run() }?;
+        }
+        Ok(x)
+    }
+
+    /// The last hidden states: the final norm of the residual stream `x`.
+    pub fn hidden(&self, x: Tensor, pass: Pass<'_>, context: &Context) -> Result<Tensor> {
+        let output = self.output()?;
+        output.norm.forward(&pass.entering(x, || output.parameters())?, &mut context.clone())
+    }
+
+    /// What maps the last hidden states to the vocabulary.
+    pub fn head(&self) -> Result<&Head> {
+        Ok(&self.output()?.head)
+    }
+
+    /// The logits of each token of the residual stream `x`.
+    pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
+        let context = &mut Context::evaluation();
+        self.head()?.logits(&self.hidden(x.clone(), Pass::default(), context)?, context)
+    }
+
+    fn output(&self) -> Result<&Output> {
+        self.slice.output.as_ref().ok_or_else(|| elsewhere("head"))
+    }
+}
+
+fn elsewhere(part: &str) -> Error {
+    Error::invalid("model", format!("the {part} is on another rank"))
+}
