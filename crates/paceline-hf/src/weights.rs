@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
-use half::{bf16, f16};
 use memmap2::Mmap;
+use paceline::internal::decode_floats;
 use paceline_device::fp8::{E4M3, E5M2};
 use paceline_files::json::read_object;
 use paceline_files::{Error, Result};
@@ -340,15 +340,8 @@ const FLOAT_TYPES: [Dtype; 6] =
 
 /// Appends the values in `bytes`, which need not be aligned. `dtype` is one of [`FLOAT_TYPES`].
 fn decode(dtype: Dtype, bytes: &[u8], out: &mut Vec<f32>) {
-    fn each<const N: usize>(bytes: &[u8], out: &mut Vec<f32>, value: impl Fn([u8; N]) -> f32) {
-        out.extend(bytes.as_chunks().0.iter().map(|&chunk| value(chunk)));
-    }
-    match dtype {
-        Dtype::F64 => each(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32),
-        Dtype::BF16 => each(bytes, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-        Dtype::F16 => each(bytes, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
-        Dtype::F8_E5M2 => each(bytes, out, |[byte]| E5M2.decode(byte)),
-        Dtype::F8_E4M3 => each(bytes, out, |[byte]| E4M3.decode(byte)),
-        _ => each(bytes, out, f32::from_le_bytes),
+    if !decode_floats(dtype, bytes, out) {
+        let format = if dtype == Dtype::F8_E5M2 { E5M2 } else { E4M3 };
+        out.extend(bytes.iter().map(|&byte| format.decode(byte)));
     }
 }

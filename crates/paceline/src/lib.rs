@@ -64,12 +64,14 @@ pub use tensor::tape::{Backward, Op, Outputs, Slot, apply, drop_output, no_grad,
 pub use tensor::{Fp8Tensor, Tensor};
 
 /// What the `paceline` command needs that cannot be promised yet: the executor of any program of
-/// actions, and the optimizer's own buffers.
+/// actions, the optimizer's own buffers, a launch's alarm, and the decoding of stored floats.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::mesh::alarm_of;
     pub use crate::optim::{LossScale, ShardState, Shards};
     pub use crate::pipeline::boundary::Boundary;
     pub use crate::pipeline::executor::{Stages, execute};
+    pub use crate::state_dict::decode_floats;
 }
 
 /// Runs the manual's programs as tests.

@@ -76,9 +76,12 @@ impl StateDict {
         let file = SafeTensors::deserialize(&bytes).map_err(|cause| {
             failed(&format_args!("it is cut off or not a safetensors file ({cause})"))
         })?;
-        let array = |(name, view): (String, TensorView<'_>)| match decode(&view) {
-            Some(values) => Ok((name, Array { shape: view.shape().to_vec(), values })),
-            None => Err(failed(&format_args!("{name} holds {:?}, not floats", view.dtype()))),
+        let array = |(name, view): (String, TensorView<'_>)| {
+            let mut values = Vec::new();
+            match decode_floats(view.dtype(), view.data(), &mut values) {
+                true => Ok((name, Array { shape: view.shape().to_vec(), values })),
+                false => Err(failed(&format_args!("{name} holds {:?}, not floats", view.dtype()))),
+            }
         };
         file.tensors().into_iter().map(array).collect::<Result<_>>().map(Self)
     }
@@ -186,15 +189,18 @@ impl StateDict {
     }
 }
 
-fn decode(view: &TensorView<'_>) -> Option<Vec<f32>> {
-    fn each<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
-        Some(bytes.as_chunks().0.iter().copied().map(convert).collect())
+/// Appends the values of a safetensors file's `bytes`, which need not be aligned. It returns false
+/// unless they are `f64`, `f32`, `bf16` or `f16`.
+pub fn decode_floats(dtype: Dtype, bytes: &[u8], out: &mut Vec<f32>) -> bool {
+    fn each<const N: usize>(bytes: &[u8], out: &mut Vec<f32>, value: impl Fn([u8; N]) -> f32) {
+        out.extend(bytes.as_chunks().0.iter().map(|&chunk| value(chunk)));
     }
-    match view.dtype() {
-        Dtype::F64 => each(view.data(), |bytes| f64::from_le_bytes(bytes) as f32),
-        Dtype::F32 => each(view.data(), f32::from_le_bytes),
-        Dtype::BF16 => each(view.data(), |bytes| bf16::from_le_bytes(bytes).to_f32()),
-        Dtype::F16 => each(view.data(), |bytes| f16::from_le_bytes(bytes).to_f32()),
-        _ => None,
+    match dtype {
+        Dtype::F64 => each(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32),
+        Dtype::F32 => each(bytes, out, f32::from_le_bytes),
+        Dtype::BF16 => each(bytes, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        Dtype::F16 => each(bytes, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+        _ => return false,
     }
+    true
 }

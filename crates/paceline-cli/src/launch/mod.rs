@@ -14,6 +14,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, io, thread};
 
+use paceline::internal::alarm_of;
 use paceline::{Device, Layout, Meeting, Mesh, Process};
 use paceline_device::transport::{Alarm, Cause, Collectives};
 use serde_json::Value;
@@ -90,7 +91,7 @@ pub fn run<T: Send>(
 /// do not wait for it.
 pub fn withdraw(run: &Run, error: &Error) {
     if let Ok(Some(process @ Process { world_size: 2.., .. })) = Process::from_environment() {
-        Meeting::new(&run.run.dir).excuse(process, error);
+        Meeting::new(&run.run.dir).decline(process, error);
     }
 }
 
@@ -148,7 +149,7 @@ fn as_one_rank<T>(
     }
     let meeting = Meeting::new(&run.run.dir).timeout(timeout(run)).settings(settings(run));
     if is_supervised() {
-        listen_to_supervisor(meeting.alarm().clone())?;
+        listen_to_supervisor(alarm_of(&meeting).clone())?;
     }
     let quiet = |_: &str| {};
     let device = Hardware::choose(
@@ -157,8 +158,8 @@ fn as_one_rank<T>(
         if is_first_process() { note } else { &quiet },
     )
     .and_then(|hardware| hardware.open(&run.run, Seat::launched(process)))
-    .inspect_err(|error| meeting.excuse(process, error))?;
-    exiting_if_stuck(&OnceLock::from(meeting.alarm().clone()), PROCESS_GRACE, note, || {
+    .inspect_err(|error| meeting.decline(process, error))?;
+    exiting_if_stuck(&OnceLock::from(alarm_of(&meeting).clone()), PROCESS_GRACE, note, || {
         Mesh::on_processes(layout, process, &device, &meeting, |mesh| work(&device, mesh))
     })
 }

@@ -11,6 +11,7 @@ mod ranks;
 mod readers;
 mod released;
 mod sandbox;
+mod structure;
 mod tokenize;
 mod tokens;
 mod train;

@@ -14,7 +14,7 @@ pub use layout::{Axis, Layout};
 use paceline_device::Result;
 use paceline_device::transport::{Collectives, Group};
 pub use process::Process;
-pub use run::Meeting;
+pub use run::{Meeting, alarm_of};
 pub(crate) use threads::{guarded, on_own_threads};
 
 /// One rank's place among all ranks, with the group that it shares each axis with.

@@ -48,15 +48,9 @@ impl Meeting {
         Self { settings: settings.into(), ..self }
     }
 
-    /// What stops this process's part of the run.
-    #[doc(hidden)]
-    pub fn alarm(&self) -> &Alarm {
-        &self.alarm
-    }
-
-    /// Tells the others why this process will not come, if they turn up within a moment.
-    #[doc(hidden)]
-    pub fn excuse(&self, process: Process, reason: impl Display) {
+    /// For a process that fails before [`Mesh::on_processes`]: tells the others why it will not
+    /// come, so that they stop waiting for it. It waits a moment for them to turn up.
+    pub fn decline(&self, process: Process, reason: impl Display) {
         let settings = Err(Error::Unavailable(reason.to_string()));
         let _ = self.rendezvous(process, settings).attend(|| Ok(String::new()));
     }
@@ -64,6 +58,11 @@ impl Meeting {
     fn rendezvous(&self, process: Process, settings: Result<String>) -> Rendezvous<'_> {
         Rendezvous { folder: &self.folder, process, alarm: &self.alarm, settings }
     }
+}
+
+/// What stops this process's part of a run that meets at `meeting`.
+pub fn alarm_of(meeting: &Meeting) -> &Alarm {
+    &meeting.alarm
 }
 
 impl Mesh {
