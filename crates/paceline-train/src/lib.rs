@@ -4,6 +4,7 @@
 
 pub mod checkpoint;
 pub mod plan;
+mod ranks;
 pub mod record;
 pub mod run_file;
 pub mod step;

@@ -8,7 +8,7 @@ use paceline::Group;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::from_all;
+use crate::ranks::from_all;
 use crate::{Error, Result};
 
 /// One rank's part of some work. Dropping it does not wait: a run that fails need not finish a save.

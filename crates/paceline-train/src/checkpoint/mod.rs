@@ -21,10 +21,6 @@ mod store;
 mod tests;
 mod write;
 
-use paceline::Group;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 pub(crate) use self::changes::{Contents, Identity};
 pub use self::export::export;
 pub(crate) use self::manifest::Skips;
@@ -35,18 +31,3 @@ pub use self::run_dir::RunDir;
 pub(crate) use self::save::Saver;
 pub(crate) use self::snapshot::host_copy_bytes;
 pub(crate) use self::store::Store;
-use crate::{Error, Result};
-
-/// Every rank's `value`, in the order of the ranks.
-pub(crate) fn from_all<T: Serialize + DeserializeOwned>(
-    world: &Group,
-    value: &T,
-) -> Result<Vec<T>> {
-    let messages = world.exchange(&serde_json::to_vec(value).map_err(Error::failure)?)?;
-    messages.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::failure)).collect()
-}
-
-/// Whether `condition` holds on any rank. Every rank has to ask.
-pub(crate) fn on_any_rank(world: &Group, condition: bool) -> Result<bool> {
-    Ok(from_all(world, &condition)?.contains(&true))
-}

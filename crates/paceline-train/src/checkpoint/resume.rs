@@ -5,8 +5,9 @@ use paceline::internal::{LossScale, Shards};
 
 use super::manifest::Fault;
 use super::piece::{Kind, Rectangle};
-use super::{Checkpoint, Store, from_all};
+use super::{Checkpoint, Store};
 use crate::data::Position;
+use crate::ranks::from_all;
 use crate::step::Trainer;
 use crate::{Error, Note, Result};
 

@@ -7,10 +7,11 @@ use paceline::{Device, Mesh};
 use paceline::nn::Storage;
 
 use super::memory::Task;
-use super::setup::{Inputs, Setup, gather};
+use super::setup::{Inputs, Setup};
 use super::{Event, Report, Runner};
 use crate::checkpoint::{self, Checkpoint, Store};
 use crate::data::{Batch, Corpus};
+use crate::ranks::floats_from_all;
 use crate::run_file::Run;
 use crate::{Error, Result};
 
@@ -113,7 +114,8 @@ pub(super) fn validate(
             let Some(batch) = proceed(read)? else { return Ok(None) };
             count += batch.step_targets;
             let own = runner.evaluate(&batch)?;
-            sum += gather(runner.mesh, [own])?.iter().map(|[loss]| loss).sum::<f64>();
+            sum +=
+                floats_from_all(runner.mesh.world(), [own])?.iter().map(|[loss]| loss).sum::<f64>();
         }
         (total, tokens) = (total + sum, tokens + count);
         sources.push((set.name, sum / count as f64));

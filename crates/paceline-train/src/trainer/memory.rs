@@ -12,6 +12,7 @@ use crate::checkpoint::host_copy_bytes;
 use crate::hf::ModelConfig;
 use crate::model::Structure;
 use crate::plan::{Machine, at_least, blank_batch, cheapest_change, check_step, rehearse};
+use crate::ranks::from_all;
 use crate::run_file::Run;
 use crate::{Error, Result};
 
@@ -120,14 +121,11 @@ pub(super) fn check(
 ) -> Result<()> {
     let (info, world) = (device.raw().info(), mesh.world());
     let own = claims(run, info, needs(run, structure, task, info, world.rank())?);
-    let messages = world.exchange(&serde_json::to_vec(&own).map_err(Error::failure)?)?;
-    let all =
-        messages.iter().map(|message| serde_json::from_slice(message).map_err(Error::failure));
-    let Some(place) = overfull(all.collect::<Result<_>>()?) else { return Ok(()) };
+    let Some(place) = overfull(from_all(world, &own)?) else { return Ok(()) };
     let speaks = world.rank() == place.ranks[0];
     let words =
         if speaks { refusal(run, config, structure, task, info, &place) } else { String::new() };
-    Err(Error::input(String::from_utf8_lossy(&world.exchange(words.as_bytes())?.concat())))
+    Err(Error::input(from_all(world, &words)?.concat()))
 }
 
 fn refusal(

@@ -135,20 +135,3 @@ impl<T> Shared<T> {
         Ok(Arc::clone(slot.insert(value)))
     }
 }
-
-/// Every rank's `values`, in the order of the ranks.
-pub(super) fn gather<const N: usize>(
-    mesh: &paceline::Mesh,
-    values: [f64; N],
-) -> Result<Vec<[f64; N]>> {
-    let messages = mesh.world().exchange(bytemuck::cast_slice(&values))?;
-    let decode = |message: Vec<u8>| {
-        let mut values = [0.0; N];
-        values
-            .iter_mut()
-            .zip(message.as_chunks().0)
-            .for_each(|(value, bytes)| *value = f64::from_ne_bytes(*bytes));
-        values
-    };
-    Ok(messages.into_iter().map(decode).collect())
-}

@@ -15,6 +15,7 @@ use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, St
 use crate::data::{Position, Tokenizer};
 use crate::hf::ModelConfig;
 use crate::model::{Arithmetic, Structure};
+use crate::ranks::on_any_rank;
 use crate::run_file::Run;
 
 /// What the command line adds to the run file.
@@ -143,7 +144,7 @@ impl<'a> Training<'a> {
         }
         // The model is written last of all, so with it the last validation is on record too.
         let model = RunDir::model_of(&run.run.dir, checkpoint);
-        let is_finished = checkpoint::on_any_rank(mesh.world(), model.is_some())?;
+        let is_finished = on_any_rank(mesh.world(), model.is_some())?;
         Ok(is_finished.then_some(Outcome {
             step,
             skipped: 0,

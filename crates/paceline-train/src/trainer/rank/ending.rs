@@ -7,10 +7,10 @@ use paceline::internal::{LossScale, Shards};
 use paceline_device::transport::Collectives;
 
 use super::{Halt, Rank};
-use crate::checkpoint::{Saver, Store, from_all};
+use crate::checkpoint::{Saver, Store};
 use crate::data::{Batch, Position};
+use crate::ranks::{floats_from_all, from_all};
 use crate::record::Recorder;
-use crate::trainer::setup::gather;
 use crate::trainer::{Ending, Outcome, Runner};
 use crate::{Error, Result};
 
@@ -167,7 +167,7 @@ impl Rank<'_> {
         let unscaled = LossScale { scale: 1.0, steady_steps: 0 };
         self.trainer.optimizer.resume(self.trainer.optimizer.updates(), Some(unscaled));
         let result = self.trainer.step(self.last_update().max(1), batch)?;
-        let losses = gather(self.trainer.runner.mesh, [result.loss_sum])?;
+        let losses = floats_from_all(self.trainer.runner.mesh.world(), [result.loss_sum])?;
         Ok(!result.skipped && losses.iter().all(|[loss]| loss.is_finite()))
     }
 

@@ -7,7 +7,8 @@ use paceline::Group;
 use paceline_device::transport::Collectives;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{Saver, from_all};
+use crate::checkpoint::Saver;
+use crate::ranks::from_all;
 use crate::{Error, Result};
 
 /// Why the steps ended. All ranks find the same, and all hold the state after the same step.

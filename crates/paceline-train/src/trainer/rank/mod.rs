@@ -12,10 +12,10 @@ pub(super) use self::start::Start;
 use paceline::internal::Shards;
 
 use super::evaluate::validate;
-use super::setup::gather;
 use super::{Event, Options, Outcome, Profile, Report, Runner, StepResult, Trainer};
-use crate::checkpoint::{Skips, on_any_rank};
+use crate::checkpoint::Skips;
 use crate::data::{Batch, Corpus, Position};
+use crate::ranks::{floats_from_all, on_any_rank};
 use crate::record::{Recorder, StepMetrics};
 use crate::run_file::OnNonFinite;
 use crate::{Error, Result};
@@ -149,7 +149,7 @@ impl Rank<'_> {
     fn measure(&self, step: u64, result: StepResult, began: &mut Instant) -> Result<StepMetrics> {
         let Runner { run, mesh, model, .. } = &self.trainer.runner;
         let StepResult { loss_sum, targets, gradient_norm, loss_scale, skipped } = result;
-        let ranks = gather(mesh, [loss_sum, model.device().peak_bytes() as f64])?;
+        let ranks = floats_from_all(mesh.world(), [loss_sum, model.device().peak_bytes() as f64])?;
         let seconds = std::mem::replace(began, Instant::now()).elapsed().as_secs_f64();
         let tokens = (run.train.batch_size * run.data.sequence_length) as f64;
         Ok(StepMetrics {
