@@ -65,10 +65,10 @@ pub(super) fn number(parameters: &[Parameter], pipeline: &Group) -> Result<(Vec<
 /// Checks that the two ends of the pipeline have made the same tied parameters. Otherwise each
 /// would go on training weights of its own.
 pub(super) fn check_ties(members: &[Member], mesh: &Mesh) -> Result<()> {
-    let (mut digest, ends) = (DefaultHasher::new(), mesh.embedding());
+    let mut digest = DefaultHasher::new();
     for Member { parameter, .. } in members.iter().filter(|it| is_tied_across_stages(&it.parameter))
     {
-        if ends.size() == 1 {
+        if mesh.embedding().size() == 1 {
             let reason = format!(
                 "a {parameter:?} is tied across stages; it belongs on the first and the last rank \
                  of a pipeline, in Optimizer::distributed with their mesh"
@@ -79,8 +79,9 @@ pub(super) fn check_ties(members: &[Member], mesh: &Mesh) -> Result<()> {
         let weights = parameter.hold()?;
         digest.write(&weights.slice(0..weights.len().min(COMPARED_WEIGHTS))?.read::<u8>()?);
     }
-    let digests = ends.exchange(&digest.finish().to_le_bytes())?;
-    if digests.iter().all(|digest| *digest == digests[0]) {
+    // The ends' own group would have to connect for this, even in a model without ties.
+    let digests = mesh.pipeline().exchange(&digest.finish().to_le_bytes())?;
+    if digests.first() == digests.last() {
         return Ok(());
     }
     let reason = "the parameters that are tied across stages differ between the first and the last \
