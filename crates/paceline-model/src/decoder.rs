@@ -26,17 +26,12 @@ pub(crate) struct Input {
 }
 
 impl Input {
-    pub fn new(init: &mut Init, model: &Architecture, table: &Embedding) -> Result<Self> {
+    pub fn new(init: &mut Init, model: &Architecture, table: Embedding) -> Result<Self> {
         let positions =
             model.learned_positions.map(|rows| Embedding::new(init, rows, model.hidden));
-        Ok(Self {
-            embedding: model
-                .padding_row
-                .into_iter()
-                .fold(table.clone(), Embedding::with_padding_row),
-            positions: positions.transpose()?,
-            dropout: Dropout::new(model.embedding_dropout),
-        })
+        let embedding = model.padding_row.into_iter().fold(table, Embedding::with_padding_row);
+        let dropout = Dropout::new(model.embedding_dropout);
+        Ok(Self { embedding, positions: positions.transpose()?, dropout })
     }
 
     pub fn forward(&self, tokens: Tokens<'_>, context: &mut Context) -> Result<Tensor> {
@@ -93,7 +88,7 @@ impl Module for Block {
 /// From the residual stream to the vocabulary.
 #[derive(Clone)]
 pub(crate) struct Output {
-    pub norm: Norm,
+    norm: Norm,
     pub head: Head,
     tied: bool,
 }
@@ -106,6 +101,11 @@ impl Output {
         head: impl FnOnce() -> Result<Head>,
     ) -> Result<Self> {
         Ok(Self { norm: norm(init, model)?, head: head()?, tied: model.tied })
+    }
+
+    /// The last hidden states, which the head maps to logits.
+    pub fn forward(&self, x: &Tensor, context: &mut Context) -> Result<Tensor> {
+        self.norm.forward(x, context)
     }
 }
 

@@ -16,7 +16,7 @@ mod weights;
 
 use std::collections::HashMap;
 
-use paceline::nn::{BlockRecompute, Head, Init, Layer, Module, Storage};
+use paceline::nn::{BlockRecompute, Head, Init, Module, Storage};
 use paceline::pipeline::{Rank, Stage};
 use paceline::{
     Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
@@ -200,7 +200,7 @@ impl Model {
     /// The last hidden states: the final norm of the residual stream `x`.
     pub fn hidden(&self, x: Tensor, pass: Pass<'_>, context: &Context) -> Result<Tensor> {
         let output = self.output()?;
-        output.norm.forward(&pass.entering(x, || output.parameters())?, &mut context.clone())
+        output.forward(&pass.entering(x, || output.parameters())?, &mut context.clone())
     }
 
     /// What maps the last hidden states to the vocabulary.

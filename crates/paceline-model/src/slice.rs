@@ -48,7 +48,7 @@ impl Slice {
             if model.tied { init.clone().tied_across(cut.stages) } else { init.clone() };
         let new_table = || Embedding::new(&mut table_init.clone(), model.vocabulary, model.hidden);
         let table = has(cut.stages.first()).then(new_table).transpose()?;
-        let input = table.as_ref().map(|table| Input::new(init, model, table)).transpose()?;
+        let input = table.clone().map(|table| Input::new(init, model, table)).transpose()?;
 
         let (mut stages, mut angles) =
             (BTreeMap::new(), Angles { device, length, tables: Vec::new() });

@@ -3,25 +3,25 @@
 use crate::error::checked_cost;
 use crate::{Error, Result};
 
-/// What the dearest part costs once costs are whole numbers.
+/// What the costliest part costs once costs are whole numbers.
 const UNIT: f64 = 1e9;
 
 /// How many consecutive parts each of `stages` takes, at least one each.
 ///
-/// The dearest stage is as cheap as it can be, and within that the stages are as even as they can
+/// The costliest stage is as cheap as it can be, and within that the stages are as even as they can
 /// be. Where that leaves a choice the later stages take more, since they hold fewer activations.
 ///
 /// # Errors
 /// If there are no stages or more stages than parts, or a cost is negative or not finite.
 pub fn balance(costs: &[f64], stages: usize) -> Result<Vec<usize>> {
     check_stage_count(stages, costs.len(), String::new)?;
-    let dearest = costs
+    let costliest = costs
         .iter()
         .try_fold(f64::MIN_POSITIVE, |most, &cost| checked_cost(cost).map(|cost| most.max(cost)))?;
     // Whole numbers, so that equal layers tie exactly and every rank breaks the tie the same way.
     let mut before = vec![0u128];
     for cost in costs {
-        before.push(before[before.len() - 1] + (cost / dearest * UNIT) as u128 + 1);
+        before.push(before[before.len() - 1] + (cost / costliest * UNIT) as u128 + 1);
     }
     // Some cut keeps every stage within the mean and one part more, which narrows the search.
     let bound = before[costs.len()] / stages as u128 + UNIT as u128 + 2;

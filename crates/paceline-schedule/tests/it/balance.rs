@@ -26,7 +26,7 @@ fn a_balance_that_cannot_work_says_why() {
     assert!(balance(&[1.0], 0).is_err());
 }
 
-/// The least cost of the dearest stage, by trying every cut.
+/// The least cost of the costliest stage, by trying every cut.
 fn least_bottleneck(costs: &[u32], stages: usize) -> u32 {
     if stages == 1 {
         return costs.iter().sum();
@@ -41,12 +41,12 @@ proptest! {
     #![proptest_config(crate::seeded(200))]
 
     #[test]
-    fn no_other_cut_has_a_cheaper_dearest_stage(costs in prop::collection::vec(0u32..20, 4..10), stages in 1usize..=4) {
+    fn no_other_cut_has_a_cheaper_costliest_stage(costs in prop::collection::vec(0u32..20, 4..10), stages in 1usize..=4) {
         let counts = balance(&costs.iter().map(|&cost| f64::from(cost)).collect::<Vec<_>>(), stages).unwrap();
         prop_assert!(counts.len() == stages && !counts.contains(&0));
         prop_assert_eq!(counts.iter().sum::<usize>(), costs.len());
         let mut rest = costs.iter();
-        let dearest = counts.iter().map(|&count| rest.by_ref().take(count).sum::<u32>()).max();
-        prop_assert_eq!(dearest, Some(least_bottleneck(&costs, stages)));
+        let costliest = counts.iter().map(|&count| rest.by_ref().take(count).sum::<u32>()).max();
+        prop_assert_eq!(costliest, Some(least_bottleneck(&costs, stages)));
     }
 }

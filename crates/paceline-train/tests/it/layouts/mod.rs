@@ -2,6 +2,7 @@
 
 mod documents;
 mod equivalence;
+mod evaluation;
 mod memory;
 mod targets;
 
