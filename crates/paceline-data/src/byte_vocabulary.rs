@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 /// The id that follows the 256 bytes.
 pub(super) const END_OF_DOCUMENT: u32 = 256;
-pub(super) const END_OF_DOCUMENT_TEXT: &str = "<|endoftext|>";
+const END_OF_DOCUMENT_TEXT: &str = "<|endoftext|>";
 
 /// How the vocabulary spells each byte. The byte-level alphabet keeps visible Latin-1 characters,
 /// and moves the others past 255.
@@ -14,10 +14,6 @@ fn symbols() -> impl Iterator<Item = String> {
         b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff => char::from(byte).to_string(),
         _ => String::from_iter(stand_ins.next()),
     })
-}
-
-pub(super) fn text_of(id: u32) -> Option<String> {
-    symbols().chain([END_OF_DOCUMENT_TEXT.to_owned()]).nth(id as usize)
 }
 
 /// A byte-level BPE with no merges, in which each byte's id is its value.

@@ -136,3 +136,13 @@ fn saved_bytes_mean_the_same_to_the_library() {
     assert_eq!(loaded.encode(&text).unwrap(), ids);
     assert_eq!((loaded.vocabulary_size(), loaded.end_of_sequence()), (257, Some(256)));
 }
+
+#[test]
+fn text_is_decoded_as_its_characters_become_whole() {
+    let tokenizer = Tokenizer::bytes();
+    let mut text_of = tokenizer.decoder(&tokenizer.encode("né").unwrap()).unwrap();
+    let pieces = [0xc3, 0xaf, 256, b'v'.into(), 0xff, b'e'.into()].map(&mut text_of);
+    assert_eq!(pieces, ["", "ï", "", "v", "", "\u{fffd}e"]);
+    let named = ["\n", " ", "a", "<|endoftext|>"].map(|it| tokenizer.id_of(&it.parse().unwrap()));
+    assert_eq!(named.map(Result::unwrap), [10, 32, 97, 256]);
+}

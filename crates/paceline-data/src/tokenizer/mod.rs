@@ -31,7 +31,8 @@ pub struct Tokenizer {
 }
 
 enum Encoding {
-    Bytes,
+    /// The library only decodes, since encoding needs none.
+    Bytes(Box<tokenizers::Tokenizer>),
     Library(Box<tokenizers::Tokenizer>),
     /// There is no `tokenizer.json`. The other files can only be carried into the export.
     Unreadable,
@@ -45,11 +46,7 @@ impl Tokenizer {
             configuration: byte_vocabulary::configuration(),
             ..Source::default()
         };
-        Self {
-            vocabulary_size: byte_vocabulary::END_OF_DOCUMENT as usize + 1,
-            end_of_sequence: Some(byte_vocabulary::END_OF_DOCUMENT),
-            ..Self::without_tokens(Encoding::Bytes, source)
-        }
+        Self::new(source, Rules::CURRENT).expect("the definition of bytes is valid")
     }
 
     /// Loads a `tokenizer.json` under any name, or the one in a folder.
@@ -72,21 +69,17 @@ impl Tokenizer {
         (!files.is_empty()).then(|| Self::new(Source::stored(folder, files)?, rules)).transpose()
     }
 
-    fn without_tokens(encoding: Encoding, source: Source) -> Self {
+    fn new(source: Source, rules: Rules) -> Result<Self> {
         let definition = source.definition.as_deref().unwrap_or_default();
-        Self {
-            encoding,
+        let mut tokenizer = Self {
+            encoding: Encoding::Unreadable,
             original: XxHash64::oneshot(0, definition.as_bytes()),
             source,
             vocabulary_size: 0,
             start: Vec::new(),
             begin_of_sequence: None,
             end_of_sequence: None,
-        }
-    }
-
-    fn new(source: Source, rules: Rules) -> Result<Self> {
-        let mut tokenizer = Self::without_tokens(Encoding::Unreadable, source);
+        };
         let loaded = tokenizer.load(rules);
         loaded.map_err(|cause| Error::reading(&tokenizer.source.path, cause))?;
         Ok(tokenizer)
@@ -121,7 +114,7 @@ impl Tokenizer {
         let largest_id = library.get_vocab(true).into_values().max();
         self.vocabulary_size = largest_id.map_or(0, |id| id as usize + 1);
         self.encoding = match is_bytes && !has_added {
-            true => Encoding::Bytes,
+            true => Encoding::Bytes(Box::new(library)),
             false => Encoding::Library(Box::new(library)),
         };
         self.begin_of_sequence = self.named("bos_token").or(self.models_own("bos_token"));
@@ -202,13 +195,17 @@ impl Tokenizer {
 
     /// Whether it can encode, which needs a `tokenizer.json`.
     pub fn is_readable(&self) -> bool {
-        !matches!(self.encoding, Encoding::Unreadable)
+        self.vocabulary().is_ok()
     }
 
     /// Refuses a tokenizer that cannot encode, with the way to convert it.
     pub(super) fn check_readable(&self) -> Result<()> {
-        if self.is_readable() {
-            return Ok(());
+        self.vocabulary().map(drop)
+    }
+
+    fn vocabulary(&self) -> Result<&tokenizers::Tokenizer> {
+        if let Encoding::Library(library) | Encoding::Bytes(library) = &self.encoding {
+            return Ok(library);
         }
         let cause = match self.source.other_vocabularies().join(" and ") {
             others if others.is_empty() => {
@@ -234,12 +231,24 @@ impl Tokenizer {
 
     /// The text of `ids`, without special tokens and ids that the tokenizer does not know.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.check_readable()?;
-        let Some(library) = self.library() else {
-            let bytes: Vec<u8> = ids.iter().flat_map(|&id| u8::try_from(id)).collect();
-            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        self.vocabulary()?.decode(ids, true).map_err(Error::failure)
+    }
+
+    /// Decodes what follows `prompt`, one id at a time. Each call gives the text that has become
+    /// whole, since a token may end within a character.
+    pub fn decoder(&self, prompt: &[u32]) -> Result<impl FnMut(u32) -> String + use<'_>> {
+        let library = self.vocabulary()?;
+        let mut stream = library.decode_stream(true);
+        let mut step = move |id| match stream.step(id) {
+            Ok(text) => text.unwrap_or_default(),
+            // Bytes that are no character have changed the text before them.
+            Err(_) => {
+                stream = library.decode_stream(true);
+                char::REPLACEMENT_CHARACTER.into()
+            }
         };
-        library.decode(ids, true).map_err(Error::failure)
+        prompt.iter().for_each(|&id| drop(step(id)));
+        Ok(step)
     }
 
     /// One more than the largest id.
@@ -278,28 +287,21 @@ impl Tokenizer {
     }
 
     fn entry_of(&self, text: &str) -> Option<u32> {
-        match &self.encoding {
-            Encoding::Library(library) => library.token_to_id(text),
-            Encoding::Bytes => (text == byte_vocabulary::END_OF_DOCUMENT_TEXT)
-                .then_some(byte_vocabulary::END_OF_DOCUMENT),
-            Encoding::Unreadable => None,
-        }
+        let id = self.vocabulary().ok()?.token_to_id(text)?;
+        // The name of a byte such as 0xe9 is "é", whose own bytes are others.
+        (self.library().is_some() || self.is_added(id)).then_some(id)
     }
 
     /// How the vocabulary spells `id`.
     pub fn text_of(&self, id: u32) -> Option<String> {
-        match &self.encoding {
-            Encoding::Library(library) => library.id_to_token(id),
-            Encoding::Bytes => byte_vocabulary::text_of(id),
-            Encoding::Unreadable => None,
-        }
+        self.vocabulary().ok()?.id_to_token(id)
     }
 
     /// Whether `id` is an added token, as special tokens are, and not a part of ordinary words.
     pub fn is_added(&self, id: u32) -> bool {
-        self.library().map_or(id == byte_vocabulary::END_OF_DOCUMENT, |library| {
-            library.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
-        })
+        let added =
+            self.vocabulary().map(|it| it.get_added_vocabulary().get_added_tokens_decoder());
+        added.is_ok_and(|added| added.contains_key(&id))
     }
 
     /// Whether both were read from the same `tokenizer.json`.
@@ -307,10 +309,11 @@ impl Tokenizer {
         self.original == other.original
     }
 
+    /// What encodes the text, unless that is taken as bytes.
     pub(super) fn library(&self) -> Option<&tokenizers::Tokenizer> {
         match &self.encoding {
             Encoding::Library(library) => Some(library),
-            Encoding::Bytes | Encoding::Unreadable => None,
+            Encoding::Bytes(_) | Encoding::Unreadable => None,
         }
     }
 

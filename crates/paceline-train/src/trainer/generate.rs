@@ -11,7 +11,7 @@ use paceline::{Context, Device, Mesh, Tensor, no_grad};
 use paceline_device::{Target, random};
 
 use super::{Event, Report};
-use crate::data::{StartOfDocument, Tokenizer};
+use crate::data::StartOfDocument;
 use crate::hf::{ModelConfig, Weights};
 use crate::hub::{self, Part};
 use crate::model::{Model, Pass, Tokens};
@@ -140,7 +140,7 @@ pub fn generate(
     let model = load(config, &weights, longest, device)?;
     drop(weights);
 
-    let mut text = Text { tokenizer: &tokenizer, written: tokenizer.decode(&ids)?.len() };
+    let mut text_of = tokenizer.decoder(&ids)?;
     for turn in 0..sampling.max_tokens {
         let seen = &ids[ids.len().saturating_sub(longest)..];
         let length = seen.len().next_multiple_of(multiple).min(longest);
@@ -151,29 +151,14 @@ pub fn generate(
         })?;
         // Rows that pad the vocabulary stand for no text.
         logits.truncate(tokenizer.vocabulary_size());
-        match sampling.choose(&logits, turn)? {
-            id if stops.contains(&id) => break,
-            id => ids.push(id),
+        let id = sampling.choose(&logits, turn)?;
+        if stops.contains(&id) {
+            break;
         }
-        write(&text.news(&ids, false)?)?;
+        ids.push(id);
+        write(&text_of(id))?;
     }
-    write(&text.news(&ids, true)?)
-}
-
-/// Decodes a growing text. A token may end within a character, and its text may depend on those before.
-struct Text<'a> {
-    tokenizer: &'a Tokenizer,
-    written: usize,
-}
-
-impl Text<'_> {
-    fn news(&mut self, ids: &[u32], is_last: bool) -> Result<String> {
-        let all = self.tokenizer.decode(ids)?;
-        let whole = if is_last { &all } else { all.trim_end_matches(char::REPLACEMENT_CHARACTER) };
-        let news = whole.get(self.written..).unwrap_or_default();
-        self.written += news.len();
-        Ok(news.to_owned())
-    }
+    Ok(())
 }
 
 #[cfg(test)]
