@@ -95,8 +95,8 @@ pub(super) fn summarize(inputs: &[Input]) -> String {
 }
 
 fn load(folder: &Path) -> Result<Tokenized> {
-    // This is for a network file system, as in `tokenized`.
-    let _ = fs::read_dir(folder);
+    // A network file system remembers a file that was missing, so none is asked for too early.
+    fs::read_dir(folder).map_err(Error::failure)?;
     let path = folder.join(SUMMARY);
     let bytes = fs::read(&path).unwrap_or_default();
     let (&[digest, largest_id], []) = bytes.as_chunks() else {

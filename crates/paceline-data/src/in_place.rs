@@ -61,8 +61,7 @@ impl InPlace {
             let (was, is) = (self.bytes, file.metadata()?.len());
             if is < was {
                 return Err(io::Error::other(format!(
-                    "cut off while it was in use: it had {was} bytes, and has {is}. Restore it, \
-                     and train again to resume"
+                    "cut off while it was in use: it had {was} bytes, and has {is}; restore it"
                 )));
             }
             let mut bytes = vec![0; count];

@@ -64,3 +64,18 @@ fn ranks_that_ask_together_tokenize_once() {
     assert!(results.iter().all(|(inputs, _)| inputs == &[97, 98, 99, 100]));
     assert_eq!(results.iter().filter(|(_, tokenized)| *tokenized).count(), 1);
 }
+
+#[test]
+fn only_unfinished_tokens_whose_writer_is_gone_are_removed() {
+    let scratch = Scratch::new();
+    let settings = json!({"train": scratch.write("a.txt", "abcd")});
+    open(&scratch, settings.clone());
+    let entry = cached_token_files(&scratch)[0].ancestors().nth(2).unwrap().to_owned();
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let writers = [(host.trim(), u32::MAX), (host.trim(), std::process::id()), ("elsewhere", 1)];
+    let folders = writers.map(|(host, process)| entry.join(format!("partial@{host}@{process}@x")));
+    folders.iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    scratch.write("a.txt", "abcde");
+    open(&scratch, settings);
+    assert_eq!(folders.map(|folder| folder.exists()), [false, true, true]);
+}

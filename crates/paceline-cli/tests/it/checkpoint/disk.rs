@@ -176,3 +176,41 @@ fn a_failure_to_read_is_tried_again_or_reported_and_is_never_damage() {
         start(&sandbox, sets, variables).exits(0, &[&format!("step-{step:08}.\n")]);
     }
 }
+
+#[test]
+fn the_speed_counts_the_wait_for_data() {
+    let sandbox = project_with_faults();
+    fs::write(sandbox.path("disturbed.bin"), (1..=200).collect::<Vec<u8>>()).unwrap();
+    let sets = "data.train=disturbed.bin data.token_bytes=1 train.steps=3 run.save=false";
+    start(&sandbox, sets, &[("FAULT_SLOW", "50")]).exits(0, &[]);
+    let text = fs::read_to_string(sandbox.path("disturbed/metrics.jsonl")).unwrap();
+    for line in text.lines().take(2) {
+        let speed =
+            serde_json::from_str::<serde_json::Value>(line).unwrap()["tokens_per_second"].clone();
+        // A read brings 16 tokens, and other load can only make a step longer.
+        assert!(speed.as_f64().unwrap() <= 16.0 / 0.05, "{line}");
+    }
+}
+
+#[test]
+fn runs_share_a_token_cache_whose_locks_do_not_work() {
+    let sandbox = project_with_faults();
+    fs::write(sandbox.path("text.txt"), "one cache for both ".repeat(100_000)).unwrap();
+    let sets = "train.steps=1 train.validation_samples=1";
+    sandbox.succeeds(&train("alone", sets));
+    for locks in ["all", "none"] {
+        let dirs = [1, 2].map(|number| format!("{locks}-{number}"));
+        let runs = dirs.each_ref().map(|dir| {
+            let mut command = sandbox.command(&train(dir, sets));
+            command.env("LD_PRELOAD", sandbox.path("faults.so")).env("FAULT_LOCKS", locks);
+            command.env("PACELINE_CACHE", locks);
+            Running::start(command, sandbox.path(format!("{dir}.log")))
+        });
+        for (mut run, dir) in runs.into_iter().zip(&dirs) {
+            run.exits(0, &[]);
+            sandbox.assert_same_run(dir, "alone");
+        }
+        let kept = super::files(&sandbox.path(locks)).into_keys();
+        assert_eq!(kept.filter(|path| path.ends_with("tokens.bin")).count(), 1);
+    }
+}

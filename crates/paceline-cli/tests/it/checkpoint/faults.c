@@ -11,6 +11,8 @@
 //   FAULT_ERRNO   the error that this call gets
 //   FAULT_ONCE    if set, it gets that only the first time
 //   FAULT_DISK    the disk's size and its free room, in KiB
+//   FAULT_SLOW    the milliseconds that each read at an offset takes
+//   FAULT_LOCKS   "all" grants every lock, and "none" has no locks, as cluster file systems may
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -20,6 +22,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -84,7 +87,16 @@ int open64(const char *path, int flags, ...) {
 
 ssize_t pread64(int file, void *bytes, size_t count, off64_t offset) {
     char path[LINE_BYTES / 2];
+    const char *slow = getenv("FAULT_SLOW");
+    if (slow && strstr(path_of(file, path), "disturbed")) usleep(1000 * atoi(slow));
     return fails_to_read("read", path_of(file, path)) ? -1 : REAL(pread64)(file, bytes, count, offset);
+}
+
+int flock(int file, int operation) {
+    const char *locks = getenv("FAULT_LOCKS");
+    if (!locks) return REAL(flock)(file, operation);
+    errno = ENOSYS;
+    return strcmp(locks, "all") ? -1 : 0;
 }
 
 int statvfs(const char *path, struct statvfs *disk) {
