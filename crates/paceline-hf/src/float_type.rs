@@ -43,3 +43,10 @@ impl FloatType {
         }
     }
 }
+
+/// Whether no value is infinite or NaN. Without an early exit the loop is vectorized, which the
+/// trainer's crate is not optimized enough for.
+#[inline(never)]
+pub fn are_finite(values: &[f32]) -> bool {
+    values.iter().fold(true, |finite, value| finite & value.is_finite())
+}

@@ -22,7 +22,7 @@ pub use config::ConfigError;
 pub use config::ModelConfig;
 pub use export::safetensors_header;
 pub use export::{Existing, Export};
-pub use float_type::FloatType;
+pub use float_type::{FloatType, are_finite};
 pub use weights::Weights;
 
 /// A JSON object, with its keys in the order of the file.

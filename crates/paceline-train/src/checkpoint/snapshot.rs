@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::manifest::Seal;
 use super::piece::{Kind, Rectangle};
 use super::write::SealedFile;
-use crate::hf::{FloatType, safetensors_header};
+use crate::hf::{FloatType, are_finite, safetensors_header};
 use crate::model::Held;
 use crate::step::Trainer;
 use crate::{Error, Result};
@@ -101,9 +101,7 @@ impl Snapshot {
         file.append(&self.header)?;
         for Run { name, place, .. } in &self.runs {
             for bytes in self.memory[place.clone()].chunks(CHUNK_VALUES * size_of::<f32>()) {
-                // Without an early exit the loop is vectorized.
-                let values: &[f32] = bytemuck::cast_slice(bytes);
-                if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+                if !are_finite(bytemuck::cast_slice(bytes)) {
                     return Err(Error::failure(format!(
                         "{name} is no longer finite; lower optimizer.learning_rate"
                     )));
