@@ -20,7 +20,7 @@ use crate::{INDEX_FILE, ModelConfig, WEIGHTS_FILE, adapter};
 /// The weights of a model folder, whose names, shapes and number types fit a config.
 pub struct Weights {
     shards: Vec<Shard>,
-    tensors: HashMap<String, (LogicalTensor, Vec<Part>)>,
+    tensors: HashMap<String, (LogicalTensor, Vec<Section>)>,
     notes: Vec<String>,
 }
 
@@ -55,7 +55,7 @@ struct Entry {
 }
 
 /// A stored tensor that was found and checked.
-struct Part {
+struct Section {
     stored: StoredTensor,
     shard: usize,
     start: usize,
@@ -126,7 +126,7 @@ impl Weights {
 
     /// A token with this row gets the mean of the others' logits, so it leaves the model's
     /// predictions nearly as they were.
-    fn mean_row(&self, part: &Part, columns: usize) -> Vec<f32> {
+    fn mean_row(&self, part: &Section, columns: usize) -> Vec<f32> {
         let (rows, mut sums, mut values) = (part.stored.rows, vec![0.0; columns], Vec::new());
         for first in (0..rows).step_by(ROWS_AT_ONCE) {
             values.clear();
@@ -138,7 +138,7 @@ impl Weights {
         sums.into_iter().map(|sum| (sum / rows as f64) as f32).collect()
     }
 
-    fn read_part(&self, part: &Part, rows: Range<usize>, columns: usize, out: &mut Vec<f32>) {
+    fn read_part(&self, part: &Section, rows: Range<usize>, columns: usize, out: &mut Vec<f32>) {
         if rows.is_empty() {
             return;
         }
@@ -165,7 +165,7 @@ impl Weights {
         config: &ModelConfig,
         tensor: &LogicalTensor,
         found: &mut Found,
-    ) -> Result<Vec<Part>> {
+    ) -> Result<Vec<Section>> {
         let may_grow = matches!(tensor.place().module, TensorName::EMBEDDING | TensorName::HEAD)
             && config.overridden.iter().any(|key| key == "vocab_size");
         let part = |mut stored: StoredTensor| {
@@ -193,7 +193,12 @@ impl Weights {
                     format!("{name} holds {}; only float weights can be trained", info.dtype);
                 return Err(Error::reading(path, cause));
             }
-            Ok(Part { stored, shard, start: data_start + info.data_offsets.0, dtype: info.dtype })
+            Ok(Section {
+                stored,
+                shard,
+                start: data_start + info.data_offsets.0,
+                dtype: info.dtype,
+            })
         };
         config.family.stored(tensor)?.into_iter().map(part).collect()
     }
@@ -209,7 +214,7 @@ impl Weights {
         if found.contains_key(&embedding) && found.contains_key(&head) {
             let first = self.take(folder, config, table, &mut found.clone())?;
             let second = self.take(folder, config, &twin, found)?;
-            let row = |parts: &[Part], row: usize| {
+            let row = |parts: &[Section], row: usize| {
                 let mut values = Vec::new();
                 self.read_part(&parts[0], row..row + 1, table.columns(), &mut values);
                 values

@@ -19,7 +19,7 @@ pub(super) type Warning = Option<String>;
 
 /// What a rank says of its file.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Part {
+pub(super) struct RankFile {
     pub seal: Seal,
     pub values: usize,
     pub held_up: Duration,
@@ -55,7 +55,7 @@ impl Publisher {
     pub fn publish(
         &self,
         mut manifest: Manifest,
-        parts: &[Part],
+        parts: &[RankFile],
         pruning: &Pruning,
     ) -> Result<Warning> {
         let (step, folder) = (manifest.step, self.store.partial(manifest.step));

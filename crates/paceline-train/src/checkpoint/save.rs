@@ -12,7 +12,7 @@ use paceline_device::Bytes;
 use super::job::Job;
 use super::manifest::{self, LossScale, Manifest, Skips, StateNames};
 use super::pruning::Pruning;
-use super::publish::{Part, Publisher, Warning};
+use super::publish::{Publisher, RankFile, Warning};
 use super::snapshot::Snapshot;
 use super::store::{is_part, part_name};
 use super::{Identity, Store};
@@ -52,7 +52,7 @@ struct Save {
 }
 
 enum Stage {
-    Writing(Job<Part>, Box<Manifest>),
+    Writing(Job<RankFile>, Box<Manifest>),
     /// With the checkpoint's size, and the longest that a rank's training waited.
     Publishing(Job<Warning>, Bytes, Duration),
 }
@@ -187,7 +187,7 @@ impl<'a> Saver<'a> {
         let job = Job::start(move || {
             fs::create_dir_all(&folder).map_err(|cause| Error::writing(&folder, cause))?;
             let snapshot = locked(&snapshot);
-            Ok(Part {
+            Ok(RankFile {
                 seal: snapshot.write(&folder.join(name))?,
                 values: snapshot.values(),
                 held_up,
