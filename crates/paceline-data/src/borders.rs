@@ -3,9 +3,10 @@
 
 use std::ops::Range;
 
+use paceline_files::Result;
+
 use super::in_place::InPlace;
 use super::megatron;
-use paceline_files::Result;
 
 /// The index of a token file.
 pub(super) enum Borders {

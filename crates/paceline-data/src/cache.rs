@@ -12,12 +12,12 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use paceline_files::{Error, Result};
 use twox_hash::XxHash64;
 
 use super::token_file::TokenFile;
 use super::tokenize::{Conversion, Input, convert};
 use super::{Progress, Rules};
-use paceline_files::{Error, Result};
 
 /// Raised whenever the same files and conversion would give other tokens than before.
 const CACHE_VERSION: u64 = 2;

@@ -6,9 +6,9 @@ use std::io::{self, Cursor, Read};
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
+use paceline_files::text::lfs_pointer;
 
 use super::files::extension;
-use paceline_files::text::lfs_pointer;
 
 /// Enough to see a tar archive's mark.
 const PEEK_BYTES: u64 = 265;

@@ -1,30 +1,10 @@
 //! A run's training and validation data, cut into samples.
 
-use std::path::Path;
-
-use super::fingerprint::Identity;
-use super::opening::Opener;
-use super::sources::plan;
-use super::stream::Stream;
-use super::{Fingerprint, Position, Progress, Rules, Settings, Tokenizer, order};
 use paceline_files::Result;
 
-/// What the data needs to know of the rest of the run.
-#[derive(Clone, Copy)]
-pub struct Context<'a> {
-    /// Needed only if some source is not tokens yet.
-    pub tokenizer: Option<&'a Tokenizer>,
-    /// The model's: every id must be below it.
-    pub vocabulary_size: usize,
-    /// The model's first EOS id.
-    pub end_of_sequence: Option<u32>,
-    /// Keys the shuffle.
-    pub seed: u64,
-    /// Where tokenized text is kept; usually [`default_cache_dir`](super::default_cache_dir).
-    pub cache_dir: &'a Path,
-    /// Those of the checkpoint that the run resumes from, or else the current ones.
-    pub rules: Rules,
-}
+use super::fingerprint::Identity;
+use super::stream::Stream;
+use super::{Fingerprint, Position, order};
 
 /// One sample of the [`Corpus`] that gave it out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -92,33 +72,6 @@ pub struct SourceSummary<'a> {
 }
 
 impl Corpus {
-    /// Opens the training and validation data, and tokenizes what is not in the cache.
-    pub fn open(
-        settings: &Settings,
-        context: Context,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
-        let training = plan("data.train", &settings.train, settings, context.rules, progress)?;
-        let validation = match settings.validation.is_empty() {
-            true => Vec::new(),
-            false => {
-                plan("data.validation", &settings.validation, settings, context.rules, progress)?
-            }
-        };
-        Opener { settings, context }.open(training, validation, progress)
-    }
-
-    /// Opens only the validation data. Its [`next_step`](Self::next_step) gives no samples.
-    pub fn open_validation(
-        settings: &Settings,
-        context: Context,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
-        let validation =
-            plan("data.validation", &settings.validation, settings, context.rules, progress)?;
-        Opener { settings, context }.open(Vec::new(), validation, progress)
-    }
-
     /// The samples of the step at `position`, which moves past them. This reads no data.
     pub fn next_step(&self, position: &mut Position, batch_size: usize) -> Vec<SampleId> {
         let shares: Vec<_> = self.training.iter().map(|(it, share)| (it, *share)).collect();

@@ -5,10 +5,11 @@
 use std::fmt::Display;
 use std::io::{self, Read};
 
+use paceline_files::text::TextReader;
+
 use super::csv_cells::{Shape, Splitter, is_between_rows};
 use super::csv_header::{Header, is_named};
-use super::documents::{MAX_ROW_BYTES, bad_row, missing_field, too_long};
-use paceline_files::text::TextReader;
+use super::row_errors::{MAX_ROW_BYTES, bad_row, missing_field, too_long};
 
 /// The separator of a table with one column, whose lines are whole cells. Text holds no NUL.
 const NO_SEPARATOR: u8 = 0;

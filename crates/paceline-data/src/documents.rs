@@ -5,14 +5,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::compression::{self, PARQUET_MARK};
-use super::csv_header::Header;
-use super::files::Layout;
-use super::{csv_rows, json_rows, parquet_rows};
 use paceline_files::text::{Controls, TextReader};
 
-/// The longest row of JSON or CSV.
-pub(super) const MAX_ROW_BYTES: usize = 128 << 20;
+use super::compression::{self, PARQUET_MARK};
+use super::csv_header::Header;
+use super::kinds::Layout;
+use super::row_errors::bad_row;
+use super::{csv_rows, json_rows, parquet_rows};
 
 /// Takes documents, each in any number of parts.
 pub(super) trait Sink {
@@ -131,28 +130,4 @@ fn text_or_rows<'a>(
         },
         _ => Ok(Content::Text(source)),
     }
-}
-
-/// The error for a row of JSON or CSV that cannot be read.
-pub(super) fn bad_row(message: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, message)
-}
-
-/// The message for a row past [`MAX_ROW_BYTES`].
-pub(super) fn too_long() -> String {
-    let limit = MAX_ROW_BYTES >> 20;
-    format!("the row is longer than the limit of {limit} MiB; a text file may be any length")
-}
-
-/// The message for a row or table without the wanted field.
-pub(super) fn missing_field(field: &str, present: &[String]) -> String {
-    const MOST_LISTED: usize = 40;
-    const LONGEST_NAME: usize = 100;
-    let more = if present.len() > MOST_LISTED { " and more" } else { "" };
-    let listed: Vec<String> = (present.iter().take(MOST_LISTED))
-        .map(|name| name.chars().take(LONGEST_NAME).collect())
-        .collect();
-    format!(
-        "no field {field:?}; present are {listed:?}{more}. Choose one with data.field or --field"
-    )
 }

@@ -6,12 +6,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use paceline_files::{Error, Result};
 use walkdir::WalkDir;
 
-pub use super::kinds::Format;
-pub(super) use super::kinds::{Kind, Layout};
 use super::{Progress, Rules};
-use paceline_files::{Error, Result};
 
 /// In lower case, and empty if there is none.
 pub(super) fn extension(path: &Path) -> String {
@@ -191,22 +189,4 @@ fn is_hidden(name: &OsStr) -> bool {
 fn hidden_components(path: &Path) -> usize {
     let hidden = |part: &Component| matches!(part, Component::Normal(name) if is_hidden(name));
     path.components().filter(hidden).count()
-}
-
-/// Leaves files that only describe a token file in the list to that one.
-pub(super) fn without_companions(mut files: Vec<(PathBuf, Kind)>) -> Vec<(PathBuf, Kind)> {
-    let tokens = || files.iter().filter(|(_, kind)| *kind == Kind::Tokens).map(|(path, _)| path);
-    let pairs: HashSet<PathBuf> = (tokens().filter(|path| extension(path) != "idx"))
-        .map(|path| path.with_extension(""))
-        .collect();
-    let has_datatrove = tokens().any(|path| extension(path) == "ds");
-    files.retain(|(path, _)| match extension(path).as_str() {
-        "idx" => !pairs.contains(&path.with_extension("")),
-        // datatrove also describes a whole folder in a `.ds.metadata` with no `.ds` of its own.
-        "index" | "metadata" | "loss" => {
-            !(has_datatrove && extension(&path.with_extension("")) == "ds")
-        }
-        _ => true,
-    });
-    files
 }

@@ -8,10 +8,10 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 use jiter::{JiterError, JiterErrorType, JiterResult, JsonErrorType};
-
-use super::documents::{MAX_ROW_BYTES, bad_row, missing_field, too_long};
 use paceline_files::json::{is_half_a_pair, parser, reason};
 use paceline_files::text::TextReader;
+
+use super::row_errors::{MAX_ROW_BYTES, bad_row, missing_field, too_long};
 
 /// Calls `row` with the text of `field` in each row of `source`.
 pub(super) fn read(

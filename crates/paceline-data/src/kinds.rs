@@ -1,15 +1,16 @@
 //! What a file holds, by its name or by `data.format`.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use paceline_files::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Rules;
 use super::compression::PICKLE;
 use super::files::{companion, extension};
-use paceline_files::{Error, Result};
 
 /// The value of `data.format`: what the files hold, whatever they are named.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,4 +116,22 @@ fn is_megatron(path: &Path) -> bool {
             File::open(index).and_then(|mut file| file.read_exact(&mut mark)).is_ok()
         })
         && &mark == b"MMIDIDX"
+}
+
+/// Leaves files that only describe a token file in the list to that one.
+pub(super) fn without_companions(mut files: Vec<(PathBuf, Kind)>) -> Vec<(PathBuf, Kind)> {
+    let tokens = || files.iter().filter(|(_, kind)| *kind == Kind::Tokens).map(|(path, _)| path);
+    let pairs: HashSet<PathBuf> = (tokens().filter(|path| extension(path) != "idx"))
+        .map(|path| path.with_extension(""))
+        .collect();
+    let has_datatrove = tokens().any(|path| extension(path) == "ds");
+    files.retain(|(path, _)| match extension(path).as_str() {
+        "idx" => !pairs.contains(&path.with_extension("")),
+        // datatrove also describes a whole folder in a `.ds.metadata` with no `.ds` of its own.
+        "index" | "metadata" | "loss" => {
+            !(has_datatrove && extension(&path.with_extension("")) == "ds")
+        }
+        _ => true,
+    });
+    files
 }

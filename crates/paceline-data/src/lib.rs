@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
+mod binary;
 mod borders;
 mod byte_vocabulary;
 mod cache;
@@ -27,6 +28,7 @@ mod order;
 mod parquet_footer;
 mod parquet_rows;
 mod pieces;
+mod row_errors;
 mod rules;
 mod settings;
 mod sources;
@@ -42,13 +44,15 @@ mod words;
 use std::path::Path;
 
 pub use cache::default_cache_dir;
-pub use corpus::{Batch, Context, Corpus, SampleId, SourceSummary, ValidationSet};
-pub use files::Format;
+pub use corpus::{Batch, Corpus, SampleId, SourceSummary, ValidationSet};
 pub use fingerprint::Fingerprint;
+pub use kinds::Format;
+pub use megatron::Summary;
+pub use opening::Context;
 pub use order::Position;
 pub use rules::Rules;
 pub use settings::{Settings, Sources, StartOfDocument, Token, WeightedSource};
-pub use tokenize::{Conversion, Summary, tokenize};
+pub use tokenize::{Conversion, tokenize};
 pub use tokenizer::{Files, Tokenizer};
 
 /// What is happening while data is prepared, for whoever owns the terminal.

@@ -7,11 +7,11 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use super::Summary;
+use paceline_files::{Error, Result};
+
+use super::binary::{IdType, read_bytes};
 use super::files::with_suffix;
 use super::in_place::InPlace;
-use super::token_file::{IdType, read_bytes};
-use paceline_files::{Error, Result};
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
 const VERSION: u64 = 1;
@@ -106,6 +106,20 @@ fn read_header(index: &mut impl Read, file_bytes: u64) -> io::Result<(IdType, u6
     };
     let sequences = u64::from_le_bytes(read_bytes(index)?);
     Ok((id_type, sequences, u64::from_le_bytes(read_bytes(index)?)))
+}
+
+/// What was written.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Summary {
+    /// Text files and rows.
+    pub documents: u64,
+    /// Tokens, with those that start and end documents.
+    pub tokens: u64,
+    /// The width of each token.
+    pub token_bytes: usize,
+    /// A hash of all the tokens.
+    pub(super) digest: u64,
+    pub(super) largest_id: u32,
 }
 
 /// Writes a pair under hidden names, and gives it its real ones in [`finish`](Self::finish).

@@ -1,6 +1,6 @@
 //! The header of a NumPy `.npy` file: a magic string, a version, a length and a Python dictionary.
 
-use super::token_file::IdType;
+use super::binary::IdType;
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 

@@ -2,23 +2,72 @@
 
 use std::path::Path;
 
-use super::corpus::Source;
-use super::files::{Kind, companion};
-use super::fingerprint::Identity;
-use super::sources::{Planned, check_field};
-use super::stream::Stream;
-use super::token_file::{IdType, TokenFile};
-use super::tokenize::{Conversion, Input};
-use super::{Context, Corpus, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache};
 use paceline_files::{Error, Result};
 
-pub(super) struct Opener<'a> {
-    pub settings: &'a Settings,
-    pub context: Context<'a>,
+use super::binary::IdType;
+use super::corpus::Source;
+use super::files::companion;
+use super::fingerprint::Identity;
+use super::kinds::Kind;
+use super::sources::{Planned, check_field, plan};
+use super::stream::Stream;
+use super::token_file::TokenFile;
+use super::tokenize::{Conversion, Input};
+use super::{Corpus, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache};
+
+/// What the data needs to know of the rest of the run.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    /// Needed only if some source is not tokens yet.
+    pub tokenizer: Option<&'a Tokenizer>,
+    /// The model's: every id must be below it.
+    pub vocabulary_size: usize,
+    /// The model's first EOS id.
+    pub end_of_sequence: Option<u32>,
+    /// Keys the shuffle.
+    pub seed: u64,
+    /// Where tokenized text is kept; usually [`default_cache_dir`](super::default_cache_dir).
+    pub cache_dir: &'a Path,
+    /// Those of the checkpoint that the run resumes from, or else the current ones.
+    pub rules: Rules,
+}
+
+impl Corpus {
+    /// Opens the training and validation data, and tokenizes what is not in the cache.
+    pub fn open(
+        settings: &Settings,
+        context: Context,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let training = plan("data.train", &settings.train, settings, context.rules, progress)?;
+        let validation = match settings.validation.is_empty() {
+            true => Vec::new(),
+            false => {
+                plan("data.validation", &settings.validation, settings, context.rules, progress)?
+            }
+        };
+        Opener { settings, context }.open(training, validation, progress)
+    }
+
+    /// Opens only the validation data. Its [`next_step`](Self::next_step) gives no samples.
+    pub fn open_validation(
+        settings: &Settings,
+        context: Context,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let validation =
+            plan("data.validation", &settings.validation, settings, context.rules, progress)?;
+        Opener { settings, context }.open(Vec::new(), validation, progress)
+    }
+}
+
+struct Opener<'a> {
+    settings: &'a Settings,
+    context: Context<'a>,
 }
 
 impl Opener<'_> {
-    pub fn open(
+    fn open(
         &self,
         training: Vec<Planned>,
         validation: Vec<Planned>,

@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use super::token_file::read_bytes;
+use super::binary::read_bytes;
 
 /// The deepest that columns may be nested.
 const MAX_NESTING: usize = 100;

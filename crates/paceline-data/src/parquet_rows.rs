@@ -11,8 +11,8 @@ use parquet::data_type::ByteArrayType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::SchemaDescriptor;
 
-use super::documents::missing_field;
 use super::parquet_footer;
+use super::row_errors::missing_field;
 
 /// Each value keeps its whole page alive, so few are held at once.
 const ROWS_AT_A_TIME: usize = 64;

@@ -7,9 +7,10 @@
 use std::io;
 use std::ops::Range;
 
+use paceline_files::{Error, Result};
+
 use super::Tokenizer;
 use super::words::Encoder;
-use paceline_files::{Error, Result};
 
 /// About the length of a piece. The library needs some hundred bytes for each byte that it encodes.
 pub(super) const PIECE_BYTES: usize = 32 << 10;

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::files::{self, Kind};
+use paceline_files::{Error, Result};
+
+use super::files;
+use super::kinds::{self, Kind};
 use super::strays::{self, Purpose};
 use super::{Format, Progress, Rules, Settings, Sources, documents};
-use paceline_files::{Error, Result};
 
 /// A source whose files are found, and not yet opened.
 pub(super) struct Planned {
@@ -61,7 +63,7 @@ fn resolve_for<P: AsRef<Path>>(
             found.push((path, kind));
         }
     }
-    Ok(files::without_companions(found))
+    Ok(kinds::without_companions(found))
 }
 
 /// Refuses a `field` that was chosen with `key` and that none of `files` can have. The user then

@@ -3,11 +3,11 @@
 use std::hash::Hasher;
 use std::ops::Range;
 
+use paceline_files::{Error, Result};
 use twox_hash::XxHash64;
 
 use super::Rules;
 use super::token_file::TokenFile;
-use paceline_files::{Error, Result};
 
 /// The tokens at the start of each file that are checked before the first step.
 const CHECKED_TOKENS: u64 = 16 << 10;
@@ -16,13 +16,14 @@ const DIGEST_WINDOWS: u64 = 256;
 const DIGEST_WINDOW_TOKENS: u64 = 4096;
 
 pub(super) struct Stream {
-    parts: Vec<Part>,
+    segments: Vec<Segment>,
     tokens: u64,
     vocabulary_size: usize,
     rules: Rules,
 }
 
-struct Part {
+/// One file of the stream.
+struct Segment {
     file: TokenFile,
     /// The stream's tokens before this file.
     start: u64,
@@ -34,7 +35,7 @@ impl Stream {
     /// An empty stream for a model with `vocabulary_size` ids.
     pub(super) fn new(vocabulary_size: usize, rules: Rules) -> Self {
         let vocabulary_size = vocabulary_size.min(i32::MAX as usize);
-        Self { parts: Vec::new(), tokens: 0, vocabulary_size, rules }
+        Self { segments: Vec::new(), tokens: 0, vocabulary_size, rules }
     }
 
     /// Appends a token file of the user's, and checks its first ids.
@@ -42,8 +43,8 @@ impl Stream {
         let start = self.tokens;
         self.append(file, None);
         let ids = self.read(start..self.tokens.min(start + CHECKED_TOKENS))?;
-        let last = self.parts.last().filter(|_| self.rules != Rules::First);
-        last.map_or(Ok(()), |part| part.file.check_width(&ids, self.vocabulary_size))
+        let last = self.segments.last().filter(|_| self.rules != Rules::First);
+        last.map_or(Ok(()), |segment| segment.file.check_width(&ids, self.vocabulary_size))
     }
 
     /// Appends a file from the cache, with the hash of all its tokens.
@@ -54,17 +55,17 @@ impl Stream {
     fn append(&mut self, file: TokenFile, digest: Option<u64>) {
         let start = self.tokens;
         self.tokens += file.tokens();
-        self.parts.push(Part { file, start, digest });
+        self.segments.push(Segment { file, start, digest });
     }
 
     pub(super) fn has_text(&self) -> bool {
-        self.parts.iter().any(|part| part.digest.is_some())
+        self.segments.iter().any(|segment| segment.digest.is_some())
     }
 
     /// The documents of all its files, unless some file has no index.
     pub(super) fn documents(&self) -> Option<u64> {
-        let filled = self.parts.iter().filter(|part| part.file.tokens() > 0);
-        filled.map(|part| Some(part.file.borders()?.documents())).sum()
+        let filled = self.segments.iter().filter(|segment| segment.file.tokens() > 0);
+        filled.map(|segment| Some(segment.file.borders()?.documents())).sum()
     }
 
     /// The position in its document of each of `ids`, which are the stream's from `first` on, with
@@ -72,7 +73,7 @@ impl Stream {
     /// ends with the token `end`.
     pub(super) fn positions(&self, first: u64, ids: &[i32], end: Option<u32>) -> Result<Vec<i32>> {
         let mut begins = vec![false; ids.len() + 1];
-        for (Part { file, start, .. }, tokens) in self.spans(first..first + ids.len() as u64) {
+        for (Segment { file, start, .. }, tokens) in self.spans(first..first + ids.len() as u64) {
             let place = |token: u64| (start + token - first) as usize;
             match file.borders().filter(|_| self.rules != Rules::First) {
                 Some(borders) => {
@@ -126,33 +127,36 @@ impl Stream {
             let window = self.stored(start..self.tokens.min(start + DIGEST_WINDOW_TOKENS))?;
             digest.write(bytemuck::cast_slice(&window));
         }
-        self.parts.iter().flat_map(|part| part.digest).for_each(|part| digest.write_u64(part));
+        self.segments
+            .iter()
+            .flat_map(|segment| segment.digest)
+            .for_each(|segment| digest.write_u64(segment));
         Ok(digest.finish())
     }
 
     fn stored(&self, tokens: Range<u64>) -> Result<Vec<i64>> {
         let mut ids = Vec::new();
-        self.spans(tokens).try_for_each(|(part, tokens)| part.file.read(tokens, &mut ids))?;
+        self.spans(tokens).try_for_each(|(segment, tokens)| segment.file.read(tokens, &mut ids))?;
         Ok(ids)
     }
 
-    /// The parts that hold `tokens`, each with those that it holds, counted from its own start.
-    fn spans(&self, mut tokens: Range<u64>) -> impl Iterator<Item = (&Part, Range<u64>)> {
+    /// The segments that hold `tokens`, each with those that it holds, counted from its own start.
+    fn spans(&self, mut tokens: Range<u64>) -> impl Iterator<Item = (&Segment, Range<u64>)> {
         std::iter::from_fn(move || {
-            let part = (!tokens.is_empty()).then(|| self.part_at(tokens.start))?;
-            let end = tokens.end.min(part.start + part.file.tokens());
+            let segment = (!tokens.is_empty()).then(|| self.segment_at(tokens.start))?;
+            let end = tokens.end.min(segment.start + segment.file.tokens());
             let first = std::mem::replace(&mut tokens.start, end);
-            Some((part, first - part.start..end - part.start))
+            Some((segment, first - segment.start..end - segment.start))
         })
     }
 
-    /// The last part that starts at or before `token`, which passes over empty files.
-    fn part_at(&self, token: u64) -> &Part {
-        &self.parts[self.parts.partition_point(|part| part.start <= token) - 1]
+    /// The last segment that starts at or before `token`, which passes over empty files.
+    fn segment_at(&self, token: u64) -> &Segment {
+        &self.segments[self.segments.partition_point(|segment| segment.start <= token) - 1]
     }
 
     fn outside_vocabulary(&self, id: i64, token: u64) -> Error {
-        let Part { file, start, .. } = self.part_at(token);
+        let Segment { file, start, .. } = self.segment_at(token);
         let (offset, size) = (token - start, self.vocabulary_size);
         let cause = format!(
             "token offset {offset} (byte offset {}) holds id {id}, outside the model's vocabulary \

@@ -11,14 +11,15 @@ use std::path::{self, Path, PathBuf};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::{fs, io, thread};
 
+use paceline_files::{Error, Result};
 use twox_hash::XxHash64;
 
 use super::documents::{self, Sink};
-use super::files::{self, Kind, Layout};
+use super::files;
+use super::kinds::{Kind, Layout};
 use super::pieces::{Cutter, PIECE_BYTES, Piece, boundary_before};
 use super::words::Encoder;
-use super::{Format, Progress, Rules, Tokenizer, megatron, sources};
-use paceline_files::{Error, Result};
+use super::{Format, Progress, Rules, Summary, Tokenizer, megatron, sources};
 
 /// Jobs that may wait for each worker, and results for the collector.
 const QUEUE_LENGTH: usize = 8;
@@ -32,20 +33,6 @@ pub struct Conversion<'a> {
     pub field: &'a str,
     /// The id that follows each document.
     pub end_of_document: u32,
-}
-
-/// What was written.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Summary {
-    /// Text files and rows.
-    pub documents: u64,
-    /// Tokens, with those that start and end documents.
-    pub tokens: u64,
-    /// The width of each token.
-    pub token_bytes: usize,
-    /// A hash of all the tokens.
-    pub(super) digest: u64,
-    pub(super) largest_id: u32,
 }
 
 /// A file of documents.

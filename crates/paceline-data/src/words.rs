@@ -6,11 +6,11 @@
 
 use std::collections::HashMap;
 
+use paceline_files::Result;
 use tokenizers::pre_tokenizers::split::SplitPattern;
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior};
 
 use super::Tokenizer;
-use paceline_files::Result;
 
 /// These two keep a thread's table under about 20 MiB.
 const MAX_WORDS: usize = 100_000;

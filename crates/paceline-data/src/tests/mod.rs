@@ -11,13 +11,13 @@ mod token_files;
 use std::fs;
 use std::path::PathBuf;
 
+use paceline_files::{Error, Result};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::token_file::TokenFile;
 use super::*;
-use paceline_files::{Error, Result};
 
 /// The same cases on every run.
 fn seeded(cases: u32) -> Config {

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 
 use parquet::basic::Compression;
 
-use super::super::files::Kind;
+use super::super::kinds::Kind;
 use super::rows::{gzip, parquet, utf16};
 use super::*;
 

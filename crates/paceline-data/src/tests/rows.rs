@@ -4,6 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use flate2::write::GzEncoder;
+use paceline_files::text::{Controls, TextReader};
 use parquet::basic::Compression;
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::file::properties::WriterProperties;
@@ -12,7 +13,6 @@ use parquet::schema::parser::parse_message_type;
 use proptest::prelude::*;
 
 use super::*;
-use paceline_files::text::{Controls, TextReader};
 
 const DOCUMENTS: [&str; 3] = ["one {\"[\\", "", "naïve\r\n🦀"];
 

@@ -1,10 +1,10 @@
 //! CSV and TSV, as spreadsheets, scripts and people write them.
 
+use paceline_files::text::{Controls, TextReader};
 use proptest::prelude::*;
 
 use super::rows::{gzip, utf16, zstd};
 use super::*;
-use paceline_files::text::{Controls, TextReader};
 
 const DOCUMENTS: [&str; 4] = ["plain", "a, b; c\td", "say \"hi\"\ntwice", " naïve 🦀"];
 const CLEAN: &str =

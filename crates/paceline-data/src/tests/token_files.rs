@@ -4,7 +4,7 @@ use std::io::{Cursor, Seek, SeekFrom, Write};
 
 use proptest::prelude::*;
 
-use super::super::token_file::IdType;
+use super::super::binary::IdType;
 use super::*;
 
 /// A Megatron index with a document for each sequence.

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use paceline_files::text::read_text;
+use paceline_files::{Error, Result, json};
 use serde_json::{Map, Value, json};
 use tokenizers::PreTokenizerWrapper;
 
 use super::Tokenizer;
-use paceline_files::text::read_text;
-use paceline_files::{Error, Result, json};
 
 pub(super) const DEFINITION: &str = "tokenizer.json";
 const CONFIGURATION: &str = "tokenizer_config.json";

@@ -5,6 +5,7 @@ mod special;
 
 use std::path::Path;
 
+use paceline_files::{Error, Result};
 use serde_json::Value;
 use tokenizers::{Model, ModelWrapper};
 use twox_hash::XxHash64;
@@ -12,7 +13,6 @@ use twox_hash::XxHash64;
 pub use self::files::Files;
 use self::files::{DEFINITION, Source};
 use super::{Rules, StartOfDocument, Token, byte_vocabulary};
-use paceline_files::{Error, Result};
 
 const CONVERSION: &str = "With transformers, \
     `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` writes one";
