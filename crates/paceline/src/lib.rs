@@ -40,6 +40,7 @@
 //!
 //! Items that these pages do not show serve the `paceline` command, and may change in any release.
 
+mod atomic_file;
 mod context;
 mod device;
 mod mesh;

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::Path;
 
@@ -10,7 +9,7 @@ use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{Device, Error, Parameter, Result, Tensor};
+use crate::{Device, Error, Parameter, Result, Tensor, atomic_file};
 
 const NAME: &str = "state dictionary";
 
@@ -99,18 +98,10 @@ impl StateDict {
             let view = TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values));
             views.push((name, view.map_err(io::Error::other)?));
         }
-        let mut draft = path.as_os_str().to_owned();
-        // Random, since several ranks may save the same weights to the same path.
-        draft.push(format!(".{:016x}.partial", RandomState::new().hash_one(path)));
-        let outcome = safetensors::serialize_to_file(views, None, Path::new(&draft))
-            .map_err(io::Error::other)
-            .and_then(|()| std::fs::File::open(&draft)?.sync_all())
-            .and_then(|()| std::fs::rename(&draft, path));
-        if outcome.is_err() {
-            // The first failure is the one to report, and there may be no draft to remove.
-            let _ = std::fs::remove_file(&draft);
-        }
-        outcome
+        atomic_file::write(path, |draft| {
+            safetensors::serialize_to_file(views, None, draft).map_err(io::Error::other)?;
+            std::fs::File::open(draft)?.sync_all()
+        })
     }
 
     pub(crate) fn of(parameters: Vec<(String, Parameter)>) -> Result<Self> {

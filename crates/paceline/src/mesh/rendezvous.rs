@@ -15,6 +15,7 @@ use paceline_device::transport::{Alarm, Wait};
 use paceline_device::{Error, Result};
 
 use super::Process;
+use crate::atomic_file;
 
 /// How long a rank that knows the launch has failed stays, so that the others learn why.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -26,10 +27,9 @@ pub(super) struct Folder(pub PathBuf);
 impl Folder {
     /// Writes a file such that no reader sees a part of it.
     pub fn write(&self, name: &str, text: &str) -> Result<()> {
-        let (partial, path) = (self.0.join(format!("partial-{}", token())), self.0.join(name));
+        let path = self.0.join(name);
         let written = fs::create_dir_all(&self.0)
-            .and_then(|()| fs::write(&partial, text))
-            .and_then(|()| fs::rename(&partial, &path));
+            .and_then(|()| atomic_file::write(&path, |draft| fs::write(draft, text)));
         written.map_err(|error| Error::File(format!("cannot write {}: {error}", path.display())))
     }
 
