@@ -1,4 +1,4 @@
-//! Errors, sorted by whose move it is: the user's input, or something that failed while running.
+//! Errors of two kinds: bad input from the user, and failures while running.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -56,9 +56,9 @@ impl Error {
     }
 }
 
-/// The library's checks that are given what the user wrote, unchecked: the launcher's variables,
-/// the degrees, what they leave of a block, and `run.threads`. When any other op refuses its
-/// arguments, the fault is ours.
+/// The library's ops that validate the user's input directly: the launcher's variables, the
+/// parallel degrees, a block's split over them, and `run.threads`. Any other op's refusal is a bug
+/// of ours.
 const CHECKS_OF_INPUT: [&str; 4] = ["launch", "layout", "block", "threads"];
 
 impl From<paceline_device::Error> for Error {

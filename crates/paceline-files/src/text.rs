@@ -37,7 +37,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     read().map_err(|cause| Error::reading(path, cause))
 }
 
-/// The cause and the way out, if a file that begins with `start` only stands in for its content.
+/// An error message with advice, if the file that begins with `start` is a Git LFS pointer.
 pub fn lfs_pointer(start: &[u8]) -> Option<&'static str> {
     let cause = "a Git LFS pointer, not the data; fetch it with `git lfs pull`";
     start.starts_with(b"version https://git-lfs.github.com/spec/").then_some(cause)
@@ -77,7 +77,7 @@ fn is_unusual_control(byte: &u8) -> bool {
     matches!(byte, 0x00..=0x06 | 0x0e..=0x19)
 }
 
-/// A window on a stream of encoded text. It holds what is decoded and not yet passed.
+/// Decodes a stream of text into a buffer, the window, which holds the text not yet consumed.
 pub struct TextReader<R> {
     source: R,
     decoder: Decoder,

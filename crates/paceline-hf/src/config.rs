@@ -57,7 +57,7 @@ pub struct ModelConfig {
     pub(crate) overridden: Vec<String>,
 }
 
-/// Why a config was refused. The run file knows the lines of the overrides, so it words those.
+/// Why a config was refused. The caller words errors in overrides, since it knows their lines.
 pub enum ConfigError {
     /// The folder is at fault.
     File(Error),
@@ -118,7 +118,8 @@ impl ModelConfig {
 
         let mut keys = Keys::new(&json);
         let read = read_keys(family, &mut keys);
-        // A misspelt key leaves a default in force, which may itself be refused: name the cause.
+        // A misspelt key leaves a default in force, which may be invalid, so the misspelling is
+        // reported first.
         let known = known_keys(family, &file_keys);
         check_spelling(&overrides, &known)?;
         let ((architecture, eos), resolved) = (read?, keys.resolved);

@@ -11,8 +11,8 @@ use crate::Json;
 const LARGEST_SIZE: usize = i32::MAX as usize;
 const MOST_LAYERS: usize = 10_000;
 
-/// A config's keys. Every key that is read is recorded with the value that was used, which tells
-/// the keys that a family knows, and lets the export state each one, whatever a reader's defaults.
+/// A config's keys. Each key that is read is recorded with the value used. That shows which keys a
+/// family knows, and lets the export write them all, so that no reader's defaults matter.
 pub(crate) struct Keys<'a> {
     given: &'a Json,
     pub resolved: Json,

@@ -1,4 +1,4 @@
-//! What a config says of special tokens and of length, kept true to the training.
+//! Updates a config's special token ids and maximum length to match the training.
 
 use serde_json::{Value, json};
 
@@ -37,8 +37,8 @@ impl ModelConfig {
         self.json.get("bos_token_id").is_some_and(Value::is_u64)
     }
 
-    /// Has generation stop at `id` too. It comes first, since a run that has no other name for the
-    /// end of a document takes the first.
+    /// Adds `id` to the tokens that end generation. It goes first, since a later run takes the
+    /// first one as its default end of document.
     pub fn stop_at(&mut self, id: u32) {
         if !self.eos.contains(&id) {
             self.eos.insert(0, id);

@@ -41,7 +41,7 @@ pub struct LayerDescription {
     pub rotary: Option<Rotary>,
     /// Its MLP.
     pub mlp: FeedForwardConfig,
-    /// On what attention and the MLP add to the residual stream.
+    /// The dropout on the outputs of attention and the MLP, before they join the residual stream.
     pub dropout: f32,
 }
 

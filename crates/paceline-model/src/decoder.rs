@@ -6,8 +6,8 @@
 //! logits = head(norm(x))
 //! ```
 //!
-//! Precision and the split over ranks come with the `Init`, and all else that makes it fast or
-//! small with the `Context`. The names that `visit` gives are those of the checkpoints.
+//! Precision and tensor parallelism come from the `Init`, and fusion and recomputation from the
+//! `Context`. The names that `visit` gives are those of the checkpoints.
 
 use paceline::nn::{
     Attention, Dropout, Embedding, FeedForward, Head, Init, Layer, Module, Norm, Residual, Rotary,

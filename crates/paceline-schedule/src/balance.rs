@@ -3,7 +3,7 @@
 use crate::error::checked_cost;
 use crate::{Error, Result};
 
-/// What the costliest part costs once costs are whole numbers.
+/// Costs are scaled to integers, with the largest one at this value.
 const UNIT: f64 = 1e9;
 
 /// How many consecutive parts each of `stages` takes, at least one each.
@@ -23,7 +23,7 @@ pub fn balance(costs: &[f64], stages: usize) -> Result<Vec<usize>> {
     for cost in costs {
         before.push(before[before.len() - 1] + (cost / costliest * UNIT) as u128 + 1);
     }
-    // Some cut keeps every stage within the mean and one part more, which narrows the search.
+    // The best cut's costliest stage is at most the mean plus one part, which narrows the search.
     let bound = before[costs.len()] / stages as u128 + UNIT as u128 + 2;
     let (bottleneck, _) = best_cuts(&before, stages, bound, u128::max);
     let (_, counts) = best_cuts(&before, stages, bottleneck, |total, cost| total + cost * cost);

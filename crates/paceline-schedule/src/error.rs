@@ -1,5 +1,7 @@
 //! Why a schedule or a balance was refused.
 
+use std::str::FromStr;
+
 use crate::{Action, Rank, Schedule};
 
 /// The result of anything in this crate that can be refused.
@@ -48,6 +50,19 @@ pub enum Error {
     EmptyStage(usize),
     #[error("a cost must be finite and not negative, but is {0}")]
     Cost(f64),
+}
+
+// Not in `schedule.rs`, which the errors import.
+impl FromStr for Schedule {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|schedule| schedule.name() == name)
+            .ok_or_else(|| Error::UnknownSchedule(name.to_owned()))
+    }
 }
 
 /// Returns `cost` if it can be a duration or a size.

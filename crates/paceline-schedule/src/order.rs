@@ -11,8 +11,9 @@ use crate::{Action, Instruction, Rank, StageMap, Transfer};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     tick: usize,
-    /// Within a tick the even links go first. Neighbouring links share a rank, so in plain rank
-    /// order each would wait for the one before it, along the whole pipeline.
+    /// Within a tick, transfers between stages 0-1, 2-3, ... go first. Neighbouring links share
+    /// a rank, so in plain rank order each would wait for the one before it, along the whole
+    /// pipeline.
     odd_link: bool,
     sender: Rank,
 }

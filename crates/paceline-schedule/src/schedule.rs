@@ -1,9 +1,6 @@
 //! The choice of schedule.
 
-use std::{fmt, str::FromStr};
-
-use crate::stage_map::Placement;
-use crate::{Error, Result, StageMap};
+use std::fmt;
 
 /// The order in which the ranks of a pipeline work through the micro-batches of a step.
 ///
@@ -47,41 +44,10 @@ impl Schedule {
             Self::Interleaved | Self::ZbV => 2,
         }
     }
-
-    /// Where it places the stages of a pipeline of `ranks`.
-    ///
-    /// # Errors
-    /// If there are no ranks, or the schedule cannot run with `stages_per_rank`.
-    pub fn stage_map(self, ranks: usize, stages_per_rank: usize) -> Result<StageMap> {
-        let (works, allowed) = match self {
-            Self::Interleaved => (stages_per_rank >= 2, "2 or more"),
-            Self::ZbV => (stages_per_rank == 2, "2"),
-            Self::GPipe | Self::OneFOneB | Self::ZbH1 => {
-                (stages_per_rank == 1, "1, or the schedule \"interleaved\" or \"zb-v\"")
-            }
-        };
-        if !works {
-            return Err(Error::StagesPerRank { schedule: self, given: stages_per_rank, allowed });
-        }
-        let placement = if self == Self::ZbV { Placement::V } else { Placement::RoundRobin };
-        StageMap::new(ranks, stages_per_rank, placement)
-    }
 }
 
 impl fmt::Display for Schedule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(self.name())
-    }
-}
-
-impl FromStr for Schedule {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        Self::ALL
-            .iter()
-            .copied()
-            .find(|schedule| schedule.name() == name)
-            .ok_or_else(|| Error::UnknownSchedule(name.to_owned()))
     }
 }

@@ -1,9 +1,9 @@
 //! Which rank runs which stage.
 
-use crate::{Error, Rank, Result, Stage};
+use crate::{Error, Rank, Result, Schedule, Stage};
 
-/// The most forward passes in one step, over all stages. It keeps a slip in a run file from
-/// asking for more memory than the machine has.
+/// The most forward passes in one step, over all stages. It keeps a typo in a run file from asking
+/// for more memory than the machine has.
 const MOST_FORWARDS: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +20,27 @@ pub struct StageMap {
     ranks: usize,
     stages_per_rank: usize,
     placement: Placement,
+}
+
+impl Schedule {
+    /// Assigns the stages of a pipeline to `ranks` ranks, as this schedule needs them.
+    ///
+    /// # Errors
+    /// If there are no ranks, or the schedule cannot run with `stages_per_rank`.
+    pub fn stage_map(self, ranks: usize, stages_per_rank: usize) -> Result<StageMap> {
+        let (works, allowed) = match self {
+            Self::Interleaved => (stages_per_rank >= 2, "2 or more"),
+            Self::ZbV => (stages_per_rank == 2, "2"),
+            Self::GPipe | Self::OneFOneB | Self::ZbH1 => {
+                (stages_per_rank == 1, "1, or the schedule \"interleaved\" or \"zb-v\"")
+            }
+        };
+        if !works {
+            return Err(Error::StagesPerRank { schedule: self, given: stages_per_rank, allowed });
+        }
+        let placement = if self == Self::ZbV { Placement::V } else { Placement::RoundRobin };
+        StageMap::new(ranks, stages_per_rank, placement)
+    }
 }
 
 impl StageMap {

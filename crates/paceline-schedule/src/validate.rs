@@ -13,7 +13,7 @@ struct Progress {
 }
 
 impl Progress {
-    /// Counts `action` in, or says why it cannot come next. Each kind of work has to take the
+    /// Records `action`, or says why it cannot come next. Each kind of work has to take the
     /// micro-batches in order, because any of them may add to a gradient.
     fn advance(&mut self, action: Action) -> std::result::Result<(), &'static str> {
         let index = action.micro_batch.0;

@@ -80,9 +80,9 @@ fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
 /// What one rank knows after a step.
 #[derive(Clone, Copy, Debug)]
 pub struct StepResult {
-    /// As [`Runner::evaluate`] counts it, before the update.
+    /// The summed loss before the update, counted as in [`Runner::evaluate`].
     pub loss_sum: f64,
-    /// What the sum of that over all ranks is to be divided by.
+    /// The denominator of the mean loss: the step's targets on all ranks.
     pub targets: u64,
     /// The whole model's, before clipping.
     pub gradient_norm: f32,

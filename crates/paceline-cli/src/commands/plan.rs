@@ -87,7 +87,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 /// Runs `work`, and says what it is `doing` if that takes long.
 fn announced<T>(doing: &'static str, work: impl FnOnce() -> T) -> T {
     let (_working, done) = mpsc::channel::<()>();
-    // A plan does as well without the line, if no thread can be started for it.
+    // If no thread can be started, the announcement is left out.
     let _ = thread::Builder::new().spawn(move || {
         if done.recv_timeout(SILENCE) == Err(RecvTimeoutError::Timeout) {
             output::note(format_args!(

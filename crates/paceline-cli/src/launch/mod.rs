@@ -38,7 +38,7 @@ pub fn has_first_rank() -> bool {
     Process::from_environment().ok().flatten().is_none_or(|process| process.rank == 0)
 }
 
-/// Whether this process acts for the run before the ranks have met. Exactly one does.
+/// Whether this process does the run's one-time work before the ranks connect. Exactly one does.
 pub fn is_first_process() -> bool {
     has_first_rank() && !is_supervised()
 }
@@ -66,7 +66,7 @@ pub fn run<T: Send>(
     limits::spare_address_space();
     let layout = run.parallel.layout();
     let ranks = layout.ranks();
-    // A world of one is no launcher's world: srun often starts one task to use all GPUs of a node.
+    // A launcher's world of one is ignored: srun often starts one task to use all GPUs of a node.
     if let Some(process) = Process::from_environment()?.filter(|process| process.world_size > 1) {
         let value = as_one_rank(run, layout, process, note, work)?;
         return Ok((process.rank == 0).then_some(value));

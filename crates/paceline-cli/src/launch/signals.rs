@@ -10,13 +10,13 @@ use libc::{
 
 use paceline_train::{Error, Result};
 
-/// What people send. A second one of these means that they will not wait.
+/// Signals that users send. A second one of these ends the process at once.
 const COMMANDS: [c_int; 3] = [SIGTERM, SIGINT, SIGQUIT];
 /// What terminals and schedulers send to say that the end is near. It may come many times: a
 /// terminal that closes and its shell each send SIGHUP, and SIGXCPU comes every second.
 const NOTICES: [c_int; 5] = [SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM];
 
-/// `timeout` signals its child and then its whole group, which is one request.
+/// Signals this close together count as one, since `timeout` signals its child and then its group.
 const ECHO_MICROSECONDS: u64 = 10_000;
 
 static HAS_COME: AtomicBool = AtomicBool::new(false);

@@ -19,65 +19,135 @@ fn sources(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// The paths of each import in `text` that starts a line with `start`, as lists of names.
-fn imports<'a>(text: &'a str, start: &str) -> Vec<Vec<&'a str>> {
-    let names = |rest: &'a str| {
-        let statement = rest.split(';').next().unwrap_or_default();
-        statement
-            .split(|it: char| !it.is_alphanumeric() && it != '_')
-            .filter(|it| !it.is_empty())
-            .collect()
-    };
-    text.split(&format!("\n{start}")).skip(1).map(names).collect()
+/// A path from a crate's root, such as `["plan", "fit", "Search"]`.
+type Names = Vec<String>;
+
+/// The paths that a `use` tree such as `a::{b, c::{self, D}}` names.
+fn use_paths(tree: &str) -> Vec<Names> {
+    let (mut paths, mut path, mut group_starts) = (Vec::new(), Names::new(), Vec::new());
+    for piece in tree.split_inclusive(['{', '}', ',']) {
+        let text = piece.trim_end_matches(['{', '}', ',']).split(" as ").next().unwrap();
+        let names = text.split("::").map(str::trim).filter(|name| !name.is_empty());
+        path.extend(names.filter(|&name| name != "self").map(str::to_owned));
+        if piece.ends_with('{') {
+            group_starts.push(path.len());
+            continue;
+        }
+        if !text.trim().is_empty() {
+            paths.push(path.clone());
+        }
+        if piece.ends_with('}') {
+            group_starts.pop();
+        }
+        path.truncate(group_starts.last().copied().unwrap_or(0));
+    }
+    paths
 }
 
-/// For each top-level module of a crate, the others that it imports from.
-fn dependencies(name: &str) -> BTreeMap<String, BTreeSet<String>> {
-    let src = crates().join(name).join("src");
-    let stem = |path: &Path| path.file_stem().unwrap().to_str().unwrap().to_owned();
-    let paths = fs::read_dir(&src).unwrap().map(|entry| entry.unwrap().path());
-    let modules: BTreeMap<_, _> =
-        paths.map(|path| (stem(&path), path)).filter(|(name, _)| name != "lib").collect();
+/// Each module of a crate that has a file, with the paths that it imports or re-exports.
+struct Imports(BTreeMap<Names, Vec<Names>>);
 
-    // What the crate's root re-exports counts as its module's.
-    let root = fs::read_to_string(src.join("lib.rs")).unwrap().replace("use self::", "use ");
-    let mut homes = BTreeMap::new();
-    for names in imports(&root, "pub use ").iter().filter(|names| modules.contains_key(names[0])) {
-        homes.extend(names.iter().map(|&name| (name, names[0])));
+impl Imports {
+    fn of(src: &Path) -> Self {
+        let mut imports = Self(BTreeMap::new());
+        for file in sources(src) {
+            let path = file.strip_prefix(src).unwrap().with_extension("");
+            let names = path.iter().map(|name| name.to_str().unwrap().to_owned());
+            let module = names.filter(|name| !["mod", "lib", "main"].contains(&&**name));
+            imports.add(module.collect(), &fs::read_to_string(&file).unwrap());
+        }
+        imports
     }
-    homes.extend(modules.keys().map(|name| (name.as_str(), name.as_str())));
 
-    let imported_by = |(module, path): (&String, &PathBuf)| {
-        let mut found = BTreeSet::new();
-        for text in sources(path).iter().map(|file| fs::read_to_string(file).unwrap()) {
-            for names in imports(&text, "use crate::") {
-                let from_root =
-                    if modules.contains_key(names[0]) { &names[..1] } else { &names[..] };
-                found.extend(
-                    from_root.iter().filter_map(|name| homes.get(name)).map(|&it| it.to_owned()),
-                );
+    /// Reads the `use` statements that start a line, which leaves out those of inline tests.
+    fn add(&mut self, module: Names, text: &str) {
+        let statements = text.match_indices("use ").filter_map(|(at, keyword)| {
+            let before = text[..at].rsplit('\n').next()?;
+            let is_import = before.is_empty() || before.starts_with("pub") && before.len() < 40;
+            text[at + keyword.len()..].split(';').next().filter(|_| is_import)
+        });
+        let from_root = |path: Names| {
+            let mut whole = module.clone();
+            for name in path {
+                match &*name {
+                    "crate" => whole.clear(),
+                    "super" => drop(whole.pop()),
+                    _ => whole.push(name),
+                }
+            }
+            whole
+        };
+        let paths = statements.flat_map(use_paths).map(from_root).collect();
+        self.0.insert(module, paths);
+    }
+
+    /// The module that defines the item at `path`, following re-exports.
+    fn home<'a>(&'a self, path: &'a [String]) -> &'a [String] {
+        let depth = (0..=path.len()).rfind(|&depth| self.0.contains_key(&path[..depth])).unwrap();
+        let (module, rest) = path.split_at(depth);
+        match self.0[module].iter().find(|it| it.last() == rest.first() && *it != path) {
+            Some(source) if rest.len() == 1 => self.home(source),
+            _ => module,
+        }
+    }
+
+    /// The modules that are on a circle of imports among siblings. An import from anywhere inside
+    /// one module to anywhere inside its sibling counts.
+    fn circular(&self) -> BTreeSet<String> {
+        let mut edges = BTreeSet::new();
+        for (module, paths) in &self.0 {
+            for home in paths.iter().map(|path| self.home(path)) {
+                if let Some(fork) = module.iter().zip(home).position(|(a, b)| a != b) {
+                    edges.insert((module[..=fork].join("::"), home[..=fork].join("::")));
+                }
             }
         }
-        found.remove(module);
-        (module.clone(), found)
-    };
-    modules.iter().map(imported_by).collect()
+        // Drop the edges that no other one leads into or out of, until only circles remain.
+        loop {
+            let (importers, imported): (BTreeSet<_>, BTreeSet<_>) = edges.iter().cloned().unzip();
+            if importers == imported {
+                return importers;
+            }
+            edges.retain(|(from, to)| imported.contains(from) && importers.contains(to));
+        }
+    }
+}
+
+/// The modules of a crate that may import each other, since they are one layer.
+fn one_layer(name: &str) -> &'static [&'static str] {
+    match name {
+        // A buffer keeps its device alive, a kernel borrows buffers, and a back end runs kernels.
+        "paceline-device" => &["device::backend", "device::buffer", "device::kernel"],
+        _ => &[],
+    }
 }
 
 #[test]
 fn no_module_imports_one_above_it() {
-    for name in ["paceline", "paceline-model", "paceline-hf", "paceline-train"] {
-        let mut rest = dependencies(name);
-        assert!(rest.values().any(|imports| !imports.is_empty()), "{name}");
-        // Peel off the modules that import none of the remaining ones. Only circles stay.
-        let is_lowest = |rest: &BTreeMap<String, BTreeSet<String>>, module: &String| {
-            rest[module].iter().all(|import| !rest.contains_key(import))
-        };
-        while let Some(lowest) = rest.keys().find(|module| is_lowest(&rest, module)).cloned() {
-            rest.remove(&lowest);
+    let mut circles = BTreeMap::new();
+    for entry in fs::read_dir(crates()).unwrap() {
+        let name = entry.unwrap().file_name().into_string().unwrap();
+        let circular = Imports::of(&crates().join(&name).join("src")).circular();
+        if !circular.iter().eq(one_layer(&name)) {
+            circles.insert(name, circular);
         }
-        assert!(rest.is_empty(), "modules of {name} import each other: {rest:?}");
     }
+    assert!(circles.is_empty(), "these modules import each other: {circles:#?}");
+}
+
+#[test]
+fn a_circle_is_found_at_any_depth_and_through_re_exports() {
+    let mut imports = Imports(BTreeMap::new());
+    for (module, text) in [
+        ("", "pub use self::a::Thing;"),
+        ("a", "pub(crate) use b::{Other, Thing};"),
+        ("a/b", "use std::fs;\nuse super::{c::{self, Item as Renamed}, d};"),
+        ("a/c", "use crate::Thing;"),
+        ("a/d", "mod tests {\n    use super::super::b;\n}"),
+    ] {
+        imports.add(module.split_terminator('/').map(str::to_owned).collect(), text);
+    }
+    assert_eq!(Vec::from_iter(imports.circular()), ["a::b", "a::c"]);
 }
 
 #[test]

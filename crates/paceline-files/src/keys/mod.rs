@@ -117,7 +117,7 @@ fn in_plain_words(message: &str) -> String {
         _ if wanted.starts_with("struct ") => "a table",
         _ => wanted,
     };
-    // Values are short, so one letter from another is no sign of a slip: "gpu" is not "cpu".
+    // Values are short, so a difference of one letter need not be a typo: "gpu" is not "cpu".
     if let Some(value) = found.strip_prefix("unknown variant ") {
         let known: Vec<&str> = wanted.split('`').skip(1).step_by(2).collect();
         let advice = did_you_mean(synonyms(value.trim_matches('`'), &known));

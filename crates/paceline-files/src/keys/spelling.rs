@@ -32,7 +32,7 @@ pub(super) fn synonyms<'a>(word: &str, known: &[&'a str]) -> Vec<&'a str> {
     known.iter().copied().filter(|known| group.split(' ').any(|name| name == *known)).collect()
 }
 
-/// Those of `known` that are fewest slips of the hand away from `word`: one, or two in a long name.
+/// Those of `known` at the least edit distance from `word`: one, or two in a long name.
 pub fn misspelt<'a>(word: &str, known: &[&'a str]) -> Vec<&'a str> {
     let word = plain(word);
     let slips = |name: &str| {

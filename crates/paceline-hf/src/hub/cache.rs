@@ -13,11 +13,11 @@ use std::time::Duration;
 use tempfile::{Builder, NamedTempFile};
 
 use super::blob::{Blob, is_hash};
-use super::remote::is_commit;
+use super::revision::is_commit;
 
-/// The content of a marker in `.no_exist/` that rests on the hub's own word.
+/// The content of a marker in `.no_exist/` when the hub itself has confirmed the file's absence.
 const CONFIRMED: &str = "EntryNotFound";
-/// A partial file that nobody has written to for this long has no process left.
+/// A partial download that has not changed for this long is taken to be abandoned.
 const ABANDONED: Duration = Duration::from_secs(15 * 60);
 
 pub(super) struct Cache {
@@ -114,7 +114,7 @@ impl Cache {
         let longest = earlier.max_by_key(|(data, _)| data.len());
         let (mut file, path) = self.temporary(&partial_prefix(blob))?.keep()?;
         if let Some((data, source)) = longest {
-            // However much of it is copied, that is a beginning to go on from.
+            // Even an incomplete copy is a valid prefix to resume from.
             let copy = |source: File| io::copy(&mut source.take(blob.bytes), &mut file);
             let age = data.modified().ok().and_then(|time| time.elapsed().ok());
             if File::open(&source).and_then(copy).is_ok() && age > Some(ABANDONED) {

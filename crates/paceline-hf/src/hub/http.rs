@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use ureq::http::{HeaderMap, Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -12,11 +12,10 @@ use ureq::{Agent, Body, Timeout};
 
 use super::Hub;
 use super::fault::Fault;
-use super::retry::asked_wait;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 10;
-/// The hub states these in a redirect, and the host that it leads to does not know them.
+/// Headers of the hub's redirect that are copied to the final answer, since the CDN lacks them.
 const CARRIED_HEADERS: [&str; 2] = ["x-repo-commit", "x-linked-etag"];
 
 pub(super) type Answer = Response<Body>;
@@ -25,7 +24,7 @@ pub(super) struct Client {
     agent: Agent,
     endpoint: String,
     token: Option<String>,
-    /// Until then, a connection that cannot be made means a machine without a network.
+    /// Before the first successful connection, a failure to connect is taken to mean no network.
     has_connected: Cell<bool>,
 }
 
@@ -129,6 +128,22 @@ fn judge(answer: Answer, url: &str, is_redirected: bool) -> Result<Answer, Fault
         (401, _) => Err(Fault::UnknownModel),
         _ => Err(Fault::Refused(cause())),
     }
+}
+
+/// The wait that `answer` asks for: by `Retry-After`, in seconds or as a date, or by the hub's
+/// `RateLimit`, such as `"api";r=0;t=55`.
+fn asked_wait(answer: &Answer) -> Option<Duration> {
+    let seconds = |text: &str| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
+    let date = |name: &str| httpdate::parse_http_date(header(answer, name)?).ok();
+    // The server's own clock, since this machine's may be off.
+    let now = || date("date").unwrap_or_else(SystemTime::now);
+    let rate_limit = || {
+        let limit = header(answer, "ratelimit").filter(|_| answer.status() == 429)?;
+        seconds(limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t="))?)
+    };
+    (header(answer, "retry-after").and_then(seconds))
+        .or_else(|| date("retry-after")?.duration_since(now()).ok())
+        .or_else(rate_limit)
 }
 
 /// Whether the connection was made, and then failed.

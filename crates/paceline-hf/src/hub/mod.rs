@@ -10,6 +10,7 @@ mod http;
 mod model;
 mod remote;
 mod retry;
+mod revision;
 mod snapshot;
 
 use std::env;
@@ -19,14 +20,15 @@ use std::time::Duration;
 use paceline_data::Tokenizer;
 use paceline_files::Result;
 
-pub use self::model::{DEFAULT_REVISION, Model, is_revision};
+pub use self::model::Model;
+pub use self::revision::{DEFAULT_REVISION, is_revision};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
 const ADAPTER_FILE: &str = "adapter_config.json";
 
 /// The files of a model that a caller needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum FileSet {
     /// `config.json` and the generation config.
     Config,
     /// The tokenizer's files and chat templates, as far as the model has them, and `config.json`.

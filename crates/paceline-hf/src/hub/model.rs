@@ -7,11 +7,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use paceline_data::Tokenizer;
 use paceline_files::{Error, Result};
 
+use super::revision::{DEFAULT_REVISION, is_revision};
 use super::snapshot::Snapshot;
-use super::{Download, Hub, Part};
-
-/// The branch that is taken where no revision is named.
-pub const DEFAULT_REVISION: &str = "main";
+use super::{Download, FileSet, Hub};
 
 /// A folder, or a revision of a model on the hub. The revision is resolved when it is first needed,
 /// and all files then come from that commit, even if a branch moves meanwhile.
@@ -44,17 +42,17 @@ impl Model {
         Path::new(&self.name).is_dir()
     }
 
-    /// A folder that holds `part`: the model's own, or one in the hub's cache.
-    pub fn folder(&self, part: Part, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
+    /// A folder that holds `files`: the model's own, or one in the hub's cache.
+    pub fn folder(&self, files: FileSet, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
         if self.is_folder() {
             return Ok(PathBuf::from(&self.name));
         }
-        self.resolve(&mut self.state(), progress)?.fetch_part(part, progress)
+        self.resolve(&mut self.state(), progress)?.fetch_set(files, progress)
     }
 
     /// The model's tokenizer.
     pub fn tokenizer(&self, progress: &mut dyn FnMut(Download)) -> Result<Tokenizer> {
-        Tokenizer::open(&self.folder(Part::Tokenizer, progress)?)
+        Tokenizer::open(&self.folder(FileSet::Tokenizer, progress)?)
     }
 
     /// The commit that all files come from. A folder has none.
@@ -115,11 +113,4 @@ fn is_hub_name(name: &str) -> bool {
         word.chars().all(allowed) && !word.is_empty() && !word.starts_with(['.', '-'])
     };
     name.len() <= 200 && name.split('/').count() <= 2 && name.split('/').all(is_word)
-}
-
-/// Whether Git could have a branch, tag or commit of this name. It becomes a path in the cache.
-pub fn is_revision(revision: &str) -> bool {
-    let is_step = |step: &str| !step.is_empty() && !step.starts_with('.');
-    let is_forbidden = |c: char| c.is_control() || c.is_whitespace() || "~^:?*[\\".contains(c);
-    revision.len() <= 255 && revision.split('/').all(is_step) && !revision.contains(is_forbidden)
 }

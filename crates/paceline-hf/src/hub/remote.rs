@@ -9,7 +9,8 @@ use super::blob::{Blob, is_hash};
 use super::fault::Fault;
 use super::http::{Answer, Client, header};
 use super::retry::Retries;
-use super::{ADAPTER_FILE, DEFAULT_REVISION, Download, Hub, TOKENIZER_FILE};
+use super::revision::{DEFAULT_REVISION, is_commit};
+use super::{ADAPTER_FILE, Download, Hub, TOKENIZER_FILE};
 use crate::CONFIG_FILE;
 
 /// One model on a hub.
@@ -21,7 +22,7 @@ pub(super) struct Remote {
 /// What the hub says of a file.
 pub(super) enum Description {
     Found(Blob),
-    /// The hub's own word that the commit has no such file, which holds for good.
+    /// The hub confirms that the commit has no such file. That never changes, so it can be cached.
     Absent,
     /// Any other 404.
     NotFound,
@@ -34,8 +35,8 @@ impl Remote {
 
     /// The commit that `revision` stands for.
     pub fn commit_of(&self, revision: &str) -> Result<String, Fault> {
-        // The hub names the commit even for a file that is absent. A mirror may not, and a
-        // repository may hold only a tokenizer or an adapter. The config gets a second chance.
+        // The hub names the commit even for an absent file, but a mirror may not, so several files
+        // are tried. The config is tried twice, in case its first 404 was transient.
         for file in [CONFIG_FILE, TOKENIZER_FILE, ADAPTER_FILE, CONFIG_FILE] {
             let answer = self.client.head(&self.path(revision, file))?;
             check_commit(&answer, revision)?;
@@ -166,11 +167,6 @@ impl Remote {
         let file: Vec<String> = file.split('/').map(escaped).collect();
         format!("{}/resolve/{}/{}", self.model, escaped(revision), file.join("/"))
     }
-}
-
-/// Whether `revision` is a commit's whole hash, and so the same for good.
-pub(super) fn is_commit(revision: &str) -> bool {
-    [40, 64].contains(&revision.len()) && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// A mirror that has only one commit of a model may answer with it, whichever is asked for.

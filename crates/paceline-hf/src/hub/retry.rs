@@ -1,9 +1,8 @@
 //! When to try again, and how long to wait for it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::fault::Fault;
-use super::http::{Answer, header};
 use super::{Download, Hub};
 
 /// How long a request is worth trying.
@@ -17,7 +16,7 @@ pub(super) struct Patience {
 impl Patience {
     /// The hub counts requests in windows of five minutes, so it asks for no longer a wait.
     pub const FULL: Self = Self { tries: 6, longest_wait: Duration::from_secs(300) };
-    /// For a question that the cache can answer too.
+    /// For a request that can fall back on the cache.
     pub const WITH_A_COPY: Self = Self { tries: 3, longest_wait: Duration::from_secs(10) };
     /// Some mirrors answer every request for a listing with an error.
     pub const FOR_A_LISTING: Self = Self { tries: 3, ..Self::FULL };
@@ -37,7 +36,7 @@ impl<'a> Retries<'a> {
         Self { subject, patience, first_wait: hub.first_wait, failures: 0 }
     }
 
-    /// The first result of `attempt` that is no passing fault, or else the last.
+    /// Calls `attempt` until it succeeds, fails permanently or runs out of tries.
     pub fn run<T>(
         mut self,
         progress: &mut dyn FnMut(Download),
@@ -51,7 +50,7 @@ impl<'a> Retries<'a> {
         }
     }
 
-    /// Forgets the failures so far, since the last try has gained something.
+    /// Resets the count of failures, after a try that made progress.
     pub fn reset(&mut self) {
         self.failures = 0;
     }
@@ -80,20 +79,4 @@ impl<'a> Retries<'a> {
         std::thread::sleep(wait);
         Ok(())
     }
-}
-
-/// The wait that `answer` asks for: by `Retry-After`, in seconds or as a date, or by the hub's
-/// `RateLimit`, such as `"api";r=0;t=55`.
-pub(super) fn asked_wait(answer: &Answer) -> Option<Duration> {
-    let seconds = |text: &str| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
-    let date = |name: &str| httpdate::parse_http_date(header(answer, name)?).ok();
-    // The server's own clock, since this machine's may be off.
-    let now = || date("date").unwrap_or_else(SystemTime::now);
-    let rate_limit = || {
-        let limit = header(answer, "ratelimit").filter(|_| answer.status() == 429)?;
-        seconds(limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t="))?)
-    };
-    (header(answer, "retry-after").and_then(seconds))
-        .or_else(|| date("retry-after")?.duration_since(now()).ok())
-        .or_else(rate_limit)
 }

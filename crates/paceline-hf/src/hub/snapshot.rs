@@ -1,4 +1,4 @@
-//! One commit of one model: which files each part needs, and whether the cache or the hub gives them.
+//! One commit of one model: which files each [`FileSet`] needs, from the cache or from the hub.
 
 use std::cell::OnceCell;
 use std::path::PathBuf;
@@ -7,9 +7,10 @@ use paceline_files::{Error, Result};
 
 use super::cache::{Cache, Entry};
 use super::fault::Fault;
-use super::remote::{Description, Remote, is_commit};
+use super::remote::{Description, Remote};
 use super::retry::{Patience, Retries};
-use super::{ADAPTER_FILE, Download, Hub, Part, TOKENIZER_FILE};
+use super::revision::is_commit;
+use super::{ADAPTER_FILE, Download, FileSet, Hub, TOKENIZER_FILE};
 use crate::weights::shard_names;
 use crate::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, WEIGHTS_FILE};
 
@@ -47,7 +48,7 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    /// The commit that `revision` stands for, by the hub's word or else by the cache's.
+    /// Resolves `revision` to a commit by asking the hub, or else from the cache.
     pub fn resolve(hub: &Hub, name: &str, revision: &str, progress: Progress) -> Result<Self> {
         let (cache, remote) = (Cache::new(&hub.cache, name), Remote::new(hub, name));
         let revision = if is_commit(revision) { revision.to_lowercase() } else { revision.into() };
@@ -77,18 +78,17 @@ impl Snapshot {
         &self.commit
     }
 
-    /// Brings `part` into the cache, and returns the commit's folder there.
+    /// Brings `files` into the cache, and returns the commit's folder there.
     ///
-    /// A part's optional files come first. An interrupted fetch then never leaves something that
-    /// would pass for the whole part offline.
-    pub fn fetch_part(&self, part: Part, progress: Progress) -> Result<PathBuf> {
+    /// Optional files are fetched first, so that an interrupted fetch never looks complete offline.
+    pub fn fetch_set(&self, files: FileSet, progress: Progress) -> Result<PathBuf> {
         let folder = self.cache.snapshot(&self.commit);
-        match part {
-            Part::Config => {
+        match files {
+            FileSet::Config => {
                 self.fetch(GENERATION_FILE, progress)?;
                 self.require(CONFIG_FILE, progress)?;
             }
-            Part::Tokenizer => {
+            FileSet::Tokenizer => {
                 for template in self.templates(progress) {
                     self.require(&template, progress)?;
                 }
@@ -96,7 +96,7 @@ impl Snapshot {
                     self.fetch(file, progress)?;
                 }
             }
-            Part::Weights => {
+            FileSet::Weights => {
                 self.fetch(ADAPTER_FILE, progress)?;
                 if !self.fetch(WEIGHTS_FILE, progress)? {
                     if !self.fetch(INDEX_FILE, progress)? {
@@ -228,8 +228,9 @@ impl Snapshot {
         Ok(true)
     }
 
-    /// A 404 that is not in the hub's own words may be a mirror's, or a passing fault of a proxy.
-    /// The listing decides, and without one a second request.
+    /// A 404 without the hub's error code may come from a mirror, or be a proxy's transient fault.
+    /// The file listing then decides whether the file exists, or without a listing a second
+    /// request.
     fn describe(&self, remote: &Remote, file: &str) -> Result<Description, Fault> {
         let description = remote.describe(&self.commit, file)?;
         if !matches!(description, Description::NotFound) {
@@ -248,7 +249,7 @@ impl Snapshot {
         fault.explain(&self.hub, &self.name, &self.revision)
     }
 
-    /// The refusal of a cache that does not do, when the hub cannot be asked.
+    /// The error for a file that the cache cannot provide, when the hub cannot be asked.
     fn explain_need(&self, need: &str, fault: &Fault) -> Error {
         match self.explain(fault) {
             Error::Input(cause) => Error::input(format!("{need}, and {cause}")),

@@ -1,4 +1,4 @@
-//! Work on a thread of its own, whose end the ranks agree on.
+//! A background thread on each rank, with one outcome that all ranks agree on.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;

@@ -7,7 +7,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::changes::Identity;
+use super::identity::Identity;
 use crate::data::Position;
 use crate::{Error, Result};
 
@@ -19,8 +19,8 @@ pub(super) const VERSION: u64 = 1;
 pub(super) enum Fault {
     /// An older one may do instead.
     Damaged(String),
-    /// A later release wrote it, or this user may not read it. To pass it over would throw its
-    /// steps away.
+    /// A later release wrote it, or this user may not read it. Resuming from an older checkpoint
+    /// instead would lose its steps.
     Refused(String),
     /// The disk or the system has failed, which says nothing about the checkpoint.
     Unreadable(String),
@@ -31,7 +31,7 @@ impl Fault {
         Self::Damaged(format!("{}: {cause}", path.display()))
     }
 
-    /// What it means that reading the file at `path` has failed.
+    /// Classifies an error from reading the file at `path`.
     pub fn reading(path: &Path, cause: &io::Error) -> Self {
         use io::ErrorKind::*;
         let message = format!("cannot read {}: {cause}", path.display());
@@ -46,8 +46,8 @@ impl Fault {
     }
 }
 
-/// Whether the folder of `path` agrees that it is missing. A network file system may deny a file
-/// for a while that another machine has made, and a link may lead to a disk that is not mounted.
+/// Whether `path` is missing from its folder's listing too. "Not found" alone proves nothing: a
+/// network file system may lag behind another machine, and a link may lead to an unmounted disk.
 fn is_unlisted(path: &Path) -> bool {
     let Some(folder) = path.parent().filter(|it| !it.as_os_str().is_empty()) else { return true };
     let name = |entry: io::Result<fs::DirEntry>| entry.map(|it| it.file_name());
@@ -72,7 +72,7 @@ impl From<Fault> for Error {
 pub(super) struct Manifest {
     /// The steps taken, skipped ones included.
     pub step: u64,
-    /// The steps that changed the weights, which an update rule may count on.
+    /// The number of optimizer updates, without skipped steps. Adam's bias correction uses it.
     pub updates: u64,
     #[serde(default, skip_serializing_if = "Skips::is_none")]
     pub skips: Skips,
@@ -195,7 +195,7 @@ impl Manifest {
         let bytes = fs::read(path).map_err(|cause| Fault::reading(path, &cause))?;
         let json: Value =
             serde_json::from_slice(&bytes).map_err(|cause| Fault::damaged(path, cause))?;
-        // This goes first, since a later version may be sealed in another way.
+        // The version is checked first, since a later one may use another checksum.
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             return Err(Fault::Refused(format!(
                 "{}: the checkpoint's format is version {version}, from Paceline {}, and this \

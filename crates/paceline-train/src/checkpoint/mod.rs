@@ -5,6 +5,7 @@
 
 mod changes;
 mod export;
+mod identity;
 mod job;
 mod manifest;
 mod piece;
@@ -21,8 +22,8 @@ mod store;
 mod tests;
 mod write;
 
-pub(crate) use self::changes::{Contents, Identity};
 pub use self::export::export;
+pub(crate) use self::identity::{Contents, Identity};
 pub(crate) use self::manifest::Skips;
 pub use self::piece::Kind;
 pub use self::read::Checkpoint;

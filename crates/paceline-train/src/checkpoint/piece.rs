@@ -43,8 +43,8 @@ impl Rectangle {
         Self { rows: extent(0), columns: extent(1) }
     }
 
-    /// What the local `elements` of a rank's part are in the logical tensor, in their order: for
-    /// each run of rows, at most the end of one row, some whole rows and the start of another.
+    /// Maps a range of a rank's local `elements` to rectangles of the logical tensor, in order.
+    /// Each run of rows gives at most three: the end of a row, whole rows, and the start of a row.
     pub fn covering(placement: &Placement, elements: &Range<usize>) -> Vec<Self> {
         let (width, left) = (placement.columns.len(), placement.columns.start);
         let mut rectangles = Vec::new();
@@ -76,7 +76,7 @@ impl Rectangle {
         }
     }
 
-    /// Where a logical element that lies inside it is among its own.
+    /// The row-major index, within this rectangle, of an element of the logical tensor.
     pub fn index(&self, row: usize, column: usize) -> usize {
         (row - self.rows.start) * self.columns.len() + column - self.columns.start
     }

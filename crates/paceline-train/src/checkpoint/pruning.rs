@@ -1,7 +1,7 @@
 //! When older checkpoints may go.
 //!
-//! The update that ruins the weights is itself finite, so a checkpoint is known to be sound only
-//! once a finite step has followed it. Until then the one before it is the way back.
+//! An update can be finite and still make the next step's loss NaN. So a checkpoint is known to be
+//! good only after a finite step has followed it, and until then the one before it is kept.
 
 use super::Store;
 use super::manifest::Skips;
@@ -11,7 +11,8 @@ use crate::run_file::CheckpointSettings;
 #[derive(Clone)]
 pub(super) struct Pruning {
     pub settings: CheckpointSettings,
-    /// The last step that changed the weights in this start. It vouches for all steps before it.
+    /// The last step that updated the weights since this process started. It shows that all earlier
+    /// checkpoints are good.
     pub last_update: u64,
     pub skips: Skips,
 }
@@ -25,12 +26,12 @@ impl Pruning {
         }
     }
 
-    /// Whether that is more than the settings ask for.
+    /// Whether [`Self::keep`] keeps more checkpoints than the settings ask for.
     pub fn keeps_spares(&self, newest: u64) -> bool {
         self.keep(newest) != Some(self.settings.keep)
     }
 
-    /// Removes the others, and returns why it could not. That does not end a run.
+    /// Removes the checkpoints that are not kept. A failure is returned as a warning.
     pub fn apply(&self, store: &Store, newest: u64) -> Option<String> {
         let settings = CheckpointSettings { keep: self.keep(newest)?, ..self.settings };
         store.prune(newest, &settings).err().map(|error| error.to_string())

@@ -68,7 +68,7 @@ impl Publisher {
         }
         for (rank, part) in parts.iter().enumerate() {
             let path = folder.join(part_name(rank));
-            // Opening it also makes a network file system ask its server.
+            // Opening the file also refreshes a network file system's cache.
             fs::File::open(&path).map_err(|cause| {
                 Error::reading(&path, format!("{cause}; all ranks must share run.dir"))
             })?;
@@ -77,7 +77,8 @@ impl Publisher {
         let seals =
             self.tokenizer_files.iter().map(|(name, bytes)| (name.clone(), Seal::of(bytes)));
         manifest.files.extend(seals);
-        // The manifest goes first, so that it tells a sweep which files are the checkpoint's own.
+        // The manifest is written first, so that a clean-up after a crash knows which files to
+        // remove.
         SealedFile::holding(&folder.join(manifest::FILE), manifest.text().as_bytes())?;
         for (name, bytes) in &self.tokenizer_files {
             SealedFile::holding(&folder.join(name), bytes)?;

@@ -194,7 +194,7 @@ impl WeightSource for Checkpoint {
 }
 
 impl Piece {
-    /// Puts what it has of `wanted` in its place in `values`, which start as `wanted` does.
+    /// Copies this piece's overlap with `wanted` to its place in `values`, which hold `wanted`.
     fn copy(&self, file: &File, wanted: &Rectangle, values: &mut [f32]) -> io::Result<()> {
         let (own, common) = (&self.rectangle, self.rectangle.within(wanted));
         let first = own.index(common.rows.start, own.columns.start);

@@ -1,4 +1,4 @@
-//! A run's hold on `run.dir`: the lock, the files that are not its own to overwrite, and `model/`.
+//! Takes `run.dir` for one run: locks it, protects the user's files in it, and writes `model/`.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -102,7 +102,8 @@ fn lock(run_dir: &Path, note: Note<'_>) -> Result<File> {
                 return Ok(file);
             }
         }
-        // A run that has just ended removes its file, and a lock on that one would guard nothing.
+        // A run that has just ended may have removed the lock file, and a lock on a removed file
+        // excludes nobody.
         let locked = file.metadata().map_err(unusable)?.ino();
         if fs::metadata(&path).is_ok_and(|named| named.ino() == locked) {
             return Ok(file);

@@ -1,5 +1,5 @@
-//! Saving beside the next steps: each rank copies its part and writes it on another thread, and the
-//! first rank publishes the checkpoint once it has heard from all.
+//! Asynchronous checkpoints: each rank copies its part and writes it on another thread while
+//! training goes on. The first rank publishes the checkpoint once all have finished.
 
 use std::fs;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -144,7 +144,7 @@ impl<'a> Saver<'a> {
         self.has_spares
     }
 
-    /// Removes those, since a trial step on the newest one's weights was finite.
+    /// Removes those older checkpoints. Call it after a finite trial step on the newest weights.
     pub fn prune_spares(&mut self) {
         self.follow(self.newest + 1, Skips::default());
     }
@@ -197,7 +197,7 @@ impl<'a> Saver<'a> {
         Ok(())
     }
 
-    /// Takes a save that is under way as far as it can go without waiting.
+    /// Advances the save in progress, without blocking.
     pub fn poll(&mut self) -> Result<()> {
         self.advance(Duration::ZERO)
     }

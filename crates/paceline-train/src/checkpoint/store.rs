@@ -109,7 +109,7 @@ impl Store {
         Ok(steps)
     }
 
-    /// Gives a checkpoint, whose files are all synced, its name for good.
+    /// Renames a partial checkpoint, whose files are all synced, to its final name.
     pub(super) fn publish(&self, manifest: &Manifest) -> Result<()> {
         let (partial, folder) = (self.partial(manifest.step), self.folder(manifest.step));
         let inner = manifest.files.keys().flat_map(|name| subfolders(&partial, name));

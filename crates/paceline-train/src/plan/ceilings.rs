@@ -4,7 +4,7 @@ use paceline::{DType, Device};
 use paceline_device::kernel::{Convert, Matmul, Operand, Quantize};
 use paceline_device::{Launch, Target};
 
-/// What `work` gets through in a second, once it is warm.
+/// The throughput of `work` per second, after a warm-up.
 fn rate(
     device: &paceline_device::Device,
     amount: impl Fn(&Launch) -> f64,

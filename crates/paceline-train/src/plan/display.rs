@@ -14,7 +14,7 @@ pub(super) fn duration(seconds: f64) -> String {
     if seconds < 1.0 { format!("{:.1} ms", seconds * 1e3) } else { format!("{seconds:.2} s") }
 }
 
-/// A need that is not met, rounded up to the digit that is shown, so that the figure would do.
+/// A memory requirement, rounded up so that the figure shown is enough.
 pub(crate) fn at_least(bytes: usize) -> Bytes {
     let tenth = 1024f64.powi(bytes.max(1).ilog(1024) as i32) / 10.0;
     Bytes(((bytes as f64 / tenth).ceil() * tenth) as usize)

@@ -88,15 +88,15 @@ impl Memory {
 /// One action of the schedule, or all that follows the last.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Stretch {
-    /// Of its kernels, and of the collectives that they wait for.
+    /// The time of its kernels, and of the collectives that they wait for.
     pub seconds: f64,
     /// Of the transfer that it starts.
     pub send_seconds: f64,
-    /// Of each reduction of gradients that it starts beside its kernels.
+    /// The time of each gradient reduction that it starts, which overlaps the kernels.
     pub reductions: Vec<f64>,
     /// Live bytes at its end.
     pub live_bytes: usize,
-    /// The most live bytes in each of some equal parts of its time.
+    /// The peak of live bytes in each of several equal intervals of its time.
     pub curve: Vec<usize>,
 }
 
@@ -154,7 +154,7 @@ fn lasting(trainer: &Trainer<'_>) -> Result<Memory> {
     Ok(Memory { weights_bytes, gradients_bytes, optimizer_bytes, ..Memory::default() })
 }
 
-/// Prices what a dry device and its transport have noted.
+/// Estimates the time of the kernels and transfers that a dry run has recorded.
 struct Meter<'a> {
     machine: &'a Machine,
     rank: usize,

@@ -15,7 +15,7 @@ use crate::model::Structure;
 use crate::run_file::Run;
 use crate::step::Trainer;
 
-/// All that sets a rank apart from the others with its stages.
+/// What can make a rank allocate differently from others that run the same stages.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Signature {
     samples: usize,
@@ -44,7 +44,7 @@ pub(super) fn representatives(run: &Run, structure: &Structure, info: &Info) -> 
             let sign =
                 |data_rank| signature(run, structure, info, world_rank(data_rank, tensor_rank));
             let own = sign(0)?;
-            // A tensor rank with an earlier one's shapes has its shards too.
+            // Tensor ranks with equal shapes are sharded alike over the data ranks.
             let twin = *firsts.entry(own.clone()).or_insert(tensor_rank);
             let mut starts = vec![0];
             if twin == tensor_rank {
@@ -64,8 +64,8 @@ pub(super) fn representatives(run: &Run, structure: &Structure, info: &Info) -> 
     Ok(slices.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// Adds the data ranks within `ranks` that differ from the one before. Shares and shards only
-/// shrink from rank to rank, so between two equal `ends` nothing changes.
+/// Finds by bisection the data ranks in `ranks` whose signature differs from the previous rank's.
+/// Sizes never grow with the rank, so if both `ends` are equal, so is everything between them.
 fn find_changes(
     ranks: RangeInclusive<usize>,
     ends: [&Signature; 2],

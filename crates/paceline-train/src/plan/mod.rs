@@ -94,7 +94,7 @@ impl Plan {
         Self::of_kinds(run, &structure, machine, &firsts)
     }
 
-    /// With the rank that stands for each world rank in `firsts`.
+    /// Plans from dry runs of some ranks only: `firsts` gives each world rank's representative.
     fn of_kinds(
         run: &Run,
         structure: &Structure,

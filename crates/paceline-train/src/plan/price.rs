@@ -7,7 +7,7 @@ use paceline_device::transport::{Movement, Operation};
 
 use super::profile::{AttentionRates, Kind, Profile};
 
-/// A product with too few tiles for a wave is also cut along its inner dimension.
+/// Split-K: a product with too few tiles to fill the GPU is also cut along its inner dimension.
 const INNER_SPLITS: [f64; 5] = [1.0, 2.0, 4.0, 8.0, 16.0];
 
 impl Profile {

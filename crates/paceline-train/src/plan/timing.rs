@@ -37,7 +37,7 @@ impl Costs for Priced {
 }
 
 impl Timing {
-    /// Plays `program`, of whose ranks these are the `traces`.
+    /// Simulates `program`, with the times in `traces`, one for each pipeline rank.
     pub fn of(program: &Program, traces: &[&Trace]) -> Result<Self> {
         let mut priced = Priced::default();
         for (action, stretch) in traces.iter().flat_map(|trace| &trace.actions) {

@@ -10,8 +10,8 @@ use serde_json::{Map, Value};
 use crate::{Error, Result};
 
 pub(super) const FILE: &str = "metrics.jsonl";
-/// The line that could not be added to it. Its step is saved all the same, so no resume takes that
-/// step again, and the line waits here for the next start.
+/// Holds a line that could not be appended to `metrics.jsonl`, until the next start appends it. Its
+/// step was saved, so a resume would not produce the line again.
 const UNWRITTEN_FILE: &str = ".metrics-unwritten.jsonl";
 
 /// Whether a file that starts with `text` is a run's, though a failure may have torn its first line.
@@ -144,7 +144,7 @@ impl MetricsFile {
     }
 }
 
-/// A line that cannot be read goes only if no line that stays follows it.
+/// Truncates the file after its last valid line up to `last_step`. Invalid lines before that stay.
 fn cut_after(mut file: &File, last_step: u64, mut replay: impl FnMut(Line)) -> io::Result<()> {
     let stored = file.metadata()?.len();
     let (mut reader, mut text) = (BufReader::new(file), Vec::new());

@@ -41,7 +41,7 @@ pub(crate) fn foreign_file(run_dir: &Path) -> Option<PathBuf> {
 /// Records one run. Only one rank has one.
 pub struct Recorder {
     metrics: MetricsFile,
-    /// Until a write to it fails, since readers give up at a torn record.
+    /// `None` after a failed write, since TensorBoard stops reading at an incomplete record.
     events: Option<EventFile>,
     report: Report,
     /// When the report was last written for a step.

@@ -30,7 +30,7 @@ pub use self::sections::{
 use self::unknown::check_keys;
 use crate::data::Tokenizer;
 use crate::hf::{ConfigError, Json, ModelConfig, Weights};
-use crate::hub::{self, Download, Hub, Part};
+use crate::hub::{self, Download, FileSet, Hub};
 use crate::keys::{Checked, Problem, parse, require};
 use crate::model::{Architecture, Structure};
 use crate::text::read_text;
@@ -141,7 +141,7 @@ impl Run {
 
     /// The model's config, checked against the rest of the run. No weights are fetched.
     pub fn model_config(&self, progress: &mut dyn FnMut(Download)) -> Result<ModelConfig> {
-        let folder = self.model_folder(Part::Config, progress)?;
+        let folder = self.model_folder(FileSet::Config, progress)?;
         let config = ModelConfig::resolve(folder.as_deref(), &self.model.config);
         let config = config.map_err(|error| match error {
             ConfigError::File(error) => error,
@@ -160,7 +160,7 @@ impl Run {
         if self.model.fresh {
             return Ok(None);
         }
-        let folder = self.model_folder(Part::Weights, progress)?;
+        let folder = self.model_folder(FileSet::Weights, progress)?;
         folder.map(|folder| Weights::open(&folder, config)).transpose()
     }
 
@@ -176,7 +176,7 @@ impl Run {
             };
             return tokenizer.map(Some).map_err(|error| self.placed("data.tokenizer", error));
         }
-        let folder = self.model_folder(Part::Tokenizer, progress)?;
+        let folder = self.model_folder(FileSet::Tokenizer, progress)?;
         folder.map_or(Ok(None), |folder| Tokenizer::in_folder(&folder))
     }
 
@@ -209,10 +209,10 @@ impl Run {
 
     fn model_folder(
         &self,
-        part: Part,
+        files: FileSet,
         progress: &mut dyn FnMut(Download),
     ) -> Result<Option<PathBuf>> {
-        let folder = self.base().map(|base| base.folder(part, progress));
+        let folder = self.base().map(|base| base.folder(files, progress));
         folder.transpose().map_err(|error| self.placed("model.from", error))
     }
 

@@ -8,7 +8,7 @@ use crate::keys::{Checked, Problem, alternatives, require};
 use crate::model::{Architecture, Structure};
 
 pub(crate) const MOST_RANKS: usize = 1 << 17;
-/// Up to this many ranks, some data ranks may go without a sample. Beyond, that is a slip.
+/// Up to this many ranks, some data ranks may have no sample. With more, that is taken for a typo.
 const MOST_RANKS_WITH_IDLE_ONES: usize = 1 << 14;
 
 /// `[parallel]`.

@@ -120,7 +120,7 @@ mod tests {
         sections().iter().any(|(name, keys)| *name == section && keys.contains(&key))
     }
 
-    /// A new key has to take its name out of the table, with any word that it does not exist.
+    /// A key that is added to the run file must leave the table of other trainers' names.
     #[test]
     fn other_names_are_none_of_ours_and_lead_to_keys_that_exist() {
         for (names, advice) in other_names::KEYS {

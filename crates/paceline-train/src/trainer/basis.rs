@@ -36,7 +36,8 @@ impl Basis {
             if run.data.tokenizer.is_some() && run.model.from.is_some() && !is_settled {
                 let earlier = match stored_config {
                     Some(checkpoint) => tokenizer_of(checkpoint)?,
-                    // It is only compared with, so one that cannot be read counts as none.
+                    // The base tokenizer is needed only for this comparison, so an unreadable one
+                    // is ignored.
                     None => base_tokenizer(run, progress).ok().flatten(),
                 };
                 drop_stale_ids(run, &mut config, earlier.as_ref(), tokenizer);
@@ -98,7 +99,7 @@ fn stored_tokenizer(
     match (checkpoint.identity().has_tokenizer_of(run), &run.data.tokenizer) {
         (Some(is_same), _) => is_same.then(stored).transpose(),
         (None, None) => stored().map(Some),
-        // The checkpoint does not say what it was named, so only the content can tell.
+        // The checkpoint does not record the tokenizer's name, so the contents are compared.
         (None, Some(name)) => Ok(match (stored()?, hub::tokenizer(name, progress)) {
             (Some(stored), Ok(named)) if !named.has_definition_of(&stored) => None,
             (stored, _) => stored.map(Some),

@@ -13,7 +13,7 @@ use paceline_device::{Target, random};
 use super::{Event, Report};
 use crate::data::StartOfDocument;
 use crate::hf::{ModelConfig, Weights};
-use crate::hub::{self, Part};
+use crate::hub::{self, FileSet};
 use crate::model::{Model, Pass, Tokens};
 use crate::run_file::{ParallelSettings, Precision};
 use crate::{Error, Result};
@@ -108,7 +108,7 @@ pub fn generate(
 ) -> Result<()> {
     let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
     let source = hub::Model::new(name);
-    let config = ModelConfig::open(&source.folder(Part::Config, progress)?)?;
+    let config = ModelConfig::open(&source.folder(FileSet::Config, progress)?)?;
     let mut tokenizer = source.tokenizer(progress)?;
     (tokenizer.set_start(prompt.start))
         .map_err(|cause| Error::input(format!("--start-of-document: {cause}")))?;
@@ -135,7 +135,7 @@ pub fn generate(
         .saturating_add(sampling.max_tokens)
         .saturating_add(multiple)
         .min(config.max_positions());
-    let weights = Weights::open(&source.folder(Part::Weights, progress)?, &config)?;
+    let weights = Weights::open(&source.folder(FileSet::Weights, progress)?, &config)?;
     weights.notes().iter().for_each(|line| report(Event::Note(line)));
     let model = load(config, &weights, longest, device)?;
     drop(weights);

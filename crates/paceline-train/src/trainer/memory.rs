@@ -92,7 +92,7 @@ fn claims(run: &Run, info: &Info, [arena, saving]: [usize; 2]) -> Vec<Claim> {
     vec![on_card, on_host(paceline_device::cpu::available_bytes(), 0)]
 }
 
-/// The memory that lacks the most, if any lacks some. `claims` has those of each rank.
+/// The memory with the largest shortfall, if any has one. `claims` has each rank's needs.
 fn overfull(claims: Vec<Vec<Claim>>) -> Option<Place> {
     let mut places = BTreeMap::<String, Place>::new();
     for (rank, claims) in claims.into_iter().enumerate() {

@@ -4,6 +4,8 @@ mod basis;
 mod evaluate;
 mod generate;
 mod memory;
+mod options;
+mod outcome;
 mod profile;
 mod rank;
 mod setup;
@@ -12,8 +14,10 @@ mod train;
 
 pub use evaluate::{Evaluation, Evaluator, Scored};
 pub use generate::{Prompt, Sampling, generate, logits};
+pub use options::Options;
+pub use outcome::{Ending, Outcome};
 pub use profile::Profile;
-pub use train::{Ending, Options, Outcome, Training};
+pub use train::Training;
 
 use crate::data;
 use crate::hub::Download;

@@ -15,8 +15,8 @@ use crate::hub::Download;
 use crate::model::Model;
 use crate::run_file::Run;
 
-/// What the ranks of one process share. Whichever of them comes first makes each part, so the
-/// process reports on that, and not the rank.
+/// What the ranks of one process share. The first rank to need a part makes it, so progress is
+/// reported for the process and not for a rank.
 pub(super) struct Setup<'a> {
     pub run: &'a Run,
     task: Task,
@@ -55,7 +55,7 @@ impl<'a> Setup<'a> {
         let Self { run, task, report, .. } = *self;
         let commit = self.agree_on_commit(checkpoint, mesh)?;
         let basis = self.basis.get(|| Basis::new(run, checkpoint, report))?;
-        // The data would be refused too, and with advice that a resume cannot take.
+        // Checked before the data, whose error would give advice that does not work for a resume.
         checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.config))?;
         memory::check(run, &basis.config, &basis.structure, task, device, mesh)?;
         let corpus = self.corpus.get(|| self.open_corpus(&basis))?;

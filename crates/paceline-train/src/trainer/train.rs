@@ -1,15 +1,12 @@
 //! A training run, from its first step to its model folder.
 
-use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
-
 use paceline::{Device, Mesh};
 
 use super::basis::Basis;
 use super::memory::Task;
 use super::rank::{Rank, Start};
 use super::setup::{Inputs, Setup};
-use super::{Event, Report, Runner, Trainer, summary};
+use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
 use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
 use crate::data::{Position, Tokenizer};
@@ -17,44 +14,6 @@ use crate::hf::ModelConfig;
 use crate::model::{Arithmetic, Structure};
 use crate::ranks::on_any_rank;
 use crate::run_file::Run;
-
-/// What the command line adds to the run file.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    /// Reports where one step's time goes.
-    pub profile: bool,
-    /// Saves and stops after this step.
-    pub stop_after: Option<u64>,
-    /// Carries on from a checkpoint although the settings differ from its own.
-    pub accept_changes: bool,
-    /// Is called once the run has something to lose. When the flag that it gives is set, the run
-    /// saves and stops.
-    pub listen_for_stop: Option<fn() -> Result<&'static AtomicBool>>,
-}
-
-/// How a run ended.
-#[derive(Clone, Debug)]
-pub struct Outcome {
-    /// The last step that was taken, now or earlier.
-    pub step: u64,
-    /// How many of the run's steps were skipped. It is 0 if there was nothing left to do.
-    pub skipped: u64,
-    /// Why there was no further one.
-    pub ending: Ending,
-    /// The model's folder, if the run is finished and has one.
-    pub model: Option<PathBuf>,
-}
-
-/// Why a run took no further step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// It has come to its end.
-    Finished,
-    /// It had come to its end before, and nothing was left to do.
-    AlreadyFinished,
-    /// A signal or [`Options::stop_after`] asked for that.
-    Stopped,
-}
 
 /// A run that starts or resumes, as far as the ranks of one process share it. Whoever starts the
 /// ranks calls [`Self::on_rank`] on each, while one process holds the [`RunDir`].
@@ -153,7 +112,8 @@ impl<'a> Training<'a> {
         }))
     }
 
-    /// Both ways allocate alike, so that a resumed run has the same `peak_bytes`.
+    /// A fresh start and a resume allocate in the same order, so that they have the same
+    /// `peak_bytes`.
     fn trainer<'b>(
         &self,
         runner: Runner<'b>,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use paceline_device::kernel::Matmul;
 
-use super::{Branch, Init, Layer, Module, Start, Visitor};
+use super::{Init, Module, Start, Visitor};
 use crate::ops::{Gated, Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
 use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
@@ -211,15 +211,5 @@ impl Module for Linear {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         visitor.parameter("weight", &mut self.weight);
         self.bias.iter_mut().for_each(|bias| visitor.parameter("bias", bias));
-    }
-}
-
-impl Layer for Linear {
-    fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
-        self.project(input.clone(), None, context)
-    }
-
-    fn branch(&self, input: Tensor, _: &mut Context) -> Result<Branch> {
-        Ok(Branch::product(self, input))
     }
 }

@@ -16,13 +16,13 @@ use crate::{Error, Result};
 
 /// A pipeline rank has a send and a receive under way, and a gradient in hand.
 const BOUNDARIES_IN_FLIGHT: f64 = 3.0;
-/// Micro-batches that overlap leave gaps between their buffers: about this share of what they hold.
+/// The arena's fragmentation in a pipeline, as a share of the activations that are held.
 const PIPELINE_GAPS: f64 = 0.06;
 
 /// How many layers of a stage recompute in each of the [`WAYS`].
 type Counts = [usize; WAYS.len()];
 
-/// The ways to recompute, from the one that takes the most time for a byte to the cheapest.
+/// The kinds of recomputation, from the most time per byte saved to the least.
 const WAYS: [usize; 3] = [BLOCKS, ACTIVATIONS, NORMS];
 const BLOCKS: usize = 0;
 const ACTIVATIONS: usize = 1;
@@ -114,7 +114,7 @@ impl<'a> Estimator<'a> {
         })
     }
 
-    /// Deals the layers out one at a time, each to the rank that is then the least badly off.
+    /// Assigns the layers greedily: each goes to the rank that has the lowest `badness` with it.
     fn balance(&self, budgets: &[f64]) -> Vec<Packed> {
         let ends = [self.map.first(), self.map.last()];
         let kept = self.candidate.parallel.balance.as_ref();
@@ -145,8 +145,8 @@ impl<'a> Estimator<'a> {
         ranks
     }
 
-    /// Starts from all the recomputation that saves anything, and gives up as much as `budget`
-    /// allows, the slowest first.
+    /// Finds the least recomputation that fits in `budget`. It starts with all that saves memory,
+    /// and reduces each kind by binary search, the slowest kind first.
     fn pack(&self, rank: Rank, layers: Vec<usize>, budget: f64) -> Packed {
         let Probe { plain, norms, activation, block, .. } = self.probe;
         let saves = |part: &Footprint| part.load.held_after_forward < plain.load.held_after_forward;
@@ -166,7 +166,8 @@ impl<'a> Estimator<'a> {
         self.weigh(rank, &layers, totals, budget)
     }
 
-    /// A rank whose first layers, which are held the longest, recompute as `totals` says.
+    /// Estimates a rank's peak memory with `totals` layers recomputed in each way. The first layers
+    /// are the ones recomputed, since their activations are held the longest.
     fn weigh(&self, rank: Rank, layers: &[usize], mut totals: Counts, budget: f64) -> Packed {
         let (mut counts, mut loads, mut transient) = (Vec::new(), Vec::new(), 0.0_f64);
         for (stage, &layers) in self.map.stages_of(rank).zip(layers) {
@@ -215,7 +216,7 @@ impl<'a> Estimator<'a> {
             (&probe.plain, layers - blocks - norms.max(activations)),
             (&head, usize::from(stage == self.map.last())),
         ];
-        // By the time that backward reaches a part, the later ones have let go of what they held.
+        // When backward reaches a part, the later parts have freed their activations.
         let add = |sum: Footprint, (part, count): (&Footprint, usize)| Footprint {
             load: sum.load.plus(&part.load, count as f64),
             transient: part
@@ -249,8 +250,9 @@ impl<'a> Estimator<'a> {
         RecomputeSettings { blocks, norms, activations, micro_batches }
     }
 
-    /// The few micro-batches are played, and each further one adds what one of a third round
-    /// does. That shows the waits which come again in every round.
+    /// Estimates the step's time by simulating a few micro-batches and extrapolating. The cost of
+    /// each further one comes from simulating one more round, so it includes recurring pipeline
+    /// bubbles.
     fn seconds(&self, ranks: &[Packed], loads: &[Load]) -> Result<f64> {
         let (parallel, profile) = (&self.candidate.parallel, &self.search.machine.profile);
         let play = |program: &Program| {

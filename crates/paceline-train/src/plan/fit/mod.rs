@@ -1,5 +1,6 @@
 //! The fastest setting that fits, and what to do when none does.
 
+mod constraints;
 mod estimate;
 mod probe;
 mod search;
@@ -9,7 +10,7 @@ mod space;
 use paceline_device::Bytes;
 use serde::Serialize;
 
-use self::search::Search;
+use self::constraints::Search;
 use self::space::Candidate;
 use super::limits::check_micro_batches;
 use super::{Machine, Plan, Setting};

@@ -9,7 +9,7 @@ use crate::plan::Setting;
 use crate::plan::dry_run::Trace;
 use crate::run_file::{LayerCount, ParallelSettings, RecomputeSettings};
 
-/// What some layers take on one tensor rank. Those of a stage add up.
+/// The time and memory of some layers on one tensor rank. A stage's load is the sum of its layers'.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Load {
     /// The times of one micro-batch.
@@ -21,7 +21,7 @@ pub(super) struct Load {
     pub held_after_input_gradient: f64,
     pub weights: f64,
     pub gradients: f64,
-    /// Bytes and seconds that the data ranks share out.
+    /// The optimizer's bytes and time, before they are sharded over the data ranks.
     pub optimizer: f64,
     pub update_seconds: f64,
 }
@@ -90,20 +90,23 @@ pub(super) struct Shape {
 }
 
 impl Probe {
-    /// Gives the embedding, the layers and the head a rank each. One layer takes what two take
-    /// more than one, which leaves out the buffers of the transfers.
+    /// Measures the embedding, the layers and the head, each on a pipeline rank of its own. A
+    /// layer's load is the difference between two layers and one, which cancels the transfers'
+    /// buffers.
     pub fn of(search: &Search<'_>, shape: Shape) -> Result<Self> {
         let layer = |[blocks, norms, activations]: [usize; 3]| -> Result<Footprint> {
             let [blocks, norms, activations] =
                 [blocks, norms, activations].map(|applies| LayerCount::Each(2 * applies));
             let recompute = RecomputeSettings { blocks, norms, activations, ..Default::default() };
-            let [one, two] = [1, 2].map(|layers| part(search, shape, layers, &recompute, Stage(1)));
+            let [one, two] =
+                [1, 2].map(|layers| footprint(search, shape, layers, &recompute, Stage(1)));
             let (one, two) = (one?, two?);
             Ok(Footprint { load: two.load.plus(&one.load, -1.0), transient: one.transient })
         };
-        let end = |stage| part(search, shape, 1, &RecomputeSettings::default(), Stage(stage));
+        let end = |stage| footprint(search, shape, 1, &RecomputeSettings::default(), Stage(stage));
         let mut embedding = end(0)?;
-        // All that it holds is its output, while that is on its way.
+        // The embedding holds only its output while that is sent, so this is the size of a
+        // transfer.
         let boundary = std::mem::take(&mut embedding.load.held_after_forward);
         embedding.load.held_after_input_gradient = 0.0;
         Ok(Self {
@@ -119,9 +122,9 @@ impl Probe {
     }
 }
 
-/// One of three stages, with `layers` in the middle one, on two micro-batches. The second is
-/// timed, since the first also does what is done once in a step.
-fn part(
+/// Measures `stage` of a three-stage pipeline that has `layers` in the middle. Of two micro-batches
+/// the second is timed, since the first includes work that is done once per step.
+fn footprint(
     search: &Search<'_>,
     Shape { tensor, sequence, micro_batch_size }: Shape,
     layers: usize,

@@ -1,75 +1,28 @@
-//! Ranks all candidates by their estimates, and settles the best few by dry runs.
+//! Ranks all candidates by their estimates, and checks the best few by dry runs.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use paceline_schedule::Schedule;
 use rayon::prelude::*;
 
+use super::Search;
 use super::estimate::{Estimate, Estimator};
 use super::probe::{Load, Probe, Shape};
 use super::settle::settle;
 use super::space::Candidate;
 use crate::Result;
-use crate::hf::ModelConfig;
-use crate::plan::{Machine, Plan, Setting, checkpoint_bytes};
-use crate::run_file::{LayerCount, RecomputeMicroBatches, Run};
+use crate::plan::Plan;
 
-/// A setting that takes this many times as long as the best is no alternative.
+/// Settings that are this many times slower than the best are dropped.
 const SLOWEST_ALTERNATIVE: f64 = 1.5;
 /// Candidates that are estimated side by side. It is fixed, so that threads change no result.
 const CHUNK: usize = 16;
-/// Candidates that stand by, for those that the dry runs show not to fit.
+/// Extra candidates, to replace those that a dry run shows not to fit.
 const SPARES: usize = 4;
 
 type Probes = BTreeMap<Shape, Probe>;
 
-/// The search for a run's settings on a number of ranks.
-pub(super) struct Search<'a> {
-    pub run: &'a Run,
-    pub config: &'a ModelConfig,
-    pub machine: &'a Machine,
-    pub ranks: usize,
-    /// Whether a key has to stay as the run has it.
-    pub keeps: &'a (dyn Fn(&str) -> bool + Sync),
-    pub kept_balance: Option<Vec<usize>>,
-    /// Of blocks, activations and norms.
-    pub kept_counts: [Option<LayerCount>; 3],
-    pub slowdown: f64,
-    /// The bytes that a rank's arena may span.
-    pub budget: f64,
-}
-
-impl<'a> Search<'a> {
-    pub fn new(
-        run: &'a Run,
-        config: &'a ModelConfig,
-        (ranks, machine): (usize, &'a Machine),
-        keeps: &'a (dyn Fn(&str) -> bool + Sync),
-    ) -> Self {
-        let recompute = &run.recompute;
-        let is_off = keeps("recompute.micro_batches")
-            && recompute.micro_batches == RecomputeMicroBatches::Never;
-        let kept_counts = [
-            ("recompute.blocks", &recompute.blocks),
-            ("recompute.activations", &recompute.activations),
-            ("recompute.norms", &recompute.norms),
-        ]
-        .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
-        let saving = machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.parameters()));
-        let share = machine.memory_bytes.saturating_sub(saving) / machine.sharers(run, ranks);
-        Self {
-            run,
-            config,
-            machine,
-            ranks,
-            keeps,
-            kept_balance: run.parallel.balance.clone().filter(|_| keeps("parallel.balance")),
-            kept_counts,
-            slowdown: machine.slowdown(run, ranks),
-            budget: share as f64 - machine.reserve_bytes as f64,
-        }
-    }
-
+impl Search<'_> {
     /// Up to `count` plans that fit, the fastest first.
     pub fn fastest(&self, count: usize) -> Result<Vec<Plan>> {
         let candidates = self.candidates();
@@ -149,8 +102,8 @@ impl<'a> Search<'a> {
         Ok(ranking)
     }
 
-    /// The step's time with perfect balance, no recomputation and no idling, unless the weights
-    /// and one micro-batch's recomputed layers are too much already.
+    /// A lower bound on the step's time: perfect balance, no recomputation and no idling. `None` if
+    /// the weights, their state and one fully recomputed micro-batch already exceed the budget.
     fn bound(&self, candidate: &Candidate, probe: &Probe) -> Option<f64> {
         let (layers, pipeline) =
             (self.config.architecture().layers.len() as f64, candidate.parallel.pipeline as f64);
@@ -159,18 +112,14 @@ impl<'a> Search<'a> {
         let whole = probe.head.load.plus(&probe.plain.load, layers);
         (bytes <= self.budget).then(|| candidate.micro_batches() * whole.work_seconds() / pipeline)
     }
-
-    /// The exact plan of the run with `setting`.
-    pub fn plan(&self, setting: &Setting) -> Result<Plan> {
-        Plan::new(&setting.applied_to(self.run), self.config, self.machine)
-    }
 }
 
 fn degrees(estimate: &Estimate) -> (usize, usize) {
     (estimate.candidate.parallel.tensor, estimate.candidate.parallel.pipeline)
 }
 
-/// The best of each of the best sets of degrees. If those are too few, the next best of any.
+/// Picks `count` estimates: first the fastest of each pair of tensor and pipeline degrees, and then
+/// the fastest of the rest.
 fn shortlist(ranking: &[Estimate], count: usize) -> Vec<&Estimate> {
     let mut seen = HashSet::new();
     let (firsts, others): (Vec<_>, Vec<_>) =

@@ -14,8 +14,8 @@ use crate::plan::Plan;
 
 const SHORT_STEPS: usize = 4;
 const WHOLE_STEPS: usize = 3;
-/// A short step holds as much as a long one, but in a pipeline the gaps between buffers go on
-/// changing. This share of the memory is left for that.
+/// The share of memory kept free when planning from a short step. A long step holds no more
+/// activations, but in a pipeline it may fragment the arena further.
 const GAP_GROWTH: f64 = 0.01;
 
 /// The fastest plan of `candidate` that is found to fit.
@@ -66,7 +66,7 @@ fn by_short_steps(
         }
         let plan = short_plan(search, &estimate)?;
         let corrected = corrected(&estimate, &plan, aim);
-        // Gaps come and go with the setting, so after a miss the budgets only shrink.
+        // Fragmentation varies with the setting, so after one overshoot the budgets only shrink.
         has_missed |= !is_within(&plan);
         let next = if has_missed { lower(&budgets, &corrected) } else { corrected };
         tried.push((plan, estimate, std::mem::replace(&mut budgets, next)));
@@ -77,7 +77,7 @@ fn by_short_steps(
     Ok(best.map(|(_, estimate, budgets)| (estimate, budgets)))
 }
 
-/// The plan of a step of few micro-batches, with the first rank of each stage for all of them.
+/// The plan of a step of few micro-batches. Only the first rank of each stage gets a dry run.
 fn short_plan(search: &Search<'_>, Estimate { candidate, setting, .. }: &Estimate) -> Result<Plan> {
     let (mut run, parallel) = (setting.applied_to(search.run), &setting.parallel);
     let samples = candidate.few_micro_batches() * setting.micro_batch_size;
@@ -88,7 +88,7 @@ fn short_plan(search: &Search<'_>, Estimate { candidate, setting, .. }: &Estimat
     Plan::of_kinds(&run, &structure, search.machine, &firsts)
 }
 
-/// For each pipeline rank, the estimated peak at which its real one would be `aim`.
+/// Each pipeline rank's next budget: `aim`, less the amount by which its peak was underestimated.
 fn corrected(estimate: &Estimate, plan: &Plan, aim: f64) -> Vec<f64> {
     let slices = plan.peak_bytes.chunks(plan.peak_bytes.len() / estimate.peaks.len());
     let real = slices.map(|peaks| peaks.iter().copied().max().unwrap_or(0) as f64);

@@ -14,12 +14,13 @@ const SCHEDULES: [Schedule; 4] =
     [Schedule::OneFOneB, Schedule::ZbH1, Schedule::ZbV, Schedule::Interleaved];
 const STAGES_PER_RANK: [usize; 5] = [1, 2, 3, 4, 8];
 
-/// A setting whose recomputation is still open, and its balance unless the run keeps one.
+/// A layout and micro-batch size. Recomputation is chosen later, and so is the balance unless the
+/// run states one.
 #[derive(Clone, Debug)]
 pub(super) struct Candidate {
     pub parallel: ParallelSettings,
     pub micro_batch_size: usize,
-    /// Of the data rank with the most.
+    /// The samples of the data rank that has the most.
     pub samples: usize,
 }
 
@@ -33,13 +34,13 @@ impl Candidate {
         self.samples.div_ceil(self.micro_batch_size)
     }
 
-    /// In a step, with a short one counted by its share.
+    /// The micro-batches in a step. A short last one counts as a fraction.
     pub fn micro_batches(&self) -> f64 {
         self.samples as f64 / self.micro_batch_size as f64
     }
 
-    /// The fewest micro-batches with which each rank holds as many at once as in the whole step:
-    /// two of the rounds that the interleaved schedule would make. That also fills the others.
+    /// The fewest micro-batches that reach the whole step's peak of activations: two rounds of the
+    /// interleaved schedule, which is enough for the other schedules too.
     pub fn few_micro_batches(&self) -> usize {
         let all = self.all_micro_batches();
         let rounds = (all / self.parallel.pipeline).max(1);

@@ -1,7 +1,7 @@
-//! How a run ends: what is sound is saved, and ruined weights are never called a success.
+//! Ends a run: saves the last good state, and fails if the weights have diverged.
 //!
-//! The update that ruins the weights is itself finite, so only a further step can show it. Where
-//! no further step is due, the ranks take a trial step, once the state is copied for saving.
+//! An update can be finite and still ruin the weights, so that the next step gives NaN or infinity.
+//! After the last step the ranks therefore take a trial step, once the state is copied for saving.
 
 use paceline::internal::{LossScale, Shards};
 use paceline_device::transport::Collectives;
@@ -53,7 +53,7 @@ impl Rank<'_> {
         let skipped = self.recorder.as_ref().map_or(0, Recorder::skipped_steps);
         let warnings = self.recorder.take().map(Recorder::finish).unwrap_or_default();
         warnings.iter().for_each(|it| self.note(&format!("warning: {it}")));
-        // A rank that returns an error stops the others, so none may have work left.
+        // An error on one rank stops the others, so all finish their work before any returns.
         mesh.world().barrier()?;
         ending.map(|ending| Outcome { step, skipped, ending, model: None })
     }
@@ -72,7 +72,7 @@ impl Rank<'_> {
         }
     }
 
-    /// A stop that was asked for. It takes a trial step only if a pruning waits for one.
+    /// Ends the run early, on request. A trial step is taken only if old checkpoints await pruning.
     fn stop(&mut self) -> Result<Result<Ending>> {
         let is_finite = self.save_and_try(false)?;
         if self.skips.not_finite > 0 || matches!(is_finite, Ok(false)) {
@@ -118,7 +118,8 @@ impl Rank<'_> {
         }))
     }
 
-    /// For a run that has a failure to report already.
+    /// Waits for the save in progress. Its failure is only a warning, since the run has failed
+    /// already.
     pub(super) fn finish_save_or_warn(&mut self) -> Result<()> {
         if let Err(error) = self.lookout.finish_save() {
             if self.trainer.runner.mesh.world().alarm().reason().is_some() {
@@ -129,7 +130,8 @@ impl Rank<'_> {
         Ok(())
     }
 
-    /// The error for steps that are not finite. `advice` is for weights that are not to blame.
+    /// The error for a step that was not finite. `advice` is added if a trial step clears the
+    /// weights.
     fn after_trial(&mut self, cause: &str, advice: &str) -> Result<Error> {
         self.finish_save_or_warn()?;
         self.save()?;
@@ -176,7 +178,7 @@ impl Rank<'_> {
         self.done.saturating_sub(self.skips.steps)
     }
 
-    /// The error for weights that give no finite step, with the way back.
+    /// The error for weights that give no finite step, with advice on how to recover.
     fn ruined(&mut self, cause: &str) -> Result<Error> {
         self.lookout.saver.iter_mut().try_for_each(Saver::abandon)?;
         let world = self.trainer.runner.mesh.world();

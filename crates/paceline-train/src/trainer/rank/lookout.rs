@@ -1,5 +1,5 @@
-//! How the ranks agree to halt. A signal or a failure may reach one rank alone, and a save needs
-//! them all, so that rank keeps it until the exchange that precedes every batch.
+//! How the ranks agree to stop. A signal or a failure may reach only one rank, but saving needs all
+//! of them. So before every batch the ranks tell each other of any signal or failure.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -26,7 +26,7 @@ pub(super) enum Halt {
     MostSkipped,
 }
 
-/// What a rank tells the others. The variants rise in weight.
+/// What a rank tells the others, from the lowest priority to the highest.
 #[derive(Serialize, Deserialize)]
 enum News {
     Nothing,
@@ -49,8 +49,8 @@ impl<'a> Lookout<'a> {
         Self { saver, world, stop, failure: None }
     }
 
-    /// Keeps the failure of something that left the state sound for the next exchange. It returns
-    /// the failure instead if the ranks have lost touch, since there will be no exchange then.
+    /// Defers an error that left the training state intact until the ranks' next exchange. If the
+    /// ranks have lost contact there will be no exchange, so the error is returned at once.
     pub fn endure(&mut self, result: Result<()>) -> Result<()> {
         if self.world.alarm().reason().is_some() {
             return result;
@@ -59,8 +59,8 @@ impl<'a> Lookout<'a> {
         Ok(())
     }
 
-    /// What all ranks do before each batch: move a save along, and go on with the batch that each
-    /// has `read`, unless any of them has had a failure or a signal.
+    /// All ranks call this before each batch. It advances the save in progress, and returns the
+    /// batch that was `read`, or the reason to stop if any rank has had a failure or a signal.
     pub fn go_on_with<T>(&mut self, read: Result<T>) -> Result<Result<T, Halt>> {
         let polled = self.saver.iter_mut().try_for_each(Saver::poll);
         self.endure(polled)?;
@@ -84,7 +84,7 @@ impl<'a> Lookout<'a> {
         self.saver.iter_mut().try_for_each(Saver::finish)
     }
 
-    /// The weightiest news of all ranks.
+    /// Gathers every rank's news, and returns the one of the highest priority.
     fn exchange(&mut self, latest: Option<&Error>) -> Result<News> {
         let own = match self.failure.take().or_else(|| latest.cloned()) {
             Some(error) => News::Failure(error),

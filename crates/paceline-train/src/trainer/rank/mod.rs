@@ -32,7 +32,7 @@ pub(super) struct Rank<'a> {
     done: u64,
     /// The last step whose save has begun.
     saved: u64,
-    /// The steps that were skipped at the end of those that are done.
+    /// The skipped steps since the last update of the weights.
     skips: Skips,
     /// The same for the checkpoint that this start resumed from.
     inherited_skips: Skips,
@@ -54,7 +54,8 @@ impl Rank<'_> {
         match self.take_steps(last) {
             Ok(halt) => self.end(halt),
             Err(error) => {
-                // Other ranks are elsewhere, so no save can be finished with them.
+                // After an error within a step the ranks are out of sync, so only a lone rank can
+                // save.
                 if mesh.world().size() == 1 {
                     self.finish_save_or_warn()?;
                 }

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use paceline_train::Result;
-use paceline_train::hub::{Download, Hub, Model, Part};
+use paceline_train::hub::{Download, FileSet, Hub, Model};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -111,19 +111,19 @@ impl Mock {
         Model::on(self.hub.clone(), name, revision)
     }
 
-    /// `part` of the main branch, as a new process would fetch it.
-    pub fn fetch(&self, name: &str, part: Part) -> Result<PathBuf> {
-        self.model(name, "main").folder(part, &mut |download| {
+    /// `files` of the main branch, as a new process would fetch it.
+    pub fn fetch(&self, name: &str, files: FileSet) -> Result<PathBuf> {
+        self.model(name, "main").folder(files, &mut |download| {
             if let Download::Note(line) = download {
                 self.notes.borrow_mut().push(line.to_owned());
             }
         })
     }
 
-    /// The content of `file`, once `part` of the model a/b is fetched.
+    /// The content of `file`, once `files` of the model a/b is fetched.
     #[track_caller]
-    pub fn read(&self, part: Part, file: &str) -> String {
-        fs::read_to_string(self.fetch("a/b", part).unwrap().join(file)).unwrap()
+    pub fn read(&self, files: FileSet, file: &str) -> String {
+        fs::read_to_string(self.fetch("a/b", files).unwrap().join(file)).unwrap()
     }
 
     /// A path in the cache of the model a/b.

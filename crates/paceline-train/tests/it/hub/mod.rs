@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::{Arc, Barrier};
 use std::thread;
 
-use paceline_train::hub::{Download, Hub, Part};
+use paceline_train::hub::{Download, FileSet, Hub};
 use paceline_train::{Error, Result};
 use tempfile::tempdir;
 
@@ -33,7 +33,7 @@ fn assert_fails<T>(result: Result<T>, parts: &[&str]) {
 #[test]
 fn files_go_into_the_standard_cache_and_weights_only_when_asked() {
     let mock = Mock::new(&[("tokenizer.json", "hello\n"), WEIGHTS]);
-    let folder = mock.fetch("a/b", Part::Tokenizer).unwrap();
+    let folder = mock.fetch("a/b", FileSet::Tokenizer).unwrap();
     assert_eq!(folder, mock.cached("snapshots").join(COMMIT));
     assert_eq!(fs::read_to_string(mock.cached("refs/main")).unwrap(), COMMIT);
     // As `git hash-object` gives it.
@@ -47,10 +47,10 @@ fn files_go_into_the_standard_cache_and_weights_only_when_asked() {
             last = Some((done, total));
         }
     };
-    mock.model("a/b", "main").folder(Part::Weights, progress).unwrap();
+    mock.model("a/b", "main").folder(FileSet::Weights, progress).unwrap();
     assert_eq!(fs::read_to_string(folder.join(WEIGHTS.0)).unwrap(), WEIGHTS.1);
     assert_eq!(last, Some((16, 16)));
-    assert!(mock.fetch("old/b", Part::Config).unwrap().join("config.json").exists());
+    assert!(mock.fetch("old/b", FileSet::Config).unwrap().join("config.json").exists());
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn every_file_of_the_tokenizer_is_fetched() {
     let wanted: Vec<_> = names.split(' ').map(|name| (name, name)).collect();
     let others = [("README.md", "-"), ("additional_chat_templates/notes.txt", "-")];
     let mock = Mock::new(&[&wanted[..], &others].concat());
-    let folder = mock.fetch("a/b", Part::Tokenizer).unwrap();
+    let folder = mock.fetch("a/b", FileSet::Tokenizer).unwrap();
     for (name, content) in wanted {
         assert_eq!(fs::read_to_string(folder.join(name)).unwrap(), content);
     }
@@ -74,26 +74,26 @@ fn a_mirror_needs_no_listing_and_no_error_codes() {
         let mut mock = Mock::new(&[("tokenizer.json", "words")]);
         mock.state().is_mirror = true;
         mock.next(9, "/api/", Mishap::Status(status));
-        assert_eq!(mock.read(Part::Tokenizer, "tokenizer.json"), "words");
+        assert_eq!(mock.read(FileSet::Tokenizer, "tokenizer.json"), "words");
         assert_eq!(mock.has_noted("additional_chat_templates"), status.starts_with('5'));
         assert!(!mock.cached(".no_exist").exists());
         mock.hub.offline = true;
-        assert_eq!(mock.read(Part::Tokenizer, "tokenizer.json"), "words");
+        assert_eq!(mock.read(FileSet::Tokenizer, "tokenizer.json"), "words");
     }
 }
 
 #[test]
 fn an_adapter_comes_with_the_weights_and_alone_is_named() {
     let adapter = ("adapter_config.json", r#"{"r": 4}"#);
-    assert_eq!(Mock::new(&[adapter, WEIGHTS]).read(Part::Weights, adapter.0), adapter.1);
+    assert_eq!(Mock::new(&[adapter, WEIGHTS]).read(FileSet::Weights, adapter.0), adapter.1);
 
     for is_mirror in [false, true] {
         let mock = Mock::new(&[adapter, ("adapter_model.safetensors", "low rank")]);
         mock.state().is_mirror = is_mirror;
         let parts = ["a/b holds only an adapter", "merge_and_unload"];
-        assert_refused(mock.fetch("a/b", Part::Weights), &parts);
+        assert_refused(mock.fetch("a/b", FileSet::Weights), &parts);
         mock.state().commits.get_mut(COMMIT).unwrap().remove("config.json");
-        assert_refused(mock.fetch("a/b", Part::Config), &parts);
+        assert_refused(mock.fetch("a/b", FileSet::Config), &parts);
     }
 }
 
@@ -104,7 +104,7 @@ fn ranks_that_ask_at_once_download_each_shard_once() {
     thread::scope(|scope| {
         for model in [(); 6].map(|()| mock.model("a/b", "main")) {
             scope.spawn(move || {
-                let folder = model.folder(Part::Weights, &mut |_| {}).unwrap();
+                let folder = model.folder(FileSet::Weights, &mut |_| {}).unwrap();
                 for (name, content) in shards {
                     assert_eq!(fs::read_to_string(folder.join(name)).unwrap(), content);
                 }
@@ -125,8 +125,8 @@ fn without_locks_downloads_that_overlap_leave_a_sound_cache() {
     thread::scope(|scope| {
         for model in [(); 3].map(|()| mock.model("a/b", "main")) {
             scope.spawn(move || {
-                model.folder(Part::Config, &mut |_| {}).unwrap();
-                let folder = model.folder(Part::Weights, &mut |_| {}).unwrap();
+                model.folder(FileSet::Config, &mut |_| {}).unwrap();
+                let folder = model.folder(FileSet::Weights, &mut |_| {}).unwrap();
                 for (name, content) in [("config.json", CONFIG), WEIGHTS] {
                     assert_eq!(fs::read_to_string(folder.join(name)).unwrap(), content);
                 }
@@ -141,17 +141,17 @@ fn without_locks_downloads_that_overlap_leave_a_sound_cache() {
 #[test]
 fn the_cache_serves_when_the_hub_is_down_or_forbidden() {
     let mut mock = Mock::new(&[WEIGHTS]);
-    let folder = mock.fetch("a/b", Part::Config).unwrap();
+    let folder = mock.fetch("a/b", FileSet::Config).unwrap();
     mock.next(99, "", Mishap::Status("503 Down"));
-    assert_eq!(mock.fetch("a/b", Part::Config).unwrap(), folder);
+    assert_eq!(mock.fetch("a/b", FileSet::Config).unwrap(), folder);
     assert!(mock.has_noted(&format!("as it is cached, at commit {COMMIT}")));
-    assert_fails(mock.fetch("a/b", Part::Weights), &["model.safetensors is not in the", "503"]);
+    assert_fails(mock.fetch("a/b", FileSet::Weights), &["model.safetensors is not in the", "503"]);
 
     mock.recover();
     mock.hub.offline = true;
-    assert_eq!(mock.fetch("a/b", Part::Config).unwrap(), folder);
-    assert_refused(mock.fetch("a/b", Part::Weights), &["model.safetensors", "HF_HUB_OFFLINE"]);
-    assert_refused(mock.fetch("a/c", Part::Config), &["a/c is not a folder", "HF_HUB_OFFLINE"]);
+    assert_eq!(mock.fetch("a/b", FileSet::Config).unwrap(), folder);
+    assert_refused(mock.fetch("a/b", FileSet::Weights), &["model.safetensors", "HF_HUB_OFFLINE"]);
+    assert_refused(mock.fetch("a/c", FileSet::Config), &["a/c is not a folder", "HF_HUB_OFFLINE"]);
     assert!(mock.requests("").is_empty() && mock.notes.borrow().is_empty());
 }
 
@@ -162,7 +162,7 @@ fn without_a_network_nothing_is_waited_for() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     mock.hub.endpoint = format!("http://{}", stream.local_addr().unwrap());
-    assert_refused(mock.fetch("runs/typo", Part::Config), &["is not a folder", "no connection"]);
+    assert_refused(mock.fetch("runs/typo", FileSet::Config), &["is not a folder", "no connection"]);
     assert!(mock.notes.borrow().is_empty());
 }
 
@@ -170,8 +170,8 @@ fn without_a_network_nothing_is_waited_for() {
 fn the_token_stays_with_the_hubs_origin() {
     let mut mock = Mock::new(&[WEIGHTS]);
     mock.hub.token = Some("secret".into());
-    mock.fetch("gated/b", Part::Config).unwrap();
-    mock.fetch("gated/b", Part::Weights).unwrap();
+    mock.fetch("gated/b", FileSet::Config).unwrap();
+    mock.fetch("gated/b", FileSet::Weights).unwrap();
     assert_eq!(mock.requests("hub GET /content secret").len(), 1);
     // The CDN differs from the hub by its port alone.
     assert_eq!((mock.requests("cdn").len(), mock.requests("cdn no-key").len()), (1, 1));
@@ -180,16 +180,16 @@ fn the_token_stays_with_the_hubs_origin() {
 #[test]
 fn refusals_are_explained() {
     let mock = Mock::new(&[("pytorch_model.bin", "a pickle")]);
-    assert_refused(mock.fetch("no/such", Part::Config), &["no/such", "no model of that name"]);
-    assert_refused(mock.fetch("gated/b", Part::Config), &["gated/b is gated", "HF_TOKEN"]);
-    assert_refused(mock.fetch("a/b", Part::Weights), &["safetensors", "pickle"]);
-    assert_refused(mock.fetch("./absent", Part::Config), &["no such folder"]);
+    assert_refused(mock.fetch("no/such", FileSet::Config), &["no/such", "no model of that name"]);
+    assert_refused(mock.fetch("gated/b", FileSet::Config), &["gated/b is gated", "HF_TOKEN"]);
+    assert_refused(mock.fetch("a/b", FileSet::Weights), &["safetensors", "pickle"]);
+    assert_refused(mock.fetch("./absent", FileSet::Config), &["no such folder"]);
     mock.next(1, "", Mishap::Status("403 No\r\nx-error-message: Not in your region"));
-    assert_refused(mock.fetch("a/c", Part::Config), &["403", "Not in your region"]);
+    assert_refused(mock.fetch("a/c", FileSet::Config), &["403", "Not in your region"]);
 
     let index = r#"{"weight_map": {"a": "../../a.safetensors"}}"#;
     let mock = Mock::new(&[("model.safetensors.index.json", index)]);
-    assert_refused(mock.fetch("a/b", Part::Weights), &["not inside"]);
+    assert_refused(mock.fetch("a/b", FileSet::Weights), &["not inside"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use paceline_train::hub::{Model, Part};
+use paceline_train::hub::{FileSet, Model};
 
 use super::WEIGHTS;
 use super::mock::{COMMIT, Mock};
@@ -17,14 +17,15 @@ fn with_two_commits() -> Mock {
 }
 
 fn weights(model: &Model) -> String {
-    fs::read_to_string(model.folder(Part::Weights, &mut |_| {}).unwrap().join(WEIGHTS.0)).unwrap()
+    fs::read_to_string(model.folder(FileSet::Weights, &mut |_| {}).unwrap().join(WEIGHTS.0))
+        .unwrap()
 }
 
 #[test]
 fn a_branch_that_moves_changes_no_file_of_a_model_in_use() {
     let mock = with_two_commits();
     let model = mock.model("a/b", "main");
-    model.folder(Part::Config, &mut |_| {}).unwrap();
+    model.folder(FileSet::Config, &mut |_| {}).unwrap();
     mock.state().refs.insert("main", NEWER);
     assert_eq!(weights(&model), WEIGHTS.1);
     assert_eq!(model.commit(&mut |_| {}).unwrap().as_deref(), Some(COMMIT));
@@ -49,7 +50,7 @@ fn any_revision_is_fetched_and_then_works_offline() {
 
         mock.hub.offline = true;
         assert_eq!(weights(&mock.model("a/b", revision)), "newer");
-        assert_refused(mock.fetch("a/b", Part::Weights), &["revision main", "HF_HUB_OFFLINE"]);
+        assert_refused(mock.fetch("a/b", FileSet::Weights), &["revision main", "HF_HUB_OFFLINE"]);
     }
 }
 

@@ -1,0 +1,197 @@
+//! The settings, model and data that a checkpoint records, so that a resume can detect changes.
+
+use std::path::{Component, Path, PathBuf};
+
+use paceline::{DType, Device};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::data::{Corpus, Fingerprint, Rules, Tokenizer};
+use crate::hf::{FloatType, Json, ModelConfig};
+use crate::model::Arithmetic;
+use crate::run_file::{Precision, Run};
+
+/// The settings that decide what a run learns. Layout, schedule and device are not among them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    /// The model's `config.json`.
+    config: Json,
+    generation_config: Json,
+    /// The step that the run is to end with.
+    pub(super) steps: u64,
+    pub(super) precision: Precision,
+    /// What `precision` meant on the run's device.
+    pub(super) arithmetic: Precision,
+    /// Values by their key in the run file. Sources are known by their content instead, so that
+    /// files can move.
+    pub(super) settings: Json,
+    pub(super) data: Fingerprint,
+    #[serde(default = "first_rules")]
+    rules: Rules,
+    #[serde(default)]
+    origin: Option<Origin>,
+}
+
+/// Where the config and the tokenizer came from. While the run file says the same, a resume takes
+/// them from the checkpoint.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Origin {
+    /// The hub's commit of `model.from`.
+    commit: Option<String>,
+    /// The keys of `[model.config]`.
+    overrides: Vec<String>,
+    /// `data.tokenizer`.
+    tokenizer: Option<String>,
+}
+
+fn first_rules() -> Rules {
+    Rules::First
+}
+
+/// What a run has found in its files.
+pub(crate) struct Contents<'a> {
+    pub config: &'a ModelConfig,
+    pub tokenizer: Option<&'a Tokenizer>,
+    pub corpus: &'a Corpus,
+    pub rules: Rules,
+    /// The hub's commit of `model.from`.
+    pub commit: Option<&'a str>,
+}
+
+impl Identity {
+    pub fn of(run: &Run, contents: Contents<'_>, device: &Device) -> Result<Self> {
+        let Contents { tokenizer, corpus, rules, .. } = contents;
+        let config = as_trained(run, &contents);
+        let origin = Origin {
+            commit: contents.commit.map(str::to_owned),
+            overrides: run.model.config.keys().cloned().collect(),
+            tokenizer: run.data.tokenizer.clone(),
+        };
+        let arithmetic = match run.train.precision.arithmetic(device)? {
+            Arithmetic { fp8: true, .. } => Precision::Fp8,
+            Arithmetic { dtype: DType::F32, .. } => Precision::F32,
+            Arithmetic { dtype: DType::F16, .. } => Precision::F16,
+            Arithmetic { .. } => Precision::Bf16,
+        };
+        Ok(Self {
+            config: config.config_json(FloatType::F32),
+            generation_config: config.generation,
+            steps: run.train.steps,
+            precision: run.train.precision,
+            arithmetic,
+            settings: settings(run, corpus, tokenizer),
+            data: corpus.fingerprint(),
+            rules,
+            origin: Some(origin),
+        })
+    }
+
+    pub fn rules(&self) -> Rules {
+        self.rules
+    }
+
+    /// The hub's commit of the model that the run began with.
+    pub fn commit(&self) -> Option<&str> {
+        self.origin.as_ref()?.commit.as_deref()
+    }
+
+    /// Whether the stored config with `run`'s overrides gives `run`'s model. It does not if an
+    /// override was removed, since only the base model's file has the original value.
+    pub fn describes_model_of(&self, run: &Run) -> bool {
+        let mut overrides = self.origin.iter().flat_map(|origin| &origin.overrides);
+        run.model.from.is_some()
+            && self.has_base_of(run)
+            && overrides.all(|key| run.model.config.contains_key(key))
+    }
+
+    /// Whether `run` names the tokenizer that it was trained with, if that is on record.
+    pub fn has_tokenizer_of(&self, run: &Run) -> Option<bool> {
+        if run.data.tokenizer.is_none() && !self.has_base_of(run) {
+            return Some(false);
+        }
+        Some(self.origin.as_ref()?.tokenizer == run.data.tokenizer)
+    }
+
+    /// Whether `run` names the model that it began with.
+    pub fn has_base_of(&self, run: &Run) -> bool {
+        differences("", &self.settings, &base(run)).is_empty()
+    }
+
+    pub(super) fn model_config(&self) -> Result<ModelConfig> {
+        let mut config = ModelConfig::from_json(&self.config)?;
+        config.generation.clone_from(&self.generation_config);
+        Ok(config)
+    }
+}
+
+/// The config as the trained model states it: with the tokens that start and end its documents,
+/// and the length of its sequences.
+fn as_trained(run: &Run, contents: &Contents<'_>) -> ModelConfig {
+    let (mut config, tokenizer) = (contents.config.clone(), contents.tokenizer);
+    let start = tokenizer.and_then(|it| it.start().first().copied());
+    let named = tokenizer.and_then(Tokenizer::begin_of_sequence);
+    let begin = start.or(named.filter(|_| !config.has_begin_of_sequence()));
+    if let Some(id) = begin.filter(|&id| (id as usize) < config.architecture().vocabulary)
+        && !run.model.config.contains_key("bos_token_id")
+    {
+        config.set_begin_of_sequence(id);
+    }
+    contents.corpus.end_of_document().into_iter().for_each(|id| config.stop_at(id));
+    config.allow_length(run.data.sequence_length);
+    config
+}
+
+/// The keys that name the model that a run starts from.
+fn base(run: &Run) -> Json {
+    let plain = |path: &String| -> PathBuf {
+        Path::new(path).components().filter(|part| *part != Component::CurDir).collect()
+    };
+    Json::from_iter([
+        ("model.from".into(), json!(run.model.from.as_ref().map(plain))),
+        ("model.revision".into(), json!(run.model.revision)),
+    ])
+}
+
+fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
+    let masks = run.data.mask_documents;
+    let stated = [
+        ("run.seed", json!(run.run.seed)),
+        ("model.fresh", json!(run.model.fresh || run.model.from.is_none())),
+        ("data.train (shares of the sources)", json!(corpus.shares())),
+        ("data.sequence_length", json!(run.data.sequence_length)),
+        ("data.shuffle", json!(run.data.shuffle)),
+        ("data.mask_documents", json!(masks)),
+        ("train.batch_size", json!(run.train.batch_size)),
+    ];
+    let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();
+    settings.extend(base(run));
+    if let Some(tokenizer) = tokenizer.filter(|_| corpus.has_text()) {
+        settings.insert("data.start_of_document".into(), json!(tokenizer.start()));
+    }
+    if masks {
+        // Without document masks this id only affects the tokens, which are compared anyway.
+        settings.insert("data.end_of_document".into(), json!(corpus.end_of_document()));
+    }
+    if let Value::Object(optimizer) = json!(run.optimizer) {
+        let named = optimizer.into_iter().map(|(key, value)| (format!("optimizer.{key}"), value));
+        settings.extend(named);
+    }
+    settings
+}
+
+/// A line for each key whose value differs. A key that only one side has is ignored, since another
+/// release may have written it.
+pub(super) fn differences(prefix: &str, earlier: &Json, now: &Json) -> Vec<String> {
+    let changed = now.iter().filter_map(|(key, is)| {
+        let was = earlier.get(key).filter(|&was| was != is)?;
+        Some(line(&format!("{prefix}{key}"), was, is))
+    });
+    changed.collect()
+}
+
+pub(super) fn line(key: &str, was: &Value, is: &Value) -> String {
+    let [was, is] =
+        [was, is].map(|it| if it.is_null() { "not set".into() } else { it.to_string() });
+    format!("{key}: was {was}, is {is}")
+}
