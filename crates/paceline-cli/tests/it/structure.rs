@@ -82,12 +82,13 @@ impl Imports {
     }
 
     /// The module that defines the item at `path`, following re-exports.
-    fn home<'a>(&'a self, path: &'a [String]) -> &'a [String] {
+    fn home(&self, path: &[String]) -> Names {
         let depth = (0..=path.len()).rfind(|&depth| self.0.contains_key(&path[..depth])).unwrap();
         let (module, rest) = path.split_at(depth);
-        match self.0[module].iter().find(|it| it.last() == rest.first() && *it != path) {
-            Some(source) if rest.len() == 1 => self.home(source),
-            _ => module,
+        let is_source = |it: &&Names| it.last() == rest.first() && it.get(depth) != rest.first();
+        match self.0[module].iter().find(is_source) {
+            Some(source) if !rest.is_empty() => self.home(&[source, &rest[1..]].concat()),
+            _ => module.to_vec(),
         }
     }
 
@@ -97,7 +98,7 @@ impl Imports {
         let mut edges = BTreeSet::new();
         for (module, paths) in &self.0 {
             for home in paths.iter().map(|path| self.home(path)) {
-                if let Some(fork) = module.iter().zip(home).position(|(a, b)| a != b) {
+                if let Some(fork) = module.iter().zip(&home).position(|(a, b)| a != b) {
                     edges.insert((module[..=fork].join("::"), home[..=fork].join("::")));
                 }
             }
@@ -139,9 +140,9 @@ fn no_module_imports_one_above_it() {
 fn a_circle_is_found_at_any_depth_and_through_re_exports() {
     let mut imports = Imports(BTreeMap::new());
     for (module, text) in [
-        ("", "pub use self::a::Thing;"),
+        ("", "pub use self::a::{Thing, c};"),
         ("a", "pub(crate) use b::{Other, Thing};"),
-        ("a/b", "use std::fs;\nuse super::{c::{self, Item as Renamed}, d};"),
+        ("a/b", "use std::fs;\nuse crate::{a::{self, d}, c::Item as Renamed};"),
         ("a/c", "use crate::Thing;"),
         ("a/d", "mod tests {\n    use super::super::b;\n}"),
     ] {
