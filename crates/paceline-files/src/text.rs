@@ -47,7 +47,7 @@ pub fn lfs_pointer(start: &[u8]) -> Option<&'static str> {
 /// UTF-8 too, and only these tell them from text.
 #[derive(Clone, Copy)]
 pub enum Controls {
-    /// No NUL, and a first block of which at most a quarter are [unusual](is_unusual_control).
+    /// No NUL, and a first block of which at most a quarter are unusual control characters.
     Few,
     /// Any, in a first block of which at most a quarter are NULs. Stored runs may have such text.
     Any,
