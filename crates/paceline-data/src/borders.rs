@@ -24,7 +24,7 @@ impl Borders {
     }
 
     /// The token that follows the last one of `document`.
-    fn end_of(&self, document: u64) -> Result<u64> {
+    pub fn end_of(&self, document: u64) -> Result<u64> {
         match self {
             Self::Megatron(file, index) => index.end_of(document, file),
             Self::Datatrove(file) => file.number(document * size_of::<u64>() as u64),

@@ -15,6 +15,9 @@ use super::token_file::TokenFile;
 use super::tokenize::{Conversion, Input};
 use super::{Corpus, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache};
 
+/// A model of bytes has a few special ids, and rows of padding, beyond its 256.
+const MOST_IDS_FOR_BYTES: usize = 1024;
+
 /// What the data needs to know of the rest of the run.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -108,6 +111,7 @@ impl Opener<'_> {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<()> {
         let (settings, mut has_documents, mut masks) = (self.settings, false, Vec::new());
+        let mut doubt = None;
         for (path, kind) in sources.iter().flat_map(|source| &source.files) {
             if *kind != Kind::Tokens {
                 has_documents = true;
@@ -119,6 +123,9 @@ impl Opener<'_> {
             if settings.mask_documents && file.borders().is_none() {
                 self.end_of_document()?;
             }
+            if doubt.is_none() {
+                doubt = self.doubt(&file, trains)?;
+            }
             self.empty_stream().push(file)?;
             masks.extend(companion(path, ".loss"));
         }
@@ -126,6 +133,7 @@ impl Opener<'_> {
         if trains && self.context.rules != Rules::First {
             check_field("data.field", &settings.field, sources.iter().flat_map(|it| &it.files))?;
         }
+        doubt.iter().for_each(|warning| progress(Progress::Note(warning)));
         if let Some(first) = masks.first() {
             progress(Progress::Note(&format!(
                 "warning: loss masks are not used, so every token is a target: {} ({} in all)",
@@ -143,6 +151,27 @@ impl Opener<'_> {
             ));
         }
         Ok(())
+    }
+
+    /// A warning, if `file` looks as if the settings did not describe it.
+    fn doubt(&self, file: &TokenFile, trains: bool) -> Result<Option<String>> {
+        let (path, size) = (file.path().display(), self.context.vocabulary_size);
+        if file.is_bare_bytes() && size > MOST_IDS_FOR_BYTES {
+            return Ok(Some(format!(
+                "warning: with data.token_bytes = 1, {path} can hold only the first 256 of the \
+                 model's {size} ids; check that its ids are not wider"
+            )));
+        }
+        if !trains || self.settings.end_of_document.is_some() {
+            return Ok(None);
+        }
+        let end = self.end_of_document().ok().map(i64::from);
+        Ok(file.closing_id()?.filter(|&id| Some(id) != end).map(|id| {
+            format!(
+                "warning: the documents of {path} end with id {id}. If that is their end token, set \
+                 data.end_of_document = {id}, so that the trained model stops at it"
+            )
+        }))
     }
 
     fn source(&self, planned: &Planned, progress: &mut dyn FnMut(Progress)) -> Result<Source> {

@@ -18,6 +18,8 @@ use super::{Rules, megatron, numpy};
 const START_BYTES: u64 = 4096;
 /// Fewer ids than this can look like the halves of wider ones by chance.
 const FEWEST_TELLING_IDS: usize = 32;
+/// Fewer documents than this can end with the same word by chance.
+const TELLING_DOCUMENTS: u64 = 8;
 const LLMC_HEADER_BYTES: u64 = 1024;
 /// llm.c's magic numbers, each with its version and type.
 const LLMC_FORMATS: [(u32, u32, IdType); 2] =
@@ -84,6 +86,25 @@ impl TokenFile {
     /// Where its documents end, if it has an index that says so.
     pub(super) fn borders(&self) -> Option<&Borders> {
         self.format.borders.as_ref().filter(|borders| borders.documents() > 0)
+    }
+
+    /// Whether only `data.token_bytes` says that each of its bytes is an id.
+    pub(super) fn is_bare_bytes(&self) -> bool {
+        self.format.is_bare && self.format.id_type.bytes() == 1
+    }
+
+    /// The id that its first documents all end with, if its index has enough of them.
+    pub(super) fn closing_id(&self) -> Result<Option<i64>> {
+        let Some(borders) = self.borders().filter(|it| it.documents() >= TELLING_DOCUMENTS) else {
+            return Ok(None);
+        };
+        let mut ids = Vec::new();
+        for document in 0..TELLING_DOCUMENTS {
+            let end = borders.end_of(document)?.min(self.tokens());
+            self.read(end.saturating_sub(1)..end, &mut ids)?;
+        }
+        ids.dedup();
+        Ok(ids.pop().filter(|_| ids.is_empty()))
     }
 
     pub(super) fn byte_offset(&self, token: u64) -> u64 {

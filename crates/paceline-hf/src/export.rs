@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use half::f16;
+use paceline_data::Tokenizer;
 use paceline_files::json::read_object;
 use paceline_files::{Error, Result};
 use paceline_model::LogicalTensor;
@@ -249,9 +250,24 @@ impl Staging {
             fs::rename(&old, &self.target)?;
             return Err(error);
         }
+        set_replaced_tokenizer_aside(&old, &self.target)?;
         keep_added_files(&old, &self.target)?;
         fs::remove_dir_all(old)
     }
+}
+
+/// If `new` has another tokenizer than `old`, moves the files that only the old one has into a
+/// folder in `new`, where transformers does not read them. The user may have added some of them.
+fn set_replaced_tokenizer_aside(old: &Path, new: &Path) -> io::Result<()> {
+    let [was, is] = [old, new].map(|folder| fs::read(folder.join("tokenizer.json")).ok());
+    let mut names =
+        fs::read_dir(old)?.map(|it| Ok(it?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.retain(|it| Tokenizer::is_file_name(&it.to_string_lossy()) && !new.join(it).is_file());
+    if is.is_none() || was == is || names.is_empty() {
+        return Ok(());
+    }
+    let aside = tempfile::Builder::new().prefix("replaced-tokenizer-").tempdir_in(new)?.keep();
+    names.iter().try_for_each(|name| fs::rename(old.join(name), aside.join(name)))
 }
 
 /// Moves what the folder `old` has and `new` lacks over, apart from weights.

@@ -15,6 +15,8 @@ const CONFIGURATION: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const ADDED_TOKENS: &str = "added_tokens.json";
 const NAMED_TEMPLATES: &str = "additional_chat_templates";
+const COMPANIONS: [&str; 4] =
+    ["chat_template.jinja", "chat_template.json", SPECIAL_TOKENS, ADDED_TOKENS];
 /// How the files begin that hold a vocabulary in another form than `tokenizer.json`.
 const OTHER_VOCABULARIES: [&str; 6] =
     ["tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"];
@@ -91,8 +93,7 @@ fn carried_beside(path: &Path) -> Result<Files> {
     };
     // Beside a definition under another name, a vocabulary may be that of another tokenizer.
     let is_carried = |name: &String| {
-        ["chat_template.jinja", "chat_template.json"].contains(&name.as_str())
-            || [SPECIAL_TOKENS, ADDED_TOKENS].contains(&name.as_str())
+        COMPANIONS.contains(&name.as_str())
             || is_other_vocabulary(name) && path.ends_with(DEFINITION)
     };
     let templates = listed(folder.join(NAMED_TEMPLATES)).filter(|name| name.ends_with(".jinja"));
@@ -117,6 +118,13 @@ fn object_if_any(path: &Path) -> Result<Json> {
 }
 
 impl Tokenizer {
+    /// Whether transformers takes a file or folder of this name for a part of a tokenizer.
+    pub fn is_file_name(name: &str) -> bool {
+        [DEFINITION, CONFIGURATION, NAMED_TEMPLATES].contains(&name)
+            || COMPANIONS.contains(&name)
+            || is_other_vocabulary(name)
+    }
+
     /// Writes the files that transformers' `AutoTokenizer` loads into an existing folder.
     pub fn save(&self, folder: &Path) -> Result<()> {
         self.files().into_iter().try_for_each(|(name, content)| {
@@ -164,8 +172,10 @@ impl Tokenizer {
             [("bos_token", self.begin_of_sequence), ("eos_token", self.end_of_sequence)]
         {
             // transformers would treat any other token that is named here as special from then on.
-            if let Some(text) = id.filter(|&id| self.is_added(id)).and_then(|id| self.text_of(id)) {
-                configuration.entry(key).or_insert(text.into());
+            if let Some(text) = id.filter(|&id| self.is_added(id)).and_then(|id| self.text_of(id))
+                && configuration.get(key).is_none_or(Value::is_null)
+            {
+                configuration.insert(key.into(), text.into());
             }
         }
         if let Some(PreTokenizerWrapper::ByteLevel(level)) = library.get_pre_tokenizer() {

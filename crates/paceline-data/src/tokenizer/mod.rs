@@ -21,11 +21,11 @@ const CONVERSION: &str = "With transformers, \
 pub struct Tokenizer {
     encoding: Encoding,
     source: Source,
-    /// A hash of `tokenizer.json` as it was read, before anything was added to it.
-    original: u64,
     vocabulary_size: usize,
     /// What goes before each document and prompt.
     start: Vec<u32>,
+    /// What `tokenizer.json` puts there. Only under the first rules is it something else.
+    stated_start: Vec<u32>,
     begin_of_sequence: Option<u32>,
     end_of_sequence: Option<u32>,
 }
@@ -64,19 +64,26 @@ impl Tokenizer {
         has_one.then(|| Self::new(source, Rules::CURRENT)).transpose()
     }
 
+    /// The same files, read by `rules`.
+    pub fn under(self, rules: Rules) -> Result<Self> {
+        match rules == Rules::CURRENT || self.library().is_none() {
+            true => Ok(self),
+            false => Self::new(Source::beside(&self.source.path)?, rules),
+        }
+    }
+
     /// The tokenizer whose `files` the checkpoint in `folder` holds, if it holds any.
     pub fn stored(folder: &Path, files: Files, rules: Rules) -> Result<Option<Self>> {
         (!files.is_empty()).then(|| Self::new(Source::stored(folder, files)?, rules)).transpose()
     }
 
     fn new(source: Source, rules: Rules) -> Result<Self> {
-        let definition = source.definition.as_deref().unwrap_or_default();
         let mut tokenizer = Self {
             encoding: Encoding::Unreadable,
-            original: XxHash64::oneshot(0, definition.as_bytes()),
             source,
             vocabulary_size: 0,
             start: Vec::new(),
+            stated_start: Vec::new(),
             begin_of_sequence: None,
             end_of_sequence: None,
         };
@@ -95,17 +102,13 @@ impl Tokenizer {
         let bytes = byte_vocabulary::definition().to_string();
         // It may go on with a start token.
         let is_bytes = definition.starts_with(bytes.strip_suffix('}').unwrap_or(&bytes));
-        // transformers reads the older map of special tokens only where the newer list is absent.
-        if !configuration.contains_key(special::DECODER) {
-            configuration.extend(special_tokens.clone());
-        } else if let Some(token) = special_tokens.get("eos_token") {
-            configuration.entry("eos_token").or_insert(token.clone());
-        }
+        special::merge_map(configuration, special_tokens, rules);
         let splits = configuration.get("split_special_tokens") == Some(&Value::Bool(true));
         library.set_encode_special_tokens(splits);
         let mut has_added = false;
+        self.stated_start = special::start_of_text(&library)?;
         if rules != Rules::First {
-            self.start = special::start_of_text(&library)?;
+            self.start.clone_from(&self.stated_start);
             has_added = special::add_listed(&mut library, &self.source)?;
         }
         if has_added {
@@ -157,10 +160,11 @@ impl Tokenizer {
             StartOfDocument::Nothing => None,
             StartOfDocument::Token(token) => Some(self.id_of(token)?),
         };
-        if self.start == id.as_slice() {
+        self.start = id.into_iter().collect();
+        if self.start == self.stated_start {
             return Ok(());
         }
-        self.start = id.into_iter().collect();
+        self.stated_start.clone_from(&self.start);
         self.source.configuration.insert("add_bos_token".into(), id.is_some().into());
         let token = id.map(|id| (id, self.text_of(id).unwrap_or_else(|| id.to_string())));
         self.amend("post_processor", special::starting_with(token)).map_err(Error::failure)
@@ -184,6 +188,11 @@ impl Tokenizer {
     /// The ids that go before each document and prompt: as a rule the start token, or none.
     pub fn start(&self) -> &[u32] {
         &self.start
+    }
+
+    /// Whether documents get no start token, though the exported `tokenizer.json` adds one.
+    pub fn withholds_start(&self) -> bool {
+        self.start != self.stated_start
     }
 
     /// Whether `tokenizer_config.json` wants a start token that `tokenizer.json` does not add.
@@ -302,11 +311,6 @@ impl Tokenizer {
         let added =
             self.vocabulary().map(|it| it.get_added_vocabulary().get_added_tokens_decoder());
         added.is_ok_and(|added| added.contains_key(&id))
-    }
-
-    /// Whether both were read from the same `tokenizer.json`.
-    pub fn has_definition_of(&self, other: &Self) -> bool {
-        self.original == other.original
     }
 
     /// What encodes the text, unless that is taken as bytes.

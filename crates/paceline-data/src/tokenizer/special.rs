@@ -4,16 +4,33 @@ use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, Encoding};
 
 use super::files::Source;
+use crate::Rules;
 
 /// The keys of `tokenizer_config.json` that name a special token, in transformers' order.
 const NAMED: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const LISTS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
-pub(super) const DECODER: &str = "added_tokens_decoder";
+const DECODER: &str = "added_tokens_decoder";
 
 /// The text of a token that is written as a string, or as an object with its options.
 pub(super) fn content(token: &Value) -> Option<&str> {
     token.get("content").unwrap_or(token).as_str()
+}
+
+/// Takes the older `special_tokens_map.json` into `tokenizer_config.json`. transformers lets the
+/// map's named tokens win, but reads it only where the configuration has no list of added tokens.
+pub(super) fn merge_map(
+    configuration: &mut Map<String, Value>,
+    map: &Map<String, Value>,
+    rules: Rules,
+) {
+    let is_read = rules == Rules::First || !configuration.contains_key(DECODER);
+    for (key, token) in map.iter().filter(|(key, _)| is_read || *key == "eos_token") {
+        let wins = is_read && rules != Rules::First && !LISTS.contains(&key.as_str());
+        if wins || !configuration.contains_key(key) {
+            configuration.insert(key.clone(), token.clone());
+        }
+    }
 }
 
 /// Adds the tokens that only the files beside `tokenizer.json` list, with the ids and options that

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::data::{Corpus, Fingerprint, Rules, Tokenizer};
+use crate::data::{Corpus, Fingerprint, Rules, StartOfDocument, Tokenizer};
 use crate::hf::{FloatType, Json, ModelConfig};
 use crate::model::Arithmetic;
 use crate::run_file::{Precision, Run};
@@ -33,16 +33,19 @@ pub(crate) struct Identity {
     origin: Option<Origin>,
 }
 
-/// Where the config and the tokenizer came from. While the run file says the same, a resume takes
-/// them from the checkpoint.
+/// What the config and the tokenizer were made from. While the run file says the same, a resume
+/// can take them from the checkpoint.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Origin {
     /// The hub's commit of `model.from`.
     commit: Option<String>,
-    /// The keys of `[model.config]`.
-    overrides: Vec<String>,
+    /// `[model.config]`.
+    overrides: Json,
     /// `data.tokenizer`.
-    tokenizer: Option<String>,
+    tokenizer: Option<PathBuf>,
+    start_of_document: StartOfDocument,
+    /// The id that followed each document.
+    end_of_document: Option<u32>,
 }
 
 fn first_rules() -> Rules {
@@ -65,8 +68,10 @@ impl Identity {
         let config = as_trained(run, &contents);
         let origin = Origin {
             commit: contents.commit.map(str::to_owned),
-            overrides: run.model.config.keys().cloned().collect(),
-            tokenizer: run.data.tokenizer.clone(),
+            overrides: run.model.config.clone(),
+            tokenizer: run.data.tokenizer.as_ref().map(plain),
+            start_of_document: run.data.start_of_document.clone(),
+            end_of_document: corpus.end_of_document(),
         };
         let arithmetic = match run.train.precision.arithmetic(device)? {
             Arithmetic { fp8: true, .. } => Precision::Fp8,
@@ -96,21 +101,33 @@ impl Identity {
         self.origin.as_ref()?.commit.as_deref()
     }
 
-    /// Whether the stored config with `run`'s overrides gives `run`'s model. It does not if an
-    /// override was removed, since only the base model's file has the original value.
-    pub fn describes_model_of(&self, run: &Run) -> bool {
-        let mut overrides = self.origin.iter().flat_map(|origin| &origin.overrides);
-        run.model.from.is_some()
-            && self.has_base_of(run)
-            && overrides.all(|key| run.model.config.contains_key(key))
+    /// The id that followed each document, if that is on record.
+    pub fn end_of_document(&self) -> Option<u32> {
+        self.origin.as_ref()?.end_of_document
     }
 
-    /// Whether `run` names the tokenizer that it was trained with, if that is on record.
+    /// The overrides that turn the stored config into `run`'s. There are none if an override was
+    /// removed, since only the base model's file has the original value.
+    pub fn overrides_for(&self, run: &Run) -> Option<Json> {
+        let mut overrides = run.model.config.clone();
+        for (key, earlier) in self.origin.iter().flat_map(|origin| &origin.overrides) {
+            if overrides.get(key)? == earlier {
+                overrides.shift_remove(key);
+            }
+        }
+        (run.model.from.is_some() && self.has_base_of(run)).then_some(overrides)
+    }
+
+    /// Whether `run` asks for the tokenizer that it was trained with, if that is on record.
     pub fn has_tokenizer_of(&self, run: &Run) -> Option<bool> {
         if run.data.tokenizer.is_none() && !self.has_base_of(run) {
             return Some(false);
         }
-        Some(self.origin.as_ref()?.tokenizer == run.data.tokenizer)
+        let Origin { tokenizer, start_of_document, .. } = self.origin.as_ref()?;
+        let has_name = *tokenizer == run.data.tokenizer.as_ref().map(plain);
+        // A start token that the run file has chosen has replaced the tokenizer's own.
+        let has_own_start = *start_of_document == StartOfDocument::Auto;
+        Some(has_name && (has_own_start || run.data.start_of_document != StartOfDocument::Auto))
     }
 
     /// Whether `run` names the model that it began with.
@@ -142,11 +159,13 @@ fn as_trained(run: &Run, contents: &Contents<'_>) -> ModelConfig {
     config
 }
 
+/// A name or path without the `./` that changes nothing.
+fn plain(path: impl AsRef<Path>) -> PathBuf {
+    path.as_ref().components().filter(|part| *part != Component::CurDir).collect()
+}
+
 /// The keys that name the model that a run starts from.
 fn base(run: &Run) -> Json {
-    let plain = |path: &String| -> PathBuf {
-        Path::new(path).components().filter(|part| *part != Component::CurDir).collect()
-    };
     Json::from_iter([
         ("model.from".into(), json!(run.model.from.as_ref().map(plain))),
         ("model.revision".into(), json!(run.model.revision)),

@@ -1,14 +1,18 @@
-//! The model's config and tokenizer that a run goes by: those of `model.from` and `data.tokenizer`,
-//! or on a resume those of its checkpoint, so that the checkpoint is enough.
+//! The model's config and tokenizer that a run uses: those of `model.from` and `data.tokenizer`.
+//!
+//! A resume reads them again only if they are in a local folder, so that it sees an edit there.
+//! What is on the hub or is gone comes from the checkpoint.
+
+use std::path::Path;
 
 use super::{Event, Report};
+use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::data::{Rules, StartOfDocument, Tokenizer};
-use crate::hf::ModelConfig;
+use crate::data::{Corpus, Rules, StartOfDocument, Tokenizer};
+use crate::hf::{CONFIG_FILE, ModelConfig};
 use crate::hub::Download;
 use crate::model::Structure;
 use crate::run_file::Run;
-use crate::{Result, hub};
 
 /// What a run knows before it opens its data.
 pub(super) struct Basis {
@@ -16,40 +20,41 @@ pub(super) struct Basis {
     pub structure: Structure,
     pub tokenizer: Option<Tokenizer>,
     pub rules: Rules,
+    /// What ends a document if neither the run file nor the tokenizer names a token.
+    pub end_of_sequence: Option<u32>,
 }
 
 impl Basis {
     pub fn new(run: &Run, checkpoint: Option<&Checkpoint>, report: Report<'_>) -> Result<Self> {
         let progress = &mut |download: Download<'_>| report(Event::Download(download));
         let rules = checkpoint.map_or(Rules::CURRENT, |it| it.identity().rules());
-        let stored_config = checkpoint.filter(|it| it.identity().describes_model_of(run));
-        let mut config = match stored_config {
-            Some(checkpoint) => overridden(run, checkpoint.config())?,
-            None => run.model_config(progress)?,
-        };
-        let (mut tokenizer, is_stored) = match stored_tokenizer(run, checkpoint, progress)? {
-            Some(stored) => (stored, true),
-            None => (run.tokenizer(progress)?, false),
-        };
+        let stored_config = stored_config(run, checkpoint)?;
+        let has_stored_config = stored_config.is_some();
+        let mut config = stored_config.map_or_else(|| run.model_config(progress), Ok)?;
+        let (mut tokenizer, is_stored) = find_tokenizer(run, checkpoint, rules, progress)?;
+        let first_eos = config.eos.first().copied();
         if let Some(tokenizer) = &mut tokenizer {
-            let is_settled = is_stored && stored_config.is_some() || rules == Rules::First;
+            let is_settled = is_stored && has_stored_config;
             if run.data.tokenizer.is_some() && run.model.from.is_some() && !is_settled {
-                let earlier = match stored_config {
+                let earlier = match checkpoint.filter(|_| has_stored_config) {
                     Some(checkpoint) => tokenizer_of(checkpoint)?,
-                    // The base tokenizer is needed only for this comparison, so an unreadable one
-                    // is ignored.
+                    // It is only compared with, so one that cannot be read counts as none.
                     None => base_tokenizer(run, progress).ok().flatten(),
                 };
-                drop_stale_ids(run, &mut config, earlier.as_ref(), tokenizer);
+                drop_stale_ids(run, rules, &mut config, earlier.as_ref(), tokenizer);
             }
             prepare(run, tokenizer)?;
         }
+        // A stored tokenizer may have had its EOS from a file that the checkpoint does not hold.
+        let stored_end =
+            checkpoint.filter(|_| is_stored).and_then(|it| it.identity().end_of_document());
+        let own_end = if rules == Rules::First { first_eos } else { config.eos.first().copied() };
         let structure = run.structure(config.architecture())?;
-        Ok(Self { config, structure, tokenizer, rules })
+        Ok(Self { config, structure, tokenizer, rules, end_of_sequence: stored_end.or(own_end) })
     }
 
     /// What the user should know about the exported model, one line each.
-    pub fn warnings(&self, run: &Run) -> Vec<String> {
+    pub fn warnings(&self, run: &Run, corpus: &Corpus) -> Vec<String> {
         let (mut lines, length) = (Vec::new(), run.data.sequence_length);
         let config = &self.config;
         if let Some(stated) = config.clone().allow_length(length) {
@@ -69,6 +74,13 @@ impl Basis {
                     .to_owned(),
             );
         }
+        if tokenizer.withholds_start() && corpus.has_text() {
+            lines.push(
+                "This run began without start tokens, and goes on without. The exported tokenizer \
+                 puts one before a text, unless data.start_of_document = false."
+                    .to_owned(),
+            );
+        }
         if config.model_type() == "qwen2" && !tokenizer.cuts_as_qwen() {
             lines.push(
                 "warning: for model_type qwen2, transformers 5's AutoTokenizer cuts text by Qwen's \
@@ -81,30 +93,44 @@ impl Basis {
     }
 }
 
-fn overridden(run: &Run, stored: &ModelConfig) -> Result<ModelConfig> {
-    let config = stored.overridden(&run.model.config).map_err(|problem| {
-        run.error_at(&format!("model.config.{}", problem.key), problem.message)
-    })?;
-    run.check_model(&config).map(|()| config)
+/// Whether `name` is a local file, or a local folder that holds `file`.
+fn is_local(name: Option<&String>, file: &str) -> bool {
+    name.map(Path::new).is_some_and(|path| path.is_file() || path.join(file).exists())
 }
 
-/// The tokenizer that `checkpoint` holds, or its lack of one, unless the run names another.
-fn stored_tokenizer(
+/// The config of `checkpoint` under the run's overrides, unless the base model's is to be read.
+fn stored_config(run: &Run, checkpoint: Option<&Checkpoint>) -> Result<Option<ModelConfig>> {
+    let checkpoint = checkpoint.filter(|_| !is_local(run.model.from.as_ref(), CONFIG_FILE));
+    let overridden =
+        |it: &Checkpoint| Some(it.config().overridden(&it.identity().overrides_for(run)?));
+    let Some(config) = checkpoint.and_then(overridden) else { return Ok(None) };
+    let config = config.map_err(|problem| {
+        run.error_at(&format!("model.config.{}", problem.key), problem.message)
+    })?;
+    run.check_model(&config).map(|()| Some(config))
+}
+
+/// The run's tokenizer, if it has one, and whether that is the checkpoint's.
+fn find_tokenizer(
     run: &Run,
     checkpoint: Option<&Checkpoint>,
+    rules: Rules,
     progress: &mut dyn FnMut(Download),
-) -> Result<Option<Option<Tokenizer>>> {
-    let Some(checkpoint) = checkpoint else { return Ok(None) };
-    let stored = || tokenizer_of(checkpoint);
-    match (checkpoint.identity().has_tokenizer_of(run), &run.data.tokenizer) {
-        (Some(is_same), _) => is_same.then(stored).transpose(),
-        (None, None) => stored().map(Some),
-        // The checkpoint does not record the tokenizer's name, so the contents are compared.
-        (None, Some(name)) => Ok(match (stored()?, hub::tokenizer(name, progress)) {
-            (Some(stored), Ok(named)) if !named.has_definition_of(&stored) => None,
-            (stored, _) => stored.map(Some),
-        }),
+) -> Result<(Option<Tokenizer>, bool)> {
+    let mut named = || run.tokenizer(progress)?.map(|it| it.under(rules)).transpose();
+    let is_same = checkpoint.map_or(Some(false), |it| it.identity().has_tokenizer_of(run));
+    let name = run.data.tokenizer.as_ref().or(run.model.from.as_ref());
+    let must_be_read = is_same == Some(false) || is_local(name, "tokenizer.json");
+    let Some(checkpoint) = checkpoint.filter(|_| !must_be_read) else {
+        return Ok((named()?, false));
+    };
+    // If the checkpoint does not say what its tokenizer was named, the run may name another.
+    if let (None, Some(_)) = (is_same, &run.data.tokenizer)
+        && let Ok(tokenizer) = named()
+    {
+        return Ok((tokenizer, false));
     }
+    Ok((tokenizer_of(checkpoint)?, true))
 }
 
 fn base_tokenizer(run: &Run, progress: &mut dyn FnMut(Download)) -> Result<Option<Tokenizer>> {
@@ -122,6 +148,7 @@ fn tokenizer_of(checkpoint: &Checkpoint) -> Result<Option<Tokenizer>> {
 /// `earlier` one, which the config came with.
 fn drop_stale_ids(
     run: &Run,
+    rules: Rules,
     config: &mut ModelConfig,
     earlier: Option<&Tokenizer>,
     tokenizer: &Tokenizer,
@@ -130,7 +157,11 @@ fn drop_stale_ids(
         Some(earlier) => earlier.text_of(id) != tokenizer.text_of(id),
         None => run.model.fresh || !tokenizer.is_added(id),
     };
-    config.drop_special_ids(&|key, id| !run.model.config.contains_key(key) && has_changed(id));
+    // The padding row is part of the arithmetic, which a stored run keeps.
+    let stays = |key: &str| {
+        run.model.config.contains_key(key) || rules == Rules::First && key == "pad_token_id"
+    };
+    config.drop_special_ids(&|key, id| !stays(key) && has_changed(id));
 }
 
 /// Applies the run file's choices.

@@ -116,18 +116,18 @@ pub fn generate(
         config.stop_tokens().into_iter().chain(tokenizer.end_of_sequence()).collect();
     let mut ids = tokenizer.encode(prompt.text)?;
     tokenizer.add_start(&mut ids);
+    if ids.is_empty() {
+        // In training, each document but the first follows the end of another.
+        ids.push(*stops.first().ok_or_else(|| {
+            Error::input("the prompt is empty, and the model has no token to start from")
+        })?);
+    }
     if let Some(id) = ids.iter().find(|&&id| id as usize >= config.architecture().vocabulary) {
         return Err(Error::input(format!(
             "the prompt has the token {:?}, whose id {id} is outside the model's vocabulary of {}",
             tokenizer.text_of(*id).unwrap_or_default(),
             config.architecture().vocabulary
         )));
-    }
-    if ids.is_empty() {
-        // In training, each document but the first follows the end of another.
-        ids.push(*stops.first().ok_or_else(|| {
-            Error::input("the prompt is empty, and the model has no token to start from")
-        })?);
     }
     let multiple = if device.raw().info().target == Target::Cuda { GPU_LENGTH_MULTIPLE } else { 1 };
     let longest = ids

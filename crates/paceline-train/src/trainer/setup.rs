@@ -79,11 +79,14 @@ impl<'a> Setup<'a> {
         Ok(commit.inspect(|commit| self.run.pin_model_commit(commit)))
     }
 
-    fn open_corpus(&self, Basis { config, tokenizer, rules, .. }: &Basis) -> Result<Corpus> {
+    fn open_corpus(
+        &self,
+        Basis { config, tokenizer, rules, end_of_sequence, .. }: &Basis,
+    ) -> Result<Corpus> {
         let context = data::Context {
             tokenizer: tokenizer.as_ref(),
             vocabulary_size: config.architecture().vocabulary,
-            end_of_sequence: config.eos.first().copied(),
+            end_of_sequence: *end_of_sequence,
             seed: self.run.run.seed,
             cache_dir: &data::default_cache_dir(),
             rules: *rules,

@@ -47,7 +47,7 @@ impl<'a> Training<'a> {
         let store = Store::of(&run.run.dir);
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
         let Inputs { basis, corpus, commit } = setup.open(checkpoint.as_ref(), device, mesh)?;
-        let Basis { config, structure, tokenizer, rules } = &*basis;
+        let Basis { config, structure, tokenizer, rules, .. } = &*basis;
         let contents = Contents {
             config,
             tokenizer: tokenizer.as_ref(),
@@ -84,7 +84,7 @@ impl<'a> Training<'a> {
             report,
             note,
         })?;
-        summary.iter().chain(&basis.warnings(run)).for_each(|line| note(line));
+        summary.iter().chain(&basis.warnings(run, &corpus)).for_each(|line| note(line));
         report(started(run, structure, device, mesh, done)?);
         rank.run()
     }

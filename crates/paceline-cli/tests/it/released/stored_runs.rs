@@ -78,6 +78,19 @@ fn it_keeps_them_through_checkpoints_of_this_version() {
 }
 
 #[test]
+fn it_keeps_them_when_its_base_model_has_moved_or_is_gone() {
+    for flags in ["", "--set model.from=moved --accept-changes"] {
+        let sandbox = fixture("chats");
+        std::fs::rename(sandbox.path("base"), sandbox.path("moved")).unwrap();
+        resume(&sandbox, 4, &format!("{flags} --stop-after 6"));
+        resume(&sandbox, 6, &format!("{flags} --set data.start_of_document=false"));
+        assert_undisturbed(&sandbox);
+        let exported = parse(&read(&sandbox, "run/model/tokenizer.json"));
+        assert_eq!(exported["post_processor"]["special_tokens"], serde_json::json!({}));
+    }
+}
+
+#[test]
 fn a_stored_run_is_evaluated_as_the_release_did() {
     for name in FIXTURES {
         let sandbox = fixture(name);

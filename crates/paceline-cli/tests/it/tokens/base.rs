@@ -83,3 +83,41 @@ fn the_checkpoint_is_enough_to_resume_and_to_evaluate() {
         assert_eq!(score(&resumed), score(&whole));
     }
 }
+
+#[test]
+fn without_the_base_a_resume_keeps_its_rotary_scaling_and_its_end_token() {
+    let sandbox = project();
+    // Only a file that no checkpoint holds says that this tokenizer's documents end with "<stop>".
+    sandbox.tokenizer("named", WORDS, json!({"eos_token": null}));
+    sandbox.write("named/config.json", r#"{"eos_token_id": 11}"#);
+    let scaling = "{rope_type='llama3',factor=4.0,low_freq_factor=1.0,high_freq_factor=4.0}";
+    let sets = format!(
+        "train.steps=4 data.sequence_length=40 data.tokenizer=named model.config.rope_scaling={scaling}"
+    );
+    sandbox.run("whole", &sets);
+    sandbox.run("run", &format!("{sets} --stop-after=1"));
+    sandbox.run("run", &format!("{sets} data.tokenizer=./named --stop-after=2"));
+    for folder in ["base", "named"] {
+        fs::remove_dir_all(sandbox.path(folder)).unwrap();
+    }
+    sandbox.run("run", &sets);
+    assert_eq!(sandbox.losses("run"), sandbox.losses("whole"));
+    assert_eq!(sandbox.json("run/model/config.json"), sandbox.json("whole/model/config.json"));
+}
+
+#[test]
+fn a_resume_sees_what_has_been_edited() {
+    let sandbox = project();
+    sandbox.run("run", "data.start_of_document=false");
+    let own_start = format!("train {}", on("run", "train.steps=3"));
+    sandbox.refuses(&own_start, &["data.start_of_document: was [], is [1]"]);
+    sandbox.write("base/chat_template.jinja", "corrected");
+    sandbox.run("run", "data.start_of_document=false train.steps=3");
+    assert_eq!(fs::read(sandbox.path("run/model/chat_template.jinja")).unwrap(), b"corrected");
+
+    sandbox.tokenizer("other", &format!("{WORDS} egret"), json!({}));
+    sandbox.run("run", "data.tokenizer=other train.steps=4 --accept-changes");
+    assert!(!sandbox.path("run/model/chat_template.jinja").exists());
+    let mut entries = fs::read_dir(sandbox.path("run/model")).unwrap().map(Result::unwrap);
+    assert!(entries.any(|entry| entry.path().join("chat_template.jinja").exists()));
+}

@@ -99,3 +99,18 @@ fn the_export_states_the_trained_length() {
         assert_eq!(key("tokenizer_config.json", "model_max_length"), stated);
     }
 }
+
+#[test]
+fn token_files_that_the_settings_may_not_describe_get_a_warning() {
+    let sandbox = project();
+    sandbox.ids(&[LINE; 20], "base --end-of-document <stop>");
+    assert_says(&sandbox.run("a", "data.train=out").stderr, &["set data.end_of_document = 11"]);
+    let log = sandbox.run("b", "data.train=out data.end_of_document=11").stderr;
+    assert!(!log.contains("warning"), "{log}");
+    assert_eq!(sandbox.json("b/model/generation_config.json")["eos_token_id"], json!([11, 2]));
+
+    sandbox
+        .write("wide.bin", [1000_u16, 2020, 3030].map(u16::to_le_bytes).as_flattened().repeat(9));
+    let sets = "data.train=wide.bin data.token_bytes=1 model.config.vocab_size=4000";
+    assert_says(&sandbox.run("c", sets).stderr, &["only the first 256 of the model's 4000 ids"]);
+}
