@@ -1,12 +1,15 @@
 """Runs Paceline and the PyTorch peer in turn on the same work, and prints the ratios.
 
 A case is a workload and a mode: `llama-1b`, `llama-1b:fp8`, `llama-1b:recompute` (every block, in
-both) or `llama-1b:selective` (Paceline recomputes norms and activations, the peer nothing).
+both), `llama-1b:selective` (Paceline recomputes norms and activations, the peer nothing),
+`llama-1b:documents` (packed, each attending only to itself), `llama-8b:lora` (rank 16 on every
+matrix of the blocks, with documents) or `llama-8b:lora-fp8` (the peer stays in bf16).
 Speed is the median of the steps after the second. Memory is the allocator's peak on a GPU, and
 the process's peak resident size on the CPU. The peer needs torch, and torchao for FP8.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -18,13 +21,19 @@ import sys
 import tempfile
 import time
 import tomllib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 WORKLOADS = sorted(path.stem for path in BENCH.glob("*.toml"))
+# In full, `llama-8b` does not fit one card.
+DEFAULT_CASES = [f"{workload}:lora" if workload == "llama-8b" else workload for workload in WORKLOADS]
 WARM_UP_STEPS = 2
+
+# In order, so that each micro-batch has the documents of the peer's.
+DOCUMENTS = ["data.mask_documents=true", "data.shuffle=false"]
 
 # For each mode, Paceline's settings and the peer's flags.
 MODES: dict[str, tuple[list[str], list[str]]] = {
@@ -32,6 +41,9 @@ MODES: dict[str, tuple[list[str], list[str]]] = {
     "fp8": (["train.precision=fp8"], ["--fp8"]),
     "recompute": (["recompute.blocks=all"], ["--recompute"]),
     "selective": (["recompute.norms=all", "recompute.activations=all"], []),
+    "documents": (DOCUMENTS, ["--documents=flex"]),
+    "lora": ([*DOCUMENTS, "lora.rank=16"], ["--documents=flex", "--lora=16"]),
+    "lora-fp8": ([*DOCUMENTS, "lora.rank=16", "train.precision=fp8"], ["--documents=flex", "--lora=16"]),
 }
 
 
@@ -87,23 +99,43 @@ def read_workload(workload: str) -> dict[str, Any]:
     return tomllib.loads((BENCH / f"{workload}.toml").read_text())
 
 
-def write_tokens(settings: dict[str, Any]) -> None:
-    """Uniform random ids for all steps, as the peer draws them, in llm.c's 32-bit format."""
-    count = settings["train"]["steps"] * settings["train"]["batch_size"] * settings["data"]["sequence_length"] + 1
-    tokens = random.Random(0).choices(range(settings["model"]["config"]["vocab_size"]), k=count)
+def document_lengths(micro_batch_tokens: int, micro_batches: int) -> Iterator[int]:
+    """The documents of one step, as `torch_train.py` draws them. A micro-batch's end cuts its last one."""
+    draw = random.Random(7)
+    for _ in range(micro_batches):
+        left = micro_batch_tokens
+        while left:
+            length = min(left, max(32, int(draw.lognormvariate(6.0, 0.9))))
+            left -= length
+            yield length
+
+
+def write_tokens(settings: dict[str, Any], steps: int) -> None:
+    """Uniform random ids in Megatron's format. As in the peer, every step has documents of the same lengths."""
+    size, length = settings["train"]["micro_batch_size"], settings["data"]["sequence_length"]
+    # One more token is the last target.
+    lengths = [*document_lengths(size * length, settings["train"]["batch_size"] // size)] * steps + [1]
+    tokens = random.Random(0).choices(range(settings["model"]["config"]["vocab_size"]), k=sum(lengths))
     path = Path(settings["data"]["train"])
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(struct.pack(f"<3i1012x{count}I", 20240801, 7, count, *tokens))
+    path.write_bytes(struct.pack(f"<{len(tokens)}i", *tokens))
+    count, int32 = len(lengths), 4
+    offsets = (4 * start for start in itertools.accumulate(lengths[:-1], initial=0))
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, int32, count, count + 1)
+    index = struct.pack(f"<{count}i{2 * count + 1}q", *lengths, *offsets, *range(count + 1))
+    path.with_suffix(".idx").write_bytes(header + index)
 
 
 def measure_paceline(workload: str, mode: str, arguments: argparse.Namespace) -> Figures:
     settings = read_workload(workload)
-    write_tokens(settings)
+    write_tokens(settings, WARM_UP_STEPS + arguments.steps)
     with tempfile.TemporaryDirectory() as folder:
         sets = [f"run.dir={folder}", f"train.steps={WARM_UP_STEPS + arguments.steps}", *MODES[mode][0], *arguments.set]
         command = [arguments.binary, "train", str(BENCH / f"{workload}.toml"), *(f"--set={one}" for one in sets)]
         metrics = Path(folder, "metrics.jsonl")
-        finished = run(command, arguments.timeout, metrics)
+        finished = run(command + ["--profile"] * arguments.profile, arguments.timeout, metrics)
+        if arguments.profile:
+            print(finished.stdout, file=sys.stderr)
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     steps = [line for line in lines if "tokens_per_second" in line][WARM_UP_STEPS:]
     if not steps:
@@ -164,6 +196,7 @@ def main() -> int:
     parser.add_argument("--python", default=sys.executable, help="the interpreter that runs the peer")
     parser.add_argument("--no-peer", action="store_true", help="measure Paceline alone")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to Paceline")
+    parser.add_argument("--profile", action="store_true", help="also print Paceline's kernels, which slows a step")
     parser.add_argument("--steps", type=int, default=8, help="timed steps (default: %(default)s)")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each run (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also append the figures here, a line for each case")
@@ -172,7 +205,7 @@ def main() -> int:
     print_row("case", "engine", "tokens/s", "peak GiB", "first step, s")
     peers: dict[str, Figures] = {}
     failed = False
-    for case in arguments.cases or WORKLOADS:
+    for case in arguments.cases or DEFAULT_CASES:
         results = compare(case, arguments, peers)
         failed |= None in results.values()
         if arguments.json:

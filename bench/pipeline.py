@@ -100,8 +100,7 @@ def main() -> int:
         parser.error("--steps must be at least 1")
 
     settings = tomllib.loads(RUN_FILE)
-    settings["train"]["steps"] += arguments.steps
-    write_tokens(settings)
+    write_tokens(settings, settings["train"]["steps"] + arguments.steps)
     try:
         predicted = {ONE_RANK: 1.0} | simulate(arguments.timeout)
         ours = {case: measure_paceline(case, arguments) for case in CASES}

@@ -1,12 +1,13 @@
 """Holds `paceline plan` against real steps on an H100.
 
-A case is a workload, alone or with `:fp8`. `llama-400m` and `llama-2b` are shapes that the profile
+A case is named as in `compare.py`. `llama-400m` and `llama-2b` are shapes that the profile
 was not fitted to. `fit-32` gives `llama-1b` 32 GiB, and runs the setting that `--fit` picks against
 recomputing every block. The driver's figure is the most that `nvidia-smi` shows beside the arena,
 so nothing else may use the card meanwhile. Time is the median of the steps after the second.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import subprocess
@@ -24,6 +25,7 @@ from compare import BENCH, WARM_UP_STEPS, RunError, read_workload, run, write_to
 MIB, GIB = 2**20, 2**30
 MOST_TIME_ERROR = 0.1
 SMALL_CARD_GIB = 32
+DOCUMENTS: dict[str, Any] = {"data.mask_documents": True}
 
 
 def llama(layers: int, hidden: int, heads: int, kv_heads: int, ffn: int, vocabulary: int) -> dict[str, Any]:
@@ -48,6 +50,9 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         for workload in ["smol-135m", "llama-1b", "llama-8b-stage"]
         for mode, keys in [("", {}), (":fp8", {"train.precision": "fp8"})]
     },
+    "llama-1b:documents": ("llama-1b", DOCUMENTS),
+    "llama-8b:lora": ("llama-8b", DOCUMENTS | {"lora.rank": 16}),
+    "llama-8b:lora-fp8": ("llama-8b", DOCUMENTS | {"lora.rank": 16, "train.precision": "fp8"}),
     "llama-400m": ("llama-1b", llama(24, 1024, 16, 16, 2816, 50304) | batch(1024, 64, 16)),
     "llama-2b": ("llama-8b-stage", llama(24, 2560, 20, 5, 6912, 64000) | batch(3072, 12, 3)),
 }
@@ -107,11 +112,10 @@ def train(arguments: argparse.Namespace, workload: str, keys: dict[str, Any], to
     with tempfile.TemporaryDirectory() as folder:
         # One step's tokens. Each epoch shuffles them anew.
         settings = read_workload(workload)
-        settings["data"] |= {"train": f"{folder}/tokens.bin", "sequence_length": round(tokens_per_step)}
-        settings["train"] |= {"steps": 1, "batch_size": 1}
-        vocabulary = settings["model"]["config"]["vocab_size"]
-        settings["model"]["config"]["vocab_size"] = keys.get("model.config.vocab_size", vocabulary)
-        write_tokens(settings)
+        for key, value in (keys | {"data.train": f"{folder}/tokens.bin"}).items():
+            *sections, name = key.split(".")
+            functools.reduce(lambda table, section: table.setdefault(section, {}), sections, settings)[name] = value
+        write_tokens(settings, 1)
         own = {"run.dir": f"{folder}/run", "data.train": settings["data"]["train"], "train.steps": arguments.steps}
         with driver_readings(arguments.gpu) as readings:
             table = paceline(arguments, "train", workload, keys | own, *["--profile"] * arguments.profile)

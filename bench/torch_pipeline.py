@@ -21,7 +21,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import pipelining
-from torch_train import Llama, Workload
+from torch_train import Llama, Workload, causal
 
 # Each schedule's class, and the stages of rank 0 and of rank 1.
 SCHEDULES: dict[str, tuple[Any, list[list[int]]]] = {
@@ -38,7 +38,8 @@ def read_workload(run_file: Path) -> Workload:
     keys = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
     layers, hidden, heads, kv_heads, ffn, vocab = (config[key] for key in keys.split())
     size, length = train["micro_batch_size"], settings["data"]["sequence_length"]
-    return Workload(layers, hidden, heads, kv_heads, ffn, vocab, False, length, size, train["batch_size"] // size)
+    micro_batches = train["batch_size"] // size
+    return Workload(layers, hidden, heads, kv_heads, ffn, vocab, False, length, size, micro_batches, hidden // heads)
 
 
 class Stage(nn.Module):
@@ -55,7 +56,7 @@ class Stage(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.embedding(x)
         for block in self.blocks:
-            x = block(x, self.cos, self.sin)
+            x = block(x, self.cos, self.sin, causal)
         return self.head(x)
 
 
