@@ -4,29 +4,7 @@ use paceline_files::Result;
 
 use super::fingerprint::Identity;
 use super::stream::Stream;
-use super::{Fingerprint, Position, order};
-
-/// One sample of the [`Corpus`] that gave it out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SampleId {
-    /// Among the training sources and then the validation sources.
-    source: usize,
-    index: u64,
-}
-
-/// Samples as the model takes them, each field `[samples, sequence_length]`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Batch {
-    /// Token ids, all inside the vocabulary.
-    pub inputs: Vec<i32>,
-    /// The token that follows each input. A negative one does not count.
-    pub targets: Vec<i32>,
-    /// With `mask_documents`, each input's position in its document: 0 at the start of a sample
-    /// and of each document.
-    pub positions: Option<Vec<i32>>,
-    /// The targets that count in the whole step, on all ranks. The summed loss is divided by this.
-    pub step_targets: u64,
-}
+use super::{Batch, Fingerprint, Holds, Position, SampleId, order};
 
 /// One source of validation data.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +21,7 @@ pub struct Corpus {
     pub(super) sources: Vec<Source>,
     /// Each training source's identity and share of the samples.
     pub(super) training: Vec<(Identity, f64)>,
+    pub(super) holds: Holds,
     pub(super) sequence_length: usize,
     pub(super) shuffle_seed: Option<u64>,
     pub(super) end_of_document: Option<u32>,
@@ -54,6 +33,8 @@ pub(super) struct Source {
     pub files: usize,
     pub stream: Stream,
     pub samples: u64,
+    /// A hash of its content.
+    pub digest: u64,
 }
 
 /// What one source holds, and how much of it a run takes.
@@ -139,6 +120,22 @@ impl Corpus {
             samples: (0..it.samples.min(limit)).map(|index| SampleId { source, index }).collect(),
         };
         sources.map(set).collect()
+    }
+
+    /// What its samples are made of.
+    pub fn holds(&self) -> Holds {
+        self.holds
+    }
+
+    /// The samples of one epoch: those of all training sources that have a weight above 0.
+    pub fn epoch_samples(&self) -> u64 {
+        let sources = self.sources.iter().zip(&self.training);
+        sources.filter(|(_, (_, share))| *share > 0.0).map(|(source, _)| source.samples).sum()
+    }
+
+    /// What names `sample` in other runs too: a hash of its source's content, and its number there.
+    pub fn sample_key(&self, sample: SampleId) -> (u64, u64) {
+        (self.sources[sample.source].digest, sample.index)
     }
 
     /// The id that ends a document, if one is known.

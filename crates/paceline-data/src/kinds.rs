@@ -31,6 +31,24 @@ pub enum Format {
     Tokens,
 }
 
+/// What a file's rows, or all of a run's data, give to train on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holds {
+    /// Text or tokens, which are joined into one stream.
+    Documents,
+    /// Examples with targets of their own. A run may have documents beside them.
+    Examples,
+    /// Pairs of a chosen and a rejected example.
+    Pairs,
+}
+
+impl Holds {
+    /// The sequences of one sample. Pairs have one for the chosen examples and one for the rejected.
+    pub fn sequences_per_sample(self) -> usize {
+        if self == Self::Pairs { 2 } else { 1 }
+    }
+}
+
 /// How a file holds its documents.
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) enum Layout {

@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
+mod batch;
 mod binary;
 mod borders;
 mod byte_vocabulary;
@@ -43,15 +44,19 @@ mod words;
 
 use std::path::Path;
 
+pub use batch::{Batch, Pair, SampleId};
 pub use cache::default_cache_dir;
-pub use corpus::{Batch, Corpus, SampleId, SourceSummary, ValidationSet};
+pub use corpus::{Corpus, SourceSummary, ValidationSet};
 pub use fingerprint::Fingerprint;
-pub use kinds::Format;
+pub use kinds::{Format, Holds};
 pub use megatron::Summary;
 pub use opening::Context;
 pub use order::Position;
 pub use rules::Rules;
-pub use settings::{Settings, Sources, StartOfDocument, Token, WeightedSource};
+pub use settings::{
+    LossOn, Rows, Settings, Sources, StartOfDocument, Token, TooLong, WeightedSource,
+};
+pub use sources::holds;
 pub use tokenize::{Conversion, tokenize};
 pub use tokenizer::{Files, Tokenizer};
 

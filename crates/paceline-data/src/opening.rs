@@ -13,7 +13,7 @@ use super::sources::{Planned, check_field, plan};
 use super::stream::Stream;
 use super::token_file::TokenFile;
 use super::tokenize::{Conversion, Input};
-use super::{Corpus, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache};
+use super::{Corpus, Holds, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache};
 
 /// A model of bytes has a few special ids, and rows of padding, beyond its 256.
 const MOST_IDS_FOR_BYTES: usize = 1024;
@@ -87,8 +87,8 @@ impl Opener<'_> {
         };
         let held_out = open_all(&validation)?;
         let mut sources = open_all(&training)?;
-        let identify = |(Source { stream, .. }, planned): (&Source, Planned)| {
-            let digest = format!("{:016x}", stream.digest()?);
+        let identify = |(Source { stream, digest, .. }, planned): (&Source, Planned)| {
+            let digest = format!("{digest:016x}");
             Ok((Identity { name: planned.name, tokens: stream.tokens(), digest }, planned.share))
         };
         let training = sources.iter().zip(training).map(identify).collect::<Result<_>>()?;
@@ -96,6 +96,7 @@ impl Opener<'_> {
         Ok(Corpus {
             sources,
             training,
+            holds: Holds::Documents,
             sequence_length: settings.sequence_length,
             shuffle_seed: settings.shuffle.then_some(self.context.seed),
             end_of_document: self.end_of_document().ok(),
@@ -210,7 +211,7 @@ impl Opener<'_> {
                  data.sequence_length",
                 length.saturating_add(1)
             ))),
-            samples => Ok(Source { name, files, stream, samples }),
+            samples => Ok(Source { name, files, digest: stream.digest()?, stream, samples }),
         }
     }
 

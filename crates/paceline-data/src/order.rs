@@ -61,6 +61,11 @@ impl Position {
         }
     }
 
+    /// The samples taken from all sources so far.
+    pub fn samples(&self) -> u64 {
+        self.taken().sum()
+    }
+
     /// The samples taken from each source so far.
     pub(super) fn taken(&self) -> impl Iterator<Item = u64> {
         self.sources.iter().map(|cursor| cursor.taken)

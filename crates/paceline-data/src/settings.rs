@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::{fmt, slice};
 
+use paceline_files::keys::{Checked, require};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize, Serializer};
@@ -21,6 +23,9 @@ pub struct Settings {
     /// Held-out data; may be empty.
     #[serde(default, skip_serializing_if = "Sources::is_empty")]
     pub validation: Sources,
+    /// The share of each training source's documents or examples that is held out to validate on.
+    #[serde(default)]
+    pub validation_share: f64,
     /// `"bytes"`, a hub name, a folder or a `tokenizer.json`; by default the model's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<String>,
@@ -45,19 +50,111 @@ pub struct Settings {
     /// Input tokens in a sample.
     pub sequence_length: usize,
     /// Whether each epoch is a new permutation of the samples.
-    #[serde(default = "default_shuffle")]
+    #[serde(default = "yes")]
     pub shuffle: bool,
     /// Whether attention and positions restart with each document.
     #[serde(default)]
     pub mask_documents: bool,
+    /// Whether rows are documents or examples.
+    #[serde(default)]
+    pub rows: Rows,
+    /// A Jinja file that renders chats; by default the tokenizer's template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<PathBuf>,
+    /// Which tokens of an example are targets.
+    #[serde(default)]
+    pub loss_on: LossOn,
+    /// Whether a sequence holds as many whole examples as fit, or one.
+    #[serde(default = "yes")]
+    pub pack: bool,
+    /// What becomes of an example with more than `sequence_length` tokens.
+    #[serde(default)]
+    pub too_long: TooLong,
+    /// Another name for the key or column `prompt`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt_field: Option<String>,
+    /// Another name for the key or column `completion`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub completion_field: Option<String>,
+    /// Whether a prompt and a completion that are strings become a user's and an assistant's turn.
+    #[serde(default)]
+    pub as_chat: bool,
+}
+
+impl Settings {
+    /// Refuses values that no data can suit.
+    pub fn check(&self) -> Checked {
+        let share = self.validation_share;
+        require!(
+            (0.0..1.0).contains(&share),
+            "data.validation_share",
+            "must be at least 0 and below 1, but is {share}; 0.05 holds out one in twenty"
+        );
+        Ok(())
+    }
+
+    /// Whether there is anything to validate on: files of its own, or a share of the training data.
+    pub fn has_validation(&self) -> bool {
+        !self.validation.is_empty() || self.validation_share > 0.0
+    }
+
+    /// Whether some key is set that has a meaning only for examples.
+    pub fn expects_examples(&self) -> bool {
+        self.rows == Rows::Examples
+            || self.loss_on != LossOn::Answers
+            || !self.pack
+            || self.too_long != TooLong::Error
+            || self.prompt_field.is_some()
+            || self.completion_field.is_some()
+            || self.as_chat
+    }
 }
 
 fn default_field() -> String {
     "text".to_owned()
 }
 
-fn default_shuffle() -> bool {
+fn yes() -> bool {
     true
+}
+
+/// The value of `data.rows`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rows {
+    /// Documents if they have the key `data.field`, and else what their keys say.
+    #[default]
+    Auto,
+    /// Documents, whatever other keys they have.
+    Documents,
+    /// Examples, even if they have the key `data.field` too.
+    Examples,
+}
+
+/// The value of `data.loss_on`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LossOn {
+    /// The completion, or each turn of the assistant.
+    #[default]
+    Answers,
+    /// The completion, or the assistant's last turn.
+    LastAnswer,
+    /// Every token but the first.
+    All,
+}
+
+/// The value of `data.too_long`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TooLong {
+    /// The data is refused.
+    #[default]
+    Error,
+    /// The example keeps its first `sequence_length` tokens.
+    Truncate,
+    /// The example is left out.
+    Skip,
 }
 
 /// A token as a user names it.

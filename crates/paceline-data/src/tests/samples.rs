@@ -35,6 +35,7 @@ fn samples_cross_files_overlap_by_one_and_wrap_after_the_last_whole_one() {
         targets: vec![1, 2, 97, 98, 256, 6, 7, 8, 1, 2, 97, 98],
         positions: None,
         step_targets: 12,
+        ..Batch::default()
     };
     assert_eq!(first_batch(&corpus, 3), expected);
 }

@@ -54,8 +54,9 @@ pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
     Ok(Batch {
         inputs: zeros(),
         targets: zeros(),
-        positions: run.data.mask_documents.then(zeros),
+        positions: run.has_positions().then(zeros),
         step_targets,
+        ..Batch::default()
     })
 }
 

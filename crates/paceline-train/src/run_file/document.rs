@@ -12,11 +12,24 @@ use crate::keys::{Checked, Problem};
 use crate::{Error, Result};
 
 /// The keys whose strings are paths. No shell is there to expand a leading `~` in them.
-const PATH_KEYS: [&str; 5] =
-    ["run.dir", "model.from", "data.train", "data.validation", "data.tokenizer"];
+const PATH_KEYS: [&str; 6] = [
+    "run.dir",
+    "model.from",
+    "data.train",
+    "data.validation",
+    "data.tokenizer",
+    "data.chat_template",
+];
 /// The keys that take nothing but text, which may look like a number: `--set model.revision=1.0`.
-const TEXT_KEYS: [&str; 5] =
-    ["run.dir", "run.sample", "model.from", "model.revision", "data.field"];
+const TEXT_KEYS: [&str; 7] = [
+    "run.dir",
+    "run.sample",
+    "model.from",
+    "model.revision",
+    "data.field",
+    "data.prompt_field",
+    "data.completion_field",
+];
 
 /// Where each dotted key was given: `run.toml, line 3`, or `--set train.steps=5`.
 #[derive(Clone, Debug, Default)]

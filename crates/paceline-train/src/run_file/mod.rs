@@ -28,7 +28,7 @@ pub use self::sections::{
     TrainSettings,
 };
 use self::unknown::check_keys;
-use crate::data::Tokenizer;
+use crate::data::{Holds, Rules, Tokenizer};
 use crate::hf::{ConfigError, Json, ModelConfig, Weights};
 use crate::hub::{self, Download, FileSet, Hub};
 use crate::keys::{Checked, Problem, parse, require};
@@ -56,6 +56,11 @@ pub struct Run {
     /// The model of `model.from`. Clones of the run share it, and with it the commit.
     #[serde(skip)]
     base: Arc<OnceLock<hub::Model>>,
+    /// Those of the checkpoint that the run resumes from. Clones share this and the next too.
+    #[serde(skip)]
+    data_rules: Arc<OnceLock<Rules>>,
+    #[serde(skip)]
+    data_holds: Arc<OnceLock<Holds>>,
 }
 
 impl Run {
@@ -86,6 +91,8 @@ impl Run {
             checkpoint: section(tables, "checkpoint")?,
             origins: Origins::default(),
             base: Arc::default(),
+            data_rules: Arc::default(),
+            data_holds: Arc::default(),
         };
         if tables.get("run").and_then(|table| table.get("dir")).is_none() {
             run.run.dir.push(path.file_stem().unwrap_or_default());
@@ -98,6 +105,7 @@ impl Run {
         self.run.check()?;
         self.model.check()?;
         check_count("data.sequence_length", self.data.sequence_length)?;
+        self.data.check()?;
         self.train.check(&self.data)?;
         self.optimizer.check(self.train.steps)?;
         self.parallel.check(self.train.batch_size)?;
@@ -124,6 +132,30 @@ impl Run {
     pub fn micro_batch_size(&self) -> usize {
         let share = self.train.batch_size.div_ceil(self.parallel.data);
         self.train.micro_batch_size.map_or(share, |size| size.min(share))
+    }
+
+    /// What the data holds, by the first rows of its files. If those are not there, as for a plan
+    /// on another machine, the run file's keys decide.
+    pub fn holds(&self) -> Holds {
+        if self.data_rules.get() == Some(&Rules::First) {
+            return Holds::Documents;
+        }
+        *self.data_holds.get_or_init(|| match data::holds(&self.data, Rules::CURRENT) {
+            Some(holds) => holds,
+            None if self.states("dpo") || self.states("dpo.beta") => Holds::Pairs,
+            None if self.data.expects_examples() => Holds::Examples,
+            None => Holds::Documents,
+        })
+    }
+
+    /// Whether its batches have positions, by which attention starts anew within a sequence.
+    pub fn has_positions(&self) -> bool {
+        self.data.mask_documents || self.holds() != Holds::Documents
+    }
+
+    /// Has [`Self::holds`] read the files by the `rules` of a checkpoint.
+    pub fn pin_data_rules(&self, rules: Rules) {
+        self.data_rules.get_or_init(|| rules);
     }
 
     /// The commit on the hub that all files of `model.from` come from. A folder has none.

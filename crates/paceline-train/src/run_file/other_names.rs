@@ -52,9 +52,19 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
      Similar("data.start_of_document", "It names the token before each document, or is false for none")),
     ("eos_token append_eod", Similar("data.end_of_document", "It names the token that follows each document")),
     ("reset_attention_mask reset_position_ids", Same("data.mask_documents")),
-    ("packing sample_packing pack",
-     NoKey("documents are always packed into sequences, and data.mask_documents = true keeps them from \
-            attending to each other")),
+    ("packing sample_packing packing_strategy padding_free",
+     Similar("data.pack", "It packs whole examples. Documents are always packed, and data.mask_documents = true \
+              keeps them from attending to each other")),
+    ("val_set_size validation_split* test_size split", Same("data.validation_share")),
+    ("chat_template_path chat_template_jinja chat_template_file",
+     Similar("data.chat_template", "It names a Jinja file")),
+    ("assistant_only_loss completion_only_loss train_on_inputs roles_to_train train_on_responses_only",
+     Similar("data.loss_on", "It is \"answers\", \"last_answer\" or \"all\"")),
+    ("truncation truncation_mode excess_length_strategy max_prompt_length max_completion_length",
+     Similar("data.too_long", "It is \"error\", \"truncate\" or \"skip\", for an example beyond \
+              data.sequence_length")),
+    ("prompt_column field_instruction", Same("data.prompt_field")),
+    ("completion_column response_field field_output", Same("data.completion_field")),
 
     ("max_steps num_steps total_steps train_steps training_steps train_iters max_iters iterations",
      Same("train.steps")),
@@ -137,10 +147,6 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
     ("max_hours max_minutes max_seconds max_time max_duration max_runtime time_limit walltime hours \
       exit_duration_in_mins",
      NoKey("Paceline has no time limit yet. SIGTERM saves and stops a run, and so does --stop-after STEP")),
-    ("val_set_size validation_share validation_split* test_size split",
-     NoKey("Paceline cannot hold out a share of the data yet; name held-out files in data.validation")),
-    ("chat_template assistant_only_loss completion_only_loss train_on_inputs loss_on",
-     NoKey("Paceline has no chat templates or masked targets yet: it trains on every token of the text")),
     ("dpo* rl", NoKey("Paceline has no DPO or reinforcement learning yet")),
     ("offload* cpu_offload enable_cpu_offload load_in_4bit load_in_8bit quantization* memory",
      NoKey("Paceline cannot offload or quantize yet. [recompute] and [parallel] save memory, and \

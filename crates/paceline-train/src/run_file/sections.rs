@@ -175,9 +175,9 @@ impl TrainSettings {
         check_count("train.micro_batch_size", self.micro_batch_size.unwrap_or(1))?;
         require!(self.most_skipped > 0, "train.most_skipped", "must be at least 1");
         require!(
-            self.validate_every == 0 || !data.validation.is_empty(),
+            self.validate_every == 0 || data.has_validation(),
             "train.validate_every",
-            "there is nothing to validate on; set data.validation"
+            "there is nothing to validate on; set data.validation or data.validation_share"
         );
         Ok(())
     }

@@ -28,6 +28,7 @@ impl Basis {
     pub fn new(run: &Run, checkpoint: Option<&Checkpoint>, report: Report<'_>) -> Result<Self> {
         let progress = &mut |download: Download<'_>| report(Event::Download(download));
         let rules = checkpoint.map_or(Rules::CURRENT, |it| it.identity().rules());
+        run.pin_data_rules(rules);
         let stored_config = stored_config(run, checkpoint)?;
         let has_stored_config = stored_config.is_some();
         let mut config = stored_config.map_or_else(|| run.model_config(progress), Ok)?;

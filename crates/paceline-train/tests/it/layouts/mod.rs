@@ -93,6 +93,7 @@ fn batch(runner: &Runner<'_>, step: u64) -> Batch {
         targets: span.clone().map(|index| token(index + 1)).collect(),
         positions: runner.run.data.mask_documents.then(|| span.map(position).collect()),
         step_targets: (runner.run.train.batch_size * length) as u64,
+        ..Batch::default()
     }
 }
 
