@@ -1,12 +1,13 @@
 //! What a forward pass needs to know beside its input.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use paceline_device::kernel::Mask;
 use paceline_device::random;
 
-use crate::{Device, Error, Group, Result, Tensor};
+use crate::cache::Extension;
+use crate::{Cache, Device, Error, Group, Result, Tensor, no_grad};
 
 /// The tokens of `[batch, sequence]`, laid end to end, padded, and dealt to the ranks in equal runs.
 #[derive(Clone, Debug)]
@@ -92,6 +93,8 @@ pub struct Context {
     /// How sequence parallelism has split the tokens of this pass, if it has.
     pub(crate) split: Option<TokenSplit>,
     pub(crate) documents: Option<Documents>,
+    /// The caches of the sequences that this pass continues, if it does.
+    extension: Option<Arc<Mutex<Extension>>>,
 }
 
 impl Context {
@@ -106,6 +109,7 @@ impl Context {
             recompute: BlockRecompute::default(),
             split: None,
             documents: None,
+            extension: None,
         }
     }
 
@@ -194,6 +198,48 @@ impl Context {
     /// [documents](Self::with_documents).
     pub fn positions(&self) -> Option<&Tensor> {
         self.documents.as_ref().map(|documents| &documents.positions)
+    }
+
+    /// Runs `pass` on the next tokens of some sequences, with one of `caches` for each row of its
+    /// batch. [`Attention`](crate::nn::Attention) then also sees the earlier tokens, counts its
+    /// rotary positions on from them, and adds the new ones to the caches, which may differ in length.
+    ///
+    /// The pass is in evaluation mode and keeps no tape. It must call the same layers in the same
+    /// order each time. If it fails, the caches are left empty.
+    ///
+    /// ```
+    /// use paceline::nn::{Attention, AttentionConfig, Init, Layer};
+    /// use paceline::{Cache, Context, Device, Tensor};
+    ///
+    /// let device = Device::cpu()?;
+    /// let attention = Attention::new(&mut Init::new(&device, 0), &AttentionConfig::new(16, 2))?;
+    /// let (x, cache) = (Tensor::normal(&device, &[1, 6, 16], 1)?, &mut Cache::default());
+    /// Context::continuing([&mut *cache], |context| attention.forward(&x.narrow(1, 0..5)?, context))?;
+    /// let last = Context::continuing([cache], |context| attention.forward(&x.narrow(1, 5..6)?, context))?;
+    ///
+    /// let whole = attention.forward(&x, &mut Context::evaluation())?.narrow(1, 5..6)?;
+    /// assert!(last.to_vec()?.iter().zip(whole.to_vec()?).all(|(a, b)| (a - b).abs() < 1e-5));
+    /// # Ok::<(), paceline::Error>(())
+    /// ```
+    pub fn continuing<'a, T>(
+        caches: impl IntoIterator<Item = &'a mut Cache>,
+        pass: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut places: Vec<&mut Cache> = caches.into_iter().collect();
+        let caches = places.iter_mut().map(|place| std::mem::take(*place)).collect();
+        let extension = Some(Arc::new(Mutex::new(Extension::new(caches))));
+        let context = Self { extension, ..Self::evaluation() };
+        let result = no_grad(|| pass(&mut context.clone()))?;
+        let extension = context.extension().map(|mut it| std::mem::take(&mut *it));
+        for (place, cache) in places.into_iter().zip(extension.unwrap_or_default().finish()?) {
+            *place = cache;
+        }
+        Ok(result)
+    }
+
+    /// The caches, in a pass that is [continuing](Self::continuing) sequences.
+    pub(crate) fn extension(&self) -> Option<MutexGuard<'_, Extension>> {
+        self.extension.as_ref().map(|it| it.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// The same stream, for the micro-batch of these `rows` on `device`.

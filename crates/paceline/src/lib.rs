@@ -36,11 +36,13 @@
 //! | Cut a model into stages | [`pipeline::Pipe`], [`pipeline::Pipeline`] |
 //! | Save and load weights and optimizers | [`StateDict`], [`Optimizer::state_dict`] |
 //! | Train a language model | [`nn::Head`], [`Context::with_documents`], [`nn::Init::tied_across`] |
+//! | Generate text | [`Cache`], [`Context::continuing`] |
 //! | Add an op | [`Op`] |
 //!
 //! Items that these pages do not show serve the `paceline` command, and may change in any release.
 
 mod atomic_file;
+mod cache;
 mod context;
 mod device;
 mod mesh;
@@ -52,6 +54,7 @@ pub mod pipeline;
 mod state_dict;
 mod tensor;
 
+pub use cache::Cache;
 pub use context::Context;
 pub use device::Device;
 pub use mesh::{Axis, Layout, Meeting, Mesh, Process};

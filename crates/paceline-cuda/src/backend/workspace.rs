@@ -3,6 +3,7 @@
 use paceline_device::Info;
 use paceline_device::kernel::Kernel;
 
+use crate::kernels::cached_attention;
 use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
 use crate::libraries::attention::{self, Pass};
 use crate::libraries::matmul;
@@ -25,6 +26,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
             // The general kernel keeps one sum for each softmax.
             in_cudnn.max(floats(call.forward.log_sum_exp.len()))
         }
+        Kernel::CachedAttention(call) => floats(cached_attention::workspace_floats(call)),
         Kernel::Sum(call) => floats(SumCut::new(call.shape).partials),
         Kernel::SumSquares(call) => match square_parts(call.input.len()) {
             1 => 0,

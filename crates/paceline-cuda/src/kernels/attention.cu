@@ -176,31 +176,6 @@ struct Meeting {
     }
 };
 
-// The running softmax of a lane's two rows. Each lane sums only its own columns until the end.
-struct Softmax {
-    Floats<2> largest = {{-INFINITE, -INFINITE}}, sums = {};
-
-    // Turns scores into weights, and rescales what `mixed` holds so far to match them.
-    DEVICE void absorb(Fragment<TILE>& scores, Fragment<SLICE>& mixed) {
-        Floats<2> larger = largest, shifts, shrink;
-        scores.for_each([&](float& score, int half, int) {
-            larger[half] = max_or_nan(larger[half], score);
-        });
-        larger = reduce(larger, 4, Larger{});
-        UNROLL for (int half = 0; half < 2; ++half) {
-            shifts[half] = softmax_shift(larger[half]);
-            shrink[half] = fast_exp(largest[half] - shifts[half]);
-            sums[half] *= shrink[half];
-        }
-        largest = larger;
-        mixed.for_each([&](float& value, int half, int) { value *= shrink[half]; });
-        scores.for_each([&](float& score, int half, int) {
-            score = fast_exp(score - shifts[half]);
-            sums[half] += score;
-        });
-    }
-};
-
 // As many blocks as fit a multiprocessor without spilling.
 constexpr int FORWARD_BLOCKS = SLICE * sizeof(T) <= 128 ? 4 : 2;
 constexpr int BACKWARD_BLOCKS = SLICE * sizeof(T) <= 128 ? 3 : 2;

@@ -32,6 +32,8 @@ pub(super) enum Module {
     Norm(DType, bool, NormKind),
     /// With the elements of a head that a block takes at once: one of [`slices`].
     Attention(DType, usize),
+    /// Likewise.
+    CachedAttention(DType, usize),
 }
 
 /// The sizes that attention is compiled for. A block's tiles must fit 99 KiB on every card.
@@ -68,7 +70,9 @@ impl Module {
                 ];
                 all.extend(files.map(|of| of(dtype, whole)));
             }
-            all.extend(slices(dtype).iter().map(|&slice| Self::Attention(dtype, slice)));
+            for &slice in slices(dtype) {
+                all.extend([Self::Attention(dtype, slice), Self::CachedAttention(dtype, slice)]);
+            }
         }
         all
     }
@@ -112,6 +116,7 @@ impl Module {
             Self::SwiGlu(..) => source!("swiglu.cu", COMMON),
             Self::Norm(..) => source!("norm.cu", COMMON),
             Self::Attention(..) => source!("attention.cu", PHILOX, TILES),
+            Self::CachedAttention(..) => source!("cached_attention.cu", TILES),
         }
     }
 
@@ -137,7 +142,9 @@ impl Module {
             Self::Norm(dtype, whole, kind) => {
                 vec![element(dtype), flag("WHOLE", whole), flag("LAYER", kind == NormKind::Layer)]
             }
-            Self::Attention(dtype, slice) => vec![element(dtype), format!("SLICE={slice}")],
+            Self::Attention(dtype, slice) | Self::CachedAttention(dtype, slice) => {
+                vec![element(dtype), format!("SLICE={slice}")]
+            }
         }
     }
 }

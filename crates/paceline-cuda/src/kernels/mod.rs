@@ -3,6 +3,7 @@
 //! A `#[repr(C)]` struct here mirrors the struct of the same name in the file that it is passed to.
 
 mod attention;
+pub(crate) mod cached_attention;
 pub(crate) mod cuts;
 mod elementwise;
 mod embedding;
@@ -76,6 +77,7 @@ fn add_steps(
         Kernel::Rope(kernel) => attention::rope(plan, kernel, 0)?,
         Kernel::Attention(kernel) => attention::forward(plan, kernel)?,
         Kernel::AttentionBackward(kernel) => attention::backward(plan, kernel, workspace)?,
+        Kernel::CachedAttention(kernel) => cached_attention::forward(plan, kernel, workspace)?,
         Kernel::Embedding(kernel) => embedding::forward(plan, kernel),
         Kernel::EmbeddingBackward(kernel) => embedding::backward(plan, kernel, workspace)?,
         Kernel::Gather(kernel) => gather::forward(plan, kernel),

@@ -1,4 +1,4 @@
-// Tiles of `TILE` tokens by `SLICE` elements of a head, and a warp's products of them.
+// Tiles of `TILE` tokens by `SLICE` elements of a head, a warp's products of them, and its softmax.
 //
 // Each of a block's four warps owns 16 rows of a product, in the tensor cores' layout: a lane has
 // two rows, 8 apart, and in each group of 8 columns two neighbours. `f32` keeps that layout and
@@ -150,3 +150,28 @@ DEVICE void multiply_weights(Fragment<SLICE>& sums, const Fragment<TILE>& weight
         }
     }
 }
+
+// The running softmax of a lane's two rows. Each lane sums only its own columns until the end.
+struct Softmax {
+    Floats<2> largest = {{-INFINITE, -INFINITE}}, sums = {};
+
+    // Turns scores into weights, and rescales what `mixed` holds so far to match them.
+    DEVICE void absorb(Fragment<TILE>& scores, Fragment<SLICE>& mixed) {
+        Floats<2> larger = largest, shifts, shrink;
+        scores.for_each([&](float& score, int half, int) {
+            larger[half] = max_or_nan(larger[half], score);
+        });
+        larger = reduce(larger, 4, Larger{});
+        UNROLL for (int half = 0; half < 2; ++half) {
+            shifts[half] = softmax_shift(larger[half]);
+            shrink[half] = fast_exp(largest[half] - shifts[half]);
+            sums[half] *= shrink[half];
+        }
+        largest = larger;
+        mixed.for_each([&](float& value, int half, int) { value *= shrink[half]; });
+        scores.for_each([&](float& score, int half, int) {
+            score = fast_exp(score - shifts[half]);
+            sums[half] += score;
+        });
+    }
+};

@@ -6,6 +6,7 @@
 //! which is why the bits do not depend on the threads.
 
 mod attention;
+mod cached_attention;
 mod elementwise;
 mod embedding;
 mod fp8;
@@ -16,6 +17,8 @@ mod math;
 mod matmul;
 mod memory;
 mod norm;
+#[cfg(target_arch = "x86_64")]
+mod one_row;
 mod optimizer;
 mod product;
 mod random;
@@ -35,6 +38,7 @@ use parking_lot::Mutex;
 
 use self::memory::Reservation;
 pub use self::memory::available as available_bytes;
+pub use self::product::ignores_cuts;
 use self::view::View;
 use self::workers::Workers;
 pub use self::workspace::workspace_bytes;
@@ -135,6 +139,8 @@ impl Backend for Cpu {
             Kernel::SoftmaxBackward(kernel) => softmax::backward(workers, kernel),
             Kernel::Norm(kernel) => norm::forward(workers, kernel),
             Kernel::NormBackward(kernel) => norm::backward(workers, kernel, workspace),
+            #[cfg(target_arch = "x86_64")]
+            Kernel::Matmul(kernel) if one_row::takes(kernel) => one_row::matmul(workers, kernel),
             Kernel::Matmul(kernel) => matmul::matmul(workers, kernel),
             Kernel::BatchedMatmul(kernel) => matmul::batched(workers, kernel),
             Kernel::GatedMatmul(kernel) => kernel.in_parts(scratch, part)?,
@@ -146,6 +152,7 @@ impl Backend for Cpu {
                 kernel.in_parts(scratch, part)?
             }
             Kernel::AttentionBackward(kernel) => attention::backward(workers, kernel, workspace),
+            Kernel::CachedAttention(kernel) => cached_attention::forward(workers, kernel),
             Kernel::Embedding(kernel) => embedding::forward(workers, kernel),
             Kernel::EmbeddingBackward(kernel) => embedding::backward(workers, kernel),
             Kernel::Gather(kernel) => gather::forward(workers, kernel),

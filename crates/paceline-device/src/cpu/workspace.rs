@@ -39,6 +39,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         | Kernel::GatedMatmul(_)
         | Kernel::Rope(_)
         | Kernel::Attention(_)
+        | Kernel::CachedAttention(_)
         | Kernel::Embedding(_)
         | Kernel::EmbeddingBackward(_)
         | Kernel::Gather(_)

@@ -13,7 +13,7 @@ mod summary;
 mod train;
 
 pub use evaluate::{Evaluation, Evaluator, Scored};
-pub use generate::{Prompt, Sampling, generate, logits};
+pub use generate::{Prompt, Sampling, Sequence, generate, logits};
 pub use options::Options;
 pub use outcome::{Ending, Outcome};
 pub use profile::Profile;

@@ -1,6 +1,7 @@
 //! The tests of `paceline-train`, in one binary.
 
 mod fixtures;
+mod generation;
 mod hub;
 mod layouts;
 mod model_config;

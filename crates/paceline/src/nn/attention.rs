@@ -5,8 +5,10 @@ use std::sync::Arc;
 use paceline_device::Buffer;
 use paceline_device::kernel::{Heads, WeightDropout};
 
+use super::key_value_cache::{KeysAndValues, NewTokens};
 use super::linear::OutputRows;
 use super::{Branch, Dropout, Init, Layer, Linear, Module, Norm, NormKind, Visitor};
+use crate::cache::Extension;
 use crate::ops::{Attend, NormalizeHeads};
 use crate::tensor::elements;
 use crate::tensor::tape::Call;
@@ -49,14 +51,14 @@ impl Rotary {
         Ok(Self { frequencies: frequencies.into(), table })
     }
 
-    /// The part of the table that these sequences reach.
-    fn angles(&self, Heads { sequence, head_dim, .. }: Heads) -> Result<Buffer> {
-        let positions = self.table.shape()[0];
-        if sequence > positions {
-            let reason = format!("{sequence} tokens exceed the {positions} rotary positions");
+    /// The part of the table that these sequences reach, if they follow `past` tokens.
+    fn angles(&self, past: usize, Heads { sequence, head_dim, .. }: Heads) -> Result<Buffer> {
+        let (tokens, positions) = (past + sequence, self.table.shape()[0]);
+        if tokens > positions {
+            let reason = format!("{tokens} tokens exceed the {positions} rotary positions");
             return Err(Error::invalid(NAME, reason));
         }
-        self.table.buffer.slice(0..sequence * head_dim)
+        self.table.buffer.slice(past * head_dim..tokens * head_dim)
     }
 }
 
@@ -241,6 +243,13 @@ impl Attention {
         if let Some([query, key]) = &self.head_norms {
             qkv = NormalizeHeads { heads, query: query.0.clone(), key: key.0.clone() }.run(qkv)?;
         }
+        if let Some(mut extension) = context.extension() {
+            if !self.config.causal || mask.is_some() || context.documents.is_some() {
+                let reason = "takes a cache only if it is causal, and has no mask and no documents";
+                return Err(Error::invalid(NAME, reason));
+            }
+            return self.attend_with_caches(qkv, heads, &mut extension);
+        }
         let attend = Attend {
             heads,
             causal: self.config.causal,
@@ -248,11 +257,37 @@ impl Attention {
             documents: context.documents.clone(),
             mask,
             dropout,
-            angles: self.config.rotary.as_ref().map(|rotary| rotary.angles(heads)).transpose()?,
+            angles: self.angles(0, heads)?,
             finds_output_amax: self.out.weight().is_fp8(),
             finds_gradient_amax: self.qkv.weight().is_fp8() && self.head_norms.is_none(),
         };
         Call::new(attend).run_one(vec![qkv])
+    }
+
+    /// Each sequence attends to its own cache, so none depends on the others of its batch.
+    fn attend_with_caches(
+        &self,
+        qkv: Tensor,
+        heads: Heads,
+        extension: &mut Extension,
+    ) -> Result<Tensor> {
+        let states = extension.next_layer::<KeysAndValues>([heads.batch, heads.sequence])?;
+        let qkv = qkv.into_unique()?;
+        let out = qkv.sibling(&qkv.shape_ending(heads.out_width()))?;
+        for (row, (past, state)) in states.into_iter().enumerate() {
+            let own = |all: &Tensor| {
+                let len = all.len() / heads.batch;
+                all.buffer.slice(row * len..(row + 1) * len)
+            };
+            let (heads, angles) = (Heads { batch: 1, ..heads }, self.angles(past, heads)?);
+            let new = NewTokens { heads, past, qkv: own(&qkv)?, angles };
+            state.attend(new, self.config.window, &own(&out)?)?;
+        }
+        Ok(out)
+    }
+
+    fn angles(&self, past: usize, heads: Heads) -> Result<Option<Buffer>> {
+        self.config.rotary.as_ref().map(|rotary| rotary.angles(past, heads)).transpose()
     }
 
     fn heads(&self, batch: usize, sequence: usize) -> Heads {

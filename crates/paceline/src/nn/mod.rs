@@ -10,6 +10,7 @@ mod embedding;
 mod feed_forward;
 mod head;
 mod init;
+mod key_value_cache;
 mod layer;
 mod linear;
 mod module;

@@ -1,5 +1,6 @@
 //! The library, through its public interface.
 
+mod cache;
 mod common;
 mod examples;
 mod idle_stages;

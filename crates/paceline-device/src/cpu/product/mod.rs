@@ -74,7 +74,7 @@ pub(super) enum Write {
 
 /// Whether an element's bits depend on its own row and column alone, so that a product may be cut
 /// into any rectangles.
-pub(super) fn ignores_cuts() -> bool {
+pub fn ignores_cuts() -> bool {
     cfg!(target_arch = "x86_64") && !matches!(Arch::new(), Arch::Scalar)
 }
 

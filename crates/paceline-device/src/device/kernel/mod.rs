@@ -12,6 +12,7 @@
 //!   it. The FP8 product that follows takes its scale from that.
 
 mod attention;
+mod cached_attention;
 mod check;
 mod elementwise;
 mod fp8;
@@ -26,6 +27,7 @@ mod softmax;
 use std::fmt;
 
 pub use attention::*;
+pub use cached_attention::*;
 pub use check::Cost;
 use check::{Check, Checker};
 pub use elementwise::*;
@@ -117,6 +119,7 @@ catalogue! {
     Rope => "rope",
     Attention => "attention",
     AttentionBackward => "attention_backward",
+    CachedAttention => "cached_attention",
     Embedding => "embedding",
     EmbeddingBackward => "embedding_backward",
     Gather => "gather",

@@ -2,6 +2,7 @@
 //! differences, or from formulas other than the back ends'.
 
 mod attention;
+mod cached_attention;
 mod elementwise;
 mod gated;
 mod gather;
@@ -43,6 +44,7 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
         Kernel::Attention(kernel) => attention::forward(kernel),
         Kernel::AttentionBackward(kernel) => with_amax(attention::backward(kernel)),
+        Kernel::CachedAttention(kernel) => vec![cached_attention::forward(kernel)],
         Kernel::Embedding(kernel) => vec![linear::embedding(kernel)],
         Kernel::EmbeddingBackward(kernel) => vec![linear::embedding_backward(kernel)],
         Kernel::Gather(kernel) => vec![gather::forward(kernel)],

@@ -130,6 +130,7 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         Kernel::AttentionBackward(kernel) => {
             vec![attention(kernel.out), own_amax(kernel.amax)]
         }
+        Kernel::CachedAttention(kernel) => vec![attention(kernel.out)],
         Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
         Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::Gather(kernel) => vec![exact("out", kernel.out)],

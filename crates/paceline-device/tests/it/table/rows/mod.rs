@@ -2,6 +2,7 @@
 //! past one task of the CPU. Large ones have the widths of real models, and their neighbours.
 
 mod attention;
+mod cached_attention;
 mod elementwise;
 mod fp8;
 mod gated;
@@ -10,6 +11,7 @@ mod layout;
 mod loss;
 mod matmul;
 mod norm;
+mod one_row;
 mod optimizer;
 mod softmax;
 
@@ -36,8 +38,10 @@ pub(super) fn small(table: &mut Table) {
     gather::small(table);
     norm::small(table);
     matmul::small(table);
+    one_row::small(table);
     gated::small(table);
     attention::small(table);
+    cached_attention::small(table);
     loss::small(table);
     fp8::small(table);
     optimizer::small(table);
@@ -52,6 +56,7 @@ pub(super) fn large(table: &mut Table) {
     matmul::large(table);
     gated::large(table);
     attention::large(table);
+    cached_attention::large(table);
     loss::large(table);
     fp8::large(table);
     optimizer::large(table);

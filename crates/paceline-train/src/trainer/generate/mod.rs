@@ -1,15 +1,15 @@
 //! Sampling text, to see what a model has learned.
-//!
-//! Each token runs the whole text through the training kernels again. That is slow for long
-//! samples, and needs no second implementation of any model.
+
+mod sequence;
 
 use std::path::Path;
 
 use paceline::nn::Storage;
 use paceline::pipeline::Stage;
 use paceline::{Context, Device, Mesh, Tensor, no_grad};
-use paceline_device::{Target, random};
+use paceline_device::random;
 
+pub use self::sequence::Sequence;
 use super::{Event, Report};
 use crate::data::StartOfDocument;
 use crate::hf::{ModelConfig, Weights};
@@ -17,9 +17,6 @@ use crate::hub::{self, FileSet};
 use crate::model::{Model, Pass, Tokens};
 use crate::run_file::{ParallelSettings, Precision};
 use crate::{Error, Result};
-
-/// On a GPU the text is padded to a multiple of this, since each new length needs a new plan.
-const GPU_LENGTH_MULTIPLE: usize = 256;
 
 /// How tokens are chosen.
 #[derive(Clone, Debug)]
@@ -129,26 +126,17 @@ pub fn generate(
             config.architecture().vocabulary
         )));
     }
-    let multiple = if device.raw().info().target == Target::Cuda { GPU_LENGTH_MULTIPLE } else { 1 };
-    let longest = ids
-        .len()
-        .saturating_add(sampling.max_tokens)
-        .saturating_add(multiple)
-        .min(config.max_positions());
+    let longest = ids.len().saturating_add(sampling.max_tokens).min(config.max_positions());
     let weights = Weights::open(&source.folder(FileSet::Weights, progress)?, &config)?;
     weights.notes().iter().for_each(|line| report(Event::Note(line)));
     let model = load(config, &weights, longest, device)?;
     drop(weights);
 
     let mut text_of = tokenizer.decoder(&ids)?;
+    let mut sequence = Sequence::default();
     for turn in 0..sampling.max_tokens {
         let seen = &ids[ids.len().saturating_sub(longest)..];
-        let length = seen.len().next_multiple_of(multiple).min(longest);
-        let mut logits = no_grad(|| {
-            model
-                .logits(&residual(&model, seen, length)?.narrow(1, seen.len() - 1..seen.len())?)?
-                .to_vec()
-        })?;
+        let mut logits = Sequence::next_logits(&model, vec![(&mut sequence, seen)])?.concat();
         // Rows that pad the vocabulary stand for no text.
         logits.truncate(tokenizer.vocabulary_size());
         let id = sampling.choose(&logits, turn)?;
