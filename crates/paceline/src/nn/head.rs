@@ -56,7 +56,8 @@ impl Head {
     ///
     /// Backward makes the logits again; [`Self::loss_expecting`] spares that product.
     pub fn loss(&self, hidden: Tensor, targets: &Tensor, context: &Context) -> Result<Tensor> {
-        self.run(hidden, targets, None, context)
+        let (op, x) = self.enter(hidden, targets, context)?;
+        op.run(x, targets.clone())
     }
 
     /// Like [`Self::loss`], for a caller that knows the `gradient` which backward will bring to the
@@ -72,16 +73,63 @@ impl Head {
         gradient: f32,
         context: &Context,
     ) -> Result<Tensor> {
-        self.run(hidden, targets, Some(gradient), context)
+        let (op, x) = self.enter(hidden, targets, context)?;
+        op.run_expecting(x, targets, gradient)
     }
 
-    fn run(
+    /// Like [`Self::loss_expecting`], with the `targets` on the host. It computes only the tokens
+    /// that have a target, and takes the same memory however many those are.
+    pub fn loss_of_targets(
+        &self,
+        hidden: Tensor,
+        targets: &[i32],
+        gradient: f32,
+        context: &Context,
+    ) -> Result<Tensor> {
+        let ids = Tensor::from_ids(self.weight().device(), &[targets.len()], targets)?;
+        let (op, x) = self.enter(hidden, &ids, context)?;
+        op.run_selecting(x, (ids.buffer(), targets), gradient)
+    }
+
+    /// Like [`Self::loss_of_targets`], for a loss that is any function of the tokens'
+    /// cross-entropies, such as DPO's. It waits for the device.
+    ///
+    /// `criterion` is given each token's cross-entropy, which is 0 where it has no target. It returns
+    /// the loss, and the loss's derivative by each of them. All tensor ranks must return the same.
+    ///
+    /// ```
+    /// use paceline::nn::{Head, Init};
+    /// use paceline::{Context, Device, Tensor};
+    ///
+    /// let device = Device::cpu()?;
+    /// let head = Head::new(&mut Init::new(&device, 0), 100, 8)?;
+    /// let hidden = Tensor::normal(&device, &[3, 8], 1)?;
+    /// let squares = |losses: &[f32]| {
+    ///     (losses.iter().map(|it| it * it).sum(), losses.iter().map(|it| 2.0 * it).collect())
+    /// };
+    /// head.loss_by(hidden, &[2, -1, 9], 1.0, &Context::training(0), squares)?.backward()?;
+    /// # Ok::<(), paceline::Error>(())
+    /// ```
+    pub fn loss_by(
+        &self,
+        hidden: Tensor,
+        targets: &[i32],
+        gradient: f32,
+        context: &Context,
+        criterion: impl FnOnce(&[f32]) -> (f32, Vec<f32>),
+    ) -> Result<Tensor> {
+        let ids = Tensor::from_ids(self.weight().device(), &[targets.len()], targets)?;
+        let (op, x) = self.enter(hidden, &ids, context)?;
+        op.run_weighted(x, (ids.buffer(), targets), gradient, criterion)
+    }
+
+    /// Checks the arguments, and gives the op with its input: all tokens, in the weights' type.
+    fn enter(
         &self,
         hidden: Tensor,
         targets: &Tensor,
-        gradient: Option<f32>,
         context: &Context,
-    ) -> Result<Tensor> {
+    ) -> Result<(HeadLoss, Tensor)> {
         let Embedding { weight, split, .. } = &self.0;
         weight.expect_input(NAME, &hidden)?;
         targets.expect_on(NAME, weight.device())?;
@@ -98,7 +146,7 @@ impl Head {
             ));
         }
         let group = split.as_ref().map(|split| split.group.clone());
-        HeadLoss::run(weight, group, x, targets.clone(), gradient)
+        Ok((HeadLoss::new(weight, group, &x), x))
     }
 }
 
