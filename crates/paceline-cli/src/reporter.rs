@@ -4,8 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use indicatif::FormattedDuration;
-use paceline_train::record::StepMetrics;
-use paceline_train::run_file::Run;
+use paceline_train::record::{Rewards, StepMetrics};
 use paceline_train::trainer::Event;
 
 use crate::progress::Progress;
@@ -28,21 +27,15 @@ struct State {
 #[derive(Default)]
 struct Pace {
     steps: u64,
-    tokens_per_step: f64,
     /// The speed at which the model's operations would be the cards' peak.
     peak_tokens_per_second: Option<f64>,
     steps_seen: u64,
+    /// Running means.
     step_seconds: f64,
+    step_tokens: f64,
 }
 
 impl Reporter {
-    /// A reporter that can also show the steps of `run`.
-    pub fn for_run(run: &Run) -> Self {
-        let tokens_per_step = run.train.batch_size as f64 * run.data.sequence_length as f64;
-        let pace = Pace { steps: run.train.steps, tokens_per_step, ..Pace::default() };
-        Self(Mutex::new(State { progress: Progress::default(), pace }))
-    }
-
     /// Shows `event`, unless another process reports on the run.
     pub fn report_if_first(&self, event: Event) {
         if launch::has_first_rank() {
@@ -61,16 +54,22 @@ impl Reporter {
             Event::Download(download) => progress.download(download),
             Event::Data(data) => progress.data(data),
             Event::Note(text) => progress.note(text),
-            Event::Started { flops_per_token, peak_flops, .. } => {
+            Event::Reference { done, total } => {
+                let detail = format_args!("{done} of {total} batches");
+                progress.advance("scoring pairs with the reference model:", done, total, detail);
+            }
+            Event::Started { steps, flops_per_token, peak_flops, .. } => {
+                pace.steps = steps;
                 pace.peak_tokens_per_second = peak_flops.map(|peak| peak / flops_per_token);
             }
             Event::Step(metrics) => {
                 let detail = pace.describe(metrics);
                 progress.advance("step", metrics.step, pace.steps, detail);
             }
-            Event::Validation { step, loss } => {
+            Event::Validation { step, loss, rewards } => {
+                let (steps, rewards) = (pace.steps, further(rewards));
                 progress
-                    .note(format_args!("step {step}/{}  validation loss {loss:.4}", pace.steps));
+                    .note(format_args!("step {step}/{steps}  validation loss {loss:.4}{rewards}"));
             }
             Event::Profile(profile) => {
                 if let Err(error) = progress.aside(|| output::line(profile)) {
@@ -85,20 +84,26 @@ impl Reporter {
     }
 }
 
+/// DPO's figures, to follow a loss on its line.
+fn further(rewards: Option<Rewards>) -> String {
+    rewards.map(|it| format!("  {it}")).unwrap_or_default()
+}
+
 impl Pace {
     /// Takes the step into the running mean, and gives its line.
     fn describe(&mut self, metrics: &StepMetrics) -> String {
-        let StepMetrics { step, loss, tokens_per_second, skipped, .. } = *metrics;
+        let StepMetrics { step, loss, tokens_per_second, skipped, rewards, seconds, .. } = *metrics;
         // The first step also compiles kernels and picks algorithms, so the second replaces it.
         let weight = (1.0 / self.steps_seen.max(1) as f64).max(SMOOTHING);
-        self.step_seconds +=
-            weight * (self.tokens_per_step / tokens_per_second - self.step_seconds);
+        self.step_seconds += weight * (seconds - self.step_seconds);
+        self.step_tokens += weight * (tokens_per_second * seconds - self.step_tokens);
         self.steps_seen += 1;
 
-        let speed = self.tokens_per_step / self.step_seconds;
+        let speed = self.step_tokens / self.step_seconds;
         let skipped = if skipped { " (skipped)" } else { "" };
+        let (steps, rewards) = (self.steps, further(rewards));
         let mut line =
-            format!("{step}/{}  loss {loss:.4}{skipped}  {speed:.0} tokens/s", self.steps);
+            format!("{step}/{steps}  loss {loss:.4}{skipped}{rewards}  {speed:.0} tokens/s");
         if let Some(peak) = self.peak_tokens_per_second {
             line += &format!("  {:.0}% of peak", 100.0 * speed / peak);
         }
@@ -117,10 +122,16 @@ mod tests {
     #[test]
     fn the_slow_first_step_does_not_spoil_the_estimates() {
         let peak_tokens_per_second = Some(1000.0);
-        let mut pace =
-            Pace { steps: 47, tokens_per_step: 800.0, peak_tokens_per_second, ..Pace::default() };
-        let mut step = |step, tokens_per_second| {
-            pace.describe(&StepMetrics { step, loss: 2.5, tokens_per_second, ..Default::default() })
+        let mut pace = Pace { steps: 47, peak_tokens_per_second, ..Pace::default() };
+        let mut step = |step, tokens_per_second: f64| {
+            let seconds = 800.0 / tokens_per_second;
+            pace.describe(&StepMetrics {
+                step,
+                loss: 2.5,
+                tokens_per_second,
+                seconds,
+                ..Default::default()
+            })
         };
         step(1, 10.0);
         assert_eq!(step(2, 400.0), "2/47  loss 2.5000  400 tokens/s  40% of peak  00:01:30 left");

@@ -14,6 +14,9 @@ const FEISTEL_ROUNDS: u64 = 8;
 pub struct Position {
     /// The sources in use, in their order, and then any that were dropped on a resume.
     sources: Vec<Cursor>,
+    /// The tokens of all samples taken, without padding, if the trainer has counted them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens_seen: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ use paceline::{
 
 pub use self::architecture::{Architecture, LayerDescription};
 use self::decoder::Output;
-pub use self::objective::{NextToken, Objective};
+pub use self::objective::{Dpo, NextToken, Objective, PairScore, Preference};
 pub use self::rotary::{Rotary, RotaryScaling};
 use self::slice::Slice;
 pub use self::structure::Structure;

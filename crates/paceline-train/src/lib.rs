@@ -3,6 +3,7 @@
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
 pub mod checkpoint;
+pub mod pairs;
 pub mod plan;
 mod ranks;
 pub mod record;

@@ -9,8 +9,11 @@ use paceline::pipeline::{Recompute, Stage};
 use paceline::{Context, DType, Device, Mesh, Optimizer, Tensor};
 use paceline_schedule::{Action, MicroBatch, Program};
 
-use crate::data::Batch;
-use crate::model::{LayerPolicy, Model, NextToken, Objective, Pass, Structure, Tokens};
+use crate::data::{Batch, Holds};
+use crate::model::{
+    Dpo, LayerPolicy, Model, NextToken, Objective, PairScore, Pass, Structure, Tokens,
+};
+use crate::pairs::{self, PairSums, Reference};
 use crate::run_file::{RecomputeMicroBatches, Run};
 use crate::{Error, Result};
 
@@ -26,7 +29,8 @@ pub struct Runner<'a> {
     pub mesh: &'a Mesh,
     /// This rank's layers.
     pub model: Model,
-    objective: &'a dyn Objective,
+    /// For DPO, it must know every pair that the model is trained or evaluated on.
+    pub reference: Reference,
 }
 
 impl<'a> Runner<'a> {
@@ -50,7 +54,7 @@ impl<'a> Runner<'a> {
     ) -> Result<Self> {
         let arithmetic = run.train.precision.arithmetic(device)?;
         let model = Model::new(structure, arithmetic, storage, device, mesh)?;
-        Ok(Self { run, structure, mesh, model, objective: &NextToken })
+        Ok(Self { run, structure, mesh, model, reference: Reference::new() })
     }
 
     /// Which of a batch's `samples` this data-parallel rank takes. It may be none.
@@ -58,20 +62,70 @@ impl<'a> Runner<'a> {
         share(samples, self.mesh.data().rank(), self.mesh.data().size())
     }
 
+    /// What the loss of `batch` is a mean over, on all ranks: its targets, or for DPO its pairs.
+    pub fn terms(&self, batch: &Batch) -> u64 {
+        if self.run.holds() == Holds::Pairs { batch.step_pairs } else { batch.step_targets }
+    }
+
     /// The summed loss of this rank's share of a batch, without dropout and without gradients.
     /// Only one rank of those that see the same samples counts it; the others return zero.
     pub fn evaluate(&self, batch: &Batch) -> Result<f64> {
-        let work = Work { runner: self, batch, context: Context::evaluation(), training: None };
-        self.sum(&work.run()?)
+        Ok(self.evaluate_pairs(batch)?.0)
+    }
+
+    /// Like [`Self::evaluate`], with the sums over the batch's pairs, if it has any.
+    pub fn evaluate_pairs(&self, batch: &Batch) -> Result<(f64, PairSums)> {
+        let passed = self.pass(batch, Some(&self.reference), Context::evaluation(), None)?;
+        Ok((self.sum(&passed.losses)?, PairSums::of(batch, &passed.scores)))
+    }
+
+    /// The log-probabilities of the chosen and the rejected completion of each pair of `batch`, on
+    /// the rank that counts its loss. The others return none.
+    pub fn log_probabilities(&self, batch: &Batch) -> Result<Vec<[f64; 2]>> {
+        let Passed { scores, .. } = self.pass(batch, None, Context::evaluation(), None)?;
+        Ok(scores.iter().map(|score| score.log_probabilities).collect())
+    }
+
+    /// Takes `batch` through the model and the run's objective.
+    fn pass(
+        &self,
+        batch: &Batch,
+        reference: Option<&Reference>,
+        context: Context,
+        training: Option<Training<'_>>,
+    ) -> Result<Passed> {
+        let (targets, work) = (&batch.targets, |objective: &mut dyn Objective| {
+            Work { runner: self, batch, objective, context, training }.run()
+        });
+        if self.run.holds() != Holds::Pairs {
+            return Ok(Passed { losses: work(&mut NextToken { targets })?, scores: Vec::new() });
+        }
+        let (beta, pairs) = (self.run.dpo.beta, pairs::preferences(batch, reference)?);
+        let mut dpo = Dpo { beta, targets, pairs, scores: Vec::new() };
+        let losses = work(&mut dpo)?;
+        Ok(Passed { losses, scores: if self.counts() { dpo.scores } else { Vec::new() } })
+    }
+
+    /// Tensor ranks all find the same losses, so only the first of them counts those.
+    fn counts(&self) -> bool {
+        self.mesh.tensor().rank() == 0
     }
 
     fn sum(&self, losses: &[Tensor]) -> Result<f64> {
-        let counted = losses.iter().filter(|_| self.mesh.tensor().rank() == 0);
-        counted.map(|loss| Ok(f64::from(loss.item()?))).sum()
+        losses.iter().filter(|_| self.counts()).map(|loss| Ok(f64::from(loss.item()?))).sum()
     }
 }
 
-fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
+/// What a batch leaves on the rank of the last stage.
+struct Passed {
+    /// Each micro-batch's summed loss.
+    losses: Vec<Tensor>,
+    /// One for each pair, if this rank counts them.
+    scores: Vec<PairScore>,
+}
+
+/// Which of so many `samples` fall to one of the data-parallel `ranks`.
+pub(crate) fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
     let (each, rest) = (samples / ranks, samples % ranks);
     let start = |rank: usize| rank * each + rank.min(rest);
     start(rank)..start(rank + 1)
@@ -82,8 +136,10 @@ fn share(samples: usize, rank: usize, ranks: usize) -> Range<usize> {
 pub struct StepResult {
     /// The summed loss before the update, counted as in [`Runner::evaluate`].
     pub loss_sum: f64,
-    /// The denominator of the mean loss: the step's targets on all ranks.
+    /// The denominator of the mean loss: the step's targets on all ranks, or for DPO its pairs.
     pub targets: u64,
+    /// For DPO, counted as the loss is.
+    pub pair_sums: PairSums,
     /// The whole model's, before clipping.
     pub gradient_norm: f32,
     /// What the loss was multiplied by, in `f16`.
@@ -133,24 +189,27 @@ impl<'a> Trainer<'a> {
         let micro_batches =
             |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
         let overlaps = ranks > 1 && micro_batches(0) == micro_batches(ranks - 1);
+        let terms = self.runner.terms(batch);
         let training = Training {
-            gradient_scale: self
-                .optimizer
-                .scaled_gradient((batch.step_targets.max(1) as f64).recip()),
+            gradient_scale: self.optimizer.scaled_gradient((terms.max(1) as f64).recip()),
             reducer: overlaps.then_some(&self.optimizer),
             watcher,
         };
-        let context = Context::training(run.run.seed)
-            .fork(step)
-            .starting_at(self.runner.share(samples).start);
-        let losses =
-            Work { runner: &self.runner, batch, context, training: Some(training) }.run()?;
+        let context = match run.holds() {
+            // Dropout would add its noise to the difference from the reference.
+            Holds::Pairs => Context::evaluation(),
+            _ => Context::training(run.run.seed),
+        };
+        let context = context.fork(step).starting_at(self.runner.share(samples).start);
+        let Passed { losses, scores } =
+            self.runner.pass(batch, Some(&self.runner.reference), context, Some(training))?;
 
         self.optimizer.set_learning_rate(run.learning_rate(step))?;
         let outcome = self.optimizer.step_if_finite(&losses)?;
         Ok(StepResult {
             loss_sum: self.runner.sum(&losses)?,
-            targets: batch.step_targets,
+            targets: terms,
+            pair_sums: PairSums::of(batch, &scores),
             gradient_norm: outcome.gradient_norm,
             loss_scale: (model.dtype() == DType::F16).then_some(loss_scale),
             skipped: outcome.skipped,
@@ -161,21 +220,22 @@ impl<'a> Trainer<'a> {
 type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
 
 struct Training<'a> {
-    /// The loss scale over the step's count of targets on all ranks: never a mean of means.
+    /// The loss scale over the step's [terms](Runner::terms) on all ranks: never a mean of means.
     gradient_scale: f32,
     reducer: Option<&'a Optimizer>,
     watcher: Watcher<'a>,
 }
 
 /// One rank's samples, on their way through its stages.
-struct Work<'a> {
+struct Work<'a, 'b> {
     runner: &'a Runner<'a>,
     batch: &'a Batch,
+    objective: &'a mut dyn Objective,
     context: Context,
-    training: Option<Training<'a>>,
+    training: Option<Training<'b>>,
 }
 
-impl Work<'_> {
+impl Work<'_, '_> {
     /// Each micro-batch's summed loss, on the last stage's rank.
     fn run(mut self) -> Result<Vec<Tensor>> {
         let Runner { run, structure, mesh, model, .. } = self.runner;
@@ -192,11 +252,15 @@ impl Work<'_> {
     }
 
     fn micro_batches(&self) -> usize {
-        (self.batch.inputs.len() / self.length()).div_ceil(self.runner.run.micro_batch_size())
+        (self.batch.inputs.len() / self.length()).div_ceil(self.micro_batch_sequences())
     }
 
-    fn samples(&self, micro_batch: MicroBatch) -> Range<usize> {
-        let size = self.runner.run.micro_batch_size();
+    fn micro_batch_sequences(&self) -> usize {
+        self.runner.run.sequences(self.runner.run.micro_batch_size())
+    }
+
+    fn sequences(&self, micro_batch: MicroBatch) -> Range<usize> {
+        let size = self.micro_batch_sequences();
         micro_batch.0 * size
             ..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
     }
@@ -217,30 +281,29 @@ impl Work<'_> {
     }
 }
 
-impl Stages for Work<'_> {
+impl Stages for Work<'_, '_> {
     fn forward(
         &mut self,
         stage: Stage,
         micro_batch: MicroBatch,
         mut inputs: Vec<Tensor>,
     ) -> paceline::Result<Vec<Tensor>> {
-        let (Runner { structure, mesh, model, objective, .. }, length) =
-            (self.runner, self.length());
-        let (samples, is_last) =
-            (self.samples(micro_batch), micro_batch.0 + 1 == self.micro_batches());
+        let (Runner { structure, mesh, model, .. }, length) = (self.runner, self.length());
+        let (sequences, is_last) =
+            (self.sequences(micro_batch), micro_batch.0 + 1 == self.micro_batches());
         let pass = Pass {
             recompute: &self.policies(stage, micro_batch),
             reducer: self.training.as_ref().and_then(|it| it.reducer).filter(|_| is_last),
         };
-        let span = samples.start * length..samples.end * length;
+        let span = sequences.start * length..sequences.end * length;
         let tokens = Tokens {
-            shape: [samples.len(), length],
+            shape: [sequences.len(), length],
             inputs: &self.batch.inputs[span.clone()],
             positions: self.batch.positions.as_ref().map(|positions| &positions[span.clone()]),
         };
-        let mut context = self.context.starting_at(samples.start);
+        let mut context = self.context.starting_at(sequences.start);
         if structure.sequence_parallel {
-            context = context.sequence_parallel(mesh.tensor(), samples.len(), length);
+            context = context.sequence_parallel(mesh.tensor(), sequences.len(), length);
         }
 
         let x = inputs.pop().map_or_else(|| model.embed(tokens, &context), Ok)?;
@@ -248,8 +311,8 @@ impl Stages for Work<'_> {
         if stage != structure.stage_map.last() {
             return Ok(vec![x]);
         }
-        let (hidden, targets) = (model.hidden(x, pass, &context)?, &self.batch.targets[span]);
-        Ok(vec![objective.loss(model.head()?, hidden, targets, self.loss_gradient(), &context)?])
+        let (hidden, gradient) = (model.hidden(x, pass, &context)?, self.loss_gradient());
+        Ok(vec![self.objective.loss(model.head()?, hidden, span, gradient, &context)?])
     }
 
     fn loss_gradient(&self) -> f32 {
@@ -262,11 +325,14 @@ impl Stages for Work<'_> {
 
     fn boundary(&self, _: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
         let Runner { structure, mesh, model, .. } = self.runner;
-        let (samples, hidden, ranks) =
-            (self.samples(micro_batch).len(), structure.architecture.hidden, mesh.tensor().size());
+        let (sequences, hidden, ranks) = (
+            self.sequences(micro_batch).len(),
+            structure.architecture.hidden,
+            mesh.tensor().size(),
+        );
         let shape = match structure.sequence_parallel && ranks > 1 {
-            true => vec![(samples * self.length()).div_ceil(ranks), hidden],
-            false => vec![samples, self.length(), hidden],
+            true => vec![(sequences * self.length()).div_ceil(ranks), hidden],
+            false => vec![sequences, self.length(), hidden],
         };
         Some(vec![Boundary { shape, dtype: model.dtype(), tracked: true }])
     }

@@ -26,7 +26,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         evaluator.on_rank(device, mesh)
     })?;
     let Some((scored, evaluation)) = result else { return Ok(()) };
-    let Evaluation { loss, perplexity, tokens, sources } = evaluation;
+    let Evaluation { loss, perplexity, tokens, sources, pairs, rewards } = evaluation;
     if arguments.json {
         let (weights, model, step) = match scored {
             Scored::Checkpoint { folder, step } => {
@@ -37,12 +37,20 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         };
         let by_source: Map<_, _> =
             sources.into_iter().map(|(name, it)| (name, it.into())).collect();
-        return output::line(json!({
+        let mut object = json!({
             "loss": loss, "perplexity": perplexity, "tokens": tokens, "loss_by_source": by_source,
             "weights": weights, "model": model, "step": step,
-        }));
+        });
+        if let Some(rewards) = rewards {
+            object["pairs"] = pairs.into();
+            rewards.named().into_iter().for_each(|(key, value)| object[key] = value.into());
+        }
+        return output::line(object);
     }
-    output::line(format_args!("loss {loss:.4}  perplexity {perplexity:.3}  over {tokens} tokens"))?;
+    output::line(match rewards {
+        Some(rewards) => format!("loss {loss:.4}  {rewards}  over {pairs} pairs"),
+        None => format!("loss {loss:.4}  perplexity {perplexity:.3}  over {tokens} tokens"),
+    })?;
     if sources.len() > 1 {
         for (name, loss) in sources {
             output::line(format_args!("loss {loss:.4}  on {name}"))?;

@@ -34,7 +34,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { stop_after, accept_changes, profile, .. } = *arguments;
     let listen_for_stop = Some(launch::listen_for_stop as _);
     let options = Options { stop_after, accept_changes, profile, listen_for_stop };
-    let reporter = Reporter::for_run(&run);
+    let reporter = Reporter::default();
     let outcome = train(&run, &options, &reporter)?;
     drop(reporter);
     // The run is over and its work is safe, so a terminal that has closed does not fail it.

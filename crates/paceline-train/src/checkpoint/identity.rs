@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::data::{Corpus, Fingerprint, Rules, StartOfDocument, Tokenizer};
+use crate::data::{Corpus, Fingerprint, Holds, Rules, StartOfDocument, Tokenizer};
 use crate::hf::{FloatType, Json, ModelConfig};
 use crate::model::Arithmetic;
 use crate::run_file::{Precision, Run};
@@ -187,6 +187,9 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
     settings.extend(base(run));
     if let Some(tokenizer) = tokenizer.filter(|_| corpus.has_text()) {
         settings.insert("data.start_of_document".into(), json!(tokenizer.start()));
+    }
+    if corpus.holds() == Holds::Pairs {
+        settings.insert("dpo.beta".into(), json!(run.dpo.beta));
     }
     if masks {
         // Without document masks this id only affects the tokens, which are compared anyway.

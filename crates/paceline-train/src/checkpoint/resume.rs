@@ -95,6 +95,11 @@ fn verified(store: &Store, step: u64, world: &Group) -> Result<Result<Checkpoint
 }
 
 impl Checkpoint {
+    /// Where the next step's samples start.
+    pub(crate) fn position(&self) -> &Position {
+        &self.manifest.position
+    }
+
     /// Gives a trainer whose model was loaded from here the optimizer's state too, and returns
     /// where the next step's samples start. An optimizer whose state is not here starts afresh.
     pub(crate) fn restore(&self, trainer: &mut Trainer<'_>) -> Result<Position> {

@@ -43,14 +43,16 @@ pub(crate) fn rehearse<T>(
 /// The rank's share of a step. No allocation depends on the tokens, so they are all zero.
 pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
     let Runner { run, structure, .. } = runner;
-    let tokens = runner.share(run.train.batch_size).len() * structure.sequence_length;
+    let samples = runner.share(run.train.batch_size).len();
+    let tokens = run.sequences(samples) * structure.sequence_length;
     if tokens > MOST_TOKENS {
         let message =
             format!("gives one rank {tokens} tokens in a step, and the limit is {MOST_TOKENS}");
         return Err(run.error_at("train.batch_size", message));
     }
     let zeros = || vec![0; tokens];
-    let step_targets = run.train.batch_size as u64 * structure.sequence_length as u64;
+    let step_targets =
+        run.sequences(run.train.batch_size) as u64 * structure.sequence_length as u64;
     Ok(Batch {
         inputs: zeros(),
         targets: zeros(),

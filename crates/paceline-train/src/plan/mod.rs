@@ -132,7 +132,7 @@ impl Plan {
         let program =
             Program::new(parallel.schedule, map, samples.div_ceil(run.micro_batch_size()));
         let timing = Timing::of(&program.map_err(Error::input)?, &pipeline)?;
-        let tokens = run.train.batch_size as f64 * run.data.sequence_length as f64;
+        let tokens = run.sequences(run.train.batch_size) as f64 * run.data.sequence_length as f64;
         Ok(Self {
             device: machine.profile.name.clone(),
             device_source: machine.profile.source.clone(),

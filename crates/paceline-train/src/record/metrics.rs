@@ -1,5 +1,6 @@
 //! `metrics.jsonl`: a line for each step and for each validation, once each.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+use crate::pairs::PairSums;
 use crate::{Error, Result};
 
 pub(super) const FILE: &str = "metrics.jsonl";
@@ -16,10 +18,10 @@ const UNWRITTEN_FILE: &str = ".metrics-unwritten.jsonl";
 
 /// Whether a file that starts with `text` is a run's, though a failure may have torn its first line.
 pub(super) fn is_own(text: &str) -> bool {
-    const START: &str = r#"{"step": 1, "loss": "#;
+    const STARTS: [&str; 2] = [r#"{"step": 1, "loss": "#, r#"{"step": 0, "validation_loss": "#];
     match text.split_once('\n') {
         Some((line, _)) => serde_json::from_str::<Line>(line).is_ok(),
-        None => text.starts_with(START) || START.starts_with(text),
+        None => STARTS.iter().any(|start| text.starts_with(start) || start.starts_with(text)),
     }
 }
 
@@ -28,7 +30,7 @@ pub(super) fn is_own(text: &str) -> bool {
 pub struct StepMetrics {
     /// Counted from 1.
     pub step: u64,
-    /// The mean over the step's tokens, before the update.
+    /// The mean over the step's targets, or for DPO its pairs, before the update.
     #[serde(deserialize_with = "null_as_nan")]
     pub loss: f64,
     /// The whole model's, before clipping.
@@ -37,7 +39,7 @@ pub struct StepMetrics {
     /// The rate of this step's update.
     #[serde(deserialize_with = "null_as_nan")]
     pub learning_rate: f64,
-    /// By the wall clock over the whole step, for all ranks together.
+    /// By the wall clock over the whole step, for all ranks together, without padding.
     #[serde(deserialize_with = "null_as_nan")]
     pub tokens_per_second: f64,
     /// The arena's high-water mark so far, for each rank.
@@ -48,6 +50,68 @@ pub struct StepMetrics {
     /// Whether the update was left out, because something was not finite.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
+    /// For DPO.
+    #[serde(flatten)]
+    pub rewards: Option<Rewards>,
+    /// When it ended, in seconds since 1970. Release 0.1.0 wrote neither this nor the next two.
+    #[serde(default)]
+    pub time: f64,
+    /// The tokens of all steps so far, without padding.
+    #[serde(default)]
+    pub tokens_seen: u64,
+    /// How often those steps have gone through the training data.
+    #[serde(default)]
+    pub epoch: f64,
+    /// How long it took.
+    #[serde(skip)]
+    pub seconds: f64,
+}
+
+/// DPO's means over pairs. A completion's reward is `beta` times its log-probability less the
+/// reference's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rewards {
+    /// The chosen completion's reward less the rejected one's.
+    #[serde(rename = "reward_margin", deserialize_with = "null_as_nan")]
+    pub margin: f64,
+    /// The share of pairs whose margin is above zero.
+    #[serde(rename = "reward_accuracy", deserialize_with = "null_as_nan")]
+    pub accuracy: f64,
+    /// The chosen completion's reward.
+    #[serde(rename = "reward_chosen", deserialize_with = "null_as_nan")]
+    pub chosen: f64,
+    /// The rejected one's.
+    #[serde(rename = "reward_rejected", deserialize_with = "null_as_nan")]
+    pub rejected: f64,
+}
+
+impl Rewards {
+    /// The means of `sums` over so many `pairs`, unless there are none.
+    pub(crate) fn of(sums: PairSums, pairs: u64) -> Option<Self> {
+        let mean = |sum: f64| sum / pairs as f64;
+        (pairs > 0).then(|| Self {
+            margin: mean(sums.chosen_reward - sums.rejected_reward),
+            accuracy: mean(sums.ranked_rightly),
+            chosen: mean(sums.chosen_reward),
+            rejected: mean(sums.rejected_reward),
+        })
+    }
+
+    /// Each figure with its key.
+    pub fn named(self) -> [(&'static str, f64); 4] {
+        [
+            ("reward_margin", self.margin),
+            ("reward_accuracy", self.accuracy),
+            ("reward_chosen", self.chosen),
+            ("reward_rejected", self.rejected),
+        ]
+    }
+}
+
+impl fmt::Display for Rewards {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "margin {:.4}  ranked rightly {:.1}%", self.margin, 100.0 * self.accuracy)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,13 +122,31 @@ pub(super) struct ValidationMetrics {
     /// Left out for a single source, whose loss is `validation_loss`.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     validation_loss_by_source: Map<String, Value>,
+    /// The [`Rewards`] of DPO, with `validation_` before their keys.
+    #[serde(flatten)]
+    rewards: Map<String, Value>,
 }
 
 impl ValidationMetrics {
-    pub(super) fn new(step: u64, validation_loss: f64, sources: &[(String, f64)]) -> Self {
+    pub(super) fn new(
+        step: u64,
+        validation_loss: f64,
+        sources: &[(String, f64)],
+        rewards: Option<Rewards>,
+    ) -> Self {
         let several = if sources.len() > 1 { sources } else { &[] };
         let entries = several.iter().map(|(name, loss)| (name.clone(), Value::from(*loss)));
-        Self { step, validation_loss, validation_loss_by_source: entries.collect() }
+        let rewards = rewards.into_iter().flat_map(Rewards::named);
+        let rewards = rewards.map(|(key, it)| (format!("validation_{key}"), it.into())).collect();
+        Self { step, validation_loss, validation_loss_by_source: entries.collect(), rewards }
+    }
+
+    pub(super) fn rewards(&self) -> Option<Rewards> {
+        let unprefixed = self
+            .rewards
+            .iter()
+            .filter_map(|(key, value)| Some((key.strip_prefix("validation_")?, value.clone())));
+        serde_json::from_value(Value::from_iter(unprefixed)).ok()
     }
 
     pub(super) fn sources(&self) -> impl Iterator<Item = (&str, f64)> {
@@ -145,6 +227,7 @@ impl MetricsFile {
 }
 
 /// Truncates the file after its last valid line up to `last_step`. Invalid lines before that stay.
+/// With 0 the run starts anew, perhaps from other weights, so its first validation goes too.
 fn cut_after(mut file: &File, last_step: u64, mut replay: impl FnMut(Line)) -> io::Result<()> {
     let stored = file.metadata()?.len();
     let (mut reader, mut text) = (BufReader::new(file), Vec::new());
@@ -152,7 +235,7 @@ fn cut_after(mut file: &File, last_step: u64, mut replay: impl FnMut(Line)) -> i
     while read < stored && reader.read_until(b'\n', &mut text)? > 0 {
         read += text.len() as u64;
         match serde_json::from_slice::<Line>(&text) {
-            Ok(line) if line.step() > last_step => break,
+            Ok(line) if line.step() > last_step || last_step == 0 => break,
             Ok(line) => {
                 (kept, ends_line) = (read, text.ends_with(b"\n"));
                 replay(line);

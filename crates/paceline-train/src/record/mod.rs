@@ -16,8 +16,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use metrics::StepMetrics;
 use metrics::{Line, MetricsFile, ValidationMetrics};
+pub use metrics::{Rewards, StepMetrics};
 use report::Report;
 use tensorboard::EventFile;
 
@@ -67,7 +67,8 @@ impl Recorder {
             warnings: Vec::new(),
             finished: false,
         };
-        match EventFile::create(run_dir, resumed_step + 1) {
+        let first_step = if resumed_step == 0 { 0 } else { resumed_step + 1 };
+        match EventFile::create(run_dir, first_step) {
             Ok(events) => recorder.events = Some(events),
             Err(error) => recorder.give_up_events(&error),
         }
@@ -86,10 +87,16 @@ impl Recorder {
     }
 
     /// Records the validation after `step`, unless that is on record already: the loss over all
-    /// validation tokens, and each source's name and loss.
-    pub fn validation(&mut self, step: u64, loss: f64, sources: &[(String, f64)]) -> Result<()> {
+    /// validation data, each source's name and loss, and DPO's figures.
+    pub fn validation(
+        &mut self,
+        step: u64,
+        loss: f64,
+        sources: &[(String, f64)],
+        rewards: Option<Rewards>,
+    ) -> Result<()> {
         if !self.has_validation(step) {
-            self.record(Line::Validation(ValidationMetrics::new(step, loss, sources)))?;
+            self.record(Line::Validation(ValidationMetrics::new(step, loss, sources, rewards)))?;
             self.write_report();
         }
         Ok(())

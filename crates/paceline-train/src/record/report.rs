@@ -8,7 +8,7 @@ use paceline_schedule::svg::escape;
 
 use super::chart::{Scale, chart, short};
 use super::curve::Curve;
-use super::metrics::Line;
+use super::metrics::{Line, Rewards};
 use crate::{Error, Result};
 
 const STYLE: &str = include_str!("report.css");
@@ -34,6 +34,26 @@ pub(super) struct Report {
     speed: Curve,
     validation: Curve,
     validation_by_source: Vec<(String, Curve)>,
+    rewards: RewardCurves,
+    validation_rewards: RewardCurves,
+}
+
+/// DPO's figures over the steps.
+#[derive(Default)]
+struct RewardCurves {
+    latest: Option<Rewards>,
+    margin: Curve,
+    accuracy: Curve,
+}
+
+impl RewardCurves {
+    fn add(&mut self, step: u64, rewards: Option<Rewards>) {
+        self.latest = rewards;
+        if let Some(rewards) = rewards {
+            self.margin.add(step, rewards.margin);
+            self.accuracy.add(step, rewards.accuracy);
+        }
+    }
 }
 
 impl Report {
@@ -50,10 +70,12 @@ impl Report {
                 self.learning_rate.add(step, metrics.learning_rate);
                 self.speed.add(step, metrics.tokens_per_second);
                 self.skipped_steps += u64::from(metrics.skipped);
+                self.rewards.add(step, metrics.rewards);
                 self.latest = metrics;
             }
             Line::Validation(metrics) => {
                 self.validation.add(step, metrics.validation_loss);
+                self.validation_rewards.add(step, metrics.rewards());
                 self.validated = Some((step, metrics.validation_loss));
                 metrics.sources().for_each(|(name, loss)| self.source_curve(name).add(step, loss));
             }
@@ -120,10 +142,16 @@ impl Report {
             0 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
             _ => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
         });
+        let (rewards, held_out) = (self.rewards.latest, self.validation_rewards.latest);
+        let share = |rewards: Rewards| format!("{:.1}%", 100.0 * rewards.accuracy);
         let figures = [
             ("Step", Some(latest.step.to_string())),
             ("Loss", Some(short(latest.loss))),
             ("Validation loss", self.validated.map(|(_, loss)| short(loss))),
+            ("Margin", rewards.map(|it| short(it.margin))),
+            ("Ranked rightly", rewards.map(share)),
+            ("Validation margin", held_out.map(|it| short(it.margin))),
+            ("Validation ranked rightly", held_out.map(share)),
             ("Tokens per second", Some(short(latest.tokens_per_second.round()))),
             ("Peak memory of a rank", memory),
             ("Skipped steps", (self.skipped_steps > 0).then(|| self.skipped_steps.to_string())),
@@ -138,9 +166,13 @@ impl Report {
         let losses = [("training", &self.loss), ("validation", &self.validation)];
         let sources: Vec<_> =
             self.validation_by_source.iter().map(|(name, curve)| (name.as_str(), curve)).collect();
-        let step = self.latest.step;
+        let (step, rewards, held_out) = (self.latest.step, &self.rewards, &self.validation_rewards);
+        let margins = [("training", &rewards.margin), ("validation", &held_out.margin)];
+        let shares = [("training", &rewards.accuracy), ("validation", &held_out.accuracy)];
         [
             chart("Loss", &losses, step, Scale::Wide),
+            chart("Margin", &margins, step, Scale::Fitted),
+            chart("Share of pairs ranked rightly", &shares, step, Scale::FromZero),
             chart("Gradient norm", &[("", &self.grad_norm)], step, Scale::Wide),
             chart("Learning rate", &[("", &self.learning_rate)], step, Scale::FromZero),
             chart("Tokens per second", &[("", &self.speed)], step, Scale::FromZero),

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use crc::{CRC_32_ISCSI, Crc};
 
-use super::metrics::Line;
+use super::metrics::{Line, Rewards};
 use crate::{Error, Result};
 
 const FILE_PREFIX: &str = "events.out.tfevents.";
@@ -78,13 +78,19 @@ fn scalars(line: &Line) -> Vec<(String, f64)> {
                 ("peak_bytes", metrics.peak_bytes.iter().max().map(|&bytes| bytes as f64)),
                 ("loss_scale", metrics.loss_scale),
                 ("skipped", metrics.skipped.then_some(1.0)),
+                ("tokens_seen", Some(metrics.tokens_seen as f64)),
+                ("epoch", Some(metrics.epoch)),
             ];
-            values.into_iter().filter_map(|(tag, value)| Some((tag.to_owned(), value?))).collect()
+            let values = values.into_iter().filter_map(|(tag, value)| Some((tag, value?)));
+            let rewards = metrics.rewards.into_iter().flat_map(Rewards::named);
+            values.chain(rewards).map(|(tag, value)| (tag.to_owned(), value)).collect()
         }
         Line::Validation(metrics) => {
             let sources =
                 metrics.sources().map(|(name, loss)| (format!("validation_loss/{name}"), loss));
-            sources.chain([("validation_loss".to_owned(), metrics.validation_loss)]).collect()
+            let rewards = metrics.rewards().into_iter().flat_map(Rewards::named);
+            let whole = [("loss", metrics.validation_loss)].into_iter().chain(rewards);
+            sources.chain(whole.map(|(tag, value)| (format!("validation_{tag}"), value))).collect()
         }
     }
 }

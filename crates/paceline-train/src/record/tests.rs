@@ -14,6 +14,9 @@ fn metrics(step: u64) -> StepMetrics {
         learning_rate: 0.1 + 0.2,
         tokens_per_second: 71000.0,
         peak_bytes: vec![41234567168, 7],
+        time: 1.5,
+        tokens_seen: 64,
+        epoch: 0.25,
         ..StepMetrics::default()
     }
 }
@@ -26,7 +29,7 @@ fn run(run_dir: &Path, resumed: u64, last: u64) {
             recorder.step(&metrics(step)).unwrap();
         }
         if step % 2 == 0 {
-            recorder.validation(step, 2.61, &[("only".into(), 2.61)]).unwrap();
+            recorder.validation(step, 2.61, &[("only".into(), 2.61)], None).unwrap();
         }
     }
 }
@@ -40,14 +43,15 @@ fn lines_have_the_documented_form() {
     let dir = TempDir::new().unwrap();
     let mut recorder = Recorder::open(dir.path(), 0, "").unwrap();
     recorder.step(&metrics(1)).unwrap();
-    recorder.validation(1, 2.61, &[("only".into(), 2.61)]).unwrap();
+    recorder.validation(1, 2.61, &[("only".into(), 2.61)], None).unwrap();
     recorder.step(&StepMetrics { grad_norm: f64::INFINITY, skipped: true, ..metrics(2) }).unwrap();
-    recorder.validation(2, 2.5, &[("b".into(), 2.0), ("a".into(), f64::NAN)]).unwrap();
+    recorder.validation(2, 2.5, &[("b".into(), 2.0), ("a".into(), f64::NAN)], None).unwrap();
     let rest = r#""learning_rate": 0.30000000000000004, "tokens_per_second": 71000.0, "peak_bytes": [41234567168, 7]"#;
+    let end = r#""time": 1.5, "tokens_seen": 64, "epoch": 0.25"#;
     let expected = format!(
-        r#"{{"step": 1, "loss": 3.0, "grad_norm": 12.5, {rest}}}
+        r#"{{"step": 1, "loss": 3.0, "grad_norm": 12.5, {rest}, {end}}}
 {{"step": 1, "validation_loss": 2.61}}
-{{"step": 2, "loss": 1.5, "grad_norm": null, {rest}, "skipped": true}}
+{{"step": 2, "loss": 1.5, "grad_norm": null, {rest}, "skipped": true, {end}}}
 {{"step": 2, "validation_loss": 2.5, "validation_loss_by_source": {{"b": 2.0, "a": null}}}}
 "#
     );
@@ -58,6 +62,31 @@ fn lines_have_the_documented_form() {
     run(dir.path(), 2, 2);
     assert_eq!(read(&dir, "metrics.jsonl"), expected);
     assert_eq!(read(&dir, "report.html"), report);
+}
+
+#[test]
+fn rewards_and_the_first_validation_survive_a_resume_and_not_a_new_start() {
+    let dir = TempDir::new().unwrap();
+    let rewards = Some(Rewards { margin: 0.5, accuracy: 0.75, chosen: 0.25, rejected: f64::NAN });
+    let mut recorder = Recorder::open(dir.path(), 0, "").unwrap();
+    recorder.validation(0, 0.69, &[], rewards).unwrap();
+    recorder.step(&StepMetrics { rewards, ..metrics(1) }).unwrap();
+    drop(recorder);
+    let (text, report) = (read(&dir, "metrics.jsonl"), read(&dir, "report.html"));
+    let lines: Vec<Value> = text.lines().map(|it| serde_json::from_str(it).unwrap()).collect();
+    let first = json!({
+        "step": 0, "validation_loss": 0.69, "validation_reward_margin": 0.5,
+        "validation_reward_accuracy": 0.75, "validation_reward_chosen": 0.25,
+        "validation_reward_rejected": null,
+    });
+    assert_eq!((&lines[0], &lines[1]["reward_accuracy"]), (&first, &json!(0.75)));
+    assert_eq!(report.matches("<dd>75.0%</dd>").count(), 2);
+    assert!(metrics::is_own(&text) && metrics::is_own(&text[..20]));
+
+    drop(Recorder::open(dir.path(), 1, "").unwrap());
+    assert_eq!((read(&dir, "metrics.jsonl"), read(&dir, "report.html")), (text, report));
+    drop(Recorder::open(dir.path(), 0, "").unwrap());
+    assert_eq!(read(&dir, "metrics.jsonl"), "");
 }
 
 #[test]
@@ -105,7 +134,7 @@ fn users_text_stays_text() {
     let (run_dir, markup) = (dir.path().join("<em>"), "</pre><script>&lt;");
     let mut recorder = Recorder::open(&run_dir, 0, markup).unwrap();
     recorder.step(&metrics(1)).unwrap();
-    recorder.validation(1, 2.0, &[(markup.into(), 1.0), ("b".into(), 3.0)]).unwrap();
+    recorder.validation(1, 2.0, &[(markup.into(), 1.0), ("b".into(), 3.0)], None).unwrap();
     assert!(read(&dir, "<em>/report.html").contains("refresh"));
     assert!(recorder.finish().is_empty());
     let page = read(&dir, "<em>/report.html");

@@ -24,8 +24,8 @@ pub(crate) use self::parallel::MOST_RANKS;
 pub use self::parallel::ParallelSettings;
 pub use self::recompute::{LayerCount, RecomputeMicroBatches, RecomputeSettings};
 pub use self::sections::{
-    CheckpointSettings, DeviceChoice, ModelSettings, OnNonFinite, Precision, RunSettings,
-    TrainSettings,
+    CheckpointSettings, DeviceChoice, DpoSettings, ModelSettings, OnNonFinite, Precision,
+    RunSettings, TrainSettings,
 };
 use self::unknown::check_keys;
 use crate::data::{Holds, Rules, Tokenizer};
@@ -48,6 +48,8 @@ pub struct Run {
     pub data: data::Settings,
     pub train: TrainSettings,
     pub optimizer: OptimizerSettings,
+    #[serde(default)]
+    pub dpo: DpoSettings,
     pub recompute: RecomputeSettings,
     pub parallel: ParallelSettings,
     pub checkpoint: CheckpointSettings,
@@ -86,6 +88,7 @@ impl Run {
             data: section(tables, "data")?,
             train: section(tables, "train")?,
             optimizer: section(tables, "optimizer")?,
+            dpo: section(tables, "dpo")?,
             recompute: section(tables, "recompute")?,
             parallel: section(tables, "parallel")?,
             checkpoint: section(tables, "checkpoint")?,
@@ -108,6 +111,7 @@ impl Run {
         self.data.check()?;
         self.train.check(&self.data)?;
         self.optimizer.check(self.train.steps)?;
+        self.dpo.check()?;
         self.parallel.check(self.train.batch_size)?;
         self.recompute.check(self.parallel.stages())?;
         self.checkpoint.check()
@@ -128,10 +132,15 @@ impl Run {
         self.optimizer.learning_rate_at(step, self.train.steps)
     }
 
-    /// Sequences in a full micro-batch: as stated, but at most a data rank's share of the batch.
+    /// Samples in a full micro-batch: as stated, but at most a data rank's share of the batch.
     pub fn micro_batch_size(&self) -> usize {
         let share = self.train.batch_size.div_ceil(self.parallel.data);
         self.train.micro_batch_size.map_or(share, |size| size.min(share))
+    }
+
+    /// The sequences of so many `samples`, which for DPO are two each.
+    pub fn sequences(&self, samples: usize) -> usize {
+        samples * self.holds().sequences_per_sample()
     }
 
     /// What the data holds, by the first rows of its files. If those are not there, as for a plan

@@ -147,7 +147,12 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
     ("max_hours max_minutes max_seconds max_time max_duration max_runtime time_limit walltime hours \
       exit_duration_in_mins",
      NoKey("Paceline has no time limit yet. SIGTERM saves and stops a run, and so does --stop-after STEP")),
-    ("dpo* rl", NoKey("Paceline has no DPO or reinforcement learning yet")),
+    ("dpo_beta rl_beta pref_beta", Same("dpo.beta")),
+    ("rl dpo.loss_type dpo.label_smoothing",
+     NoKey("rows with prompt, chosen and rejected are trained on by DPO with its sigmoid loss. Paceline has \
+            no other method of preference or reinforcement learning")),
+    ("ref_model* precompute_ref_log_probs",
+     NoKey("DPO's reference is the model that the run starts from, which scores all pairs before step 1")),
     ("offload* cpu_offload enable_cpu_offload load_in_4bit load_in_8bit quantization* memory",
      NoKey("Paceline cannot offload or quantize yet. [recompute] and [parallel] save memory, and \
             `paceline plan --fit` chooses them")),

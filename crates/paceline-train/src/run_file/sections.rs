@@ -232,6 +232,28 @@ pub enum OnNonFinite {
     Skip,
 }
 
+/// `[dpo]`: direct preference optimization, which a run on pairs is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DpoSettings {
+    /// The larger it is, the nearer the model stays to its reference.
+    pub beta: f64,
+}
+
+impl Default for DpoSettings {
+    fn default() -> Self {
+        Self { beta: 0.1 }
+    }
+}
+
+impl DpoSettings {
+    pub(super) fn check(&self) -> Checked {
+        let beta = self.beta;
+        require!(beta > 0.0 && beta.is_finite(), "dpo.beta", "must be above 0, but is {beta}");
+        Ok(())
+    }
+}
+
 /// `[checkpoint]`: when to save, and what to keep.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -2,8 +2,8 @@
 
 use super::other_names::{self, Advice};
 use super::{
-    CheckpointSettings, ModelSettings, OptimizerSettings, ParallelSettings, RecomputeSettings,
-    RunSettings, TrainSettings,
+    CheckpointSettings, DpoSettings, ModelSettings, OptimizerSettings, ParallelSettings,
+    RecomputeSettings, RunSettings, TrainSettings,
 };
 use crate::data;
 use crate::hf::Json;
@@ -29,13 +29,14 @@ const AT_HOME_ONLY: [&str; 14] = [
 
 type Section = (&'static str, &'static [&'static str]);
 
-fn sections() -> [Section; 8] {
+fn sections() -> [Section; 9] {
     [
         ("run", field_names::<RunSettings>()),
         ("model", field_names::<ModelSettings>()),
         ("data", field_names::<data::Settings>()),
         ("train", field_names::<TrainSettings>()),
         ("optimizer", field_names::<OptimizerSettings>()),
+        ("dpo", field_names::<DpoSettings>()),
         ("recompute", field_names::<RecomputeSettings>()),
         ("parallel", field_names::<ParallelSettings>()),
         ("checkpoint", field_names::<CheckpointSettings>()),

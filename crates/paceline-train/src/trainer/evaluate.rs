@@ -1,4 +1,4 @@
-//! The loss on the validation data.
+//! `paceline eval`: scores a model on the validation data, outside a run.
 
 use std::path::PathBuf;
 
@@ -7,26 +7,14 @@ use paceline::{Device, Mesh};
 use paceline::nn::Storage;
 
 use super::memory::Task;
+use super::reference::Wanted;
 use super::setup::{Inputs, Setup};
+use super::validation::{Evaluation, validate};
 use super::{Event, Report, Runner};
 use crate::checkpoint::{self, Checkpoint, Store};
-use crate::data::{Batch, Corpus};
-use crate::ranks::floats_from_all;
+use crate::data::Position;
 use crate::run_file::Run;
 use crate::{Error, Result};
-
-/// A model's loss on the validation data.
-#[derive(Clone, Debug)]
-pub struct Evaluation {
-    /// The mean over all tokens.
-    pub loss: f64,
-    /// Its exponential.
-    pub perplexity: f64,
-    /// How many tokens were predicted.
-    pub tokens: u64,
-    /// Each source's name and loss.
-    pub sources: Vec<(String, f64)>,
-}
 
 /// The weights that an evaluation has scored.
 #[derive(Clone, Debug)]
@@ -71,7 +59,7 @@ pub struct Evaluator<'a>(Setup<'a>);
 impl<'a> Evaluator<'a> {
     /// Give a `report` that is silent in every process but the first rank's.
     pub fn new(run: &'a Run, report: Report<'a>) -> Result<Self> {
-        if run.data.validation.is_empty() {
+        if !run.data.has_validation() {
             let cause = "there is nothing to evaluate on; name the held-out data";
             return Err(run.error_at("data.validation", cause));
         }
@@ -87,7 +75,10 @@ impl<'a> Evaluator<'a> {
         let Inputs { basis, corpus, .. } = setup.open(checkpoint.as_ref(), device, mesh)?;
         let scored = Scored::of(run, checkpoint.as_ref());
         note(&scored.announcement(run));
+        let wanted = || Wanted::new(run, &corpus, Position::default(), 0);
+        let reference = setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh)?;
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
+        let runner = Runner { reference, ..runner };
         match &checkpoint {
             Some(checkpoint) => runner.model.load(checkpoint)?,
             None => setup.start_weights(&basis.config, &runner.model)?,
@@ -95,31 +86,4 @@ impl<'a> Evaluator<'a> {
         let evaluation = validate(&runner, &corpus, &mut |batch| batch.map(Some))?;
         Ok((scored, evaluation.ok_or_else(|| Error::failure("the evaluation was cut short"))?))
     }
-}
-
-/// Takes the validation samples in batches no larger than a training step's, so that it needs no
-/// more memory than one. Each batch that was read, or the failure to read it, passes through
-/// `proceed`, and if that gives `None`, so does the validation.
-pub(super) fn validate(
-    runner: &Runner<'_>,
-    corpus: &Corpus,
-    proceed: &mut dyn FnMut(Result<Batch>) -> Result<Option<Batch>>,
-) -> Result<Option<Evaluation>> {
-    let train = &runner.run.train;
-    let (mut total, mut tokens, mut sources) = (0.0, 0, Vec::new());
-    for set in corpus.validation(usize::try_from(train.validation_samples).unwrap_or(usize::MAX)) {
-        let (mut sum, mut count) = (0.0, 0);
-        for samples in set.samples.chunks(train.batch_size) {
-            let read = corpus.read_share(samples, runner.share(samples.len()));
-            let Some(batch) = proceed(read)? else { return Ok(None) };
-            count += batch.step_targets;
-            let own = runner.evaluate(&batch)?;
-            sum +=
-                floats_from_all(runner.mesh.world(), [own])?.iter().map(|[loss]| loss).sum::<f64>();
-        }
-        (total, tokens) = (total + sum, tokens + count);
-        sources.push((set.name, sum / count as f64));
-    }
-    let loss = total / tokens as f64;
-    Ok(Some(Evaluation { loss, perplexity: loss.exp(), tokens, sources }))
 }

@@ -8,20 +8,23 @@ mod options;
 mod outcome;
 mod profile;
 mod rank;
+mod reference;
 mod setup;
 mod summary;
 mod train;
+mod validation;
 
-pub use evaluate::{Evaluation, Evaluator, Scored};
+pub use evaluate::{Evaluator, Scored};
 pub use generate::{Prompt, Sampling, Sequence, generate, logits};
 pub use options::Options;
 pub use outcome::{Ending, Outcome};
 pub use profile::Profile;
 pub use train::Training;
+pub use validation::Evaluation;
 
 use crate::data;
 use crate::hub::Download;
-use crate::record::StepMetrics;
+use crate::record::{Rewards, StepMetrics};
 pub use crate::step::{Runner, StepResult, Trainer};
 
 /// Something that the user should see. Only the run's first rank reports.
@@ -33,10 +36,19 @@ pub enum Event<'a> {
     Data(data::Progress<'a>),
     /// A line for the log.
     Note(&'a str),
+    /// DPO's reference model is scoring the pairs.
+    Reference {
+        /// Batches so far.
+        done: u64,
+        /// Batches in all.
+        total: u64,
+    },
     /// All is ready for the next step.
     Started {
         /// Steps that earlier runs have taken.
         steps_done: u64,
+        /// Steps in the whole run.
+        steps: u64,
         /// The model's operations for one token, forward and backward.
         flops_per_token: f64,
         /// What all the run's cards together can do in a second, where that is known.
@@ -46,10 +58,12 @@ pub enum Event<'a> {
     Step(&'a StepMetrics),
     /// A validation is done.
     Validation {
-        /// The step that it followed.
+        /// The step that it followed, or 0 before the first.
         step: u64,
-        /// The mean over all validation tokens.
+        /// The mean over all validation targets, or for DPO pairs.
         loss: f64,
+        /// For DPO.
+        rewards: Option<Rewards>,
     },
     /// Where a step's time went.
     Profile(&'a Profile),

@@ -2,17 +2,20 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 
 use super::basis::Basis;
 use super::memory::{self, Task};
-use super::{Event, Report};
+use super::reference::{self, Wanted};
+use super::{Event, Report, Runner};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Store};
-use crate::data::{self, Corpus};
+use crate::data::{self, Corpus, Holds};
 use crate::hf::{ModelConfig, Weights};
 use crate::hub::Download;
 use crate::model::Model;
+use crate::pairs::Reference;
 use crate::run_file::Run;
 
 /// What the ranks of one process share. The first rank to need a part makes it, so progress is
@@ -59,6 +62,11 @@ impl<'a> Setup<'a> {
         checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.config))?;
         memory::check(run, &basis.config, &basis.structure, task, device, mesh)?;
         let corpus = self.corpus.get(|| self.open_corpus(&basis))?;
+        if corpus.holds() != Holds::Pairs && (run.states("dpo") || run.states("dpo.beta")) {
+            let cause = "is for rows with prompt, chosen and rejected, and the data has none; \
+                         remove [dpo], or name files of such pairs";
+            return Err(run.error_at("dpo.beta", cause));
+        }
         Ok(Inputs { basis, corpus, commit })
     }
 
@@ -110,6 +118,32 @@ impl<'a> Setup<'a> {
             Some(weights) => model.load(weights),
             None => model.draw(self.run.run.seed),
         }
+    }
+
+    /// For DPO, the reference's scores of the `wanted` pairs. What lies in `run.dir` is this run's
+    /// only if it `has_checkpoint`. All ranks call this, before they make their model.
+    pub fn reference<'b>(
+        &self,
+        wanted: impl FnOnce() -> Wanted<'b>,
+        Basis { config, structure, .. }: &Basis,
+        has_checkpoint: bool,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> Result<Reference> {
+        let run = self.run;
+        if run.holds() != Holds::Pairs {
+            return Ok(Reference::new());
+        }
+        let start = || {
+            let runner = Runner::with_storage(Storage::Frozen, run, structure, device, mesh)?;
+            self.start_weights(config, &runner.model).map(|()| runner)
+        };
+        let mut scores = if has_checkpoint { reference::stored(run) } else { Reference::new() };
+        let has_grown = wanted().complete(&mut scores, mesh, start, self.report_of(mesh))?;
+        if has_grown && self.task == Task::Train && run.run.save && mesh.world().rank() == 0 {
+            reference::store(run, &scores)?;
+        }
+        Ok(scores)
     }
 
     /// The process's report for the first rank, and silence for the others.

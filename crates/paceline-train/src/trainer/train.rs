@@ -5,6 +5,7 @@ use paceline::{Device, Mesh};
 use super::basis::Basis;
 use super::memory::Task;
 use super::rank::{Rank, Start};
+use super::reference::Wanted;
 use super::setup::{Inputs, Setup};
 use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
@@ -67,7 +68,10 @@ impl<'a> Training<'a> {
 
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
-        let runner = Runner::new(run, structure, device, mesh)?;
+        let start = checkpoint.as_ref().map(Checkpoint::position).cloned().unwrap_or_default();
+        let wanted = || Wanted::new(run, &corpus, start, run.train.steps.saturating_sub(done));
+        let reference = setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh)?;
+        let runner = Runner { reference, ..Runner::new(run, structure, device, mesh)? };
         let (trainer, position) = self.trainer(runner, config, checkpoint)?;
         let summary = summary::lines(run, config, &corpus, &position, done);
         let tokenizer_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
@@ -144,6 +148,7 @@ fn started(
     );
     Ok(Event::Started {
         steps_done,
+        steps: run.train.steps,
         flops_per_token: structure.flops_per_token(),
         peak_flops: peak.map(|card| card * mesh.world().size() as f64),
     })

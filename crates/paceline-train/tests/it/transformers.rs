@@ -44,7 +44,10 @@ fn trains_on(device: &str, model: &str) {
         assert_close(&format!("gradient norm {step}"), ours.grad_norm, grad_norm, 1e-4);
         assert_close(&format!("learning rate {step}"), ours.learning_rate, learning_rate, 1e-12);
     }
-    let validation = validations.into_inner().unwrap()[0];
+    let [before, validation] = validations.into_inner().unwrap()[..] else {
+        panic!("one validation comes before the steps, and one after them");
+    };
+    assert!(before > validation);
     assert_close("validation loss", validation, expected.trained_loss, 2e-5);
 
     let logits = trainer::logits(&folder.path().join("model"), &expected.prompt).unwrap();

@@ -3,6 +3,7 @@
 mod cache;
 mod common;
 mod examples;
+mod head_rows;
 mod idle_stages;
 mod joined;
 mod language_model;

@@ -116,12 +116,13 @@ impl Sandbox {
         serde_json::from_slice(&bytes).unwrap()
     }
 
-    /// The whole lines of `metrics.jsonl`, without the one key that depends on the clock.
+    /// The whole lines of `metrics.jsonl`, without the keys that depend on the clock.
     fn record(&self, dir: &str) -> Vec<Value> {
         let text = fs::read_to_string(self.path(dir).join("metrics.jsonl")).unwrap_or_default();
         let parse = |line: &str| {
             let mut line: serde_json::Map<_, _> = serde_json::from_str(line).unwrap();
             line.remove("tokens_per_second");
+            line.remove("time");
             Value::Object(line)
         };
         text.split_inclusive('\n').filter(|line| line.ends_with('\n')).map(parse).collect()

@@ -142,7 +142,8 @@ impl Search<'_> {
 
     /// 1, 2, 3, 4, 6, 8, 12 and so on, and all of a rank's `samples`.
     fn micro_batch_sizes(&self, samples: usize) -> Vec<usize> {
-        let most = (MOST_MICRO_BATCH_TOKENS / self.run.data.sequence_length).clamp(1, samples);
+        let sample_tokens = self.run.sequences(1) * self.run.data.sequence_length;
+        let most = (MOST_MICRO_BATCH_TOKENS / sample_tokens).clamp(1, samples);
         let round = (0..=most.ilog2()).flat_map(|power| [1 << power, 3 << power]);
         let mut sizes: Vec<usize> = round.filter(|&size| size < most).chain([most]).collect();
         sizes.sort_unstable();

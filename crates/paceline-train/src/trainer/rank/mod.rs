@@ -2,6 +2,7 @@
 
 mod ending;
 mod lookout;
+mod measure;
 mod start;
 
 use std::thread;
@@ -11,11 +12,11 @@ use self::lookout::{Halt, Lookout};
 pub(super) use self::start::Start;
 use paceline::internal::Shards;
 
-use super::evaluate::validate;
-use super::{Event, Options, Outcome, Profile, Report, Runner, StepResult, Trainer};
+use super::validation::validate;
+use super::{Evaluation, Event, Options, Outcome, Profile, Report, Runner, Trainer};
 use crate::checkpoint::Skips;
-use crate::data::{Batch, Corpus, Position};
-use crate::ranks::{floats_from_all, on_any_rank};
+use crate::data::{Batch, Corpus, Holds, Position};
+use crate::ranks::on_any_rank;
 use crate::record::{Recorder, StepMetrics};
 use crate::run_file::OnNonFinite;
 use crate::{Error, Result};
@@ -66,7 +67,7 @@ impl Rank<'_> {
 
     fn take_steps(&mut self, last: u64) -> Result<Halt> {
         let Runner { run, mesh, .. } = self.trainer.runner;
-        // The run may have been stopped during the validation after its last step.
+        // This is the validation before step 1, or one during which the run was stopped.
         let lacks_validation = self.recorder.iter().any(|it| !it.has_validation(self.done));
         if on_any_rank(mesh.world(), lacks_validation)?
             && self.is_validation_due()
@@ -98,7 +99,7 @@ impl Rank<'_> {
                 || (self.trainer.step(step, &batch), computing.elapsed()),
                 || read(position.clone()),
             );
-            let metrics = self.measure(step, result?, &mut began)?;
+            let metrics = self.measure(step, (&batch, &position), result?, &mut began)?;
 
             let is_finite = is_finite_but_for_scale(&metrics);
             if !is_finite && run.train.on_non_finite == OnNonFinite::Stop {
@@ -107,6 +108,7 @@ impl Rank<'_> {
                 return Ok(Halt::NotFinite { loss: metrics.loss, norm: metrics.grad_norm });
             }
             (self.done, self.position) = (step, position);
+            self.position.tokens_seen = Some(metrics.tokens_seen);
             self.skips = self.skips.after(metrics.skipped, is_finite);
             self.lookout.saver.iter_mut().for_each(|saver| saver.follow(step, self.skips));
             if !metrics.skipped {
@@ -146,25 +148,6 @@ impl Rank<'_> {
         Ok(Halt::LastStep)
     }
 
-    /// The figures of all ranks for a step that `began` then. The next one begins now.
-    fn measure(&self, step: u64, result: StepResult, began: &mut Instant) -> Result<StepMetrics> {
-        let Runner { run, mesh, model, .. } = &self.trainer.runner;
-        let StepResult { loss_sum, targets, gradient_norm, loss_scale, skipped } = result;
-        let ranks = floats_from_all(mesh.world(), [loss_sum, model.device().peak_bytes() as f64])?;
-        let seconds = std::mem::replace(began, Instant::now()).elapsed().as_secs_f64();
-        let tokens = (run.train.batch_size * run.data.sequence_length) as f64;
-        Ok(StepMetrics {
-            step,
-            loss: ranks.iter().map(|[loss, _]| loss).sum::<f64>() / targets.max(1) as f64,
-            grad_norm: gradient_norm.into(),
-            learning_rate: run.learning_rate(step),
-            tokens_per_second: tokens / seconds,
-            peak_bytes: ranks.iter().map(|&[_, bytes]| bytes as u64).collect(),
-            loss_scale: loss_scale.map(f64::from),
-            skipped,
-        })
-    }
-
     /// Lets the first rank's recorder `write`. A failure halts the run before its next batch.
     fn record(&mut self, write: impl FnOnce(&mut Recorder) -> Result<()>) -> Result<()> {
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
@@ -192,9 +175,16 @@ impl Rank<'_> {
 
     fn is_validation_due(&self) -> bool {
         let (run, step) = (self.trainer.runner.run, self.done);
-        let is_due =
-            step == run.train.steps || step.checked_rem(run.train.validate_every) == Some(0);
-        is_due && step > 0 && !run.data.validation.is_empty()
+        let is_due = match step {
+            // Pre-training has no gain to show over its random weights, and scripts rely on its
+            // metrics.jsonl beginning with step 1.
+            0 => {
+                let has_weights = run.model.from.is_some() && !run.model.fresh;
+                has_weights || run.holds() != Holds::Documents || run.data.validation_share > 0.0
+            }
+            _ => step == run.train.steps || step.checked_rem(run.train.validate_every) == Some(0),
+        };
+        is_due && run.data.has_validation()
     }
 
     /// Returns what has cut the validation short, if anything has.
@@ -202,15 +192,16 @@ impl Rank<'_> {
         let (runner, step, mut halt) = (&self.trainer.runner, self.done, None);
         let proceed =
             &mut |batch| Ok(self.lookout.go_on_with(batch)?.map_err(|it| halt = Some(it)).ok());
-        let evaluation = match validate(runner, self.corpus, proceed) {
+        let Evaluation { loss, sources, rewards, .. } = match validate(runner, self.corpus, proceed)
+        {
             Ok(Some(evaluation)) => evaluation,
             Ok(None) => return Ok(halt),
             // A validation changes nothing, and there is no other rank to be out of step with.
             Err(error) if runner.mesh.world().size() == 1 => return Ok(Some(Halt::Failed(error))),
             Err(error) => return Err(error),
         };
-        self.record(|recorder| recorder.validation(step, evaluation.loss, &evaluation.sources))?;
-        (self.report)(Event::Validation { step, loss: evaluation.loss });
+        self.record(|recorder| recorder.validation(step, loss, &sources, rewards))?;
+        (self.report)(Event::Validation { step, loss, rewards });
         Ok(None)
     }
 }

@@ -9,14 +9,16 @@
 //! the front of the buffer for the input's gradient, which then replaces them, so that this takes
 //! no more memory.
 
+mod row_weights;
 mod selection;
 mod slices;
 
 use std::ops::Range;
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{Axis, Binary, Fill, Operator, Rearrange};
+use paceline_device::kernel::Fill;
 
+use self::row_weights::RowWeights;
 use self::selection::Selection;
 use self::slices::Slices;
 use crate::tensor::tape::{Backward, Call, Mode, Op, Slot, unpack};
@@ -98,6 +100,9 @@ impl HeadLoss {
         let slices = self.slices(&x)?;
         let selection = Selection::new(targets, &slices);
         let input = selection.gather(&x.buffer, &room.buffer, ids, targets)?;
+        // Made before the slices, so that the peak does not depend on how many of those there are.
+        let trains = self.trains_weight || self.trains_input;
+        let weights = trains.then(|| RowWeights::new(&x, slices.height)).transpose()?;
         let all = slices.over(selection.rows());
         for rows in &all {
             if self.trains_weight {
@@ -114,22 +119,21 @@ impl HeadLoss {
             let reason = format!("the criterion gave {given} derivatives for {wanted} tokens");
             return Err(Error::invalid(NAME, reason));
         }
-        if self.trains_weight || self.trains_input {
-            let weights = RowWeights::new(&x, selection.pick(&derivatives, 0.0), &slices)?;
+        if let Some(weights) = weights {
+            weights.set(&selection.pick(&derivatives, 0.0))?;
             for rows in all.iter().rev() {
                 if self.trains_weight {
                     if Some(rows) != all.last() {
                         slices.forward(rows, input, ids, Some(gradient))?;
                     }
-                    let weighted = weights.repeated(rows)?;
-                    multiply(&weighted, &slices.part(input, rows)?)?;
+                    let weighted = weights.times(rows, &slices.part(input, rows)?)?;
                     slices.add_weight_gradient(rows, &weighted)?;
                     if self.trains_input {
                         slices.write_input_gradient(rows, &room.buffer)?;
                     }
                 }
                 if self.trains_input {
-                    multiply(&slices.part(&room.buffer, rows)?, &weights.repeated(rows)?)?;
+                    weights.apply(rows, &slices.part(&room.buffer, rows)?)?;
                 }
             }
         }
@@ -248,35 +252,4 @@ impl Op for Prepared {
         let x_gradient = pass.take(Slot::Input(1))?.read()?;
         pass.give(0, x_gradient)
     }
-}
-
-/// A factor for each row, with the room to repeat those of one slice along their rows.
-struct RowWeights {
-    weights: Tensor,
-    room: Tensor,
-}
-
-impl RowWeights {
-    fn new(x: &Tensor, mut weights: Vec<f32>, slices: &Slices<'_>) -> Result<Self> {
-        let [tokens, width] = x.matrix();
-        weights.resize(tokens, 0.0);
-        let weights = Tensor::new(&x.device(), &[tokens], &weights)?.converted(x.dtype())?;
-        Ok(Self { weights, room: x.sibling(&[slices.height, width])? })
-    }
-
-    /// `[rows, width]`, until the next call.
-    fn repeated(&self, rows: &Range<usize>) -> Result<Buffer> {
-        let [_, width] = self.room.matrix();
-        let axes = &[
-            Axis { len: rows.len(), input_stride: 1, out_stride: width },
-            Axis { len: width, input_stride: 0, out_stride: 1 },
-        ];
-        let input = &self.weights.buffer.slice(rows.clone())?;
-        let out = self.room.buffer.slice(0..rows.len() * width)?;
-        self.room.launch(Rearrange { input, out: &out, axes }).map(|()| out)
-    }
-}
-
-fn multiply(out: &Buffer, factor: &Buffer) -> Result<()> {
-    out.device().launch(Binary { operator: Operator::Multiply, left: out, right: factor, out })
 }

@@ -92,7 +92,10 @@ impl Selection {
             let (ids, out) = (&ids.slice(start..end)?, &scratch.slice(0..(end - start) * width)?);
             let rows = self.all;
             device.launch(Embedding { table: gradient, ids, out, rows, width, first_id: 0 })?;
-            device.launch(Convert { input: out, out: &gradient.slice(start * width..end * width)? })?;
+            device.launch(Convert {
+                input: out,
+                out: &gradient.slice(start * width..end * width)?,
+            })?;
         }
         Ok(())
     }
