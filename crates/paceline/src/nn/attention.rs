@@ -224,6 +224,7 @@ impl Attention {
     fn mix(&self, x: Tensor, mask: Option<&Tensor>, context: &mut Context) -> Result<Tensor> {
         self.qkv.weight().expect_input(NAME, &x)?;
         let shape = x.shape().to_vec();
+        self.qkv.renew_masks(context);
         let mut qkv = self.qkv.project(x, None, context)?;
         let heads = match *qkv.shape() {
             [batch, sequence, _] => self.heads(batch, sequence),

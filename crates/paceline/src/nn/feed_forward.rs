@@ -78,8 +78,11 @@ impl Layer for FeedForward {
     }
 
     fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        self.up.renew_masks(context);
         if self.kind == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
-            return Ok(Branch::gated(&self.down, self.up.gate(input, context)?));
+            let gated = self.up.gate(input, context)?;
+            self.down.renew_masks(context);
+            return Ok(Branch::gated(&self.down, gated));
         }
         let wide = self.up.project(input, None, context)?;
         self.down.branch(self.activate(wide, context)?, context)

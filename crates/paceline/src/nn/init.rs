@@ -22,7 +22,7 @@ pub struct Init {
     pub(super) split: Option<TensorSplit>,
     tied_across_stages: bool,
     draws: bool,
-    key: u64,
+    pub(super) key: u64,
     turn: u64,
 }
 
@@ -122,13 +122,35 @@ impl Init {
         start: Start,
         fp8: bool,
     ) -> Result<Parameter> {
+        self.make_for(self.place().1, placement, start, fp8)
+    }
+
+    /// A parameter on the device, in the type and for the ranks of `other`.
+    pub(super) fn make_beside(
+        &mut self,
+        other: &Parameter,
+        placement: Placement,
+        start: Start,
+    ) -> Result<Parameter> {
+        (self.device, self.dtype) = (other.device().clone(), other.dtype());
+        self.tied_across_stages = other.replicated_over().contains(&Axis::Pipeline);
+        self.make_for(other.placement().ranks, placement, start, false)
+    }
+
+    fn make_for(
+        &mut self,
+        ranks: usize,
+        placement: Placement,
+        start: Start,
+        fp8: bool,
+    ) -> Result<Parameter> {
         let is_replicated = |&axis: &Axis| match axis {
             Axis::Tensor => placement.local_shape() == placement.shape,
             Axis::Data => true,
             Axis::Pipeline => self.tied_across_stages,
         };
         let replicated_over = Axis::ALL.into_iter().filter(is_replicated).collect();
-        let placement = Placement { ranks: self.place().1, replicated_over, ..placement };
+        let placement = Placement { ranks, replicated_over, ..placement };
         let parameter = Parameter::empty(&self.device, self.dtype, placement, self.storage, fp8)?;
         if self.draws {
             parameter.draw(random::derive(self.key, self.turn), start, None)?;

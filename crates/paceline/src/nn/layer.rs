@@ -51,10 +51,12 @@ impl Layer for Box<dyn Layer> {
 // Not in `linear.rs`, since a `Branch` holds a `Linear`.
 impl Layer for Linear {
     fn forward(&self, input: &Tensor, context: &mut Context) -> Result<Tensor> {
+        self.renew_masks(context);
         self.project(input.clone(), None, context)
     }
 
-    fn branch(&self, input: Tensor, _: &mut Context) -> Result<Branch> {
+    fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        self.renew_masks(context);
         Ok(Branch::product(self, input))
     }
 }

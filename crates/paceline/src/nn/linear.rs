@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use paceline_device::kernel::Matmul;
 
+use super::lora::Adapter;
 use super::{Init, Module, Start, Visitor};
 use crate::ops::{Gated, Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
@@ -12,10 +13,12 @@ use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
 /// `y = x W^T + b` over the last axis, with `W` of shape `[outputs, inputs]`.
 ///
 /// Made with [`Init::fp8`], it is an FP8 layer. Any shape works: what is no multiple of 16 is padded.
+/// [`Module::add_adapters`] gives it a LoRA adapter.
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Parameter,
     bias: Option<Parameter>,
+    adapter: Option<Adapter>,
     role: Role,
 }
 
@@ -118,7 +121,7 @@ impl Linear {
 
     /// A layer without a bias on another layer's `[outputs, inputs]` weight, split by its rows.
     pub(super) fn sharing(weight: Parameter, split: Option<TensorSplit>) -> Self {
-        Self { weight, bias: None, role: split.map_or(Role::Whole, Role::Column) }
+        Self { weight, bias: None, adapter: None, role: split.map_or(Role::Whole, Role::Column) }
     }
 
     pub(super) fn biased(self, bias: bool) -> Self {
@@ -130,6 +133,7 @@ impl Linear {
         Ok(Self {
             weight: init.make(weight, start, init.fp8)?,
             bias: Some(init.make(bias, start, false)?),
+            adapter: None,
             role,
         })
     }
@@ -142,6 +146,14 @@ impl Linear {
             && residual.device() == *self.weight.device()
     }
 
+    /// Advances the stream if the adapter has dropout, so that each call has masks of its own. The
+    /// product itself only reads the stream, since a [`Branch`](super::Branch) runs it later.
+    pub(super) fn renew_masks(&self, context: &mut Context) {
+        if self.adapter.as_ref().is_some_and(Adapter::has_dropout) {
+            context.advance();
+        }
+    }
+
     pub(super) fn project(
         &self,
         x: Tensor,
@@ -149,11 +161,14 @@ impl Linear {
         context: &Context,
     ) -> Result<Tensor> {
         let x = self.enter(x, context)?;
-        self.leave(self.op(&x).run(x, residual)?, context)
+        self.leave(self.op(&x, context).run(x, residual)?, context)
     }
 
     /// Whether this layer and `second` can take the SwiGLU between them into their products.
     pub(super) fn gates_in_products(&self, second: &Self) -> bool {
+        if self.adapter.is_some() || second.adapter.is_some() {
+            return false;
+        }
         let (first, second) = (&self.weight, &second.weight);
         let alike = first.is_fp8() == second.is_fp8() && first.dtype() == second.dtype();
         let mut lengths = first.shape().iter().chain(second.shape());
@@ -164,7 +179,7 @@ impl Linear {
     /// [`Self::project`] and SwiGLU, where [`Self::gates_in_products`] holds.
     pub(super) fn gate(&self, x: Tensor, context: &Context) -> Result<Gated> {
         let x = self.enter(x, context)?;
-        Gated::new(self.op(&x), x, context.recompute.activation)
+        Gated::new(self.op(&x, context), x, context.recompute.activation)
     }
 
     /// [`Self::project`] of what [`Self::gate`] made.
@@ -175,7 +190,7 @@ impl Linear {
         context: &Context,
     ) -> Result<Tensor> {
         self.weight.expect_input("linear", &gated.activation)?;
-        let op = self.op(&gated.activation);
+        let op = self.op(&gated.activation, context);
         self.leave(gated.project(op, residual)?, context)
     }
 
@@ -193,9 +208,10 @@ impl Linear {
         }
     }
 
-    fn op(&self, x: &Tensor) -> Project {
+    fn op(&self, x: &Tensor, context: &Context) -> Project {
         let adds_bias = !matches!(&self.role, Role::Row(split) if split.group.rank() != 0);
-        Project::new(&self.weight, self.bias.as_ref(), adds_bias, x)
+        let adapter = self.adapter.as_ref().map(|adapter| adapter.op(x, context));
+        Project::new(&self.weight, self.bias.as_ref(), adds_bias, adapter, x)
     }
 
     /// The layer's output, from this rank's product.
@@ -211,5 +227,6 @@ impl Module for Linear {
     fn visit(&mut self, visitor: &mut Visitor<'_>) {
         visitor.parameter("weight", &mut self.weight);
         self.bias.iter_mut().for_each(|bias| visitor.parameter("bias", bias));
+        visitor.adapter(&self.weight, &mut self.adapter);
     }
 }

@@ -1,11 +1,15 @@
 //! What every model and layer can do.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 use dyn_clone::DynClone;
 
-use crate::{DType, Device, Parameter, Result, StateDict, Tensor};
+use super::init::Init;
+use super::lora::{Adapter, Lora};
+use crate::parameter::Storage;
+use crate::{DType, Device, Error, Parameter, Result, StateDict, Tensor};
 
 /// Anything that has parameters.
 ///
@@ -94,41 +98,94 @@ pub trait Module: DynClone + Send + Sync {
     {
         copy(self, None, Some(dtype))
     }
+
+    /// Gives a LoRA adapter to each [`Linear`](super::Linear) layer for whose dotted path `choose`
+    /// returns one. If that fails, it changes nothing. It freezes nothing either: make the model
+    /// with [`Storage::Frozen`].
+    ///
+    /// `init` gives the adapters' seed and storage. Their device, type and split over ranks are
+    /// those of the layer's weight, but they never compute in FP8.
+    fn add_adapters(
+        &mut self,
+        init: &Init,
+        mut choose: impl FnMut(&str) -> Option<Lora>,
+    ) -> Result<()>
+    where
+        Self: Sized,
+    {
+        let mut adapted = dyn_clone::clone(self);
+        Visitor::try_walk(&mut adapted, |path, item| {
+            let Item::Adapter { weight, slot } = item else { return Ok(()) };
+            let Some(lora) = choose(path) else { return Ok(()) };
+            if slot.is_some() {
+                return Err(Error::invalid("lora", format!("{path:?} has an adapter already")));
+            }
+            *slot = Some(Adapter::new(init, path, weight, &lora)?);
+            Ok(())
+        })?;
+        *self = adapted;
+        Ok(())
+    }
+
+    /// Replaces each frozen parameter whose name is `chosen` by one that trains, with the same
+    /// weights. So in a model that was made with [`Storage::Frozen`], only those ever have master
+    /// weights. Ties stay, and a tied parameter goes by its first name. Clones and handles from
+    /// before keep the frozen ones.
+    fn unfreeze(&mut self, mut chosen: impl FnMut(&str) -> bool) -> Result<()>
+    where
+        Self: Sized,
+    {
+        replace_parameters(self, |name, old| {
+            if old.is_trainable() || !chosen(name) {
+                return Ok(old.original());
+            }
+            let (placement, storage) = (old.placement().clone(), Storage::Trainable);
+            let new =
+                Parameter::empty(old.device(), old.dtype(), placement, storage, old.is_fp8())?;
+            new.set(&old.weights()?).map(|()| new)
+        })
+    }
 }
 
 fn copy<M: Module>(module: &M, device: Option<&Device>, dtype: Option<DType>) -> Result<M> {
-    let (mut copy, mut copies, mut outcome) = (dyn_clone::clone(module), HashMap::new(), Ok(()));
-    let mut replace = |item: Item<'_>| {
-        match item {
-            Item::Parameter(parameter) => {
-                let identity = parameter.identity();
-                let copy = match copies.get(&identity) {
-                    Some(done) => Parameter::clone(done),
-                    None => parameter.copied(
-                        device.unwrap_or(parameter.device()),
-                        dtype.unwrap_or(parameter.dtype()),
-                    )?,
-                };
-                *parameter = copy.handle_like(parameter);
-                copies.insert(identity, copy);
-            }
-            Item::Constant(tensor) => {
-                *tensor = tensor.detach().to_device(device.unwrap_or(&tensor.device()))?
-            }
+    let mut copy = dyn_clone::clone(module);
+    replace_parameters(&mut copy, |_, old| {
+        old.copied(device.unwrap_or(old.device()), dtype.unwrap_or(old.dtype()))
+    })?;
+    Visitor::try_walk(&mut copy, |_, item| {
+        if let Item::Constant(tensor) = item {
+            *tensor = tensor.detach().to_device(device.unwrap_or(&tensor.device()))?;
         }
         Ok(())
-    };
-    Visitor::walk(&mut copy, |_, item| {
-        if outcome.is_ok() {
-            outcome = replace(item);
-        }
-    });
-    outcome.map(|()| copy)
+    })?;
+    Ok(copy)
+}
+
+/// Puts in each parameter's place what `replace` makes of it. What was tied stays tied.
+fn replace_parameters<M: Module>(
+    module: &mut M,
+    mut replace: impl FnMut(&str, &Parameter) -> Result<Parameter>,
+) -> Result<()> {
+    let mut done = HashMap::new();
+    Visitor::try_walk(module, |name, item| {
+        let Item::Parameter(parameter) = item else { return Ok(()) };
+        let new = match done.entry(parameter.identity()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(first) => first.insert(replace(name, parameter)?),
+        };
+        *parameter = new.handle_like(parameter);
+        Ok(())
+    })
 }
 
 enum Item<'a> {
     Parameter(&'a mut Parameter),
     Constant(&'a mut Tensor),
+    /// A linear layer's place for an adapter.
+    Adapter {
+        weight: &'a Parameter,
+        slot: &'a mut Option<Adapter>,
+    },
 }
 
 /// Is shown a [`Module`]'s parts.
@@ -141,6 +198,30 @@ pub struct Visitor<'a> {
 impl Visitor<'_> {
     fn walk<M: Module + ?Sized>(module: &mut M, mut action: impl FnMut(&str, Item<'_>)) {
         module.visit(&mut Visitor { prefix: String::new(), action: &mut action });
+    }
+
+    /// Like [`Self::walk`], up to the first error.
+    fn try_walk<M: Module>(
+        module: &mut M,
+        mut action: impl FnMut(&str, Item<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut outcome = Ok(());
+        Self::walk(module, |path, item| {
+            if outcome.is_ok() {
+                outcome = action(path, item);
+            }
+        });
+        outcome
+    }
+
+    /// Shows it the adapter of the linear layer with this `weight`, or that it has none.
+    pub(super) fn adapter(&mut self, weight: &Parameter, slot: &mut Option<Adapter>) {
+        let path = self.prefix.strip_suffix('.').unwrap_or_default();
+        (self.action)(path, Item::Adapter { weight, slot });
+        if let Some(Adapter { a, b, .. }) = slot {
+            self.parameter("lora_a", a);
+            self.parameter("lora_b", b);
+        }
     }
 
     /// Shows it a parameter.

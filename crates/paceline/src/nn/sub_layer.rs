@@ -116,9 +116,10 @@ impl<M: Layer> SubLayer<M> {
         let (x, normed) = stream.normed(&self.norm, context)?;
         let branch = mix(&self.mixer, normed, context)?;
         if branch.adds_in_product(&x) && !self.dropout.is_active(context) {
+            let x = branch.finish(Some(x), context)?;
             // Dropout would have advanced the stream, and later masks must not depend on the path.
             context.advance();
-            return Ok(Residual { x: branch.finish(Some(x), context)?, pending: None });
+            return Ok(Residual { x, pending: None });
         }
         let branch = self.dropout.apply(branch.into_tensor(context)?, context)?;
         branch.expect_on(NAME, &x.device())?;

@@ -23,7 +23,7 @@ impl Gated {
     /// Runs `first`, which has no bias, and SwiGLU. With `drops_activation`, that is made again
     /// from the gates and ups when backward needs it.
     pub fn new(first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
-        let mut outputs = first.call(GateUpProjection).run(vec![x])?;
+        let mut outputs = first.run_as(GateUpProjection, vec![x])?;
         let mut activation = outputs.swap_remove(outputs.len() - 1).untracked();
         let gate_up = outputs.swap_remove(0);
         if drops_activation && !activation.is_dropped() {
@@ -36,9 +36,8 @@ impl Gated {
     /// Runs `second`, a layer of the same type and precision, on the activation.
     pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
         let Self { gate_up, activation } = self;
-        second
-            .call(DownProjection)
-            .run_one([activation, gate_up].into_iter().chain(residual).collect())
+        let inputs = [activation, gate_up].into_iter().chain(residual).collect();
+        Ok(second.run_as(DownProjection, inputs)?.swap_remove(0))
     }
 }
 
@@ -137,7 +136,7 @@ impl Op for DownProjection {
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let gradient = pass.take_gradient()?;
-        let quantized = self.0.train(pass, &gradient, pass.needs(GATE_UP))?;
+        let quantized = self.0.train(pass, &gradient, pass.needs(GATE_UP))?.quantized;
         // The weight's job may make the activation again. After it, the gates and ups are free to
         // be overwritten.
         pass.run_jobs_unless_deferred()?;

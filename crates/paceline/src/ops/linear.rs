@@ -4,16 +4,20 @@ use paceline_device::Buffer;
 use paceline_device::kernel::{self, Convert, Matmul, Operand, Operator, Quantize};
 
 use super::layout::copy_rows;
+use super::lora::LowRank;
 use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot};
 use crate::tensor::{Layouts, Quantized};
 use crate::{DType, Parameter, Result, Tensor};
 
-/// `x W^T + bias`, plus a residual if it is given one as a second input.
+/// `x W^T + bias`, plus a residual if it is given one as a second input, plus an adapter's term.
 pub(crate) struct Project {
     weight: Parameter,
     bias: Option<Parameter>,
     /// Of the ranks whose outputs are summed, only one adds the bias. All get its gradient.
     adds_bias: bool,
+    adapter: Option<LowRank>,
+    /// Where the adapter's `low` is, which follows all other inputs.
+    low_input: usize,
     fp8: bool,
     trains_weight: bool,
     trains_bias: bool,
@@ -24,13 +28,21 @@ pub(crate) struct Project {
 
 impl Project {
     /// The op for `x`, which must have the weight's type and width.
-    pub fn new(weight: &Parameter, bias: Option<&Parameter>, adds_bias: bool, x: &Tensor) -> Self {
+    pub fn new(
+        weight: &Parameter,
+        bias: Option<&Parameter>,
+        adds_bias: bool,
+        adapter: Option<LowRank>,
+        x: &Tensor,
+    ) -> Self {
         let (fp8, trains_weight) = (weight.is_fp8(), weight.is_trainable());
         let keeps = Mode::current() == Mode::Keep && !x.is_dropped();
         Self {
             weight: weight.clone(),
             bias: bias.cloned(),
             adds_bias,
+            adapter,
+            low_input: 0,
             fp8,
             trains_weight,
             trains_bias: bias.is_some_and(Parameter::is_trainable),
@@ -40,13 +52,22 @@ impl Project {
 
     /// `residual` must have the output's type and shape.
     pub fn run(self, x: Tensor, residual: Option<Tensor>) -> Result<Tensor> {
-        self.call(|op| op).run_one([x].into_iter().chain(residual).collect())
+        Ok(self.run_as(|op| op, [x].into_iter().chain(residual).collect())?.swap_remove(0))
     }
 
-    /// The call of an op that `wrap` builds around this one.
-    pub(super) fn call<Outer: Op>(self, wrap: impl FnOnce(Self) -> Outer) -> Call {
-        let (weight, bias) = (self.weight.clone(), self.bias.clone());
-        Call::new(wrap(self)).using(bias.iter().chain([&weight]))
+    /// Runs an op that `wrap` builds around this one. The first of its `inputs` is `x`.
+    pub(super) fn run_as<Outer: Op>(
+        self,
+        wrap: impl FnOnce(Self) -> Outer,
+        mut inputs: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let low_input = inputs.len();
+        let mut used: Vec<_> = self.bias.iter().chain([&self.weight]).cloned().collect();
+        if let Some(adapter) = &self.adapter {
+            used.extend(adapter.parameters());
+            inputs.push(adapter.low(&inputs[0])?);
+        }
+        Call::new(wrap(Self { low_input, ..self })).using(&used).run(inputs)
     }
 
     pub(super) fn weight(&self) -> &Parameter {
@@ -58,22 +79,35 @@ impl Project {
         Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })
     }
 
-    /// The part of backward that concerns the parameters. An FP8 layer returns the gradient as the
-    /// product for its input takes it, if that is `wanted`.
+    /// The part of backward that concerns the parameters. The input's gradient may be `wanted`.
     pub(super) fn train(
         &self,
         pass: &mut Backward<'_>,
         gradient: &Tensor,
         wanted: bool,
-    ) -> Result<Option<Quantized>> {
+    ) -> Result<Prepared> {
         if let Some(bias) = self.bias.as_ref().filter(|_| self.trains_bias) {
             bias.add_gradient(&gradient.buffer)?;
         }
-        if self.fp8 {
-            self.train_fp8(pass, gradient, wanted)
+        let x = self.saves_input().then(|| pass.take(Slot::Input(0))).transpose()?;
+        let train_adapter = |adapter: &LowRank| {
+            let low = adapter.trains_b.then(|| pass.take(Slot::Input(self.low_input)));
+            adapter.train(gradient, x.clone().filter(|_| adapter.trains_a), low.transpose()?)
+        };
+        let low_gradient = self.adapter.as_ref().map(train_adapter).transpose()?;
+        let x = x.filter(|_| self.trains_weight && !self.saves_fp8);
+        let quantized = if self.fp8 {
+            self.train_fp8(pass, gradient, x, wanted)?
         } else {
-            self.train_float(pass, gradient).map(|()| None)
-        }
+            x.into_iter().for_each(|x| self.train_float(pass, gradient, x));
+            None
+        };
+        Ok(Prepared { quantized, low_gradient })
+    }
+
+    /// Whether backward reads `x` as it came.
+    fn saves_input(&self) -> bool {
+        self.trains_weight && !self.saves_fp8 || self.adapter.as_ref().is_some_and(|it| it.trains_a)
     }
 
     /// `[outputs, inputs]`.
@@ -81,11 +115,11 @@ impl Project {
         [self.weight.shape()[0], self.weight.shape()[1]]
     }
 
-    fn input_gradient(&self, gradient: &Tensor, quantized: Option<Quantized>) -> Result<Tensor> {
+    fn input_gradient(&self, gradient: &Tensor, prepared: Prepared) -> Result<Tensor> {
         let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
         let (shape, out) =
             ([rows, inputs, outputs], gradient.sibling(&gradient.shape_ending(inputs))?);
-        if let Some(gradient) = quantized {
+        if let Some(gradient) = prepared.quantized {
             let weight = self.weight.hold_fp8()?;
             fp8_product(Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer))?;
         } else {
@@ -94,30 +128,30 @@ impl Project {
                 (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
             out.launch(Matmul::new(shape, left, right, &out.buffer))?;
         }
-        Ok(out)
+        match self.adapter.as_ref().zip(prepared.low_gradient) {
+            Some((adapter, low_gradient)) => adapter.add_input_gradient(&low_gradient, out),
+            None => Ok(out),
+        }
     }
 
-    fn train_float(&self, pass: &mut Backward<'_>, gradient: &Tensor) -> Result<()> {
+    fn train_float(&self, pass: &mut Backward<'_>, gradient: &Tensor, x: Saved) {
         let [rows, outputs] = gradient.matrix();
-        if self.trains_weight {
-            let (weight, x, gradient) =
-                (self.weight.clone(), pass.take(Slot::Input(0))?, gradient.clone());
-            pass.defer(move || {
-                add_weight_gradient(
-                    &weight,
-                    Operand::outer(&gradient.buffer, outputs),
-                    &x.read()?.buffer,
-                    rows,
-                )
-            });
-        }
-        Ok(())
+        let (weight, gradient) = (self.weight.clone(), gradient.clone());
+        pass.defer(move || {
+            add_weight_gradient(
+                &weight,
+                Operand::outer(&gradient.buffer, outputs),
+                &x.read()?.buffer,
+                rows,
+            )
+        });
     }
 
     fn train_fp8(
         &self,
         pass: &mut Backward<'_>,
         gradient: &Tensor,
+        x: Option<Saved>,
         wanted: bool,
     ) -> Result<Option<Quantized>> {
         let layouts = Layouts { rows: wanted, columns: self.trains_weight };
@@ -132,7 +166,7 @@ impl Project {
             scale: quantized.scale.clone(),
         };
         if layouts.columns {
-            let (weight, x) = (self.weight.clone(), self.take_fp8_input(pass)?);
+            let (weight, x) = (self.weight.clone(), Fp8Input::take(pass, x)?);
             pass.defer(move || {
                 let x = x.read()?;
                 weight.contribute(|out, present| {
@@ -149,49 +183,8 @@ impl Project {
         Ok(wanted.then_some(for_input))
     }
 
-    fn take_fp8_input(&self, pass: &mut Backward<'_>) -> Result<Fp8Input> {
-        if !self.saves_fp8 {
-            return Ok(Fp8Input::Float(pass.take(Slot::Input(0))?));
-        }
-        let (columns, scale) =
-            (pass.take(Slot::Output(1))?.read()?, pass.take(Slot::Output(2))?.read()?);
-        Ok(Fp8Input::Quantized(Quantized {
-            rows: None,
-            columns: Some(columns),
-            scale: scale.buffer,
-        }))
-    }
-}
-
-/// An FP8 layer's outputs: `out`, and what it saves of its input `x`.
-pub(super) fn with_saved(out: Tensor, x: Quantized) -> Vec<Tensor> {
-    let saved = x.columns.map(|columns| [columns, Tensor::from_buffer(x.scale, &[])]);
-    [out].into_iter().chain(saved.into_iter().flatten()).collect()
-}
-
-enum Fp8Input {
-    Float(Saved),
-    Quantized(Quantized),
-}
-
-impl Fp8Input {
-    fn read(self) -> Result<Quantized> {
-        match self {
-            Self::Float(x) => {
-                Quantized::new(&x.read()?, DType::F8E4M3, Layouts { rows: false, columns: true })
-            }
-            Self::Quantized(x) => Ok(x),
-        }
-    }
-}
-
-impl Op for Project {
-    fn name(&self) -> &str {
-        "linear"
-    }
-
-    fn forward(&self, tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (x, addend) = (&tensors[0], tensors.get(1).map(Tensor::buffer));
+    /// The product with the weight, the bias and the residual.
+    fn multiply(&self, x: &Tensor, addend: Option<&Buffer>) -> Result<Vec<Tensor>> {
         let ([rows, _], [outputs, inputs]) = (x.matrix(), self.widths());
         let bias =
             self.bias.as_ref().filter(|_| self.adds_bias).map(Parameter::hold).transpose()?;
@@ -215,20 +208,77 @@ impl Op for Project {
         fp8_product(product(x.rows()?, weight.rows()?))?;
         Ok(with_saved(out, x))
     }
+}
+
+/// What [`Project::train`] has made of the output's gradient, for the input's gradient.
+pub(super) struct Prepared {
+    /// As an FP8 layer's product takes it.
+    pub quantized: Option<Quantized>,
+    /// What [`LowRank::train`] returned.
+    pub low_gradient: Option<Tensor>,
+}
+
+/// An FP8 layer's outputs: `out`, and what it saves of its input `x`.
+pub(super) fn with_saved(out: Tensor, x: Quantized) -> Vec<Tensor> {
+    let saved = x.columns.map(|columns| [columns, Tensor::from_buffer(x.scale, &[])]);
+    [out].into_iter().chain(saved.into_iter().flatten()).collect()
+}
+
+enum Fp8Input {
+    Float(Saved),
+    Quantized(Quantized),
+}
+
+impl Fp8Input {
+    /// The `float` input if that was saved, and else the quantized one.
+    fn take(pass: &mut Backward<'_>, float: Option<Saved>) -> Result<Self> {
+        if let Some(x) = float {
+            return Ok(Self::Float(x));
+        }
+        let (columns, scale) =
+            (pass.take(Slot::Output(1))?.read()?, pass.take(Slot::Output(2))?.read()?);
+        Ok(Self::Quantized(Quantized { rows: None, columns: Some(columns), scale: scale.buffer }))
+    }
+
+    fn read(self) -> Result<Quantized> {
+        match self {
+            Self::Float(x) => {
+                Quantized::new(&x.read()?, DType::F8E4M3, Layouts { rows: false, columns: true })
+            }
+            Self::Quantized(x) => Ok(x),
+        }
+    }
+}
+
+impl Op for Project {
+    fn name(&self) -> &str {
+        "linear"
+    }
+
+    fn forward(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let term = self.adapter.as_ref().and_then(|adapter| Some((adapter, inputs.pop()?)));
+        let outputs = self.multiply(&inputs[0], inputs.get(1).map(Tensor::buffer))?;
+        if let Some((adapter, low)) = term {
+            adapter.add_term(&low, &outputs[0])?;
+        }
+        Ok(outputs)
+    }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
-        match (self.trains_weight, self.saves_fp8) {
-            (false, _) => Vec::new(),
-            (true, false) => vec![Slot::Input(0)],
-            (true, true) => vec![Slot::Output(1), Slot::Output(2)],
-        }
+        let slots = [
+            (Slot::Input(0), self.saves_input()),
+            (Slot::Input(self.low_input), self.adapter.as_ref().is_some_and(|it| it.trains_b)),
+            (Slot::Output(1), self.saves_fp8),
+            (Slot::Output(2), self.saves_fp8),
+        ];
+        slots.into_iter().filter_map(|(slot, saved)| saved.then_some(slot)).collect()
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let gradient = pass.take_gradient()?;
-        let quantized = self.train(pass, &gradient, pass.needs(0))?;
+        let prepared = self.train(pass, &gradient, pass.needs(0))?;
         if pass.needs(0) {
-            pass.give(0, self.input_gradient(&gradient, quantized)?)?;
+            pass.give(0, self.input_gradient(&gradient, prepared)?)?;
         }
         if pass.needs(1) { pass.give(1, gradient) } else { Ok(()) }
     }

@@ -8,6 +8,7 @@ mod idle_stages;
 mod joined;
 mod language_model;
 mod layers;
+mod lora;
 mod mesh;
 mod misuse;
 mod ops;

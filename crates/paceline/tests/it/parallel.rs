@@ -108,7 +108,7 @@ fn split_init(mesh: &Mesh, device: &Device, sequence: bool) -> (Init, Group) {
 }
 
 /// Checks two clipped steps of a model against the whole one's, with and without sequence parallelism.
-fn check_split<L: Layer>(
+pub fn check_split<L: Layer>(
     mesh: &Mesh,
     x: &Tensor,
     build: impl Fn(&mut Init) -> Result<L>,
