@@ -1,24 +1,93 @@
-//! One column of a CSV or TSV file, as spreadsheets, scripts and people write them.
+//! The columns of a CSV or TSV file, as spreadsheets, scripts and people write them.
 //!
 //! Where a file could be read in two ways that give different text, it is refused.
 
 use std::fmt::Display;
 use std::io::{self, Read};
 
+use paceline_files::json;
 use paceline_files::text::TextReader;
+use serde_json::{Map, Value};
 
 use super::csv_cells::{Shape, Splitter, is_between_rows};
 use super::csv_header::{Header, is_named};
-use super::row_errors::{MAX_ROW_BYTES, bad_row, missing_field, too_long};
+use super::record::{Place, Record, Take, Wanted};
+use super::row_errors::{MAX_ROW_BYTES, bad_row, listed, missing_field, too_long};
 
 /// The separator of a table with one column, whose lines are whole cells. Text holds no NUL.
 const NO_SEPARATOR: u8 = 0;
 
 /// Calls `row` with each cell of the column `field`.
 pub(super) fn read(
-    mut source: TextReader<impl Read>,
+    source: TextReader<impl Read>,
     field: &str,
     row: &mut dyn FnMut(&str) -> io::Result<()>,
+) -> io::Result<()> {
+    read_table(source, field, &mut |table| row(table.splitter.cell(table.column)).map(|()| true))
+}
+
+/// Gives `take` the wanted cells of each row.
+pub(super) fn read_records(
+    mut source: TextReader<impl Read>,
+    wanted: Wanted,
+    take: Take,
+) -> io::Result<()> {
+    source.pass_while(is_between_rows)?;
+    let headers = wanted.leading.iter().filter_map(|&key| {
+        let header = Header::find(source.unread(), key).filter(|header| header.has(key))?;
+        Some(((!header.is_first_row, header.start), key))
+    });
+    let Some((_, field)) = headers.min_by_key(|(rank, _)| *rank) else {
+        let names = Header::find(source.unread(), "").map(|header| header.names);
+        return Err(bad_row(format!(
+            "no column holds examples; present are {}. The first row must name the columns. Name \
+             two of them in data.prompt_field and data.completion_field",
+            listed(&names.unwrap_or_default())
+        )));
+    };
+    let mut row = 0;
+    read_table(source, field, &mut |table| {
+        row += 1;
+        let place = Place { line: Some(table.source.line()), row };
+        let (mut fields, mut keys, mut bytes) = (Map::new(), table.names.clone(), 0);
+        for &key in wanted.leading.iter().chain(wanted.keys) {
+            let Some(column) = table.column_of(key)? else { continue };
+            key.clone_into(&mut keys[column]);
+            if wanted.keys.contains(&key) && !fields.contains_key(key) {
+                let cell = table.splitter.cell(column);
+                bytes += cell.len();
+                fields.insert(key.to_owned(), value_of(cell).map_err(|it| table.error(it))?);
+            }
+        }
+        take(Record { place, fields, keys: keys.into(), bytes })
+    })
+}
+
+/// A table has no lists, so a cell that holds messages as JSON stands for those. Any other is text.
+fn value_of(cell: &str) -> Result<Value, String> {
+    let first_key = cell.trim_start().strip_prefix('[').map(str::trim_start);
+    let first_key = first_key.and_then(|it| it.strip_prefix('{')).unwrap_or_default().trim_start();
+    let holds = |keys: [&str; 2]| keys.iter().all(|key| cell.contains(key));
+    if first_key.starts_with('\'')
+        && (holds(["'role'", "'content'"]) || holds(["'from'", "'value'"]))
+    {
+        let cause = "a cell holds messages as Python prints them, which is not JSON";
+        return Err(format!("{cause}; save them with json.dumps, or save the table as JSON Lines"));
+    }
+    if first_key.starts_with('"')
+        && (holds(["\"role\"", "\"content\""]) || holds(["\"from\"", "\"value\""]))
+    {
+        let broken = |cause| format!("broken JSON in a cell of messages: {}", json::reason(&cause));
+        return json::parse(cell).map_err(broken);
+    }
+    Ok(cell.into())
+}
+
+/// Calls `row` on each row of the table whose header has `field`, until it wants no more.
+fn read_table<R: Read>(
+    mut source: TextReader<R>,
+    field: &str,
+    row: &mut dyn FnMut(&mut Table<R>) -> io::Result<bool>,
 ) -> io::Result<()> {
     source.pass_while(is_between_rows)?;
     let Some(header) = Header::find(source.unread(), field) else {
@@ -37,7 +106,9 @@ pub(super) fn read(
             table.take_header()?;
         } else {
             table.check_width()?;
-            row(table.splitter.cell(table.column))?;
+            if !row(&mut table)? {
+                break;
+            }
         }
         table.source.pass(shape.length);
     }
@@ -109,21 +180,25 @@ impl<'a, R: Read> Table<'a, R> {
 
     fn take_header(&mut self) -> io::Result<()> {
         self.names = self.splitter.cells().map(|name| name.trim().to_owned()).collect();
-        let has_exact = self.names.iter().any(|name| name == self.field);
-        let mut columns = (0..self.names.len()).filter(|&column| match has_exact {
-            true => self.names[column] == self.field,
-            false => is_named(&self.names[column], self.field),
-        });
-        self.column = match (columns.next(), columns.next()) {
-            (Some(column), None) => column,
-            (None, _) => return Err(self.error(missing_field(self.field, &self.names))),
-            (Some(first), Some(second)) => {
-                let (first, second, field) = (first + 1, second + 1, self.field);
-                let cause = format!("columns {first} and {second} are both named {field:?}");
-                return Err(self.error(format!("{cause}; rename one")));
-            }
-        };
+        let column = self.column_of(self.field)?;
+        self.column = column.ok_or_else(|| self.error(missing_field(self.field, &self.names)))?;
         Ok(())
+    }
+
+    fn column_of(&self, field: &str) -> io::Result<Option<usize>> {
+        let has_exact = self.names.iter().any(|name| name == field);
+        let mut columns = (0..self.names.len()).filter(|&column| match has_exact {
+            true => self.names[column] == field,
+            false => is_named(&self.names[column], field),
+        });
+        match (columns.next(), columns.next()) {
+            (Some(first), Some(second)) => {
+                let (first, second) = (first + 1, second + 1);
+                let cause = format!("columns {first} and {second} are both named {field:?}");
+                Err(self.error(format!("{cause}; rename one")))
+            }
+            (column, _) => Ok(column),
+        }
     }
 
     /// Splits the next row that is not empty.

@@ -1,4 +1,4 @@
-//! Reads the documents of a file of any layout, without holding the file.
+//! Reads the documents or the rows of a file of any layout, without holding the file.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -10,6 +10,7 @@ use paceline_files::text::{Controls, TextReader};
 use super::compression::{self, PARQUET_MARK};
 use super::csv_header::Header;
 use super::kinds::Layout;
+use super::record::{Take, Wanted};
 use super::row_errors::bad_row;
 use super::{csv_rows, json_rows, parquet_rows};
 
@@ -30,14 +31,12 @@ pub(super) fn read(
     sink: &mut impl Sink,
 ) -> io::Result<()> {
     let mut row = |text: &str| sink.text(text).and_then(|()| sink.end_document());
-    let result = match open(path, layout, field, read_bytes)? {
+    let result = match open(path, layout, &[field], read_bytes)? {
         Content::Json(source) => json_rows::read(source, field, &mut row),
         Content::Csv(source) => csv_rows::read(source, field, &mut row),
         Content::Parquet(file) => parquet_rows::read(file, field, read_bytes, &mut row),
-        Content::PackedParquet(mut content) => {
-            let mut unpacked = tempfile::tempfile()?;
-            io::copy(&mut content, &mut unpacked)?;
-            parquet_rows::read(unpacked, field, read_bytes, &mut row)
+        Content::PackedParquet(content) => {
+            parquet_rows::read(unpacked(content)?, field, read_bytes, &mut row)
         }
         Content::Text(mut source) => loop {
             sink.text(source.unread())?;
@@ -56,12 +55,38 @@ pub(super) fn read(
     })
 }
 
+/// Gives `take` the wanted fields of each row of `path`.
+pub(super) fn read_records(
+    path: &Path,
+    layout: Layout,
+    wanted: Wanted,
+    read_bytes: &Cell<u64>,
+    take: Take,
+) -> io::Result<()> {
+    let file = match open(path, layout, wanted.leading, read_bytes)? {
+        Content::Json(source) => return json_rows::read_records(source, wanted, take),
+        Content::Csv(source) => return csv_rows::read_records(source, wanted, take),
+        Content::Parquet(file) => file,
+        Content::PackedParquet(content) => unpacked(content)?,
+        Content::Text(_) => {
+            return Err(io::Error::other("plain text, and not rows of JSON, CSV or Parquet"));
+        }
+    };
+    parquet_rows::read_records(file, wanted, read_bytes, take)
+}
+
+fn unpacked(mut content: impl Read) -> io::Result<File> {
+    let mut file = tempfile::tempfile()?;
+    io::copy(&mut content, &mut file)?;
+    Ok(file)
+}
+
 /// Whether `path` is read as rows. A file that cannot be read or looked into may be.
 pub(super) fn may_hold_rows(path: &Path, layout: Layout, field: &str) -> bool {
     match layout {
         Layout::Text | Layout::FirstText => false,
         Layout::Unknown if path.is_file() => {
-            !matches!(open(path, layout, field, &Cell::new(0)), Ok(Content::Text(_)))
+            !matches!(open(path, layout, &[field], &Cell::new(0)), Ok(Content::Text(_)))
         }
         Layout::Json | Layout::Csv | Layout::Parquet | Layout::Unknown => true,
     }
@@ -77,10 +102,11 @@ enum Content<'a> {
     PackedParquet(Box<dyn Read + 'a>),
 }
 
+/// A file of an unknown layout is a table if its header has one of `fields`.
 fn open<'a>(
     path: &Path,
     layout: Layout,
-    field: &str,
+    fields: &[&str],
     read_bytes: &'a Cell<u64>,
 ) -> io::Result<Content<'a>> {
     let compression::Opened { start, content, is_stored_plainly } =
@@ -101,7 +127,7 @@ fn open<'a>(
                     false => cause,
                 }
             })?;
-            return text_or_rows(source, layout, field);
+            return text_or_rows(source, layout, fields);
         }
     }
     match is_stored_plainly {
@@ -113,16 +139,17 @@ fn open<'a>(
 fn text_or_rows<'a>(
     mut source: TextReader<Box<dyn Read + 'a>>,
     layout: Layout,
-    field: &str,
+    fields: &[&str],
 ) -> io::Result<Content<'a>> {
+    let table = |head| fields.iter().find_map(|it| Some((it, Header::of_a_table(head, it)?)));
     match layout {
         Layout::Json => Ok(Content::Json(source)),
         Layout::Csv => Ok(Content::Csv(source)),
-        Layout::Unknown if json_rows::holds_rows(&mut source, field)? => Ok(Content::Json(source)),
-        Layout::Unknown => match Header::of_a_table(source.unread(), field) {
+        Layout::Unknown if json_rows::holds_rows(&mut source, fields)? => Ok(Content::Json(source)),
+        Layout::Unknown => match table(source.unread()) {
             None => Ok(Content::Text(source)),
             // Prose has spaces after its commas too.
-            Some(header) if header.padded => Err(io::Error::other(format!(
+            Some((field, header)) if header.padded => Err(io::Error::other(format!(
                 "it may be a table with the column {field:?}, or plain text; set data.format or \
                  --format to \"csv\" or \"text\""
             ))),

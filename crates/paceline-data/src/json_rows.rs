@@ -8,9 +8,11 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 use jiter::{JiterError, JiterErrorType, JiterResult, JsonErrorType};
-use paceline_files::json::{is_half_a_pair, parser, reason};
+use paceline_files::json::{self, is_half_a_pair, parser, reason};
 use paceline_files::text::TextReader;
+use serde_json::Map;
 
+use super::record::{Place, Record, Take, Wanted};
 use super::row_errors::{MAX_ROW_BYTES, bad_row, missing_field, too_long};
 
 /// Calls `row` with the text of `field` in each row of `source`.
@@ -19,18 +21,45 @@ pub(super) fn read(
     field: &str,
     row: &mut dyn FnMut(&str) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut rows = Rows { source, field, count: 0 };
-    if rows.take('[')? {
-        return rows.read_array(row);
-    }
-    while rows.peek()?.is_some() {
-        rows.read_row(row)?;
-    }
-    Ok(())
+    Rows { source, field, count: 0 }.read_all(&mut |rows, outline| {
+        let value = rows.value(outline, field)?.ok_or_else(|| {
+            let present: Vec<_> = outline.keys().collect();
+            rows.error(missing_field(field, &present))
+        })?;
+        row(parser(value).next_str().map_err(|cause| match is_half_a_pair(&cause) {
+            true => rows.half_a_pair(field),
+            false => rows.error(format!("field {field:?} is {}, not a string", type_name(value))),
+        })?)?;
+        Ok(true)
+    })
+}
+
+/// Gives `take` the wanted fields of each row of `source`.
+pub(super) fn read_records(
+    source: TextReader<impl Read>,
+    wanted: Wanted,
+    take: Take,
+) -> io::Result<()> {
+    Rows { source, field: "messages", count: 0 }.read_all(&mut |rows, outline| {
+        let place = Place { line: Some(rows.source.line()), row: rows.count };
+        let (mut fields, mut bytes) = (Map::new(), 0);
+        for &key in wanted.keys {
+            let Some(text) = rows.value(outline, key)? else { continue };
+            let value = json::parse(text).map_err(|cause| match is_half_a_pair(&cause) {
+                true => rows.half_a_pair(key),
+                false => rows.error(format!("broken JSON in {key:?}: {}", reason(&cause))),
+            })?;
+            if !value.is_null() && !json::is_nan(&value) {
+                bytes += text.len();
+                fields.insert(key.to_owned(), value);
+            }
+        }
+        take(Record { place, fields, keys: outline.keys().collect(), bytes })
+    })
 }
 
 /// Whether `source` begins with rows, and not with text that merely has braces. Passes nothing.
-pub(super) fn holds_rows(source: &mut TextReader<impl Read>, field: &str) -> io::Result<bool> {
+pub(super) fn holds_rows(source: &mut TextReader<impl Read>, fields: &[&str]) -> io::Result<bool> {
     if has_a_row_on_each_line(source.unread()) {
         return Ok(true);
     }
@@ -48,7 +77,7 @@ pub(super) fn holds_rows(source: &mut TextReader<impl Read>, field: &str) -> io:
         (Some(','), Some('{')) | (Some(']'), None) => in_array,
         (Some('{'), Some('"')) => !in_array,
         // One indented object without the field is a file of settings, or a notebook.
-        (None, _) => first.values(field).next().is_some() || !row.contains('\n'),
+        (None, _) => first.keys().any(|key| fields.contains(&&*key)) || !row.contains('\n'),
         _ => false,
     };
     Ok(fits && !first.fields.is_empty())
@@ -105,6 +134,10 @@ impl Outline {
         Ok(Self { fields, length: parser.current_index() })
     }
 
+    fn keys(&self) -> impl Iterator<Item = String> {
+        self.fields.iter().map(|(key, _)| key.clone())
+    }
+
     fn values(&self, field: &str) -> impl Iterator<Item = Range<usize>> {
         self.fields.iter().filter(move |(key, _)| key == field).map(|(_, value)| value.clone())
     }
@@ -125,13 +158,25 @@ fn is_cut_off(error: &JiterError) -> bool {
 struct Rows<'a, R> {
     /// Its window begins with the row being read.
     source: TextReader<R>,
+    /// The key that a row is shown with in messages.
     field: &'a str,
     /// The rows begun so far.
     count: u64,
 }
 
+/// Takes the row with which the window begins, and returns whether it wants more.
+type Visit<'a, T> = &'a mut dyn FnMut(&mut T, &Outline) -> io::Result<bool>;
+
 impl<R: Read> Rows<'_, R> {
-    fn read_array(&mut self, row: &mut dyn FnMut(&str) -> io::Result<()>) -> io::Result<()> {
+    fn read_all(mut self, row: Visit<Self>) -> io::Result<()> {
+        if self.take('[')? {
+            return self.read_array(row);
+        }
+        while self.peek()?.is_some() && self.read_row(row)? {}
+        Ok(())
+    }
+
+    fn read_array(&mut self, row: Visit<Self>) -> io::Result<()> {
         while !self.take(']')? {
             if self.peek()?.is_none() {
                 return Err(self.error("the file is cut off before its array is closed"));
@@ -139,7 +184,9 @@ impl<R: Read> Rows<'_, R> {
             if self.count > 0 && !self.take(',')? {
                 return Err(self.error("expected , or ] after this row"));
             }
-            self.read_row(row)?;
+            if !self.read_row(row)? {
+                return Ok(());
+            }
         }
         match self.peek()? {
             None => Ok(()),
@@ -157,11 +204,12 @@ impl<R: Read> Rows<'_, R> {
         Ok(found)
     }
 
-    fn read_row(&mut self, row: &mut dyn FnMut(&str) -> io::Result<()>) -> io::Result<()> {
+    fn read_row(&mut self, row: Visit<Self>) -> io::Result<bool> {
         self.count += 1;
         if self.peek()? != Some('{') {
             let found: String = self.source.unread().chars().take(20).collect();
-            let example = format!("{{{:?}: \"...\"}}", self.field);
+            let value = if self.field == "messages" { "[...]" } else { "\"...\"" };
+            let example = format!("{{{:?}: {value}}}", self.field);
             let way_out = match self.count {
                 1 => ". If the file is not JSON, say what it is with data.format or --format",
                 _ => "",
@@ -173,33 +221,25 @@ impl<R: Read> Rows<'_, R> {
         if outline.length > MAX_ROW_BYTES {
             return Err(self.error(too_long()));
         }
-        let (field, value) = (self.field, self.value(&outline)?);
-        let mut parser = parser(value);
-        row(parser.next_str().map_err(|cause| match is_half_a_pair(&cause) {
-            true => self.error(format!(
-                "field {field:?} holds half of a surrogate pair, as when text is cut inside an \
-                 emoji; drop such halves before saving, in Python with \
-                 text.encode(errors=\"ignore\").decode()"
-            )),
-            false => self.error(format!("field {field:?} is {}, not a string", type_name(value))),
-        })?)?;
+        let wants_more = row(self, &outline)?;
         self.source.pass(outline.length);
-        Ok(())
+        Ok(wants_more)
     }
 
-    /// The field's value, as JSON.
-    fn value(&self, outline: &Outline) -> io::Result<&str> {
-        let mut values = outline.values(self.field);
+    /// The value of `field` as JSON, if the row has one.
+    fn value(&self, outline: &Outline, field: &str) -> io::Result<Option<&str>> {
+        let mut values = outline.values(field);
         match (values.next(), values.next()) {
-            (Some(value), None) => Ok(&self.source.unread()[value]),
-            (Some(_), Some(_)) => {
-                Err(self.error(format!("broken JSON: field {:?} again", self.field)))
-            }
-            (None, _) => {
-                let present: Vec<_> = outline.fields.iter().map(|(key, _)| key.clone()).collect();
-                Err(self.error(missing_field(self.field, &present)))
-            }
+            (value, None) => Ok(value.map(|value| &self.source.unread()[value])),
+            _ => Err(self.error(format!("broken JSON: field {field:?} again"))),
         }
+    }
+
+    fn half_a_pair(&self, field: &str) -> io::Error {
+        self.error(format!(
+            "field {field:?} holds half of a surrogate pair, as when text is cut inside an emoji; \
+             drop such halves before saving, in Python with text.encode(errors=\"ignore\").decode()"
+        ))
     }
 
     fn broken(&self, cause: &JiterError) -> io::Error {

@@ -18,13 +18,20 @@ pub(super) fn too_long() -> String {
 
 /// The message for a row or table without the wanted field.
 pub(super) fn missing_field(field: &str, present: &[String]) -> String {
+    format!(
+        "no field {field:?}; present are {}. Choose one with data.field or --field, or for \
+         examples, two with data.prompt_field and data.completion_field",
+        listed(present)
+    )
+}
+
+/// The first of a row's keys.
+pub(super) fn listed(present: &[String]) -> String {
     const MOST_LISTED: usize = 40;
     const LONGEST_NAME: usize = 100;
     let more = if present.len() > MOST_LISTED { " and more" } else { "" };
     let listed: Vec<String> = (present.iter().take(MOST_LISTED))
         .map(|name| name.chars().take(LONGEST_NAME).collect())
         .collect();
-    format!(
-        "no field {field:?}; present are {listed:?}{more}. Choose one with data.field or --field"
-    )
+    format!("{listed:?}{more}")
 }

@@ -16,20 +16,27 @@ pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
     }
 }
 
-/// Reads a small file.
+/// The one value that `text` holds.
 ///
 /// A [`Value`] cannot hold a number that is not finite. It becomes `{"__float__": "NaN"}` or the
 /// like, which transformers reads back as that number, and no key here takes for one.
+pub fn parse(text: &str) -> JiterResult<Value> {
+    // Skipping enforces the parser's limit on nesting, which bounds the recursion of `value`.
+    let mut whole = parser(text);
+    whole.next_skip()?;
+    whole.finish()?;
+    value(&mut parser(text))
+}
+
+/// Whether `value` is what [`parse`] makes of `NaN`, which pandas writes for a missing value.
+pub fn is_nan(value: &Value) -> bool {
+    value["__float__"] == "NaN"
+}
+
+/// Reads a small file.
 fn read_json(path: &Path) -> Result<Value> {
     let text = read_text(path)?;
-    let read = || {
-        // Skipping enforces the parser's limit on nesting, which bounds the recursion of `value`.
-        let mut whole = parser(&text);
-        whole.next_skip()?;
-        whole.finish()?;
-        value(&mut parser(&text))
-    };
-    read().map_err(|cause| {
+    parse(&text).map_err(|cause| {
         let (reason, place) = (reason(&cause), cause.get_position(&parser(&text)));
         match text.trim() {
             "" => Error::reading(path, "not valid JSON: the file is empty"),

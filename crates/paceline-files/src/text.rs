@@ -90,6 +90,8 @@ pub struct TextReader<R> {
     passed: usize,
     /// The line on which `text` begins.
     line: u64,
+    /// An offset in `text` that [`Self::line`] has counted to, and the line ends before it.
+    counted: (usize, u64),
 }
 
 impl<R: Read> TextReader<R> {
@@ -105,6 +107,7 @@ impl<R: Read> TextReader<R> {
             text: String::new(),
             passed: 0,
             line: 1,
+            counted: (0, 0),
         };
         reader.read_block()?;
         Ok(reader)
@@ -139,6 +142,7 @@ impl<R: Read> TextReader<R> {
         self.line += line_ends(&self.text, dropped);
         self.text.drain(..dropped);
         self.passed -= dropped;
+        self.counted = (0, 0);
         let held = self.unread().len();
         while self.unread().len() <= 2 * held && self.read_block()? {}
         Ok(self.unread().len() > held)
@@ -147,6 +151,13 @@ impl<R: Read> TextReader<R> {
     /// The line of the window's byte `at`. It is counted on each call, so this is for messages.
     pub fn line_at(&self, at: usize) -> u64 {
         self.line + line_ends(&self.text, self.passed + at)
+    }
+
+    /// The line on which the window begins. It counts on from the last call, so each row may ask.
+    pub fn line(&mut self) -> u64 {
+        let (offset, ends) = self.counted;
+        self.counted = (self.passed, ends + line_ends(&self.text[offset..], self.passed - offset));
+        self.line + self.counted.1
     }
 
     fn read_block(&mut self) -> io::Result<bool> {

@@ -11,12 +11,13 @@ use tokenizers::PreTokenizerWrapper;
 use super::Tokenizer;
 
 pub(super) const DEFINITION: &str = "tokenizer.json";
-const CONFIGURATION: &str = "tokenizer_config.json";
+pub(super) const CONFIGURATION: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const ADDED_TOKENS: &str = "added_tokens.json";
-const NAMED_TEMPLATES: &str = "additional_chat_templates";
-const COMPANIONS: [&str; 4] =
-    ["chat_template.jinja", "chat_template.json", SPECIAL_TOKENS, ADDED_TOKENS];
+pub(super) const NAMED_TEMPLATES: &str = "additional_chat_templates";
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
+pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+const COMPANIONS: [&str; 4] = [TEMPLATE, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, ADDED_TOKENS];
 /// How the files begin that hold a vocabulary in another form than `tokenizer.json`.
 const OTHER_VOCABULARIES: [&str; 6] =
     ["tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"];
@@ -42,6 +43,8 @@ pub(super) struct Source {
     pub model_config: Json,
     /// The files that go into an export as they are.
     pub carried: Files,
+    /// The file that the chat template was taken from, if that is not the tokenizer's own.
+    pub template_origin: Option<String>,
 }
 
 impl Source {
@@ -57,6 +60,7 @@ impl Source {
             // This file is not the tokenizer's, so one that cannot be read is no error here.
             model_config: object("config.json").unwrap_or_default(),
             carried: carried_beside(path)?,
+            template_origin: None,
         })
     }
 
@@ -155,7 +159,7 @@ impl Tokenizer {
     /// A family's class in transformers replaces parts of `tokenizer.json` with its own, and may
     /// then cut text otherwise than training did. The general class takes the file as it is, and
     /// has to be told what the family's would have assumed.
-    fn exported_configuration(&self) -> Json {
+    pub(super) fn exported_configuration(&self) -> Json {
         let mut configuration = self.source.configuration.clone();
         if self.source.definition.is_none() {
             return configuration;

@@ -1,15 +1,18 @@
 //! Text to token ids and back, by a Hugging Face `tokenizer.json` or as plain bytes.
 
+mod chat;
 mod files;
 mod special;
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use paceline_files::{Error, Result};
 use serde_json::Value;
 use tokenizers::{Model, ModelWrapper};
 use twox_hash::XxHash64;
 
+pub(crate) use self::chat::TemplateSource;
 pub use self::files::Files;
 use self::files::{DEFINITION, Source};
 use super::{Rules, StartOfDocument, Token, byte_vocabulary};
@@ -28,6 +31,8 @@ pub struct Tokenizer {
     stated_start: Vec<u32>,
     begin_of_sequence: Option<u32>,
     end_of_sequence: Option<u32>,
+    /// The library as it encodes a chat template's text.
+    for_chats: OnceLock<Box<tokenizers::Tokenizer>>,
 }
 
 enum Encoding {
@@ -86,6 +91,7 @@ impl Tokenizer {
             stated_start: Vec::new(),
             begin_of_sequence: None,
             end_of_sequence: None,
+            for_chats: OnceLock::new(),
         };
         let loaded = tokenizer.load(rules);
         loaded.map_err(|cause| Error::reading(&tokenizer.source.path, cause))?;
