@@ -19,7 +19,7 @@ use crate::compiler::Nvrtc;
 use crate::driver::{self, Card, Context, Event, GRANULE, Hardware, Range, Staging, Status};
 use crate::gpu::Gpu;
 use crate::hopper::attention::{backward, forward};
-use crate::hopper::{self, gated};
+use crate::hopper::{self, gated, low_rank};
 use crate::kernels;
 use crate::libraries::attention::{self, FusedAttention, Operands};
 use crate::libraries::matmul::Products;
@@ -172,6 +172,13 @@ impl Backend for Cuda {
             Kernel::GatedMatmulBackward(call) => {
                 let product = gated::Product::backward(gpu, call);
                 return product.map_or_else(|| call.in_parts(workspace, part), fused);
+            }
+            Kernel::LowRankMatmul(call) => {
+                let Some(pass) = low_rank::Pass::new(gpu, call) else {
+                    return call.in_parts(workspace, part);
+                };
+                // SAFETY: the device has checked the call, and sized the workspace for it.
+                return unsafe { pass.launch(gpu, workspace) };
             }
             Kernel::Matmul(product) => self.products.lock()?.launch(gpu, product, workspace)?,
             Kernel::BatchedMatmul(call) => {

@@ -6,8 +6,13 @@ use paceline_device::kernel::*;
 
 use super::*;
 
-const HOPPER_FILES: [&str; 4] =
-    ["attention_backward.cu", "attention_forward.cu", "gated_backward.cu", "gated_forward.cu"];
+const HOPPER_FILES: [&str; 5] = [
+    "attention_backward.cu",
+    "attention_forward.cu",
+    "gated_backward.cu",
+    "gated_forward.cu",
+    "low_rank.cu",
+];
 
 /// The micro-batches of the three benchmarks, each with its MLP's width.
 const WORKLOADS: [(Heads, usize); 3] = [
@@ -36,8 +41,8 @@ fn attend(device: &Device, heads: Heads, window: Option<usize>) -> Result<()> {
     device.launch(AttentionBackward { forward, gradient, out, amax: None })
 }
 
-/// Both products beside SwiGLU.
-fn gate(device: &Device, shape: [usize; 3], fp8: bool) -> Result<()> {
+/// Both products beside SwiGLU, with adapters of rank 16 and one's backward pass if it is `adapted`.
+fn gate(device: &Device, shape: [usize; 3], fp8: bool, adapted: bool) -> Result<()> {
     let ([tokens, width, hidden], zeros) = (shape, |dtype, len| zeros(device, dtype, len));
     let [operands, gradients] = if fp8 { [F8E4M3, F8E5M2] } else { [BF16; 2] };
     let (scale, amax) = (&zeros(F32, 1)?, &zeros(F32, 1)?);
@@ -45,10 +50,36 @@ fn gate(device: &Device, shape: [usize; 3], fp8: bool) -> Result<()> {
     let (input, weight) =
         (&zeros(operands, tokens * hidden)?, &zeros(operands, 2 * width * hidden)?);
     let (gate_up, out) = (&zeros(BF16, 2 * tokens * width)?, &zeros(BF16, tokens * width)?);
-    device.launch(GatedMatmul { shape, input, weight, gate_up, out, scaling })?;
+    let (sections, low) = (&[0..width, width..2 * width], &zeros(BF16, tokens * 32)?);
+    let factor =
+        Factor { buffer: &zeros(BF16, width * 32)?, transposed: false, rank: 16, sections };
+    let term = adapted.then_some(LowRankTerm { low, factor });
+    device.launch(GatedMatmul { shape, input, weight, gate_up, out, scaling, term })?;
+    if adapted {
+        let gradient = FactorGradient { low, out: &zeros(F32, width * 32)?, accumulate: true };
+        device.launch(LowRankMatmul {
+            shape: [tokens, 2 * width],
+            input: gate_up,
+            factor,
+            low_stride: 32,
+            out: Some(&zeros(BF16, tokens * 32)?),
+            gradient: Some(gradient),
+            quantize: None,
+        })?;
+    }
+    let factor = Factor { transposed: true, rank: 32, sections: &sections[..1], ..factor };
+    let term = adapted.then_some(LowRankTerm { low, factor });
     let (gradient, weight) =
         (&zeros(gradients, tokens * hidden)?, &zeros(operands, width * hidden)?);
-    device.launch(GatedMatmulBackward { shape, gradient, weight, gate_up, out: gate_up, scaling })
+    device.launch(GatedMatmulBackward {
+        shape,
+        gradient,
+        weight,
+        gate_up,
+        out: gate_up,
+        scaling,
+        term,
+    })
 }
 
 /// Runs `work` on a newly opened card. Of the Hopper files it must launch just the `expected` ones,
@@ -92,8 +123,10 @@ fn hopper_attention_leaves_windows_and_a_deterministic_backward_to_cudnn() -> Re
 fn hopper_gated_products_take_the_benchmarks_shapes_and_not_small_ones() -> Result<()> {
     for (heads, width) in WORKLOADS {
         let shape = [heads.tokens(), width, heads.out_width()];
-        check(false, &HOPPER_FILES[2..], |device| gate(device, shape, false))?;
-        check(false, &HOPPER_FILES[2..], |device| gate(device, shape, device.info().fp8))?;
+        for (adapted, files) in [(false, &HOPPER_FILES[2..4]), (true, &HOPPER_FILES[2..])] {
+            check(false, files, |device| gate(device, shape, false, adapted))?;
+            check(false, files, |device| gate(device, shape, device.info().fp8, adapted))?;
+        }
     }
-    check(false, &[], |device| gate(device, [64, 256, 128], false))
+    check(false, &[], |device| gate(device, [64, 256, 128], false, false))
 }

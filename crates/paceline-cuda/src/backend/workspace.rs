@@ -3,6 +3,7 @@
 use paceline_device::Info;
 use paceline_device::kernel::Kernel;
 
+use crate::hopper::low_rank;
 use crate::kernels::cached_attention;
 use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
 use crate::libraries::attention::{self, Pass};
@@ -18,6 +19,11 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         Kernel::GatedMatmul(call) => matmul::workspace_bytes(call.product().shape),
         Kernel::GatedMatmulBackward(call) => {
             call.product_bytes() + matmul::workspace_bytes(call.shape)
+        }
+        Kernel::LowRankMatmul(call) => {
+            let [tokens, width] = call.shape;
+            let in_parts = matmul::workspace_bytes([tokens.max(width), call.factor.rank, 1]);
+            in_parts.max(floats(low_rank::partial_sums(call)))
         }
         Kernel::Attention(call) => attention::workspace_bytes(call, Pass::Forward),
         Kernel::AttentionBackward(call) => {

@@ -300,10 +300,13 @@ DEVICE void pin(float (&sums)[COUNT]) {
 }
 
 #define SUMS_4(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
+#define SUMS_8(at) SUMS_4(at), SUMS_4(at + 4)
 #define SUMS_16(at) SUMS_4(at), SUMS_4(at + 4), SUMS_4(at + 8), SUMS_4(at + 12)
 #define SUMS_32(at) SUMS_16(at), SUMS_16(at + 16)
 #define SUMS_64(at) SUMS_32(at), SUMS_32(at + 32)
 #define SUMS_128(at) SUMS_64(at), SUMS_64(at + 64)
+#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32                                                                                  \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "  \
     "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -345,6 +348,8 @@ DEVICE void pin(float (&sums)[COUNT]) {
                      : "r"((u32)add), "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]),     \
                        "l"(right.descriptor()), "n"((int)RIGHT));                                 \
     }
+WARPGROUP_PRODUCT(16, 8, 8, 9, 10, 11, 12, 13, 14)
+WARPGROUP_PRODUCT(32, 16, 16, 17, 18, 19, 20, 21, 22)
 WARPGROUP_PRODUCT(64, 32, 32, 33, 34, 35, 36, 37, 38)
 WARPGROUP_PRODUCT(128, 64, 64, 65, 66, 67, 68, 69, 70)
 WARPGROUP_PRODUCT(256, 128, 128, 129, 130, 131, 132, 133, 134)

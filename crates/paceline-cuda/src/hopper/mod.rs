@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod gated;
+pub(crate) mod low_rank;
 mod tensor_map;
 
 use crate::compiler::{Source, Variant, Version, source};
@@ -24,5 +25,5 @@ pub(crate) fn is_used(architecture: u32, nvrtc: Version) -> bool {
 
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {
-    attention::variants().chain(gated::variants()).collect()
+    attention::variants().chain(gated::variants()).chain(low_rank::variants()).collect()
 }

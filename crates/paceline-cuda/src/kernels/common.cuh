@@ -39,6 +39,11 @@ DEVICE float decode(e4m3, u32 bits) {
 DEVICE constexpr float largest(e4m3) { return 448.0f; }
 DEVICE constexpr float largest(e5m2) { return 57344.0f; }
 
+// The magnitude that becomes a format's largest value. It is NaN unless `amax` is finite.
+DEVICE float quantizing_bound(float amax, float floor) {
+    return fabsf(amax) < INFINITE ? fmaxf(amax, floor) : NOT_A_NUMBER;
+}
+
 #if !HAS_FP8
 // Rounds to nearest even and saturates, as later GPUs do in hardware.
 template <int MANTISSA, int BIAS>

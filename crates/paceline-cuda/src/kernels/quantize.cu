@@ -64,7 +64,7 @@ DEVICE void quantize(const Quantize& job) {
     Packed<T, PATCH> loaded[PATCH];
     UNROLL for (int r = 0; r < PATCH; ++r) loaded[r] = source(r).load(job.input);
 
-    const float bound = fabsf(amax) < INFINITE ? fmaxf(amax, job.floor) : NOT_A_NUMBER;
+    const float bound = quantizing_bound(amax, job.floor);
     const float multiplier = largest(Format{}) / bound;
     if (thread_in_grid() == 0) *job.scale = bound / largest(Format{});
 

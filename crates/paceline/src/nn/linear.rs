@@ -138,9 +138,11 @@ impl Linear {
         })
     }
 
-    /// Whether [`Self::project`] can add `residual` within its product of `x`.
+    /// Whether [`Self::project`] can add `residual` within its product of `x`. With an adapter,
+    /// the product adds that one's term. Added to the residual first, a small term would round away.
     pub(super) fn takes_residual(&self, x: &Tensor, residual: &Tensor) -> bool {
         matches!(self.role, Role::Whole)
+            && self.adapter.is_none()
             && residual.shape() == x.shape_ending(self.weight.shape()[0])
             && residual.dtype() == self.weight.dtype()
             && residual.device() == *self.weight.device()
@@ -166,7 +168,8 @@ impl Linear {
 
     /// Whether this layer and `second` can take the SwiGLU between them into their products.
     pub(super) fn gates_in_products(&self, second: &Self) -> bool {
-        if self.adapter.is_some() || second.adapter.is_some() {
+        // A mask lies between the two parts of the activation's gradient.
+        if second.adapter.as_ref().is_some_and(Adapter::has_dropout) {
             return false;
         }
         let (first, second) = (&self.weight, &second.weight);

@@ -8,8 +8,7 @@ use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
 
 use super::Project;
 use super::elementwise::adopt_swiglu;
-use super::linear::with_saved;
-use crate::tensor::Quantized;
+use super::linear::{Prepared, with_saved};
 use crate::tensor::tape::{Backward, Op, Slot, dropping_if, unpack};
 use crate::{Result, Tensor};
 
@@ -33,7 +32,7 @@ impl Gated {
         Ok(Self { gate_up, activation })
     }
 
-    /// Runs `second`, a layer of the same type and precision, on the activation.
+    /// Runs `second`, a layer of the same type and precision and without dropout, on the activation.
     pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
         let Self { gate_up, activation } = self;
         let inputs = [activation, gate_up].into_iter().chain(residual).collect();
@@ -49,7 +48,8 @@ impl Op for GateUpProjection {
         self.0.name()
     }
 
-    fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    fn forward(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let shrunk = self.0.take_shrunk(&mut inputs);
         let [x] = unpack(self, inputs)?;
         let ([tokens, hidden], weight) = (x.matrix(), self.0.weight());
         let width = weight.shape()[0] / 2;
@@ -58,14 +58,16 @@ impl Op for GateUpProjection {
         let shape = [tokens, width, hidden];
         let launch = |input: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
             let (gate_up, out) = (&gate_up.buffer, &activation.buffer);
-            out.device().launch(GatedMatmul { shape, input, weight, gate_up, out, scaling })
+            self.0.with_term(shrunk.as_ref(), |term| {
+                x.launch(GatedMatmul { shape, input, weight, gate_up, out, scaling, term })
+            })
         };
         // Only an FP8 layer's activation has an amax.
         let Some(amax) = &activation.amax else {
             launch(&x.buffer, &*weight.hold()?, None)?;
             return Ok(vec![gate_up, activation]);
         };
-        let (weight, x) = (weight.hold_fp8()?, self.0.quantize(&x)?);
+        let (weight, x) = (weight.hold_fp8()?, self.0.quantize(&x, shrunk.as_ref())?);
         let scaling = Scaling { left: &x.scale, weight: &weight.scale, amax };
         launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
         Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
@@ -90,24 +92,27 @@ impl DownProjection {
     fn gate_up_gradient(
         &self,
         gradient: &Tensor,
-        quantized: Option<Quantized>,
+        prepared: Prepared,
         gate_up: Tensor,
     ) -> Result<Tensor> {
         let ([tokens, hidden], weight) = (gradient.matrix(), self.0.weight());
         let shape = [tokens, gate_up.matrix()[1] / 2, hidden];
-        let result = gate_up.reused()?.with_amax(quantized.is_some())?;
+        let result = gate_up.reused()?.with_amax(prepared.quantized.is_some())?;
         let launch = |gradient: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
             let (gate_up, out) = (&gate_up.buffer, &result.buffer);
-            out.device().launch(GatedMatmulBackward {
-                shape,
-                gradient,
-                weight,
-                gate_up,
-                out,
-                scaling,
+            self.0.with_gradient_term(&prepared, |term| {
+                result.launch(GatedMatmulBackward {
+                    shape,
+                    gradient,
+                    weight,
+                    gate_up,
+                    out,
+                    scaling,
+                    term,
+                })
             })
         };
-        if let Some((gradient, amax)) = quantized.as_ref().zip(result.amax.as_ref()) {
+        if let Some((gradient, amax)) = prepared.quantized.as_ref().zip(result.amax.as_ref()) {
             let weight = weight.hold_fp8()?;
             let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, amax };
             launch(gradient.rows()?.buffer, weight.columns()?.buffer, Some(scaling))?;
@@ -124,8 +129,9 @@ impl Op for DownProjection {
     }
 
     fn forward(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let shrunk = self.0.take_shrunk(&mut inputs);
         inputs.remove(GATE_UP);
-        self.0.forward(inputs)
+        self.0.multiply(&inputs, shrunk.as_ref())
     }
 
     fn saves(&self, needs: &[bool]) -> Vec<Slot> {
@@ -136,13 +142,13 @@ impl Op for DownProjection {
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
         let gradient = pass.take_gradient()?;
-        let quantized = self.0.train(pass, &gradient, pass.needs(GATE_UP))?.quantized;
+        let prepared = self.0.train(pass, &gradient, pass.needs(GATE_UP))?;
         // The weight's job may make the activation again. After it, the gates and ups are free to
         // be overwritten.
         pass.run_jobs_unless_deferred()?;
         if pass.needs(GATE_UP) {
             let gate_up = pass.take(Slot::Input(GATE_UP))?.read()?;
-            pass.give(GATE_UP, self.gate_up_gradient(&gradient, quantized, gate_up)?)?;
+            pass.give(GATE_UP, self.gate_up_gradient(&gradient, prepared, gate_up)?)?;
         }
         if pass.needs(RESIDUAL) { pass.give(RESIDUAL, gradient) } else { Ok(()) }
     }

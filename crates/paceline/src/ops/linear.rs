@@ -1,22 +1,22 @@
 //! The linear layer's three products, in floats or in FP8.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{self, Convert, Matmul, Operand, Operator, Quantize};
+use paceline_device::kernel::{self, Convert, LowRankTerm, Matmul, Operand, Operator, Quantize};
 
 use super::layout::copy_rows;
-use super::lora::LowRank;
+use super::lora::{LowRank, Shrunk};
 use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot};
 use crate::tensor::{Layouts, Quantized};
 use crate::{DType, Parameter, Result, Tensor};
 
-/// `x W^T + bias`, plus a residual if it is given one as a second input, plus an adapter's term.
+/// `x W^T + bias`, plus either an adapter's term or a residual, which is then its second input.
 pub(crate) struct Project {
     weight: Parameter,
     bias: Option<Parameter>,
     /// Of the ranks whose outputs are summed, only one adds the bias. All get its gradient.
     adds_bias: bool,
     adapter: Option<LowRank>,
-    /// Where the adapter's `low` is, which follows all other inputs.
+    /// Where the adapter's tensors start, which follow all other inputs. The first is `low`.
     low_input: usize,
     fp8: bool,
     trains_weight: bool,
@@ -50,7 +50,7 @@ impl Project {
         }
     }
 
-    /// `residual` must have the output's type and shape.
+    /// `residual` must have the output's type and shape, and the layer no adapter.
     pub fn run(self, x: Tensor, residual: Option<Tensor>) -> Result<Tensor> {
         Ok(self.run_as(|op| op, [x].into_iter().chain(residual).collect())?.swap_remove(0))
     }
@@ -65,7 +65,7 @@ impl Project {
         let mut used: Vec<_> = self.bias.iter().chain([&self.weight]).cloned().collect();
         if let Some(adapter) = &self.adapter {
             used.extend(adapter.parameters());
-            inputs.push(adapter.low(&inputs[0])?);
+            inputs.extend(adapter.shrink(&inputs[0], self.fp8 && !self.saves_fp8)?);
         }
         Call::new(wrap(Self { low_input, ..self })).using(&used).run(inputs)
     }
@@ -74,9 +74,44 @@ impl Project {
         &self.weight
     }
 
+    /// Takes the adapter's tensors from the end of the op's `inputs`.
+    pub(super) fn take_shrunk(&self, inputs: &mut Vec<Tensor>) -> Option<Shrunk> {
+        Shrunk::new(inputs.split_off(self.low_input))
+    }
+
     /// The input as the FP8 product takes it, and as backward does if that is saved.
-    pub(super) fn quantize(&self, x: &Tensor) -> Result<Quantized> {
-        Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })
+    pub(super) fn quantize(&self, x: &Tensor, shrunk: Option<&Shrunk>) -> Result<Quantized> {
+        match shrunk.and_then(|shrunk| shrunk.quantized.clone()) {
+            Some(quantized) => Ok(quantized),
+            None => {
+                Quantized::new(x, DType::F8E4M3, Layouts { rows: true, columns: self.saves_fp8 })
+            }
+        }
+    }
+
+    /// Shows `work` what an adapter adds to the output.
+    pub(super) fn with_term(
+        &self,
+        shrunk: Option<&Shrunk>,
+        work: impl FnOnce(Option<LowRankTerm<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        match self.adapter.as_ref().zip(shrunk) {
+            Some((adapter, shrunk)) => adapter.with_term(&shrunk.low, |term| work(Some(term))),
+            None => work(None),
+        }
+    }
+
+    /// Shows `work` what an adapter without dropout adds to the input's gradient.
+    pub(super) fn with_gradient_term(
+        &self,
+        prepared: &Prepared,
+        work: impl FnOnce(Option<LowRankTerm<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        let adapter = self.adapter.as_ref().filter(|adapter| !adapter.has_dropout());
+        match adapter.zip(prepared.low_gradient.as_ref()) {
+            Some((adapter, low)) => adapter.with_gradient_term(low, |term| work(Some(term))),
+            None => work(None),
+        }
     }
 
     /// The part of backward that concerns the parameters. The input's gradient may be `wanted`.
@@ -90,19 +125,41 @@ impl Project {
             bias.add_gradient(&gradient.buffer)?;
         }
         let x = self.saves_input().then(|| pass.take(Slot::Input(0))).transpose()?;
-        let train_adapter = |adapter: &LowRank| {
-            let low = adapter.trains_b.then(|| pass.take(Slot::Input(self.low_input)));
-            adapter.train(gradient, x.clone().filter(|_| adapter.trains_a), low.transpose()?)
-        };
-        let low_gradient = self.adapter.as_ref().map(train_adapter).transpose()?;
+        let mut prepared = self.prepare(pass, gradient, wanted)?;
+        let adapter = self.adapter.as_ref().filter(|adapter| adapter.trains_a);
+        if let (Some(adapter), Some(low), Some(x)) = (adapter, &prepared.low_gradient, &x) {
+            adapter.train_a(low, &x.clone().read()?)?;
+        }
         let x = x.filter(|_| self.trains_weight && !self.saves_fp8);
-        let quantized = if self.fp8 {
-            self.train_fp8(pass, gradient, x, wanted)?
-        } else {
-            x.into_iter().for_each(|x| self.train_float(pass, gradient, x));
-            None
+        match &mut prepared.quantized {
+            Some(quantized) => self.train_fp8(pass, quantized, gradient.matrix()[0], x)?,
+            None => x.into_iter().for_each(|x| self.train_float(pass, gradient, x)),
+        }
+        prepared.quantized.take_if(|_| !wanted);
+        Ok(prepared)
+    }
+
+    /// Quantizes the output's gradient and takes it through the adapter's `B`, in one pass.
+    fn prepare(
+        &self,
+        pass: &mut Backward<'_>,
+        gradient: &Tensor,
+        wanted: bool,
+    ) -> Result<Prepared> {
+        let saves_low = self.adapter.as_ref().is_some_and(|adapter| adapter.trains_b);
+        let low = saves_low.then(|| pass.take(Slot::Input(self.low_input))?.read()).transpose()?;
+        let launch = |quantize: Option<Quantize<'_>>| match &self.adapter {
+            Some(adapter) => adapter.train_b(gradient, low.as_ref(), quantize).map(Some),
+            None => quantize.map_or(Ok(()), |quantize| gradient.launch(quantize)).map(|()| None),
         };
-        Ok(Prepared { quantized, low_gradient })
+        if !self.fp8 || !wanted && !self.trains_weight {
+            return Ok(Prepared { quantized: None, low_gradient: launch(None)? });
+        }
+        let layouts = Layouts { rows: wanted, columns: self.trains_weight };
+        let quantized =
+            Quantized::empty(&gradient.device(), gradient.matrix(), DType::F8E5M2, layouts)?;
+        let low_gradient = quantized.refill_in(gradient, |quantize| launch(Some(quantize)))?;
+        Ok(Prepared { quantized: Some(quantized), low_gradient })
     }
 
     /// Whether backward reads `x` as it came.
@@ -119,17 +176,20 @@ impl Project {
         let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
         let (shape, out) =
             ([rows, inputs, outputs], gradient.sibling(&gradient.shape_ending(inputs))?);
-        if let Some(gradient) = prepared.quantized {
-            let weight = self.weight.hold_fp8()?;
-            fp8_product(Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer))?;
-        } else {
+        self.with_gradient_term(&prepared, |term| {
+            let addend = as_addend(term, &out)?;
+            if let Some(gradient) = &prepared.quantized {
+                let weight = self.weight.hold_fp8()?;
+                let product = Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer);
+                return fp8_product(Matmul { addend, ..product });
+            }
             let weight = self.weight.hold()?;
             let (left, right) =
                 (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
-            out.launch(Matmul::new(shape, left, right, &out.buffer))?;
-        }
+            out.launch(Matmul { addend, ..Matmul::new(shape, left, right, &out.buffer) })
+        })?;
         match self.adapter.as_ref().zip(prepared.low_gradient) {
-            Some((adapter, low_gradient)) => adapter.add_input_gradient(&low_gradient, out),
+            Some((adapter, low_gradient)) => adapter.add_masked_terms(&low_gradient, out),
             None => Ok(out),
         }
     }
@@ -147,51 +207,46 @@ impl Project {
         });
     }
 
+    /// Takes the transposed `gradient` for the weight's job, if the weight trains.
     fn train_fp8(
         &self,
         pass: &mut Backward<'_>,
-        gradient: &Tensor,
+        gradient: &mut Quantized,
+        rows: usize,
         x: Option<Saved>,
-        wanted: bool,
-    ) -> Result<Option<Quantized>> {
-        let layouts = Layouts { rows: wanted, columns: self.trains_weight };
-        if !layouts.rows && !layouts.columns {
-            return Ok(None);
-        }
-        let ([rows, _], [outputs, inputs]) = (gradient.matrix(), self.widths());
-        let mut quantized = Quantized::new(gradient, DType::F8E5M2, layouts)?;
-        let for_input = Quantized {
-            rows: quantized.rows.take(),
-            columns: None,
-            scale: quantized.scale.clone(),
-        };
-        if layouts.columns {
-            let (weight, x) = (self.weight.clone(), Fp8Input::take(pass, x)?);
-            pass.defer(move || {
-                let x = x.read()?;
-                weight.contribute(|out, present| {
-                    let product = Matmul::new(
-                        [outputs, inputs, rows],
-                        quantized.columns()?,
-                        x.columns()?,
-                        out,
-                    );
-                    fp8_product(Matmul { addend: present.then_some(out), ..product })
-                })
-            });
-        }
-        Ok(wanted.then_some(for_input))
+    ) -> Result<()> {
+        let Some(columns) = gradient.columns.take() else { return Ok(()) };
+        let gradient =
+            Quantized { rows: None, columns: Some(columns), scale: gradient.scale.clone() };
+        let ([outputs, inputs], weight) = (self.widths(), self.weight.clone());
+        let x = Fp8Input::take(pass, x)?;
+        pass.defer(move || {
+            let x = x.read()?;
+            weight.contribute(|out, present| {
+                let product =
+                    Matmul::new([outputs, inputs, rows], gradient.columns()?, x.columns()?, out);
+                fp8_product(Matmul { addend: present.then_some(out), ..product })
+            })
+        });
+        Ok(())
     }
 
-    /// The product with the weight, the bias and the residual.
-    fn multiply(&self, x: &Tensor, addend: Option<&Buffer>) -> Result<Vec<Tensor>> {
+    /// The op's outputs, given its inputs before the adapter's: `x`, and perhaps a residual.
+    pub(super) fn multiply(
+        &self,
+        given: &[Tensor],
+        shrunk: Option<&Shrunk>,
+    ) -> Result<Vec<Tensor>> {
+        let (x, residual) = (&given[0], given.get(1).map(Tensor::buffer));
+        debug_assert!(residual.is_none() || shrunk.is_none());
         let ([rows, _], [outputs, inputs]) = (x.matrix(), self.widths());
         let bias =
             self.bias.as_ref().filter(|_| self.adds_bias).map(Parameter::hold).transpose()?;
         let out = Tensor::empty(self.weight.device(), x.dtype(), &x.shape_ending(outputs))?;
+        self.with_term(shrunk, |term| as_addend(term, &out).map(drop))?;
         let product = |left, right| Matmul {
             bias: bias.as_deref(),
-            addend,
+            addend: shrunk.map(|_| &out.buffer).or(residual),
             fast_accumulation: self.fp8,
             ..Matmul::new([rows, outputs, inputs], left, right, &out.buffer)
         };
@@ -204,18 +259,25 @@ impl Project {
             return Ok(vec![out]);
         }
         let weight = self.weight.hold_fp8()?;
-        let x = self.quantize(x)?;
+        let x = self.quantize(x, shrunk)?;
         fp8_product(product(x.rows()?, weight.rows()?))?;
         Ok(with_saved(out, x))
     }
+}
+
+/// Writes `term` to `out`, for the product into `out` to add to.
+fn as_addend<'a>(term: Option<LowRankTerm<'_>>, out: &'a Tensor) -> Result<Option<&'a Buffer>> {
+    let Some(term) = term else { return Ok(None) };
+    term.write(out.matrix(), &out.buffer, |kernel| out.launch(kernel))?;
+    Ok(Some(&out.buffer))
 }
 
 /// What [`Project::train`] has made of the output's gradient, for the input's gradient.
 pub(super) struct Prepared {
     /// As an FP8 layer's product takes it.
     pub quantized: Option<Quantized>,
-    /// What [`LowRank::train`] returned.
-    pub low_gradient: Option<Tensor>,
+    /// What [`LowRank::train_b`] returned.
+    low_gradient: Option<Tensor>,
 }
 
 /// An FP8 layer's outputs: `out`, and what it saves of its input `x`.
@@ -256,12 +318,8 @@ impl Op for Project {
     }
 
     fn forward(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let term = self.adapter.as_ref().and_then(|adapter| Some((adapter, inputs.pop()?)));
-        let outputs = self.multiply(&inputs[0], inputs.get(1).map(Tensor::buffer))?;
-        if let Some((adapter, low)) = term {
-            adapter.add_term(&low, &outputs[0])?;
-        }
-        Ok(outputs)
+        let shrunk = self.take_shrunk(&mut inputs);
+        self.multiply(&inputs, shrunk.as_ref())
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {

@@ -2,17 +2,21 @@
 //!
 //! With `low = scale * dropout(x) A^T`, the term is `low B^T`. `low` is a value of its own, so that
 //! making it again runs no wide product. It carries no gradient: the layer's backward goes straight
-//! to `x`, and adds to the gradient that the weight gives it.
+//! to `x`, and has a term of the same kind. Either term is written first, and the wide product adds
+//! to it, which takes one pass over memory where adding it afterwards would take two.
 
 use std::ops::Range;
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{self, Function, Mask, Matmul, Operand, Operator};
+use paceline_device::kernel::{
+    self, Factor, FactorGradient, Function, LowRankMatmul, LowRankTerm, Mask, Matmul, Operand,
+    Operator, Quantize,
+};
 
 use super::layout::copy_rows;
-use crate::tensor::combine;
-use crate::tensor::tape::{Backward, Call, Op, Saved, Slot, unpack};
-use crate::{Parameter, Result, Tensor};
+use crate::tensor::tape::{Backward, Call, Op, Slot, unpack};
+use crate::tensor::{Layouts, Quantized, combine};
+use crate::{DType, Parameter, Result, Tensor};
 
 /// Dropout on an adapter's input, of which this rank has `columns` out of `width`.
 #[derive(Clone)]
@@ -75,87 +79,93 @@ impl LowRank {
         [self.a.clone(), self.b.clone()]
     }
 
-    /// `low`, which is `[tokens, pairs * rank]`.
-    pub(super) fn low(&self, x: &Tensor) -> Result<Tensor> {
-        let call = Call::new(Shrink(self.clone())).using([&self.a]);
-        Ok(call.run_one(vec![x.clone()])?.untracked())
+    pub(super) fn has_dropout(&self) -> bool {
+        self.dropout.is_some()
     }
 
-    /// Adds the term to the layer's product, `out`.
-    pub(super) fn add_term(&self, low: &Tensor, out: &Tensor) -> Result<()> {
-        let (b, [tokens, out_stride], rank) = (self.b.hold()?, out.matrix(), self.rank());
-        self.pairs().try_for_each(|(pair, outputs, in_b)| {
-            let (low, b) = (from_column(&low.buffer, pair * rank)?, b.slice(in_b)?);
-            let (left, right) = (Operand::inner(&low, self.ranks()), Operand::inner(&b, rank));
-            let out = &from_column(&out.buffer, outputs.start)?;
-            let product = Matmul::new([tokens, outputs.len(), rank], left, right, out);
-            out.device().launch(Matmul { addend: Some(out), out_stride, ..product })
+    /// What a layer needs of `x` before its product: the tensors that [`Shrunk::new`] takes.
+    pub(super) fn shrink(&self, x: &Tensor, quantizes: bool) -> Result<Vec<Tensor>> {
+        let op = Shrink { adapter: self.clone(), quantizes: quantizes && !self.has_dropout() };
+        let outputs = Call::new(op).using([&self.a]).run(vec![x.clone()])?;
+        Ok(outputs.into_iter().map(Tensor::untracked).collect())
+    }
+
+    /// Shows `work` the term of the layer's output.
+    pub(super) fn with_term(
+        &self,
+        low: &Tensor,
+        work: impl FnOnce(LowRankTerm<'_>) -> Result<()>,
+    ) -> Result<()> {
+        work(LowRankTerm { low: &low.buffer, factor: self.b_factor(&*self.b.hold()?) })
+    }
+
+    /// Shows `work` the term of the input's gradient. It has none if it has dropout.
+    pub(super) fn with_gradient_term(
+        &self,
+        low_gradient: &Tensor,
+        work: impl FnOnce(LowRankTerm<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (a, columns) = (self.a.hold()?, self.columns());
+        work(LowRankTerm {
+            low: &low_gradient.buffer,
+            factor: a_factor(&a, self.ranks(), &columns),
         })
     }
 
-    /// Adds to the gradients of `A` and `B`, given that of the layer's output. `x` is saved if `A`
-    /// trains, and `low` if `B` does. It returns the gradient of `dropout(x) A^T`.
+    /// Adds to the gradient of `B`, given that of the layer's output, and returns the gradient of
+    /// `dropout(x) A^T`. `low` is saved if `B` trains. The same pass runs `quantize`.
     ///
-    /// None of this is left for a weight job, which would keep wide tensors alive for little work.
-    pub(super) fn train(
+    /// Neither factor is left for a weight job, which would keep wide tensors alive for little work.
+    pub(super) fn train_b(
         &self,
         gradient: &Tensor,
-        x: Option<Saved>,
-        low: Option<Saved>,
+        low: Option<&Tensor>,
+        quantize: Option<Quantize<'_>>,
     ) -> Result<Tensor> {
-        let ([tokens, stride], rank, ranks) = (gradient.matrix(), self.rank(), self.ranks());
-        let (b, low_gradient) = (self.b.hold()?, gradient.sibling(&[tokens, ranks])?);
-        for (pair, outputs, in_b) in self.pairs() {
-            let (own, b) = (from_column(&gradient.buffer, outputs.start)?, b.slice(in_b)?);
-            let (left, right) = (Operand::inner(&own, stride), Operand::outer(&b, rank));
-            let out = from_column(&low_gradient.buffer, pair * rank)?;
-            let product = Matmul::new([tokens, rank, outputs.len()], left, right, &out);
-            gradient.launch(Matmul { out_stride: ranks, ..product })?;
-        }
-        self.rescale(&low_gradient)?;
-        if let Some(low) = low.map(Saved::read).transpose()? {
-            self.b.contribute(|all, present| {
-                self.pairs().try_for_each(|(pair, outputs, in_b)| {
-                    let own = from_column(&gradient.buffer, outputs.start)?;
-                    let (low, out) = (from_column(&low.buffer, pair * rank)?, &all.slice(in_b)?);
-                    let (left, right) = (Operand::outer(&own, stride), Operand::outer(&low, ranks));
-                    let product = Matmul::new([outputs.len(), rank, tokens], left, right, out);
-                    gradient.launch(Matmul { addend: present.then_some(out), ..product })
-                })
-            })?;
-        }
-        if let Some(x) = x.map(Saved::read).transpose()? {
-            let inputs = x.matrix()[1];
-            self.a.contribute(|all, present| {
-                self.with_inputs(&x, |rows, x| {
-                    let own = from_column(&low_gradient.buffer, rows.start)?;
-                    let out = &all.slice(rows.start * inputs..rows.end * inputs)?;
-                    let (left, right) = (Operand::outer(&own, ranks), Operand::outer(x, inputs));
-                    let product = Matmul::new([rows.len(), inputs, tokens], left, right, out);
-                    gradient.launch(Matmul { addend: present.then_some(out), ..product })
-                })
-            })?;
-        }
-        Ok(low_gradient)
+        let (shape, b) = (gradient.matrix(), self.b.hold()?);
+        let low_gradient = gradient.sibling(&[shape[0], self.ranks()])?;
+        let pass = LowRankMatmul {
+            shape,
+            input: &gradient.buffer,
+            factor: self.b_factor(&b),
+            low_stride: self.ranks(),
+            out: Some(&low_gradient.buffer),
+            gradient: None,
+            quantize,
+        };
+        match low.map(Tensor::buffer) {
+            Some(low) => self.b.contribute(|out, accumulate| {
+                let sums = Some(FactorGradient { low, out, accumulate });
+                gradient.launch(LowRankMatmul { gradient: sums, ..pass })
+            }),
+            None => gradient.launch(pass),
+        }?;
+        self.rescale(&low_gradient).map(|()| low_gradient)
     }
 
-    /// The gradient of `x`: `sum`, which nothing else holds, and what [`Self::train`] leads to.
-    pub(super) fn add_input_gradient(&self, low_gradient: &Tensor, sum: Tensor) -> Result<Tensor> {
-        let (a, [tokens, inputs], ranks) = (self.a.hold()?, sum.matrix(), self.ranks());
-        let expand = |rows: Range<usize>, addend: Option<&Buffer>, out: &Buffer| {
-            let low = from_column(&low_gradient.buffer, rows.start)?;
-            let a = a.skip(rows.start * inputs)?;
-            let (left, right) = (Operand::inner(&low, ranks), Operand::outer(&a, inputs));
-            let product = Matmul::new([tokens, inputs, rows.len()], left, right, out);
-            out.device().launch(Matmul { addend, ..product })
-        };
-        let Some(dropout) = &self.dropout else {
-            return expand(0..ranks, Some(&sum.buffer), &sum.buffer).map(|()| sum);
-        };
+    /// Adds to the gradient of `A`, given what [`Self::train_b`] returned.
+    pub(super) fn train_a(&self, low_gradient: &Tensor, x: &Tensor) -> Result<()> {
+        self.a.contribute(|all, accumulate| {
+            self.for_each_input(x, |rows, pass| {
+                let low = &from_column(&low_gradient.buffer, rows.start)?;
+                let out = &self.rows_in(all, rows)?;
+                let gradient = Some(FactorGradient { low, out, accumulate });
+                x.launch(LowRankMatmul { gradient, ..pass })
+            })
+        })
+    }
+
+    /// The gradient of `x` under dropout: `sum`, and each pair's term through that pair's mask.
+    pub(super) fn add_masked_terms(&self, low_gradient: &Tensor, sum: Tensor) -> Result<Tensor> {
+        let Some(dropout) = &self.dropout else { return Ok(sum) };
+        let (a, [tokens, inputs]) = (self.a.hold()?, sum.matrix());
         (0..self.outputs.len()).try_fold(sum, |sum, pair| {
-            let part = sum.sibling(sum.shape())?;
-            expand(self.rows_of(pair), None, &part.buffer)?;
-            combine(Operator::Add, sum, dropout.apply(pair, part)?)
+            let (term, rows) = (sum.sibling(sum.shape())?, self.rows_of(pair));
+            let (low, a) =
+                (from_column(&low_gradient.buffer, rows.start)?, self.rows_in(&a, rows)?);
+            let (left, right) = (Operand::inner(&low, self.ranks()), Operand::outer(&a, inputs));
+            term.launch(Matmul::new([tokens, inputs, self.rank()], left, right, &term.buffer))?;
+            combine(Operator::Add, sum, dropout.apply(pair, term)?)
         })
     }
 
@@ -168,28 +178,49 @@ impl LowRank {
         self.a.shape()[0]
     }
 
+    /// The columns of `A`.
+    fn columns(&self) -> Range<usize> {
+        0..self.a.shape()[1]
+    }
+
     /// A pair's rows of `A`, which are its columns of `low`.
     fn rows_of(&self, pair: usize) -> Range<usize> {
         pair * self.rank()..(pair + 1) * self.rank()
     }
 
-    /// Each pair's index, its outputs, and its elements of `B`.
-    fn pairs(&self) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
-        self.outputs.iter().enumerate().scan(0, |end, (pair, outputs)| {
-            let start = std::mem::replace(end, *end + outputs.len() * self.rank());
-            Some((pair, outputs.clone(), start..*end))
-        })
+    /// Some rows of `A` or of its gradient.
+    fn rows_in(&self, matrix: &Buffer, rows: Range<usize>) -> Result<Buffer> {
+        matrix.slice(rows.start * self.columns().end..rows.end * self.columns().end)
     }
 
-    /// Shows `work` rows of `A` with the input that they see: all at once, unless each pair has a mask.
-    fn with_inputs(
+    fn b_factor<'a>(&'a self, buffer: &'a Buffer) -> Factor<'a> {
+        Factor { buffer, transposed: false, rank: self.rank(), sections: &self.outputs }
+    }
+
+    /// Shows `work` rows of `A`, and a pass without outputs over the input that they see: all rows
+    /// at once, unless each pair has a mask.
+    fn for_each_input(
         &self,
         x: &Tensor,
-        work: impl Fn(Range<usize>, &Buffer) -> Result<()>,
+        work: impl Fn(Range<usize>, LowRankMatmul<'_>) -> Result<()>,
     ) -> Result<()> {
-        let Some(dropout) = &self.dropout else { return work(0..self.ranks(), &x.buffer) };
+        let (a, columns) = (self.a.hold()?, self.columns());
+        let show = |rows: Range<usize>, x: &Tensor| {
+            let own = self.rows_in(&a, rows.clone())?;
+            let pass = LowRankMatmul {
+                shape: x.matrix(),
+                input: &x.buffer,
+                factor: a_factor(&own, rows.len(), &columns),
+                low_stride: self.ranks(),
+                out: None,
+                gradient: None,
+                quantize: None,
+            };
+            work(rows, pass)
+        };
+        let Some(dropout) = &self.dropout else { return show(0..self.ranks(), x) };
         (0..self.outputs.len())
-            .try_for_each(|pair| work(self.rows_of(pair), &dropout.apply(pair, x.clone())?.buffer))
+            .try_for_each(|pair| show(self.rows_of(pair), &dropout.apply(pair, x.clone())?))
     }
 
     fn rescale(&self, low: &Tensor) -> Result<()> {
@@ -201,8 +232,33 @@ impl LowRank {
     }
 }
 
-/// From `x` to `low`.
-struct Shrink(LowRank);
+fn a_factor<'a>(buffer: &'a Buffer, rank: usize, columns: &'a Range<usize>) -> Factor<'a> {
+    Factor { buffer, transposed: true, rank, sections: std::slice::from_ref(columns) }
+}
+
+/// What [`LowRank::shrink`] has made of `x`.
+pub(super) struct Shrunk {
+    /// `[tokens, pairs * rank]`.
+    pub low: Tensor,
+    /// `x` in FP8, if the same pass has made that.
+    pub quantized: Option<Quantized>,
+}
+
+impl Shrunk {
+    /// There is none without `tensors`.
+    pub fn new(tensors: Vec<Tensor>) -> Option<Self> {
+        let mut tensors = tensors.into_iter();
+        let (low, rows, scale) = (tensors.next()?, tensors.next(), tensors.next());
+        let quantized = scale.map(|scale| Quantized { rows, columns: None, scale: scale.buffer });
+        Some(Self { low, quantized })
+    }
+}
+
+/// From `x` to `low`, and if it `quantizes`, to `x` in FP8 and its scale.
+struct Shrink {
+    adapter: LowRank,
+    quantizes: bool,
+}
 
 impl Op for Shrink {
     fn name(&self) -> &str {
@@ -210,24 +266,30 @@ impl Op for Shrink {
     }
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let ([x], Self(adapter)) = (unpack(self, inputs)?, self);
-        let (a, [tokens, inputs], ranks) = (adapter.a.hold()?, x.matrix(), adapter.ranks());
-        let low = x.sibling(&[tokens, ranks])?;
-        adapter.with_inputs(&x, |rows, x| {
-            let (a, out) = (a.skip(rows.start * inputs)?, from_column(&low.buffer, rows.start)?);
-            let (left, right) = (Operand::inner(x, inputs), Operand::inner(&a, inputs));
-            let product = Matmul::new([tokens, rows.len(), inputs], left, right, &out);
-            low.launch(Matmul { out_stride: ranks, ..product })
-        })?;
-        adapter.rescale(&low)?;
-        Ok(vec![low])
+        let ([x], adapter) = (unpack(self, inputs)?, &self.adapter);
+        let low = x.sibling(&[x.matrix()[0], adapter.ranks()])?;
+        let multiply = |quantize: Option<Quantize<'_>>| {
+            adapter.for_each_input(&x, |rows, pass| {
+                let out = &from_column(&low.buffer, rows.start)?;
+                low.launch(LowRankMatmul { out: Some(out), quantize, ..pass })
+            })?;
+            adapter.rescale(&low)
+        };
+        if !self.quantizes {
+            return multiply(None).map(|()| vec![low]);
+        }
+        let layouts = Layouts { rows: true, columns: false };
+        let quantized = Quantized::empty(&x.device(), x.matrix(), DType::F8E4M3, layouts)?;
+        quantized.refill_in(&x, |quantize| multiply(Some(quantize)))?;
+        let scale = Tensor::from_buffer(quantized.scale, &[]);
+        Ok([low].into_iter().chain(quantized.rows).chain([scale]).collect())
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
         Vec::new()
     }
 
-    /// No gradient reaches it, since `low` is untracked.
+    /// No gradient reaches it, since its outputs are untracked.
     fn backward(&self, _: &mut Backward<'_>) -> Result<()> {
         Ok(())
     }

@@ -132,7 +132,16 @@ impl Quantized {
 
     /// Overwrites it with `tensor`.
     pub fn refill(&self, tensor: &Tensor) -> Result<()> {
-        tensor.launch(Quantize {
+        self.refill_in(tensor, |quantize| tensor.launch(quantize))
+    }
+
+    /// Has `launch` do that, perhaps as a part of another kernel.
+    pub fn refill_in<T>(
+        &self,
+        tensor: &Tensor,
+        launch: impl FnOnce(Quantize<'_>) -> Result<T>,
+    ) -> Result<T> {
+        launch(Quantize {
             input: &tensor.buffer,
             shape: tensor.matrix(),
             amax: &amax(tensor)?,

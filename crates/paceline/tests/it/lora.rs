@@ -1,12 +1,18 @@
 //! LoRA adapters, against their formula and across layouts.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use paceline::nn::{
     Activation, Attention, AttentionConfig, Block, BlockConfig, Embedding, FeedForward,
-    FeedForwardConfig, Head, Init, Layer, Linear, Lora, Mlp, Module, Sequential, Storage, Visitor,
+    FeedForwardConfig, Head, Init, Layer, Linear, Lora, Mlp, Module, Norm, NormKind, Sequential,
+    Storage, SubLayer, Visitor,
 };
-use paceline::{Context, DType, Device, Layout, Mesh, Parameter, Result, Tensor, recompute};
+use paceline::pipeline::{Pipeline, Recompute, Schedule};
+use paceline::{
+    Context, DType, Device, Layout, Mesh, Optimizer, OptimizerConfig, Parameter, Result, Tensor,
+    recompute,
+};
+use paceline_device::kernel::KernelKind;
 
 use crate::common::{
     assert_refused, backward_at_random, bits, disturb, on_both_devices, weights, with_bytes_held,
@@ -18,6 +24,8 @@ on_both_devices!(
     an_adapted_mlp_gives_what_its_formula_does,
     dropout_has_a_mask_for_each_pair_and_call_and_the_same_one_in_backward,
     recomputation_changes_no_bit_of_an_adapted_block,
+    frozen_weights_cost_no_product_and_are_quantized_once,
+    a_term_far_below_the_residuals_last_place_is_not_lost,
 );
 
 fn lora(rank: usize, sections: Option<&[usize]>, dropout: f32) -> Lora {
@@ -78,6 +86,47 @@ fn assert_near(found: &[f32], expected: &[f32], share: f32, case: &str) {
     assert!(found.len() == expected.len() && error < share * size, "{case}: {error} of {size}");
 }
 
+/// Holds a SwiGLU MLP of `[tokens, hidden, width]` to its formula, within `share` of each result.
+fn check_mlp(
+    init: &mut Init,
+    device: &Device,
+    shape: [usize; 3],
+    bias: bool,
+    merged: &Lora,
+    share: f32,
+) -> Result<()> {
+    let [tokens, hidden, width] = shape;
+    let mut config = FeedForwardConfig::new(hidden, width, Mlp::SwiGlu);
+    config.bias = bias;
+    let mlp = adapted(FeedForward::new(init, &config)?, device, merged)?;
+    disturb(&mlp)?;
+    let input = || Tensor::normal(device, &[tokens, hidden], 1).map(|x| x.tracked());
+
+    let x = input()?;
+    let wide = by_formula(&mlp, ("up", 2), merged, &x)?;
+    let (gate, up) = (wide.narrow(1, 0..width)?, wide.narrow(1, width..2 * width)?);
+    let activation = gate.mul(&gate.sigmoid()?)?.mul(&up)?;
+    let y = by_formula(&mlp, ("down", 1), &lora(merged.rank, None, 0.0), &activation)?;
+    let expected = results(&mlp, &x, &y)?;
+
+    let x = input()?;
+    let y = mlp.forward(&x, &mut Context::training(0))?;
+    for (at, (found, expected)) in results(&mlp, &x, &y)?.iter().zip(expected).enumerate() {
+        assert_near(found, &expected, share, &format!("{merged:?} {} {share} {at}", y.dtype()));
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_adapted_mlp_that_fills_the_card_gives_what_its_formula_does() -> Result<()> {
+    let device = &Device::cuda(0)?;
+    [(false, 3e-2), (device.raw().info().fp8, 0.15)].into_iter().try_for_each(|(fp8, share)| {
+        let init = &mut Init::new(device, 0).dtype(DType::BF16).fp8(fp8).storage(Storage::Frozen);
+        check_mlp(init, device, [2048, 256, 2048], false, &lora(16, Some(&[0, 1]), 0.0), share)
+    })
+}
+
 fn an_adapted_mlp_gives_what_its_formula_does(device: &Device) -> Result<()> {
     use DType::{BF16, F16, F32};
     let choices: [(usize, Option<&[usize]>); 5] =
@@ -87,25 +136,7 @@ fn an_adapted_mlp_gives_what_its_formula_does(device: &Device) -> Result<()> {
         for (turn, (dtype, fp8, share)) in types.into_iter().enumerate() {
             let storage = if (case + turn) % 3 == 0 { Storage::Trainable } else { Storage::Frozen };
             let init = &mut Init::new(device, 0).dtype(dtype).fp8(fp8).storage(storage);
-            let mut config = FeedForwardConfig::new(32, 48, Mlp::SwiGlu);
-            config.bias = case == 1;
-            let merged = lora(rank, sections, 0.0);
-            let mlp = adapted(FeedForward::new(init, &config)?, device, &merged)?;
-            disturb(&mlp)?;
-            let input = || Tensor::normal(device, &[21, 32], 1).map(|x| x.tracked());
-
-            let x = input()?;
-            let wide = by_formula(&mlp, ("up", 2), &merged, &x)?;
-            let (gate, up) = (wide.narrow(1, 0..48)?, wide.narrow(1, 48..96)?);
-            let activation = gate.mul(&gate.sigmoid()?)?.mul(&up)?;
-            let y = by_formula(&mlp, ("down", 1), &lora(rank, None, 0.0), &activation)?;
-            let expected = results(&mlp, &x, &y)?;
-
-            let x = input()?;
-            let found = results(&mlp, &x, &mlp.forward(&x, &mut Context::training(0))?)?;
-            for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
-                assert_near(found, &expected, share, &format!("{merged:?} {dtype} {fp8} {at}"));
-            }
+            check_mlp(init, device, [21, 32, 48], case == 1, &lora(rank, sections, 0.0), share)?;
         }
     }
     Ok(())
@@ -172,6 +203,96 @@ fn recomputation_changes_no_bit_of_an_adapted_block(device: &Device) -> Result<(
         };
         let expected = run(false, false)?;
         assert!(run(true, false)? == expected && run(false, true)? == expected, "{fp8} {dropout}");
+    }
+    Ok(())
+}
+
+fn frozen_weights_cost_no_product_and_are_quantized_once(device: &Device) -> Result<()> {
+    let init = &mut Init::new(device, 0).dtype(DType::BF16).fp8(true).storage(Storage::Frozen);
+    let blocks = [Block::new(init, &gated_block())?, Block::new(init, &gated_block())?];
+    let last = adapted(blocks[1].clone(), device, &lora(8, Some(&[0, 1]), 0.0))?;
+    let model = Sequential::new().then(blocks[0].clone()).then(last);
+    let mut optimizer = Optimizer::new(model.parameters(), OptimizerConfig::sgd(0.1))?;
+    let x = Tensor::normal(device, &[2, 8, 32], 1)?;
+    for step in 0..2 {
+        device.raw().start_trace();
+        backward_at_random(&model.forward(&x, &mut Context::training(0))?)?;
+        let kernels = device.raw().take_trace()?;
+        optimizer.step()?;
+        let count = |kind| kernels.iter().filter(|kernel| kernel.kind == kind).count();
+        // Only the first block's inputs are quantized apart, and in the first step eight weights.
+        assert_eq!(count(KernelKind::Quantize), [4 + 8, 4][step]);
+        // Both blocks' forward, and three gradients of inputs: none leads below the last block.
+        let in_fp8 = kernels.iter().filter_map(|kernel| kernel.cost.operands?.fp8_limit());
+        assert_eq!(in_fp8.count(), 8 + 3);
+        assert_eq!([KernelKind::GatedMatmul, KernelKind::GatedMatmulBackward].map(count), [2, 1]);
+    }
+    Ok(())
+}
+
+/// The residual is 1, and the term a sixteenth of that one's last place. It must still tip its share
+/// of the roundings.
+fn a_term_far_below_the_residuals_last_place_is_not_lost(device: &Device) -> Result<()> {
+    const WIDTH: usize = 1024;
+    let init = &mut Init::new(device, 0).dtype(DType::BF16).storage(Storage::Frozen);
+    let (norm, base) =
+        (Norm::new(init, NormKind::Rms, WIDTH, 0.0)?, Linear::new(init, WIDTH, WIDTH)?);
+    let mut layer = SubLayer::new(norm, base);
+    layer.add_adapters(&Init::new(device, 1), |_| Some(Lora::new(1)))?;
+    let [_, weight, bias, a, b] = &layer.parameters()[..] else { unreachable!() };
+    weight.load(&vec![0.0; WIDTH * WIDTH])?;
+    bias.load(&(0..WIDTH).map(|at| (128 + at % 128) as f32 / 2048.0).collect::<Vec<_>>())?;
+    a.load(&[1.0 / WIDTH as f32; WIDTH])?;
+    let x = Tensor::full(device, &[1, WIDTH], 1.0)?;
+    let mean =
+        || layer.forward(&x, &mut Context::evaluation())?.to_dtype(DType::F32)?.mean()?.item();
+    let (before, term) = (mean()?, 2f32.powi(-11));
+    b.load(&[term; WIDTH])?;
+    assert_close(&[mean()? - before], &[term], 1e-3);
+    Ok(())
+}
+
+#[test]
+fn schedules_and_depths_change_no_bit_of_the_adapters_gradients() -> Result<()> {
+    const BLOCKS: usize = 4;
+    let run = |schedule: Schedule, ranks: usize, chunks: usize, recompute: Recompute| {
+        let each_rank = Mesh::on_threads(Layout::default().pipeline(ranks), |mesh| {
+            let device = &Device::cpu_with_threads(1)?;
+            let pipeline = Pipeline::new(mesh, device, schedule, chunks)?;
+            let pipeline = pipeline.micro_batches(4).recompute(recompute);
+            let (mut stages, mut blocks, share) = (Vec::new(), Vec::new(), BLOCKS / ranks / chunks);
+            for stage in pipeline.stages() {
+                let mut layers = Sequential::new();
+                for index in stage.0 * share..(stage.0 + 1) * share {
+                    let init = Init::new(device, index as u64).dtype(DType::BF16);
+                    let block = Block::new(&mut init.storage(Storage::Frozen), &gated_block())?;
+                    let block = adapted(block, device, &lora(4, Some(&[0, 1]), 0.0))?;
+                    disturb(&block)?;
+                    blocks.push((index, block.clone()));
+                    layers = layers.then(block);
+                }
+                stages.push(layers);
+            }
+            let batch = [Tensor::normal(device, &[8, 5, 32], 1)?];
+            pipeline.step(&stages, &batch, &mut Context::training(0), |outputs, _| {
+                outputs[0].mul(&outputs[0])?.mean()
+            })?;
+            let gradients = |(index, block): (usize, Block)| {
+                let trained = block.parameters().into_iter().filter(Parameter::is_trainable);
+                let each = trained.map(|parameter| bits(&parameter.gradient()?.unwrap()));
+                Ok((index, each.collect::<Result<Vec<_>>>()?))
+            };
+            blocks.into_iter().map(gradients).collect::<Result<Vec<_>>>()
+        });
+        each_rank.map(|all| all.into_iter().flatten().collect::<BTreeMap<_, _>>())
+    };
+    let expected = run(Schedule::GPipe, 1, 1, Recompute::Never)?;
+    assert!(expected.len() == BLOCKS && expected[&0].len() == 8);
+    for &schedule in Schedule::ALL {
+        let chunks = if matches!(schedule, Schedule::Interleaved | Schedule::ZbV) { 2 } else { 1 };
+        for recompute in [Recompute::Never, Recompute::Always] {
+            assert!(run(schedule, 2, chunks, recompute)? == expected, "{schedule:?}");
+        }
     }
     Ok(())
 }

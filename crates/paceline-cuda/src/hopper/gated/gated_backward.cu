@@ -10,17 +10,30 @@ struct Backward {
     enum Phase : u32 { FETCH, REST, FIRST_HALF, SECOND_HALF, PHASES };
     static constexpr int HALF_FRAGMENTS = PATCH_FRAGMENTS / 2;
 
-    static constexpr Major WEIGHTS = FP8 ? INNER : OUTER;
+    static constexpr Major WEIGHTS = FP8 ? INNER : OUTER, FACTOR = OUTER;
     static constexpr int WIDTH = TILE_COLUMNS, STEPS = PHASES * WIDTH / PATCH_COLUMNS;
     const TensorMap &weights, &gates, &ups, &gate_gradients, &up_gradients;
+    const TensorMap &low, &factor;
+    const Term term;
 
-    DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
+    template <Major MAJOR>
+    DEVICE static void load_panels(const TensorMap& map, Stage stage, u32 half, int column,
+                                   int depth) {
         constexpr int PANELS = TILE_COLUMNS / 64;
         UNROLL for (int i = 0; i < PANELS / BLOCKS; ++i) {
             const int panel = PANELS / BLOCKS * half + i, first = column + panel * 64;
-            broadcast_tile<BLOCKS>(stage.right() + panel * (RIGHT_BYTES / PANELS), weights,
-                                   FP8 ? first : depth, FP8 ? depth : first, stage.loaded());
+            broadcast_tile<BLOCKS>(stage.right() + panel * (RIGHT_BYTES / PANELS), map,
+                                   MAJOR == INNER ? first : depth, MAJOR == INNER ? depth : first,
+                                   stage.loaded());
         }
+    }
+
+    DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
+        load_panels<WEIGHTS>(weights, stage, half, column, depth);
+    }
+
+    DEVICE void load_factor(Stage stage, u32 half, int column, int depth) const {
+        load_panels<FACTOR>(factor, stage, half, column, depth);
     }
 
     // Spreads the steps evenly over the slices.
@@ -102,7 +115,8 @@ struct Backward {
 
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 product(MAP gradient, MAP weights, MAP gates, MAP ups, MAP gate_gradients, MAP up_gradients,
-        Tiling tiling, Scaling scaling) {
+        MAP low, MAP factor, MAP, Term term, Tiling tiling, Scaling scaling) {
     follow_previous_kernel();
-    run(Backward{weights, gates, ups, gate_gradients, up_gradients}, gradient, tiling, scaling);
+    const Backward pass = {weights, gates, ups, gate_gradients, up_gradients, low, factor, term};
+    run(pass, gradient, tiling, scaling);
 }

@@ -4,13 +4,23 @@ constexpr bool PROMOTES = false;
 
 // A tile is 128 gates and their 128 ups.
 struct Forward {
-    static constexpr Major WEIGHTS = INNER;
+    static constexpr Major WEIGHTS = INNER, FACTOR = INNER;
     static constexpr int WIDTH = TILE_COLUMNS / 2, STEPS = 3 * WIDTH / PATCH_COLUMNS;
     const TensorMap &gate_weights, &up_weights, &gates, &ups, &activations;
+    const TensorMap &low, &gate_factor, &up_factor;
+    const Term term;
 
     DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
         broadcast_tile<BLOCKS>(stage.right() + half * (RIGHT_BYTES / 2),
                                half ? up_weights : gate_weights, column, depth, stage.loaded());
+    }
+
+    // Outside its own columns of `low`, a half reads zeros.
+    DEVICE void load_factor(Stage stage, u32 half, int column, int depth) const {
+        broadcast_tile<BLOCKS>(stage.right() + half * (RIGHT_BYTES / 2),
+                               half ? up_factor : gate_factor, column,
+                               depth - (half ? term.first_low[1] : term.first_low[0]),
+                               stage.loaded());
     }
 
     // The steps differ, so each has its own code and its own loop over a share of the slices.
@@ -61,7 +71,9 @@ struct Forward {
 
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 product(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP ups, MAP activations,
-        Tiling tiling, Scaling scaling) {
+        MAP low, MAP gate_factor, MAP up_factor, Term term, Tiling tiling, Scaling scaling) {
     follow_previous_kernel();
-    run(Forward{gate_weights, up_weights, gates, ups, activations}, input, tiling, scaling);
+    const Forward pass =
+        {gate_weights, up_weights, gates, ups, activations, low, gate_factor, up_factor, term};
+    run(pass, input, tiling, scaling);
 }

@@ -7,6 +7,8 @@
 //
 // A finished tile is rounded into half as many registers, and the next one starts at once. Each
 // warp then finishes its 16 rows in steps between that tile's slices, while the tensor cores run.
+//
+// With `ADAPTED`, each tile ends with further slices in `bf16`, which add LoRA's low-rank term.
 #pragma once
 #include "hopper.cuh"
 
@@ -89,8 +91,19 @@ struct Scaling {
     float* amax;
 };
 
+// The term's operands are loaded like the others: `low` on the left and the factor on the right.
+struct Term {
+    // Products of 16 along the summed axis.
+    u32 products;
+    // For the gates and for the ups: the column of `low` that meets the factor's first.
+    int first_low[2];
+};
+
+constexpr u32 SLICE_PRODUCTS = ROW_BYTES / 32;
+
 // A `Pass` has its `WEIGHTS`' layout, the `WIDTH` of the activation that a tile spans, and these:
 // - `load_weights` starts loading half of a slice of them.
+// - `load_factor` does the same for its `term`, whose factor has the layout `FACTOR`.
 // - `multiply` takes a `Product` through its slices, and finishes any tile before it meanwhile.
 // - `finish` finishes the last tile.
 template <class Pass>
@@ -104,6 +117,14 @@ DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling
             stage.loaded().arrive_expecting(STAGE_BYTES);
             load_tile(stage.left(), left, corner.row, slice * SLICE, stage.loaded());
             pass.load_weights(stage, blockIdx.x % BLOCKS, corner.column, slice * SLICE);
+        }
+        if (!ADAPTED) continue;
+        DO_NOT_UNROLL for (u32 depth = 0; depth < 16 * pass.term.products; depth += ROW_BYTES / 2) {
+            stage.freed().wait(stage.round() - 1);
+            stage.loaded().arrive_expecting(STAGE_BYTES);
+            load_tile(stage.left(), pass.low, corner.row, depth, stage.loaded());
+            pass.load_factor(stage, blockIdx.x % BLOCKS, corner.column, depth);
+            ++stage.count;
         }
     }
 }
@@ -160,17 +181,39 @@ struct Product {
         commit_products();
     }
 
+    // Adds to sums that have ended and are scaled.
+    template <Major FACTOR>
+    DEVICE void add_term(u32 products) {
+        DO_NOT_UNROLL for (u32 product = 0; product < products; ++product) {
+            const u32 within = product % SLICE_PRODUCTS;
+            const SharedOperand<INNER> low(stage.left() + warpgroup * (LEFT_BYTES / 2));
+            const SharedOperand<FACTOR> factor(stage.right());
+            if (within == 0) stage.loaded().wait(stage.round());
+            pin(sums);
+            begin_products();
+            multiply(sums, low.slice(within), factor.slice(within), true);
+            commit_products();
+            wait_for_products<0>();
+            pin(sums);
+            if (within + 1 == SLICE_PRODUCTS || product + 1 == products) {
+                stage.release();
+                ++stage.count;
+            }
+        }
+    }
+
     // Waits for the sums and rounds them, which frees their registers for the next tile.
-    DEVICE void take(float scale, Rounded& tile) {
+    template <Major FACTOR>
+    DEVICE void take(float scale, const Term& term, Rounded& tile) {
         if (!PROMOTES) {
             wait_for_products<0>();
             pin(sums);
             Stage{stage.count - 1}.release();
         }
+        if (FP8) UNROLL for (float& sum : sums) sum *= scale;
+        if (ADAPTED) add_term<FACTOR>(term.products);
         UNROLL for (int i = 0; i < TILE_COLUMNS / 4; ++i) {
-            float low = sums[2 * i], high = sums[2 * i + 1];
-            if (FP8) low *= scale, high *= scale;
-            tile[i / 4][i % 4] = pack_pair(bf16{}, low, high);
+            tile[i / 4][i % 4] = pack_pair(bf16{}, sums[2 * i], sums[2 * i + 1]);
         }
     }
 };
@@ -194,7 +237,7 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
         finished.next.row += warp * PATCH_ROWS;
         product.begin();
         pass.multiply(product, finished, tile != tiling.first());
-        product.take(scale, finished.tile);
+        product.template take<Pass::FACTOR>(scale, pass.term, finished.tile);
         finished.corner = finished.next;
     }
     pass.finish(finished);

@@ -1,6 +1,6 @@
 //! Launches the products that have SwiGLU in their epilogue.
 
-use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, LowRankTerm, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
 use super::tensor_map::Matrix;
@@ -31,16 +31,16 @@ const CACHED_BYTES: usize = 8 << 20;
 /// With this many tiles in a band's height, the tiles that run at one time form about a square.
 const BAND_ROWS: u32 = 8;
 
-fn defines(fp8: bool) -> [String; 2] {
-    [format!("FP8={fp8}"), format!("SHARED_BYTES={SHARED_BYTES}")]
+fn defines(fp8: bool, adapted: bool) -> [String; 3] {
+    [format!("FP8={fp8}"), format!("ADAPTED={adapted}"), format!("SHARED_BYTES={SHARED_BYTES}")]
 }
 
 pub(super) fn variants() -> impl Iterator<Item = Variant> {
     [FORWARD, BACKWARD].into_iter().flat_map(|source| {
-        [false, true].map(|fp8| Variant {
+        [(false, false), (true, false), (false, true), (true, true)].map(|(fp8, adapted)| Variant {
             source,
-            defines: defines(fp8).into(),
-            preload: true,
+            defines: defines(fp8, adapted).into(),
+            preload: !adapted,
             oldest: ARCHITECTURE,
         })
     })
@@ -89,6 +89,70 @@ impl Tiling {
     }
 }
 
+/// Mirrors the kernel's struct.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Term {
+    products: u32,
+    first_low: [i32; 2],
+}
+
+/// A low-rank term that the kernels take.
+struct Adapter {
+    /// `low`, and the factor of the gates and of the ups, each with the rows of its tiles.
+    matrices: [(Matrix, u32); 3],
+    term: Term,
+}
+
+impl Adapter {
+    fn forward(term: &LowRankTerm<'_>, [tokens, width]: [usize; 2]) -> Option<Self> {
+        let factor = Some(term.factor).filter(|factor| !factor.transposed)?;
+        let whole = Matrix::dense(factor.buffer, [width, factor.rank]);
+        // A half without a pair starts beyond `low`, so that all its tiles are zeros.
+        let beyond = factor.low_width().next_multiple_of(SLICE_BYTES as usize);
+        let (mut halves, mut rows_before) = ([(whole, beyond); 2], 0);
+        for (pair, section) in factor.sections.iter().enumerate() {
+            if section.start.checked_rem(width)? + section.end % width != 0 {
+                return None;
+            }
+            for half in &mut halves[section.start / width..section.end / width] {
+                let start = whole.start + (rows_before * factor.rank * whole.dtype.size()) as u64;
+                *half = (Matrix { start, ..whole }, pair * factor.rank);
+                rows_before += width;
+            }
+        }
+        Self::new(term, tokens, halves, TILE_COLUMNS / 2)
+    }
+
+    fn backward(term: &LowRankTerm<'_>, [tokens, width]: [usize; 2]) -> Option<Self> {
+        let factor = term.factor;
+        if !factor.transposed || factor.sections.len() != 1 || factor.covered() != width {
+            return None;
+        }
+        let whole = Matrix::dense(factor.buffer, [factor.rank, width]);
+        Self::new(term, tokens, [(whole, 0); 2], PANEL_ROWS)
+    }
+
+    fn new(
+        LowRankTerm { low, factor }: &LowRankTerm<'_>,
+        tokens: usize,
+        halves: [(Matrix, usize); 2],
+        tile_rows: u32,
+    ) -> Option<Self> {
+        let low = Matrix::dense(low, [tokens, factor.low_width()]);
+        let matrices = [(low, TILE_ROWS), (halves[0].0, tile_rows), (halves[1].0, tile_rows)];
+        let term = Term {
+            products: factor.low_width().div_ceil(16) as u32,
+            first_low: halves.map(|(_, first)| first as i32),
+        };
+        let suits = factor.rank.is_multiple_of(8)
+            && factor.low_width() < 1 << 23
+            && !factor.buffer.is_empty()
+            && matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16));
+        suits.then_some(Self { matrices, term })
+    }
+}
+
 /// A product that the kernels take.
 pub(crate) struct Product<'a> {
     source: Source,
@@ -98,6 +162,7 @@ pub(crate) struct Product<'a> {
     clusters: usize,
     /// The scales and the amax of an FP8 product.
     scaling: Option<Scaling<'a>>,
+    adapter: Option<Adapter>,
 }
 
 /// The gates and the ups in `[tokens, 2 * width]`. As two matrices, so that no tile spans both.
@@ -121,7 +186,9 @@ impl<'a> Product<'a> {
             ups,
             (Matrix::dense(call.out, [tokens, width]), PATCH_ROWS),
         ];
-        Self::new(gpu, FORWARD, matrices, call.shape, (tile_width, 2), call.scaling)
+        let product = Self::new(gpu, FORWARD, matrices, call.shape, (tile_width, 2), call.scaling)?;
+        let Some(term) = &call.term else { return Some(product) };
+        Some(Self { adapter: Some(Adapter::forward(term, [tokens, width])?), ..product })
     }
 
     pub fn backward(gpu: &Gpu, call: &GatedMatmulBackward<'a>) -> Option<Self> {
@@ -140,7 +207,10 @@ impl<'a> Product<'a> {
             gate_gradients,
             up_gradients,
         ];
-        Self::new(gpu, BACKWARD, matrices, call.shape, (tile_width, 1), call.scaling)
+        let product =
+            Self::new(gpu, BACKWARD, matrices, call.shape, (tile_width, 1), call.scaling)?;
+        let Some(term) = &call.term else { return Some(product) };
+        Some(Self { adapter: Some(Adapter::backward(term, [tokens, width])?), ..product })
     }
 
     fn new(
@@ -157,7 +227,7 @@ impl<'a> Product<'a> {
             return None;
         }
         let (tiling, clusters) = Tiling::new(shape, tile, left.dtype, gpu.processors)?;
-        Some(Self { source, matrices, tiling, clusters, scaling })
+        Some(Self { source, matrices, tiling, clusters, scaling, adapter: None })
     }
 
     /// Enqueues it.
@@ -165,15 +235,25 @@ impl<'a> Product<'a> {
     /// # Safety
     /// The device must have checked the call that it was made from, whose buffers are still live.
     pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
-        let maps = self.matrices.iter().map(|(matrix, rows)| matrix.tensor_map(gpu, *rows));
+        let map = |(matrix, rows): (Matrix, u32)| matrix.tensor_map(gpu, rows);
+        let (term_maps, term) = match &self.adapter {
+            Some(adapter) => (adapter.matrices.map(map), adapter.term),
+            None => ([(); 3].map(|()| Ok(Argument::of(0))), Term::default()),
+        };
+        let maps = self.matrices.into_iter().map(map).chain(term_maps);
         let scaling = self.scaling.map(|all| [all.left, all.weight, all.amax].map(Buffer::address));
-        let rest = [Argument::of(self.tiling), Argument::of(scaling.unwrap_or_default())];
+        let rest = [
+            Argument::of(term),
+            Argument::of(self.tiling),
+            Argument::of(scaling.unwrap_or_default()),
+        ];
         let arguments: Vec<_> = maps.chain(rest.map(Ok)).collect::<Result<_>>()?;
         if let Some(Scaling { amax, .. }) = self.scaling {
             // SAFETY: the range is the buffer's.
             unsafe { gpu.memset(amax.address(), 0, amax.bytes()) }?;
         }
-        let function = gpu.function(self.source, &defines(self.scaling.is_some()), "product")?;
+        let defines = defines(self.scaling.is_some(), self.adapter.is_some());
+        let function = gpu.function(self.source, &defines, "product")?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which

@@ -1,7 +1,7 @@
 //! The two products beside SwiGLU, each fused with it so that a back end can save a pass over memory.
 
 use super::check::{Check, Checker, dense};
-use super::{Kernel, Matmul, Operand, SwiGlu, SwiGluBackward};
+use super::{Kernel, LowRankTerm, Matmul, Operand, SwiGlu, SwiGluBackward};
 use crate::{Buffer, DType, Result};
 
 /// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
@@ -20,6 +20,8 @@ pub struct GatedMatmul<'a> {
     pub out: &'a Buffer,
     /// For FP8 operands, and only then. Both are E4M3, and the product accumulates fast.
     pub scaling: Option<Scaling<'a>>,
+    /// Is added to the gates and ups.
+    pub term: Option<LowRankTerm<'a>>,
 }
 
 /// The further arguments of these products for FP8 operands, which follow [`Matmul`]'s rules.
@@ -31,6 +33,17 @@ pub struct Scaling<'a> {
     pub weight: &'a Buffer,
     /// Receives the largest magnitude in `out`.
     pub amax: &'a Buffer,
+}
+
+/// Launches a `product` that has no addend. A `term` is written first, and becomes its addend.
+fn multiply(
+    product: Matmul<'_>,
+    term: Option<LowRankTerm<'_>>,
+    launch: impl Fn(Kernel<'_>) -> Result<()>,
+) -> Result<()> {
+    let [tokens, width, _] = product.shape;
+    term.map_or(Ok(()), |term| term.write([tokens, width], product.out, &launch))?;
+    launch(Matmul { addend: term.map(|_| product.out), ..product }.into())
 }
 
 impl<'a> GatedMatmul<'a> {
@@ -55,7 +68,7 @@ impl<'a> GatedMatmul<'a> {
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        launch(&self.product().into(), workspace)?;
+        multiply(self.product(), self.term, |kernel| launch(&kernel, workspace))?;
         launch(&self.gating().into(), workspace)
     }
 }
@@ -66,6 +79,7 @@ impl Check for GatedMatmul<'_> {
         let suit = [self.input, self.weight].iter().all(|operand| operand.dtype() == dtype);
         checker.require(suit, format_args!("needs operands of {dtype}"))?;
         self.product().check(checker)?;
+        self.term.map_or(Ok(()), |term| term.check(checker, &self.product()))?;
         self.gating().check(checker)?;
         // The gates and ups need not be read back.
         checker.cost.bytes -= self.gate_up.bytes();
@@ -89,6 +103,8 @@ pub struct GatedMatmulBackward<'a> {
     pub out: &'a Buffer,
     /// For FP8 operands, and only then. The gradient is E5M2, and the weight E4M3.
     pub scaling: Option<Scaling<'a>>,
+    /// Is added to the product.
+    pub term: Option<LowRankTerm<'a>>,
 }
 
 impl<'a> GatedMatmulBackward<'a> {
@@ -118,7 +134,7 @@ impl<'a> GatedMatmulBackward<'a> {
         let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
         let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
         let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
-        launch(&self.product(gradient).into(), rest)?;
+        multiply(self.product(gradient), self.term, |kernel| launch(&kernel, rest))?;
         let amax = scaling.map(|all| all.amax);
         launch(&SwiGluBackward { input, gradient, out, rows, width, amax }.into(), rest)
     }
@@ -138,7 +154,9 @@ impl Check for GatedMatmulBackward<'_> {
         checker.scalar("amax", self.scaling.map(|all| all.amax))?;
         // The product's result has the size of half the output, and need never be written.
         let like_result = self.out.slice(0..self.out.len() / 2)?;
-        self.product(&like_result).check(checker)?;
+        let product = self.product(&like_result);
+        product.check(checker)?;
+        self.term.map_or(Ok(()), |term| term.check(checker, &product))?;
         checker.cost.bytes -= like_result.bytes();
         Ok(())
     }

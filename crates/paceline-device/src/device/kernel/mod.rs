@@ -19,6 +19,7 @@ mod fp8;
 mod gated;
 mod gather;
 mod loss;
+mod low_rank;
 mod matmul;
 mod norm;
 mod optimizer;
@@ -35,6 +36,7 @@ pub use fp8::*;
 pub use gated::*;
 pub use gather::*;
 pub use loss::*;
+pub use low_rank::*;
 pub use matmul::*;
 pub use norm::*;
 pub use optimizer::*;
@@ -116,6 +118,7 @@ catalogue! {
     BatchedMatmul => "batched_matmul",
     GatedMatmul => "gated_matmul",
     GatedMatmulBackward => "gated_matmul_backward",
+    LowRankMatmul => "low_rank_matmul",
     Rope => "rope",
     Attention => "attention",
     AttentionBackward => "attention_backward",

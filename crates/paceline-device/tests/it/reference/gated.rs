@@ -3,7 +3,7 @@
 use paceline_device::kernel::*;
 
 use super::elementwise::apply;
-use super::{linear, read, round, slope, with_amax};
+use super::{linear, low_rank, read, round, slope, with_amax};
 
 /// Where the gate and up of output element `index` lie.
 fn gate_and_up(index: usize, width: usize) -> [usize; 2] {
@@ -25,12 +25,15 @@ pub fn swiglu_backward(input: &[f64], gradient: &[f64], width: usize) -> Vec<f64
     out
 }
 
-fn rounded(product: Matmul<'_>) -> Vec<f64> {
-    linear::matmul(&product).into_iter().map(|sum| round(product.out.dtype(), sum)).collect()
+fn rounded(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Vec<f64> {
+    let ([tokens, width, _], mut sums) = (product.shape, linear::matmul(&product));
+    let term = term.iter().flat_map(|term| low_rank::term(term, [tokens, width]));
+    sums.iter_mut().zip(term).for_each(|(sum, term)| *sum += round(product.out.dtype(), term));
+    sums.into_iter().map(|sum| round(product.out.dtype(), sum)).collect()
 }
 
 pub fn matmul(kernel: &GatedMatmul<'_>) -> Vec<Vec<f64>> {
-    let gate_up = rounded(kernel.product());
+    let gate_up = rounded(kernel.product(), kernel.term);
     let out = swiglu(&gate_up, kernel.shape[1]);
     [vec![gate_up], with_amax(out)].concat()
 }
@@ -50,6 +53,6 @@ pub fn matmul_backward(kernel: &GatedMatmulBackward<'_>) -> Vec<f64> {
             Matmul::new(kernel.shape, left, right, like_product)
         }
     };
-    let gradient = rounded(gradient);
+    let gradient = rounded(gradient, kernel.term);
     swiglu_backward(&read(kernel.gate_up), &gradient, width)
 }

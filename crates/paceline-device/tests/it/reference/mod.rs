@@ -7,6 +7,7 @@ mod elementwise;
 mod gated;
 mod gather;
 mod linear;
+mod low_rank;
 mod softmax;
 mod training;
 
@@ -41,6 +42,7 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::BatchedMatmul(kernel) => vec![linear::batched_matmul(kernel)],
         Kernel::GatedMatmul(kernel) => gated::matmul(kernel),
         Kernel::GatedMatmulBackward(kernel) => with_amax(gated::matmul_backward(kernel)),
+        Kernel::LowRankMatmul(kernel) => low_rank::matmul(kernel),
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
         Kernel::Attention(kernel) => attention::forward(kernel),
         Kernel::AttentionBackward(kernel) => with_amax(attention::backward(kernel)),

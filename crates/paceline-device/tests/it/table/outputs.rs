@@ -1,6 +1,8 @@
 //! What each kernel writes, and how closely that is fixed.
 
-use paceline_device::kernel::{Distribution, Function, GatedMatmul, Kernel, Matmul, Update};
+use paceline_device::kernel::{
+    Distribution, Function, GatedMatmul, Kernel, LowRankMatmul, Matmul, Update,
+};
 use paceline_device::{Buffer, DType};
 
 use super::compare::Agreement::{self, Each, Exact, Private};
@@ -119,6 +121,13 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         Kernel::GatedMatmulBackward(kernel) => vec![
             product("out", kernel.out, kernel.gradient.dtype(), false),
             own_amax(kernel.scaling.map(|all| all.amax)),
+        ],
+        Kernel::LowRankMatmul(LowRankMatmul { input, out, gradient, quantize, .. }) => vec![
+            out.and_then(|out| product("out", out, input.dtype(), false)),
+            gradient.and_then(|it| product("gradient", it.out, input.dtype(), false)),
+            exact("quantized", quantize.and_then(|it| it.out)),
+            exact("transposed", quantize.and_then(|it| it.transposed)),
+            exact("scale", quantize.map(|it| it.scale)),
         ],
         Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
         Kernel::Attention(kernel) => vec![

@@ -9,6 +9,7 @@ mod gated;
 mod gather;
 mod layout;
 mod loss;
+mod low_rank;
 mod matmul;
 mod norm;
 mod one_row;
@@ -40,6 +41,7 @@ pub(super) fn small(table: &mut Table) {
     matmul::small(table);
     one_row::small(table);
     gated::small(table);
+    low_rank::small(table);
     attention::small(table);
     cached_attention::small(table);
     loss::small(table);
@@ -55,6 +57,7 @@ pub(super) fn large(table: &mut Table) {
     norm::large(table);
     matmul::large(table);
     gated::large(table);
+    low_rank::large(table);
     attention::large(table);
     cached_attention::large(table);
     loss::large(table);
