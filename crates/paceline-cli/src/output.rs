@@ -21,6 +21,11 @@ pub fn line(text: impl Display) -> Result<()> {
     write(format_args!("{text}\n"))
 }
 
+/// Asks for a line of input, on standard error.
+pub fn invite(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
 /// Writes a line to standard error in one piece, so that the lines of several ranks do not mingle.
 /// A run must outlive its log, so a failure is ignored.
 pub fn note(text: impl Display) {

@@ -15,7 +15,7 @@ mod train;
 mod validation;
 
 pub use evaluate::{Evaluator, Scored};
-pub use generate::{Prompt, Sampling, Sequence, generate, logits};
+pub use generate::{Answer, Generator, Prompter, SamplingChoices, Sequence, Style, logits};
 pub use options::Options;
 pub use outcome::{Ending, Outcome};
 pub use profile::Profile;
