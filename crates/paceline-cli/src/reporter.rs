@@ -112,7 +112,8 @@ impl Pace {
         let speed = self.step_tokens / self.step_seconds;
         let skipped = if skipped { " (skipped)" } else { "" };
         let (steps, rewards) = (self.steps, further(rewards));
-        let mut line = format!("{step}/{steps}  loss {loss:.4}{skipped}{rewards}  {speed:.0} tokens/s");
+        let mut line =
+            format!("{step}/{steps}  loss {loss:.4}{skipped}{rewards}  {speed:.0} tokens/s");
         if let Some(peak) = self.peak_tokens_per_second {
             line += &format!("  {:.0}% of peak", 100.0 * speed / peak);
         }
@@ -131,11 +132,16 @@ mod tests {
     #[test]
     fn the_slow_first_step_does_not_spoil_the_estimates() {
         let peak_tokens_per_second = Some(1000.0);
-        let mut pace =
-            Pace { steps: 47, peak_tokens_per_second, ..Pace::default() };
+        let mut pace = Pace { steps: 47, peak_tokens_per_second, ..Pace::default() };
         let mut step = |step, tokens_per_second: f64| {
             let seconds = 800.0 / tokens_per_second;
-            pace.describe(&StepMetrics { step, loss: 2.5, tokens_per_second, seconds, ..Default::default() })
+            pace.describe(&StepMetrics {
+                step,
+                loss: 2.5,
+                tokens_per_second,
+                seconds,
+                ..Default::default()
+            })
         };
         step(1, 10.0);
         assert_eq!(step(2, 400.0), "2/47  loss 2.5000  400 tokens/s  40% of peak  00:01:30 left");

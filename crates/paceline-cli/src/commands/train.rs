@@ -7,7 +7,9 @@ use paceline_train::Result;
 use paceline_train::checkpoint::RunDir;
 use paceline_train::data::StartOfDocument;
 use paceline_train::run_file::Run;
-use paceline_train::trainer::{Ending, Event, Options, Outcome, Prompter, SamplingChoices, Style, Training};
+use paceline_train::trainer::{
+    Ending, Event, Options, Outcome, Prompter, SamplingChoices, Style, Training,
+};
 
 use super::generate;
 use super::run_file::RunFile;
@@ -85,9 +87,11 @@ fn print_outcome(run: &Run, Outcome { step, skipped, ending, model }: Outcome) -
 fn print_sample(run: &Run, model: &Path) -> Result<()> {
     let Some(prompt) = &run.run.sample else { return Ok(()) };
     let device = launch::single_device(&run.run, &|_| {})?;
-    let choices = SamplingChoices { seed: run.run.seed, max_tokens: Some(200), ..Default::default() };
+    let choices =
+        SamplingChoices { seed: run.run.seed, max_tokens: Some(200), ..Default::default() };
     let (style, reporter) = (Style::Text(&StartOfDocument::Auto), Reporter::default());
-    let prompter = Prompter::open(&model.to_string_lossy(), style, &choices, &|it| reporter.report(it))?;
+    let prompter =
+        Prompter::open(&model.to_string_lossy(), style, &choices, &|it| reporter.report(it))?;
     output::line("\nA sample:\n")?;
     generate::print(&prompter, prompt, &device, &reporter)
 }

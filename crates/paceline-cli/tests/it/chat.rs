@@ -90,7 +90,8 @@ fn a_model_trained_on_chats_answers_and_stops() {
     ];
     fs::write(sandbox.path("asked.jsonl"), lines(&rows)).unwrap();
     let mut expected = rows.clone();
-    for (row, text) in expected.iter_mut().zip(["miaou!", "wœf", "miaou"]) {
+    for ((row, text), number) in expected.iter_mut().zip(["miaou!", "wœf", "miaou"]).zip(1..) {
+        row["row"] = json!(number);
         row["generated"] = text.into();
         row["generated_tokens"] = text.len().into();
         row["finish_reason"] = "stop".into();

@@ -86,14 +86,20 @@ pub(crate) fn peek(path: &Path, layout: Layout, settings: &Settings) -> Result<H
     })
 }
 
-/// Gives `take` each row of a JSON, CSV or Parquet file, with the keys that a prompt may have.
-pub fn read_prompts(path: &Path, take: &mut dyn FnMut(Place, Value) -> Result<()>) -> Result<()> {
+/// Gives `take` each row of a JSON, CSV or Parquet file, with the keys that a prompt may have,
+/// `field` and `id`.
+pub fn read_prompts(
+    path: &Path,
+    field: &str,
+    take: &mut dyn FnMut(Place, Value) -> Result<()>,
+) -> Result<()> {
     let layout = match Kind::of(path, Format::Auto, Rules::CURRENT)? {
         Kind::Documents(layout) => layout,
         Kind::Tokens => return Err(Error::reading(path, "a token file, and not rows")),
     };
     let (keys, mut result) = (Keys::default(), Ok(()));
-    let wanted = Wanted { leading: &keys.leading(), keys: &keys.all() };
+    let leading = [&[field][..], &keys.leading()].concat();
+    let wanted = Wanted { leading: &leading, keys: &[&["id", field][..], &keys.all()].concat() };
     contained(path, || {
         documents::read_records(path, layout, wanted, &Cell::new(0), &mut |record| {
             result = take(record.place, record.fields.into());

@@ -40,7 +40,8 @@ pub(crate) fn rehearse<T>(
     work(Runner::with_storage(storage, run, structure, &device, &mesh)?, &movements)
 }
 
-/// The rank's share of a step. No allocation depends on the tokens, so they are all zero.
+/// The rank's share of a step. No allocation depends on the tokens, so they are all zero. Each
+/// sequence is one document, whose attention takes the longest.
 pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
     let Runner { run, structure, .. } = runner;
     let samples = runner.share(run.train.batch_size).len();
@@ -51,12 +52,13 @@ pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
         return Err(run.error_at("train.batch_size", message));
     }
     let zeros = || vec![0; tokens];
+    let positions = || (0..structure.sequence_length as i32).cycle().take(tokens).collect();
     let step_targets =
         run.sequences(run.train.batch_size) as u64 * structure.sequence_length as u64;
     Ok(Batch {
         inputs: zeros(),
         targets: zeros(),
-        positions: run.has_positions().then(zeros),
+        positions: run.has_positions().then(positions),
         step_targets,
         ..Batch::default()
     })

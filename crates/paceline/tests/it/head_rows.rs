@@ -62,7 +62,10 @@ fn in_all_cases(device: &Device, check: impl Fn(&Embedding, &[i32]) -> Result<()
 
 fn assert_alike(found: [Vec<f32>; 3], expected: [Vec<f32>; 3]) {
     for ((found, expected), tolerance) in found.iter().zip(&expected).zip([1e-5, 1e-4, 1e-4]) {
-        assert_close(found, expected, tolerance);
+        match expected.iter().all(|&value| value == 0.0) {
+            true => assert_eq!(found, expected),
+            false => assert_close(found, expected, tolerance),
+        }
     }
 }
 

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use paceline::Device;
 use paceline_train::trainer::{Answer, Generator, Prompter};
-use paceline_train::{Result, data};
-use serde_json::{Value, json};
+use paceline_train::{Error, Result, data};
+use serde_json::Value;
 
 use crate::reporter::Reporter;
 
@@ -19,11 +19,16 @@ impl Rows {
     /// Reads them all, so that a bad row is found before any work is done.
     pub fn read(path: &Path, field: &str, prompter: &Prompter) -> Result<Self> {
         let (mut rows, mut prompts) = (Vec::new(), Vec::new());
-        data::each_row(path, &mut |row| {
-            prompts.push(prompter.of_row(&row, field)?);
-            rows.push(if row.is_object() { row } else { json!({ field: row }) });
+        data::read_prompts(path, field, &mut |place, mut row| {
+            let placed = |cause| Error::reading(path, format!("{place}: {cause}"));
+            prompts.push(prompter.of_row(&row, field).map_err(placed)?);
+            row["row"] = place.row.into();
+            rows.push(row);
             Ok(())
         })?;
+        if rows.is_empty() {
+            return Err(Error::reading(path, "it holds no row"));
+        }
         Ok(Self { rows, prompts })
     }
 

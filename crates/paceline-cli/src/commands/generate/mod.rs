@@ -89,8 +89,9 @@ fn device_choice() -> impl TypedValueParser<Value = DeviceChoice> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, .. } =
-        *arguments;
+    let Arguments {
+        max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed, ..
+    } = *arguments;
     let choices =
         SamplingChoices { max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed };
     let (template, system) = (arguments.chat_template.as_deref(), arguments.system.as_deref());
@@ -115,7 +116,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 /// Prints the answer to `prompt` as it comes, and a text that is continued with its start. Nothing
 /// is printed if the model is refused.
-pub fn print(prompter: &Prompter, prompt: &str, device: &Device, reporter: &Reporter) -> Result<()> {
+pub fn print(
+    prompter: &Prompter,
+    prompt: &str,
+    device: &Device,
+    reporter: &Reporter,
+) -> Result<()> {
     let ids = prompter.of_text(prompt)?;
     let mut generator = Generator::load(prompter, ids.len(), device, &|it| reporter.report(it))?;
     let mut unprinted = if prompter.is_chat() { "" } else { prompt };

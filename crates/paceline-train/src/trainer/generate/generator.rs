@@ -14,7 +14,7 @@ use crate::trainer::Report;
 pub struct Answer {
     /// Without special tokens.
     pub text: String,
-    /// Without the one that ended it.
+    /// Without a special token that ended it.
     pub tokens: usize,
     /// Whether the model ended it, and not a limit on its length.
     pub has_ended: bool,
@@ -46,6 +46,14 @@ impl Draft<'_> {
     fn is_done(&self) -> bool {
         self.answer.has_ended || self.answer.tokens == self.most_tokens
     }
+
+    /// The text so far, without an end that may be the start of the `stop` text.
+    fn settled(&self, stop: Option<&str>) -> &str {
+        let (text, stop) =
+            (&self.answer.text, stop.filter(|_| !self.is_done()).unwrap_or_default());
+        let mut starts = stop.char_indices().rev().map(|(at, _)| &stop[..at]);
+        starts.find_map(|start| text.strip_suffix(start)).unwrap_or(text)
+    }
 }
 
 impl<'a> Generator<'a> {
@@ -72,10 +80,12 @@ impl<'a> Generator<'a> {
     ) -> Result<Answer> {
         let sequence = std::mem::take(&mut self.last);
         let mut drafts = [Draft { sequence, ..self.begin(prompt, number)? }];
+        let mut written = 0;
         while !drafts[0].is_done() {
-            let written = drafts[0].answer.text.len();
             self.advance(&mut drafts)?;
-            write(&drafts[0].answer.text[written..])?;
+            let text = drafts[0].settled(self.prompter.stop_text());
+            write(&text[written..])?;
+            written = text.len();
         }
         let [Draft { sequence, answer, .. }] = drafts;
         self.last = sequence;
@@ -112,7 +122,8 @@ impl<'a> Generator<'a> {
     fn begin(&self, ids: Vec<u32>, number: u64) -> Result<Draft<'a>> {
         let prompter = self.prompter;
         // A chat that lost its start would no longer be in its template's form.
-        let room = if prompter.is_chat() { self.length.saturating_sub(ids.len()) } else { usize::MAX };
+        let room =
+            if prompter.is_chat() { self.length.saturating_sub(ids.len()) } else { usize::MAX };
         let text_of = Box::new(prompter.tokenizer.decoder(prompter.read_on_from(&ids))?);
         let (sequence, answer) = Default::default();
         let most_tokens = prompter.sampling.max_tokens.min(room);
@@ -137,7 +148,10 @@ impl<'a> Generator<'a> {
                 draft.answer.tokens += 1;
                 draft.answer.text += &(draft.text_of)(id);
             }
-            if draft.is_done() {
+            if let Some(end) = self.prompter.stop_text().and_then(|it| draft.answer.text.find(it)) {
+                draft.answer.text.truncate(end);
+                draft.answer.has_ended = true;
+            } else if draft.is_done() {
                 let rest = self.held_back(draft)?;
                 draft.answer.text += &rest;
             }
@@ -151,7 +165,8 @@ impl<'a> Generator<'a> {
         let (prompt, added) = ids.split_at(ids.len() - answer.tokens);
         let (tokenizer, before) = (&self.prompter.tokenizer, self.prompter.read_on_from(prompt));
         let whole = tokenizer.decode(&[before, added].concat())?;
-        let rest = whole.strip_prefix(&(tokenizer.decode(before)? + &answer.text)).unwrap_or_default();
+        let rest =
+            whole.strip_prefix(&(tokenizer.decode(before)? + &answer.text)).unwrap_or_default();
         let cut = rest.strip_suffix(char::REPLACEMENT_CHARACTER).filter(|_| !answer.has_ended);
         Ok(cut.unwrap_or(rest).to_owned())
     }

@@ -65,9 +65,9 @@ impl Prompter {
             Style::Chat { template, system } => {
                 let template = match template {
                     Some(path) => ChatTemplate::from_file(path, &tokenizer)?,
-                    None => ChatTemplate::of(&tokenizer)?,
+                    None => ChatTemplate::of(&tokenizer).map_err(with_option)?,
                 };
-                stops.extend(template.end_of_turn(&tokenizer));
+                stops.extend(template.end_of_turn());
                 let sampling = chat_sampling(name, &config, choices, report)?;
                 (sampling, Some(template), system.map(str::to_owned))
             }
@@ -103,11 +103,17 @@ impl Prompter {
         self.checked(ids)
     }
 
-    /// The prompt for a row of a file: a string, an object whose `field` is one, or a chat.
+    /// The prompt for a row of a file: a text under `field`, or a chat.
     pub fn of_row(&self, row: &Value, field: &str) -> Result<Vec<u32>> {
-        match (row.as_str().or(row[field].as_str()), self.is_chat()) {
-            (Some(text), _) => self.of_text(text),
-            (None, true) => self.of_chat(&Chat::from_prompt_row(row)?),
+        match (row[field].as_str(), self.is_chat()) {
+            (Some(text), false) => self.of_text(text),
+            (_, true) => {
+                let mut row = row.clone();
+                if !row[field].is_null() {
+                    row["prompt"] = row[field].clone();
+                }
+                self.of_chat(&Chat::from_prompt_row(&row)?)
+            }
             (None, false) => Err(Error::input(format!(
                 "the row has no text under {field:?}; name its key with --prompt-field, or add \
                  --chat for rows of messages"
@@ -132,8 +138,12 @@ impl Prompter {
     pub fn tokens_of(&self, chat: &Chat) -> Result<Vec<u32>> {
         let template = self.template.as_ref().ok_or_else(|| Error::input("this needs --chat"))?;
         let mut chat = chat.clone();
-        self.system.iter().for_each(|text| chat.begin_with_system(text));
-        self.tokenizer.encode(&template.prompt(&chat)?)
+        let has_system = chat.messages.first().is_some_and(|it| it["role"] == "system");
+        if let Some(text) = self.system.as_ref().filter(|_| !has_system) {
+            chat.push("system", text);
+            chat.messages.rotate_right(1);
+        }
+        self.tokenizer.encode_chat(&template.prompt(&chat).map_err(with_option)?)
     }
 
     fn checked(&self, mut ids: Vec<u32>) -> Result<Vec<u32>> {
@@ -154,6 +164,11 @@ impl Prompter {
         }
     }
 
+    /// The tag that ends an answer, if that is not one token.
+    pub(super) fn stop_text(&self) -> Option<&str> {
+        self.template.as_ref().filter(|it| it.end_of_turn().is_none())?.end_of_turn_text()
+    }
+
     /// The part of `prompt` that its answer's text goes on from. A chat's answer stands alone.
     pub(super) fn read_on_from<'a>(&self, prompt: &'a [u32]) -> &'a [u32] {
         if self.is_chat() { &[] } else { prompt }
@@ -161,7 +176,8 @@ impl Prompter {
 
     pub(super) fn load_weights(&self, model: &Model, report: Report<'_>) -> Result<()> {
         let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
-        let weights = Weights::open(&self.source.folder(FileSet::Weights, progress)?, &self.config)?;
+        let weights =
+            Weights::open(&self.source.folder(FileSet::Weights, progress)?, &self.config)?;
         weights.notes().iter().for_each(|line| report(Event::Note(line)));
         model.load(&weights)
     }
@@ -176,10 +192,18 @@ fn chat_sampling(
 ) -> Result<Sampling> {
     let file = format!("{name}: generation_config.json");
     if let keys @ [_, ..] = &unfollowed_keys(&config.generation)[..] {
-        report(Event::Note(&format!("warning: {file}: Paceline does not follow {}", keys.join(", "))));
+        report(Event::Note(&format!(
+            "warning: {file}: Paceline does not follow {}",
+            keys.join(", ")
+        )));
     }
     choices.for_chat(&config.generation).map_err(|problem| {
         let way_out = "correct it, or give the option of that meaning";
         Error::input(format!("{file}: {}: {}; {way_out}", problem.key, problem.message))
     })
+}
+
+/// A template's errors name the run file's key, and here an option takes its place.
+fn with_option(error: Error) -> Error {
+    Error::input(error.to_string().replace("data.chat_template", "--chat-template"))
 }

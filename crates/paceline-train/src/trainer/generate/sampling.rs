@@ -85,14 +85,26 @@ impl SamplingChoices {
         let greedy = Sampling {
             max_tokens: count(self.max_tokens, "max_new_tokens", ANSWER_TOKENS)?,
             temperature: 0.0,
-            repetition_penalty: number(self.repetition_penalty, "repetition_penalty", 1.0, penalty, "above 0")?,
+            repetition_penalty: number(
+                self.repetition_penalty,
+                "repetition_penalty",
+                1.0,
+                penalty,
+                "above 0",
+            )?,
             ..self.for_text()
         };
         if !draws || self.temperature == Some(0.0) {
             return Ok(greedy);
         }
         Ok(Sampling {
-            temperature: number(self.temperature, "temperature", 1.0, [0.0, f32::MAX], "at least 0")?,
+            temperature: number(
+                self.temperature,
+                "temperature",
+                1.0,
+                [0.0, f32::MAX],
+                "at least 0",
+            )?,
             top_k: count(self.top_k, "top_k", 50)?,
             top_p: share(self.top_p, "top_p", 1.0)?,
             min_p: share(self.min_p, "min_p", 0.0)?,
@@ -103,15 +115,31 @@ impl SamplingChoices {
 
 /// The keys of a `generation_config.json` that change the text in transformers, and not here.
 pub(super) fn unfollowed_keys(config: &Json) -> Vec<&str> {
-    const OFF_AT_ONE: [&str; 4] = ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"];
+    const OFF_AT_ONE: [&str; 4] =
+        ["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"];
     const OFF_AT_ZERO: [&str; 14] = [
-        "min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "top_h",
-        "penalty_alpha", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias",
-        "stop_strings", "forced_bos_token_id", "forced_eos_token_id",
+        "min_length",
+        "min_new_tokens",
+        "no_repeat_ngram_size",
+        "epsilon_cutoff",
+        "eta_cutoff",
+        "top_h",
+        "penalty_alpha",
+        "bad_words_ids",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "sequence_bias",
+        "stop_strings",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
     ];
-    let is_on = |value: &Value, off| !value.is_null() && value.as_f64() != Some(off) && *value != json!([]);
-    let keys = OFF_AT_ONE.map(|key| (key, 1.0)).into_iter().chain(OFF_AT_ZERO.map(|key| (key, 0.0)));
-    keys.filter(|&(key, off)| config.get(key).is_some_and(|it| is_on(it, off))).map(|it| it.0).collect()
+    let is_on =
+        |value: &Value, off| !value.is_null() && value.as_f64() != Some(off) && *value != json!([]);
+    let keys =
+        OFF_AT_ONE.map(|key| (key, 1.0)).into_iter().chain(OFF_AT_ZERO.map(|key| (key, 0.0)));
+    keys.filter(|&(key, off)| config.get(key).is_some_and(|it| is_on(it, off)))
+        .map(|it| it.0)
+        .collect()
 }
 
 impl Sampling {
@@ -195,7 +223,8 @@ mod tests {
     fn tokens_are_drawn_by_their_probability_among_the_top_k() {
         let logits = [1_f32, 6.0, 0.5, 3.0].map(f32::ln);
         let share = |temperature, top_k, id| {
-            let sampling = Sampling { temperature, top_k, seed: 1, ..SamplingChoices::default().for_text() };
+            let sampling =
+                Sampling { temperature, top_k, seed: 1, ..SamplingChoices::default().for_text() };
             let is_drawn = |&draw: &u64| sampling.choose(logits.to_vec(), &[], draw).unwrap() == id;
             (0..4000).filter(is_drawn).count() as f64 / 4000.0
         };
@@ -210,13 +239,25 @@ mod tests {
     fn each_config_gives_the_probabilities_of_transformers() {
         let (logits, text) = ([2.0, -0.5, 1.7, 0.3, 1.1, -0.4, 0.9], [0, 5, 0, 4]);
         let cases: [(Value, [f64; 7]); 7] = [
-            (json!({"repetition_penalty": 1.5}), [0.23253, 0.03718, 0.33553, 0.08274, 0.12762, 0.03364, 0.15076]),
-            (json!({"temperature": 0.5, "top_p": 0.8}), [0.64566, 0.0, 0.35434, 0.0, 0.0, 0.0, 0.0]),
+            (
+                json!({"repetition_penalty": 1.5}),
+                [0.23253, 0.03718, 0.33553, 0.08274, 0.12762, 0.03364, 0.15076],
+            ),
+            (
+                json!({"temperature": 0.5, "top_p": 0.8}),
+                [0.64566, 0.0, 0.35434, 0.0, 0.0, 0.0, 0.0],
+            ),
             (json!({"top_k": 3, "top_p": 0.75}), [0.57444, 0.0, 0.42556, 0.0, 0.0, 0.0, 0.0]),
             (json!({"top_p": 0}), [1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]),
-            (json!({"temperature": 2, "min_p": 0.5}), [0.32517, 0.0, 0.27988, 0.0, 0.20734, 0.0, 0.18761]),
+            (
+                json!({"temperature": 2, "min_p": 0.5}),
+                [0.32517, 0.0, 0.27988, 0.0, 0.20734, 0.0, 0.18761],
+            ),
             (json!({"top_p": 0.7, "min_p": 0.35}), [0.46568, 0.0, 0.34499, 0.0, 0.18933, 0.0, 0.0]),
-            (json!({"repetition_penalty": 1.3, "temperature": 0.7, "top_k": 5, "top_p": 0.95, "min_p": 0.2}), [0.32969, 0.0, 0.41526, 0.0, 0.12262, 0.0, 0.13243]),
+            (
+                json!({"repetition_penalty": 1.3, "temperature": 0.7, "top_k": 5, "top_p": 0.95, "min_p": 0.2}),
+                [0.32969, 0.0, 0.41526, 0.0, 0.12262, 0.0, 0.13243],
+            ),
         ];
         for (mut config, expected) in cases {
             config["do_sample"] = true.into();
@@ -224,7 +265,10 @@ mod tests {
             let candidates = sampling.candidates(logits.to_vec(), &text).unwrap();
             let (total, mut found) = (candidates.iter().map(|it| it.1).sum::<f64>(), [0.0; 7]);
             candidates.iter().for_each(|&(id, weight)| found[id as usize] = weight / total);
-            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{config}: {found:?}");
+            assert!(
+                found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5),
+                "{config}: {found:?}"
+            );
         }
     }
 
@@ -236,10 +280,14 @@ mod tests {
         assert_eq!(greedy.choose(vec![3.0, 2.0], &[0], 0).unwrap(), 1);
 
         let config = json!({"do_sample": true, "top_p": 0.9, "top_k": null, "max_new_tokens": 7});
-        let stated = Sampling { max_tokens: 7, temperature: 1.0, top_k: 50, top_p: 0.9, ..none.for_text() };
+        let stated =
+            Sampling { max_tokens: 7, temperature: 1.0, top_k: 50, top_p: 0.9, ..none.for_text() };
         assert_eq!(for_chat(none, config.clone()).unwrap(), stated);
         let chosen = SamplingChoices { top_p: Some(0.5), max_tokens: Some(3), ..none };
-        assert_eq!(for_chat(chosen, config).unwrap(), Sampling { max_tokens: 3, top_p: 0.5, ..stated });
+        assert_eq!(
+            for_chat(chosen, config).unwrap(),
+            Sampling { max_tokens: 3, top_p: 0.5, ..stated }
+        );
         assert_eq!(for_chat(chosen, json!({"temperature": 0.6})).unwrap().temperature, 0.6);
     }
 
@@ -256,7 +304,8 @@ mod tests {
         assert!(for_chat(none, json!({"top_k": -1})).is_ok());
         let chosen = SamplingChoices { top_k: Some(0), ..none };
         assert!(for_chat(chosen, json!({"do_sample": true, "top_k": -1})).is_ok());
-        let config = json!({"num_beams": 1, "typical_p": 0.9, "bad_words_ids": [], "min_length": 0});
+        let config =
+            json!({"num_beams": 1, "typical_p": 0.9, "bad_words_ids": [], "min_length": 0});
         assert_eq!(unfollowed_keys(config.as_object().unwrap()), ["typical_p"]);
     }
 }
