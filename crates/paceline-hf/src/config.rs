@@ -12,10 +12,14 @@ use serde_json::{Value, json};
 use crate::family::{self, Family};
 use crate::json::Keys;
 use crate::rotary::SCALING_KEYS;
-use crate::{CONFIG_FILE, FloatType, GENERATION_FILE, Json, adapter};
+use crate::{ADAPTER_CONFIG_FILE, CONFIG_FILE, FineTuning, FloatType, GENERATION_FILE, Json};
 
 /// Marks a config, and so its folder, as written by Paceline.
 pub(crate) const WRITER_KEY: &str = "paceline_version";
+
+/// What is wrong with an adapter in the place of a model.
+pub(crate) const LONE_ADAPTER: &str = "only an adapter, and no whole model; name its base model in \
+                                       model.from, and the adapter in lora.from";
 
 const MOST_PARAMETERS: f64 = 1e15;
 
@@ -43,8 +47,12 @@ const INERT_KEYS: [&str; 14] = [
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub(crate) architecture: Architecture,
-    /// Its parameters. The family has names for them all.
-    tensors: Arc<[LogicalTensor]>,
+    /// Its parameters, without the adapters. The family has names for them all.
+    pub(crate) tensors: Arc<[LogicalTensor]>,
+    /// The factors of its adapters.
+    pub(crate) adapters: Arc<[LogicalTensor]>,
+    /// What the architecture's adapters and frozen weights were made from.
+    pub(crate) fine_tuning: FineTuning,
     /// The ids that end a text, as `config.json` lists them. The export writes this field.
     pub eos: Vec<u32>,
     /// The folder's `generation_config.json`; empty where there is none.
@@ -98,10 +106,18 @@ impl ModelConfig {
         }
     }
 
-    /// This config under `overrides`.
+    /// This config under `overrides`, without its fine-tuning.
     pub fn overridden(&self, overrides: &Json) -> Checked<Self> {
         let config = Self::merge(self.json.clone(), overrides.clone())?;
         Ok(Self { generation: self.generation.clone(), ..config })
+    }
+
+    /// A stored config that knows again of the `overrides` that it was made with, so that it fits
+    /// the base model's weights.
+    pub fn made_with(&self, overrides: &Json) -> Self {
+        let mut overrides = overrides.clone();
+        (self.family.normalize)(&mut overrides);
+        Self { overridden: overrides.keys().cloned().collect(), ..self.clone() }
     }
 
     fn merge(mut json: Json, mut overrides: Json) -> Checked<Self> {
@@ -126,6 +142,8 @@ impl ModelConfig {
         json.extend(resolved);
         Ok(Self {
             tensors: list_tensors(family, &architecture)?.into(),
+            adapters: Arc::default(),
+            fine_tuning: FineTuning::default(),
             architecture,
             eos,
             generation: Json::new(),
@@ -140,12 +158,12 @@ impl ModelConfig {
         &self.architecture
     }
 
-    /// Every parameter, in the model's order.
+    /// Every parameter that the model's files hold, in its order. Adapters are not among them.
     pub fn tensors(&self) -> &[LogicalTensor] {
         &self.tensors
     }
 
-    /// The number of weights. A tied embedding counts once.
+    /// The number of those weights. A tied embedding counts once.
     pub fn parameters(&self) -> usize {
         self.tensors.iter().map(LogicalTensor::elements).sum()
     }
@@ -219,10 +237,18 @@ fn refusal(path: &Path, problem: &Problem) -> Error {
     Error::reading(path, format!("{}: {}", problem.key, problem.message))
 }
 
+/// Refuses a `folder` that lacks a part of a model because it holds an adapter.
+pub(crate) fn refuse_lone_adapter(folder: &Path) -> Result<()> {
+    match folder.join(ADAPTER_CONFIG_FILE).exists() {
+        true => Err(Error::reading(folder, format!("it holds {LONE_ADAPTER}"))),
+        false => Ok(()),
+    }
+}
+
 fn read_folder(folder: &Path) -> Result<(PathBuf, Json, Json)> {
     let path = folder.join(CONFIG_FILE);
     if !path.exists() {
-        adapter::refuse_alone(folder)?;
+        refuse_lone_adapter(folder)?;
         let inner = folder.join("model");
         let advice = match inner.join(CONFIG_FILE).exists() {
             true => format!("did you mean {}?", inner.display()),

@@ -1,20 +1,22 @@
-//! Writes a Hugging Face folder, holding one tensor at a time, and publishes it whole or not at all.
+//! Writes the folder of a Hugging Face model or of a PEFT adapter, holding one tensor at a time.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use half::f16;
-use paceline_data::Tokenizer;
 use paceline_files::json::read_object;
 use paceline_files::{Error, Result};
 use paceline_model::LogicalTensor;
 use serde_json::json;
-use walkdir::WalkDir;
 
 use crate::config::WRITER_KEY;
+use crate::staging::Staging;
 use crate::tensors::{StoredTensor, transpose};
-use crate::{CONFIG_FILE, FloatType, GENERATION_FILE, INDEX_FILE, Json, ModelConfig, WEIGHTS_FILE};
+use crate::{
+    ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, CONFIG_FILE, FloatType, GENERATION_FILE, INDEX_FILE,
+    Json, ModelConfig, RECORD_FILE, WEIGHTS_FILE,
+};
 
 /// What to do about a target folder that is not empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,12 +40,21 @@ pub struct Export {
     pub existing: Existing,
 }
 
+/// How an adapter's config names the model that it belongs to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BaseName<'a> {
+    /// A folder or a name on the hub. A model that was drawn has none.
+    pub name: Option<&'a str>,
+    /// Its commit on the hub.
+    pub revision: Option<&'a str>,
+}
+
 /// Gives the values of a logical tensor.
 type Source<'a> = dyn FnMut(&LogicalTensor) -> Result<Vec<f32>> + 'a;
 
 /// What a file holds for these `tensors`, in order.
 fn stored(config: &ModelConfig, tensors: &[LogicalTensor]) -> Result<Vec<StoredTensor>> {
-    let each = tensors.iter().map(|tensor| config.family.stored(tensor));
+    let each = tensors.iter().map(|tensor| config.stored(tensor));
     Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
 }
 
@@ -66,13 +77,65 @@ impl Export {
         source: &mut Source,
         add_files: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
+        self.publish(|folder| {
+            self.write_weights(folder, config, source)?;
+            write_json(&folder.join(CONFIG_FILE), &config.config_json(self.float_type))?;
+            write_json(&folder.join(GENERATION_FILE), &config.generation_json())?;
+            add_files(folder)
+        })
+    }
+
+    /// Like [`Self::write`], for [`ModelConfig::adapters`] alone. `record` becomes the
+    /// [`RECORD_FILE`], since PEFT warns of any key of ours in its own config.
+    pub fn write_adapter(
+        &self,
+        config: &ModelConfig,
+        base: BaseName<'_>,
+        record: &impl serde::Serialize,
+        source: &mut Source,
+        add_files: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        let lora = config.fine_tuning().lora.as_ref();
+        let lora = lora.ok_or_else(|| Error::failure("the model has no adapters"))?;
+        let alpha = if lora.alpha == f64::from(lora.alpha as u32) {
+            json!(lora.alpha as u32)
+        } else {
+            json!(lora.alpha)
+        };
+        let settings = json!({
+            "base_model_name_or_path": base.name,
+            "bias": "none",
+            "fan_in_fan_out": config.family.names.transposed,
+            "inference_mode": true,
+            "lora_alpha": alpha,
+            "lora_dropout": lora.dropout,
+            "peft_type": "LORA",
+            "r": lora.rank,
+            "revision": base.revision,
+            "target_modules": config.adapted_modules(),
+            "task_type": "CAUSAL_LM",
+            "use_rslora": lora.rank_stabilized,
+        });
+        self.publish(|folder| {
+            self.write_shard(
+                &folder.join(ADAPTER_WEIGHTS_FILE),
+                config,
+                config.adapters(),
+                source,
+            )?;
+            write_json(&folder.join(ADAPTER_CONFIG_FILE), &settings)?;
+            write_json(&folder.join(RECORD_FILE), record)?;
+            write_json(&folder.join(GENERATION_FILE), &config.generation_json())?;
+            add_files(folder)
+        })
+    }
+
+    /// Has `fill` write a hidden folder, which then becomes the target whole or not at all.
+    fn publish(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         self.check()?;
         let failed = |error| Error::writing(&self.folder, error);
         let staging = Staging::beside(&self.folder).map_err(failed)?;
-        self.write_weights(&staging.path, config, source)?;
-        write_json(&staging.path.join(CONFIG_FILE), &config.config_json(self.float_type))?;
-        write_json(&staging.path.join(GENERATION_FILE), &config.generation_json())?;
-        add_files(&staging.path)?;
+        fill(&staging.path)?;
         staging.publish(self.occupied()?).map_err(failed)
     }
 
@@ -86,8 +149,9 @@ impl Export {
             return Ok(false);
         }
         let config = read_object(&self.folder.join(CONFIG_FILE));
-        if self.existing == Existing::ReplaceOwn && config.is_ok_and(|c| c.contains_key(WRITER_KEY))
-        {
+        let is_own = config.is_ok_and(|it| it.contains_key(WRITER_KEY))
+            || self.folder.join(RECORD_FILE).exists();
+        if self.existing == Existing::ReplaceOwn && is_own {
             return Ok(true);
         }
         let cause = "the model would be written here, but the folder has other files; \
@@ -151,7 +215,7 @@ impl Export {
             let mut values = source(tensor)?;
             self.check_values(tensor, &values)?;
             // A transposed tensor has one part, and the parts of any other are its rows in order.
-            if config.family.stored(tensor)?.iter().any(|stored| stored.transposed) {
+            if config.stored(tensor)?.iter().any(|stored| stored.transposed) {
                 values = transpose(&values, tensor.columns());
             }
             for piece in values.chunks(VALUES_AT_ONCE) {
@@ -179,8 +243,8 @@ impl Export {
     }
 }
 
-/// The start of a file that goes on with tensors of these names and shapes, in this order. The
-/// `safetensors` crate's writer sorts the tensors and cannot report a source's failure.
+/// The start of a file that goes on with tensors of these names and shapes, in this order.
+/// The `safetensors` crate's writer sorts the tensors and cannot report a source's failure.
 pub fn safetensors_header(
     float_type: FloatType,
     tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
@@ -201,94 +265,4 @@ pub fn safetensors_header(
 fn write_json(path: &Path, json: &impl serde::Serialize) -> Result<()> {
     let text = serde_json::to_string_pretty(json).map_err(|error| Error::writing(path, error))?;
     fs::write(path, text + "\n").map_err(|error| Error::writing(path, error))
-}
-
-/// A hidden folder that becomes the target by a rename. Its name is fixed, so that the next export
-/// clears what a killed one left, and it is locked against an export that is still alive.
-struct Staging {
-    path: PathBuf,
-    target: PathBuf,
-    _lock: File,
-}
-
-impl Staging {
-    fn beside(target: &Path) -> io::Result<Self> {
-        let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
-        let name = target.file_name().unwrap_or_default().to_string_lossy();
-        let path = target.with_file_name(format!(".{name}.partial"));
-        fs::create_dir_all(&path)?;
-        let lock = File::open(&path)?;
-        // Some network file systems lock no folders; the export goes ahead there.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(io::Error::other("another process is writing a model there"));
-        }
-        for entry in fs::read_dir(&path)? {
-            let left = entry?.path();
-            if left.is_dir() { fs::remove_dir_all(left) } else { fs::remove_file(left) }?;
-        }
-        Ok(Self { path, target, _lock: lock })
-    }
-
-    fn publish(self, replace: bool) -> io::Result<()> {
-        for entry in WalkDir::new(&self.path).contents_first(true) {
-            File::open(entry?.path())?.sync_all()?;
-        }
-        let parent = self.target.parent().unwrap_or(&self.target);
-        if replace {
-            self.replace(parent)?;
-        } else {
-            fs::rename(&self.path, &self.target)?;
-        }
-        File::open(parent)?.sync_all()
-    }
-
-    /// At every moment each of the user's files is in the target or in the folder set aside.
-    fn replace(&self, parent: &Path) -> io::Result<()> {
-        let old = tempfile::Builder::new().prefix("replaced-model-").tempdir_in(parent)?.keep();
-        fs::rename(&self.target, &old)?;
-        if let Err(error) = fs::rename(&self.path, &self.target) {
-            fs::rename(&old, &self.target)?;
-            return Err(error);
-        }
-        set_replaced_tokenizer_aside(&old, &self.target)?;
-        keep_added_files(&old, &self.target)?;
-        fs::remove_dir_all(old)
-    }
-}
-
-/// If `new` has another tokenizer than `old`, moves the files that only the old one has into a
-/// folder in `new`, where transformers does not read them. The user may have added some of them.
-fn set_replaced_tokenizer_aside(old: &Path, new: &Path) -> io::Result<()> {
-    let [was, is] = [old, new].map(|folder| fs::read(folder.join("tokenizer.json")).ok());
-    let mut names =
-        fs::read_dir(old)?.map(|it| Ok(it?.file_name())).collect::<io::Result<Vec<_>>>()?;
-    names.retain(|it| Tokenizer::is_file_name(&it.to_string_lossy()) && !new.join(it).is_file());
-    if is.is_none() || was == is || names.is_empty() {
-        return Ok(());
-    }
-    let aside = tempfile::Builder::new().prefix("replaced-tokenizer-").tempdir_in(new)?.keep();
-    names.iter().try_for_each(|name| fs::rename(old.join(name), aside.join(name)))
-}
-
-/// Moves what the folder `old` has and `new` lacks over, apart from weights.
-fn keep_added_files(old: &Path, new: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(old)? {
-        let entry = entry?;
-        let (name, target) = (entry.file_name(), new.join(entry.file_name()));
-        let text = name.to_string_lossy();
-        let shard = text.starts_with("model-0") && text.ends_with(".safetensors");
-        if entry.file_type()?.is_dir() && target.is_dir() {
-            keep_added_files(&entry.path(), &target)?;
-        } else if !shard && text != WEIGHTS_FILE && text != INDEX_FILE && !target.exists() {
-            fs::rename(entry.path(), target)?;
-        }
-    }
-    Ok(())
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        // Gone already if it was published; otherwise the error that led here is the one to report.
-        let _ = fs::remove_dir_all(&self.path);
-    }
 }

@@ -3,7 +3,11 @@
 use paceline_files::{Error, Result};
 use paceline_model::{LogicalTensor, TensorName};
 
+use crate::ModelConfig;
 use crate::family::Family;
+
+/// What PEFT puts before the path of a module.
+const PEFT_PREFIX: &str = "base_model.model.";
 
 /// A tensor of a Hugging Face file: some consecutive rows of a logical tensor.
 pub(crate) struct StoredTensor {
@@ -15,39 +19,62 @@ pub(crate) struct StoredTensor {
     pub transposed: bool,
 }
 
+impl ModelConfig {
+    /// The tensors of a model's or an adapter's file that make up `tensor`, in the order of its rows.
+    pub(crate) fn stored(&self, tensor: &LogicalTensor) -> Result<Vec<StoredTensor>> {
+        let place = tensor.place();
+        let Some(lora) = self.architecture.adapter(place).filter(|_| place.is_adapter()) else {
+            return self.family.stored(tensor);
+        };
+        let paths = self.family.paths(place);
+        let factor = if place.ending == TensorName::LORA_A { "lora_A" } else { "lora_B" };
+        let (indices, sections) = match &lora.sections {
+            Some(indices) => (&indices[..], &tensor.sections[..]),
+            None => (&[0][..], &tensor.shape[..1]),
+        };
+        let pair = |(&index, &rows): (&usize, &usize)| StoredTensor {
+            name: format!("{PEFT_PREFIX}{}.{factor}.weight", paths[index]),
+            rows,
+            shape: vec![rows, tensor.columns()],
+            transposed: false,
+        };
+        Ok(indices.iter().zip(sections).map(pair).collect())
+    }
+}
+
 impl Family {
+    /// transformers' paths of the modules that are merged in the module of `name`, such as
+    /// `model.layers.3.self_attn.q_proj`.
+    pub fn paths(&self, TensorName { layer, module, .. }: TensorName<'_>) -> Vec<String> {
+        let names = self.names;
+        let prefix = if module == TensorName::HEAD { "" } else { names.prefix };
+        let block = layer.map(|layer| format!("{}.{layer}.", names.blocks)).unwrap_or_default();
+        let modules = names.modules.iter().filter(|(ours, _)| *ours == module).flat_map(|it| it.1);
+        modules.map(|module| format!("{prefix}{block}{module}")).collect()
+    }
+
     /// The tensors of a file that make up `tensor`, in the order of its rows. A parameter that the
     /// family has no name for is an error, since it would be neither loaded nor exported.
     pub fn stored(&self, tensor: &LogicalTensor) -> Result<Vec<StoredTensor>> {
-        let (names, TensorName { layer, module, ending }) = (self.names, tensor.place());
-        let modules =
-            names.modules.iter().find(|(ours, _)| *ours == module).map(|(_, theirs)| *theirs);
-        let (modules, sections) = match modules {
-            Some(modules @ [_]) => (modules, &tensor.shape[..1]),
-            Some(modules) if modules.len() == tensor.sections.len() => {
-                (modules, &tensor.sections[..])
-            }
+        let place @ TensorName { layer, ending, .. } = tensor.place();
+        let paths = self.paths(place);
+        let sections = match paths.len() {
+            1 => &tensor.shape[..1],
+            count if count == tensor.sections.len() => &tensor.sections[..],
             _ => {
                 let (family, name) = (self.model_type, &tensor.name);
                 return Err(Error::failure(format!("the family {family} has no names for {name}")));
             }
         };
-        let prefix = if module == TensorName::HEAD { "" } else { names.prefix };
-        let block = layer.map(|layer| format!("{}.{layer}.", names.blocks)).unwrap_or_default();
-        let transposed = names.transposed && layer.is_some() && tensor.shape.len() == 2;
-        let section = |(module, &rows): (&&str, &usize)| {
+        let transposed = self.names.transposed && layer.is_some() && tensor.shape.len() == 2;
+        let section = |(path, &rows): (&String, &usize)| {
             let mut shape = [&[rows], &tensor.shape[1..]].concat();
             if transposed {
                 shape.reverse();
             }
-            StoredTensor {
-                name: format!("{prefix}{block}{module}.{ending}"),
-                rows,
-                shape,
-                transposed,
-            }
+            StoredTensor { name: format!("{path}.{ending}"), rows, shape, transposed }
         };
-        Ok(modules.iter().zip(sections).map(section).collect())
+        Ok(paths.iter().zip(sections).map(section).collect())
     }
 }
 

@@ -14,14 +14,16 @@ use paceline_model::{LogicalTensor, TensorName, WeightSource};
 use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use crate::config::refuse_lone_adapter;
 use crate::tensors::{StoredTensor, transpose};
-use crate::{INDEX_FILE, ModelConfig, WEIGHTS_FILE, adapter};
+use crate::{ADAPTER_CONFIG_FILE, INDEX_FILE, ModelConfig, WEIGHTS_FILE};
 
-/// The weights of a model folder, whose names, shapes and number types fit a config.
+/// The weights of a model or of an adapter, whose names, shapes and number types fit a config.
 pub struct Weights {
     shards: Vec<Shard>,
     tensors: HashMap<String, (LogicalTensor, Vec<Section>)>,
     notes: Vec<String>,
+    mismatch: Mismatch,
 }
 
 struct Shard {
@@ -65,18 +67,14 @@ struct Section {
 impl Weights {
     /// Maps the folder's files and checks their headers against `config`.
     pub fn open(folder: &Path, config: &ModelConfig) -> Result<Self> {
-        let notes = adapter::warning(folder).into_iter().collect();
-        let mut weights = Self { shards: Vec::new(), tensors: HashMap::new(), notes };
-        let mut found = Found::new();
-        for path in shard_paths(folder)? {
-            let (shard, tensors) = Shard::open(path)?;
-            for (name, info) in tensors {
-                let entry = Entry { name: name.clone(), shard: weights.shards.len(), info };
-                if found.insert(bare_name(config, &name), entry).is_some() {
-                    return Err(Error::reading(&shard.path, format!("{name} is stored twice")));
-                }
-            }
-            weights.shards.push(shard);
+        let (mut weights, mut found) = Self::map(shard_paths(folder)?, config, MODEL_MISMATCH)?;
+        let adapter = folder.join(ADAPTER_CONFIG_FILE);
+        if adapter.exists() {
+            weights.notes.push(format!(
+                "warning: the adapter that {} describes is not applied to the weights beside it, \
+                 unless lora.from names that folder too",
+                adapter.display()
+            ));
         }
         if config.architecture.tied {
             weights.drop_tied_head(folder, config, &mut found)?;
@@ -92,10 +90,44 @@ impl Weights {
             }
             weights.tensors.insert(tensor.name.clone(), (tensor.clone(), parts));
         }
+        weights.unless_left_over(folder, config, &found)
+    }
+
+    /// Maps PEFT's `file`, which must hold the factors of `config`'s adapters and nothing else.
+    pub(crate) fn of_adapters(file: &Path, config: &ModelConfig) -> Result<Self> {
+        let (mut weights, mut found) = Self::map(vec![file.to_owned()], config, ADAPTER_MISMATCH)?;
+        let is_factor = |name: &str| name.contains(".lora_A.") || name.contains(".lora_B.");
+        if let Some(Entry { name, .. }) = found.values().find(|it| !is_factor(&it.name)) {
+            let cause = format!("it holds {name}, which is no lora_A or lora_B. {MERGING}");
+            return Err(Error::reading(file, cause));
+        }
+        for tensor in config.adapters() {
+            let parts = weights.take(file, config, tensor, &mut found)?;
+            weights.tensors.insert(tensor.name.clone(), (tensor.clone(), parts));
+        }
+        weights.unless_left_over(file, config, &found)
+    }
+
+    fn map(paths: Vec<PathBuf>, config: &ModelConfig, mismatch: Mismatch) -> Result<(Self, Found)> {
+        let (mut shards, mut found) = (Vec::new(), Found::new());
+        for path in paths {
+            let (shard, tensors) = Shard::open(path)?;
+            for (name, info) in tensors {
+                let entry = Entry { name: name.clone(), shard: shards.len(), info };
+                if found.insert(bare_name(config, &name), entry).is_some() {
+                    return Err(Error::reading(&shard.path, format!("{name} is stored twice")));
+                }
+            }
+            shards.push(shard);
+        }
+        Ok((Self { shards, tensors: HashMap::new(), notes: Vec::new(), mismatch }, found))
+    }
+
+    fn unless_left_over(self, path: &Path, config: &ModelConfig, found: &Found) -> Result<Self> {
         match found.iter().find(|(name, _)| !is_unused(config, name)) {
-            None => Ok(weights),
+            None => Ok(self),
             Some((_, Entry { name, .. })) => {
-                Err(mismatch(folder, format!("the model has no place for {name}")))
+                Err(self.mismatch.at(path, format!("the model has no place for {name}")))
             }
         }
     }
@@ -175,7 +207,7 @@ impl Weights {
                 let other = other.or(found.values().map(|it| &it.name).next());
                 let example = other.map(|name| format!(", and the files have names like {name}"));
                 let fault = format!("{} is missing{}", stored.name, example.unwrap_or_default());
-                return Err(mismatch(folder, fault));
+                return Err(self.mismatch.at(folder, fault));
             };
             let Shard { path, data_start, .. } = &self.shards[shard];
             if let (true, &[rows, columns]) = (may_grow, &info.shape[..])
@@ -186,7 +218,9 @@ impl Weights {
             }
             if info.shape != stored.shape {
                 let (is, wanted) = (&info.shape, &stored.shape);
-                return Err(mismatch(path, format!("{name} is {is:?}, and should be {wanted:?}")));
+                return Err(self
+                    .mismatch
+                    .at(path, format!("{name} is {is:?}, and should be {wanted:?}")));
             }
             if !FLOAT_TYPES.contains(&info.dtype) {
                 let cause =
@@ -200,7 +234,7 @@ impl Weights {
                 dtype: info.dtype,
             })
         };
-        config.family.stored(tensor)?.into_iter().map(part).collect()
+        config.stored(tensor)?.into_iter().map(part).collect()
     }
 
     /// A tied matrix may be stored as the embedding, as the head or as both. Two that differ would
@@ -256,7 +290,7 @@ impl Shard {
     }
 }
 
-const NO_PICKLES: &str = "Paceline never loads a pickle, since one can run code. Load the model \
+pub(crate) const NO_PICKLES: &str = "Paceline never loads a pickle, since one can run code. Load the model \
                           with transformers and call save_pretrained, which writes safetensors";
 
 fn explain_header(bytes: &[u8], error: &SafeTensorError) -> String {
@@ -277,10 +311,32 @@ fn explain_header(bytes: &[u8], error: &SafeTensorError) -> String {
     }
 }
 
-fn mismatch(path: &Path, fault: String) -> Error {
-    let advice = "Check that config.json belongs to these weights. [model.config] can take layers \
-                  away and raise vocab_size, and any other change of shape makes a new model";
-    Error::reading(path, format!("the weights do not fit the config: {fault}. {advice}"))
+/// The way out for an adapter that does more than Paceline's.
+pub(crate) const MERGING: &str = "To use this adapter, load it with PEFT, save what \
+                                  merge_and_unload() returns, and name that folder as the model";
+
+/// How to word that some files' tensors are not those of the config.
+pub(crate) struct Mismatch {
+    verdict: &'static str,
+    advice: &'static str,
+}
+
+const MODEL_MISMATCH: Mismatch = Mismatch {
+    verdict: "the weights do not fit the config",
+    advice: "Check that config.json belongs to these weights. [model.config] can take layers away \
+             and raise vocab_size, and any other change of shape makes a new model",
+};
+
+pub(crate) const ADAPTER_MISMATCH: Mismatch = Mismatch {
+    verdict: "the adapter is for another model",
+    advice: "Use the model that it was trained on: see base_model_name_or_path in its \
+             adapter_config.json",
+};
+
+impl Mismatch {
+    pub fn at(&self, path: &Path, fault: String) -> Error {
+        Error::reading(path, format!("{}: {fault}. {}", self.verdict, self.advice))
+    }
 }
 
 /// A name without what wrappers have added, and without the family's prefix.
@@ -308,7 +364,7 @@ fn shard_paths(folder: &Path) -> Result<Vec<PathBuf>> {
         let names = shard_names(&folder.join(INDEX_FILE))?;
         return Ok(names.iter().map(|name| folder.join(name)).collect());
     }
-    adapter::refuse_alone(folder)?;
+    refuse_lone_adapter(folder)?;
     let entries = fs::read_dir(folder).map_err(|error| Error::reading(folder, error))?;
     let pickle = entries.flatten().map(|entry| entry.path()).find(|path| {
         let known = |ending: &str| ["bin", "pt", "pth", "ckpt"].contains(&ending);

@@ -1,6 +1,8 @@
 //! What a model computes, whatever family and files it comes from.
 
-use paceline::nn::{AttentionConfig, FeedForwardConfig, NormKind};
+use std::collections::{BTreeMap, BTreeSet};
+
+use paceline::nn::{AttentionConfig, FeedForwardConfig, Lora, NormKind};
 
 use crate::Rotary;
 
@@ -30,6 +32,8 @@ pub struct Architecture {
     pub initial_deviation: f32,
     /// The same for the matrices that write to the residual stream.
     pub initial_residual_deviation: f32,
+    /// What is frozen outside the blocks.
+    pub tuning: Tuning,
 }
 
 /// What one block computes.
@@ -43,15 +47,28 @@ pub struct LayerDescription {
     pub mlp: FeedForwardConfig,
     /// The dropout on the outputs of attention and the MLP, before they join the residual stream.
     pub dropout: f32,
+    /// What is frozen in it, and its adapters.
+    pub tuning: Tuning,
+}
+
+/// How one block is fine-tuned, or the parts outside the blocks. By default all weights train.
+///
+/// The keys are modules as [`TensorName::module`](crate::TensorName::module) gives them, such as `attention.qkv`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tuning {
+    /// The modules whose own weights and biases stay as they are.
+    pub frozen: BTreeSet<String>,
+    /// The linear layers that have a low-rank adapter, which always trains.
+    pub adapters: BTreeMap<String, Lora>,
 }
 
 impl LayerDescription {
-    /// The operations of forward and backward for one token that are no products with weights, in
-    /// sequences of `length`. Causal attention counts only the keys that it sees.
+    /// The operations of forward for one token that are no products with weights, in sequences of
+    /// `length`. Causal attention counts only the keys that it sees.
     pub(crate) fn mixing_flops(&self, length: usize) -> f64 {
         let AttentionConfig { heads, head_dim, window, .. } = self.attention;
         let (length, reach) = (length as f64, window.map_or(length, |it| it.min(length)) as f64);
         let mean_keys = reach * (1.0 - reach / length / 2.0);
-        12.0 * mean_keys * (heads * head_dim) as f64
+        4.0 * mean_keys * (heads * head_dim) as f64
     }
 }

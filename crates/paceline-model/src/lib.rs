@@ -7,11 +7,14 @@
 
 mod architecture;
 mod decoder;
+mod name;
 mod objective;
 mod rotary;
 mod slice;
+mod sources;
 mod structure;
 mod tensors;
+mod tuning;
 mod weights;
 
 use std::collections::HashMap;
@@ -22,14 +25,16 @@ use paceline::{
     Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
 };
 
-pub use self::architecture::{Architecture, LayerDescription};
+pub use self::architecture::{Architecture, LayerDescription, Tuning};
 use self::decoder::Output;
+pub use self::name::TensorName;
 pub use self::objective::{Dpo, NextToken, Objective, PairScore, Preference};
 pub use self::rotary::{Rotary, RotaryScaling};
 use self::slice::Slice;
+pub use self::sources::{Drawn, Merged};
 pub use self::structure::Structure;
-pub use self::tensors::{LogicalTensor, TensorName};
-pub use self::weights::WeightSource;
+pub use self::tensors::LogicalTensor;
+pub use self::weights::{Chosen, WeightSource};
 
 /// The number types that a model computes in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +118,7 @@ impl Pass<'_> {
 }
 
 impl Model {
-    /// This rank's layers, with their weights not yet set.
+    /// This rank's layers, with their weights not yet set. `storage` is for those that train.
     pub fn new(
         structure: &Structure,
         arithmetic: Arithmetic,
@@ -122,19 +127,17 @@ impl Model {
         mesh: &Mesh,
     ) -> paceline_files::Result<Self> {
         let (Arithmetic { dtype, fp8 }, model) = (arithmetic, &structure.architecture);
-        let init = Init::new(device, 0).dtype(dtype).fp8(fp8).storage(storage).uninitialized();
-        let init = &mut match structure.sequence_parallel {
+        let init = Init::new(device, 0).dtype(dtype).fp8(fp8).uninitialized();
+        let init = match structure.sequence_parallel {
             true => init.sequence_parallel(mesh.tensor()),
             false => init.tensor_parallel(mesh.tensor()),
         };
         let place = (structure.cut(), Rank(mesh.pipeline().rank()));
         // The sizes that a layer refuses, such as too few MLP units for the ranks, are the user's.
-        let slice =
-            Slice::new(init, device, model, structure.sequence_length, place).map_err(|error| {
-                match error {
-                    Error::Invalid { .. } => paceline_files::Error::input(error),
-                    _ => error.into(),
-                }
+        let slice = Slice::new(init, storage, device, model, structure.sequence_length, place)
+            .map_err(|error| match error {
+                Error::Invalid { .. } => paceline_files::Error::input(error),
+                _ => error.into(),
             })?;
 
         let slots: HashMap<&String, usize> =
@@ -163,6 +166,11 @@ impl Model {
     /// This rank's parameters, in the model's order.
     pub fn held(&self) -> &[Held] {
         &self.held
+    }
+
+    /// Those of them that train, which are an optimizer's members.
+    pub fn trained(&self) -> impl Iterator<Item = &Held> {
+        self.held.iter().filter(|held| held.parameter.is_trainable())
     }
 
     /// The residual stream before the first block.

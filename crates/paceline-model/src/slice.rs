@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use paceline::nn::{self, Embedding, Head, Init, Module, Visitor};
+use paceline::nn::{self, Embedding, Head, Init, Module, Storage, Visitor};
 use paceline::pipeline::{Rank, Stage, StageMap};
 use paceline::{Device, Result};
 
 use crate::decoder::{Block, Input, Output};
-use crate::{Architecture, Rotary};
+use crate::{Architecture, Rotary, TensorName};
 
 /// How a model's depth is cut into the stages of a pipeline.
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +35,31 @@ pub(crate) struct Slice {
 }
 
 impl Slice {
-    /// The parts of `rank`, for sequences of up to `length` tokens. `init` is for `device`.
+    /// The parts of `rank`, for sequences of up to `length` tokens. `init` is for `device`, and
+    /// `storage` for the weights that train. Frozen ones keep only their working copy.
     pub fn new(
+        init: Init,
+        storage: Storage,
+        device: &Device,
+        model: &Architecture,
+        length: usize,
+        place: (Cut<'_>, Rank),
+    ) -> Result<Self> {
+        let init = init.storage(storage);
+        let base_storage = if model.is_tuned() { Storage::Frozen } else { storage };
+        let base_init = &mut init.clone().storage(base_storage);
+        let mut slice = Self::base(base_init, device, model, length, place)?;
+        if model.is_tuned() {
+            if storage != Storage::Frozen {
+                slice.unfreeze(|name| model.trains(TensorName::of(name)))?;
+            }
+            let adapter = |path: &str| model.adapter(TensorName::of(&format!("{path}.weight")));
+            slice.add_adapters(&init, |path| adapter(path).cloned())?;
+        }
+        Ok(slice)
+    }
+
+    fn base(
         init: &mut Init,
         device: &Device,
         model: &Architecture,

@@ -7,10 +7,10 @@ use paceline_files::{Error, Result};
 use paceline_schedule::balance_layers;
 
 use crate::slice::Cut;
-use crate::{Architecture, LogicalTensor};
+use crate::{Architecture, LayerDescription, LogicalTensor, TensorName};
 
 /// Forward and the two gradients each multiply and add once for a weight and a token.
-const FLOPS_PER_WEIGHT: f64 = 6.0;
+const FLOPS_PER_PRODUCT: f64 = 2.0;
 
 /// A model and how it is cut. It is the same on every rank.
 #[derive(Clone, Debug)]
@@ -68,12 +68,23 @@ impl Structure {
         self.cut().layers(stage)
     }
 
-    /// The number of weights. A tied embedding counts once.
+    /// Whether a weight trains in `stage` or before it, so that its output needs a gradient.
+    pub fn needs_gradient_after(&self, stage: Stage) -> bool {
+        self.first_trained_layer() < Some(self.layers(stage).end)
+    }
+
+    /// The number of weights, the adapters' included. A tied embedding counts once.
     pub fn parameters(&self) -> usize {
         self.tensors.iter().map(LogicalTensor::elements).sum()
     }
 
-    /// The operations of forward and backward for one token. Recomputation does not count.
+    /// How many of them train.
+    pub fn trained_parameters(&self) -> usize {
+        self.tensors.iter().filter(|tensor| tensor.trained).map(LogicalTensor::elements).sum()
+    }
+
+    /// The operations of forward and backward for one token. Recomputation does not count, and
+    /// neither do the gradients that frozen weights spare.
     pub fn flops_per_token(&self) -> f64 {
         self.layer_flops().iter().sum::<f64>() + self.head_flops()
     }
@@ -83,17 +94,40 @@ impl Structure {
     }
 
     fn layer_flops(&self) -> Vec<f64> {
-        let layers = self.architecture.layers.iter();
-        let mut flops: Vec<f64> = layers.map(|it| it.mixing_flops(self.sequence_length)).collect();
+        let first_trained = self.first_trained_layer();
+        let has_backward = |layer: usize| first_trained <= Some(layer);
+        let mixing = |(index, layer): (usize, &LayerDescription)| {
+            let passes = if has_backward(index) { 3.0 } else { 1.0 };
+            passes * layer.mixing_flops(self.sequence_length)
+        };
+        let mut flops: Vec<f64> = self.architecture.layers.iter().enumerate().map(mixing).collect();
         for matrix in self.tensors.iter().filter(|tensor| tensor.shape.len() > 1) {
             if let Some(layer) = matrix.place().layer {
-                flops[layer] += FLOPS_PER_WEIGHT * matrix.elements() as f64;
+                flops[layer] += product_flops(matrix, has_backward(layer));
             }
         }
         flops
     }
 
     fn head_flops(&self) -> f64 {
-        FLOPS_PER_WEIGHT * self.architecture.hidden as f64 * self.architecture.vocabulary as f64
+        let module = if self.architecture.tied { TensorName::EMBEDDING } else { TensorName::HEAD };
+        let head = self.tensors.iter().find(|tensor| tensor.place().module == module);
+        head.map_or(0.0, |head| product_flops(head, true))
     }
+
+    /// The block at which backward ends. It is `None` if that is before the first, at an embedding,
+    /// and the number of blocks if it is after the last.
+    fn first_trained_layer(&self) -> Option<usize> {
+        let inputs =
+            self.tensors.iter().take_while(|tensor| tensor.place().layer.is_none()).count();
+        let first = self.tensors.iter().position(|tensor| tensor.trained);
+        let layer = first.and_then(|index| self.tensors[index].place().layer);
+        first.is_none_or(|it| it >= inputs).then(|| layer.unwrap_or(self.architecture.layers.len()))
+    }
+}
+
+/// What one token costs in the products with `matrix`.
+fn product_flops(matrix: &LogicalTensor, has_input_gradient: bool) -> f64 {
+    let products = 1 + u8::from(has_input_gradient) + u8::from(matrix.trained);
+    FLOPS_PER_PRODUCT * f64::from(products) * matrix.elements() as f64
 }

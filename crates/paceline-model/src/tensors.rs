@@ -5,8 +5,8 @@ use paceline::pipeline::{Rank, Schedule};
 use paceline::{DType, Device, Parameter};
 use paceline_device::{Dry, Info, Target};
 
-use crate::Architecture;
 use crate::slice::{Cut, Slice};
+use crate::{Architecture, TensorName};
 
 /// One whole parameter, as a single device holds it: row-major, and `[out, in]` if a matrix.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,40 +17,21 @@ pub struct LogicalTensor {
     pub shape: Vec<usize>,
     /// The rows of each matrix that is merged in it, such as queries, keys and values.
     pub sections: Vec<usize>,
-    /// How transformers fills a fresh one; but see [`Architecture::padding_row`].
+    /// How transformers or PEFT fills a fresh one; but see [`Architecture::padding_row`].
     pub initial: Start,
-}
-
-/// The parts of a [`LogicalTensor`]'s name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TensorName<'a> {
-    /// Its block, if it is in one.
-    pub layer: Option<usize>,
-    /// Its module within the block or the model, such as `attention.qkv`.
-    pub module: &'a str,
-    /// Such as `weight` or `bias`.
-    pub ending: &'a str,
-}
-
-impl<'a> TensorName<'a> {
-    /// The module that holds the table of tokens, and in a tied model the head too.
-    pub const EMBEDDING: &'static str = "embedding";
-    /// The module of a head that has weights of its own.
-    pub const HEAD: &'static str = "head";
-
-    fn of(name: &'a str) -> Self {
-        let in_block = name.strip_prefix("blocks.").and_then(|rest| rest.split_once('.'));
-        let (layer, rest) =
-            in_block.map_or((None, name), |(layer, rest)| (layer.parse().ok(), rest));
-        let (module, ending) = rest.rsplit_once('.').unwrap_or(("", rest));
-        Self { layer, module, ending }
-    }
+    /// Whether training changes it.
+    pub trained: bool,
 }
 
 impl LogicalTensor {
     /// Its name in parts.
     pub fn place(&self) -> TensorName<'_> {
         TensorName::of(&self.name)
+    }
+
+    /// Its name without the ending, such as `blocks.3.attention.qkv`.
+    pub fn path(&self) -> &str {
+        self.name.rsplit_once('.').map_or("", |(path, _)| path)
     }
 
     /// The number of values.
@@ -77,18 +58,19 @@ impl Architecture {
         };
         let backend = Dry { info, workspace_rule: paceline_device::cpu::workspace_bytes };
         let device = Device::from_raw(paceline_device::Device::new(backend));
-        let init = Init::new(&device, 0).dtype(DType::BF16).storage(Storage::Frozen);
+        let init = Init::new(&device, 0).dtype(DType::BF16).uninitialized();
         // Rotary angles are no parameters, and would only take time.
         let mut model = self.clone();
         model.layers.iter_mut().for_each(|layer| layer.rotary = None);
         let stages =
             Schedule::GPipe.stage_map(1, 1).map_err(|it| paceline::Error::invalid("model", it))?;
         let place = (Cut { stages, balance: &[self.layers.len()] }, Rank(0));
-        let whole = Slice::new(&mut init.uninitialized(), &device, &model, 0, place)?;
+        let whole = Slice::new(init, Storage::Frozen, &device, &model, 0, place)?;
         let tensor = |(name, parameter): (String, Parameter)| LogicalTensor {
             initial: self.initial(TensorName::of(&name), parameter.shape()),
             shape: parameter.shape().to_vec(),
             sections: parameter.placement().sections.clone(),
+            trained: self.trains(TensorName::of(&name)),
             name,
         };
         Ok(whole.named_parameters().into_iter().map(tensor).collect())
@@ -96,7 +78,8 @@ impl Architecture {
 
     fn initial(&self, name: TensorName<'_>, shape: &[usize]) -> Start {
         match (name.module, name.ending, shape) {
-            (_, "bias", _) => Start::Constant(0.0),
+            (_, "bias" | TensorName::LORA_B, _) => Start::Constant(0.0),
+            (_, TensorName::LORA_A, &[_, inputs]) => Start::Uniform((inputs as f32).sqrt().recip()),
             (_, _, [_]) => Start::Constant(1.0),
             ("attention.out" | "mlp.down", ..) => Start::Normal(self.initial_residual_deviation),
             _ => Start::Normal(self.initial_deviation),

@@ -152,7 +152,7 @@ pub struct StepResult {
 pub struct Trainer<'a> {
     /// The model.
     pub runner: Runner<'a>,
-    /// Its optimizer, whose members are the model's [held](Model::held) parameters, in order.
+    /// Its optimizer, whose members are the model's [trained](Model::trained) parameters, in order.
     pub optimizer: Optimizer,
 }
 
@@ -323,7 +323,7 @@ impl Stages for Work<'_, '_> {
         self.training.as_mut().map_or(Ok(()), |training| (training.watcher)(action))
     }
 
-    fn boundary(&self, _: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
+    fn boundary(&self, from: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
         let Runner { structure, mesh, model, .. } = self.runner;
         let (sequences, hidden, ranks) = (
             self.sequences(micro_batch).len(),
@@ -334,6 +334,10 @@ impl Stages for Work<'_, '_> {
             true => vec![(sequences * self.length()).div_ceil(ranks), hidden],
             false => vec![sequences, self.length(), hidden],
         };
-        Some(vec![Boundary { shape, dtype: model.dtype(), tracked: true }])
+        Some(vec![Boundary {
+            shape,
+            dtype: model.dtype(),
+            tracked: structure.needs_gradient_after(from),
+        }])
     }
 }

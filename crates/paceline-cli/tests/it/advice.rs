@@ -74,6 +74,10 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
         ("train.output_dir=out", "`run.dir`?"),
         ("train.data=a.txt", "`data.train`?"),
         ("model.name=a/b", "`from`?"),
+        ("model.freeze_embeddings=true", "`freeze`?"),
+        ("model.lora_r=8", "`lora.rank`?"),
+        ("lora.r=8", "`rank`?"),
+        ("lora.target_modules=q_proj", "`targets`?"),
         ("model.hidden_size=8", "[model.config]"),
         ("parallel.tensor-model-parallel-size=2", "`tensor`?"),
         ("parallelism.dp=2", "[parallel]?"),
@@ -88,12 +92,10 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
 fn a_feature_that_is_lacking_is_named_and_leads_to_no_other_key() {
     let sandbox = with_run_file();
     for (set, part) in [
-        ("model.frozen=true", "cannot freeze"),
-        ("model.freeze_embeddings=true", "cannot freeze"),
         ("run.max_hours=2", "no time limit"),
         ("train.epochs=2", "cannot count in epochs"),
-        ("lora.rank=8", "no LoRA"),
-        ("model.lora_r=8", "no LoRA"),
+        ("lora.use_dora=true", "plain LoRA only"),
+        ("model.qlora=true", "cannot offload or quantize"),
         ("parallel.context=2", "no context parallelism"),
     ] {
         let text = refusal(&sandbox, set);

@@ -2,7 +2,7 @@
 
 use paceline::nn::{Activation, AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use paceline_files::keys::{Checked, Problem};
-use paceline_model::{Architecture, LayerDescription};
+use paceline_model::{Architecture, LayerDescription, Tuning};
 use serde_json::json;
 
 use super::llama::even_share;
@@ -78,10 +78,20 @@ fn read(keys: &mut Keys) -> Checked<Architecture> {
         embedding_dropout,
         norm: NormKind::Layer,
         norm_epsilon,
-        layers: vec![LayerDescription { attention, rotary: None, mlp, dropout }; layers],
+        layers: vec![
+            LayerDescription {
+                attention,
+                rotary: None,
+                mlp,
+                dropout,
+                tuning: Tuning::default()
+            };
+            layers
+        ],
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation * (2.0 * layers as f32).sqrt().recip(),
+        tuning: Tuning::default(),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use paceline::nn::{AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use paceline_files::keys::{Checked, require};
-use paceline_model::{Architecture, LayerDescription};
+use paceline_model::{Architecture, LayerDescription, Tuning};
 
 use super::{Family, Names};
 use crate::json::{Keys, layer_count};
@@ -109,10 +109,20 @@ pub(super) fn read_shared(
         embedding_dropout: 0.0,
         norm: NormKind::Rms,
         norm_epsilon,
-        layers: vec![LayerDescription { attention, rotary, mlp, dropout: 0.0 }; layers],
+        layers: vec![
+            LayerDescription {
+                attention,
+                rotary,
+                mlp,
+                dropout: 0.0,
+                tuning: Tuning::default()
+            };
+            layers
+        ],
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation,
+        tuning: Tuning::default(),
     })
 }
 

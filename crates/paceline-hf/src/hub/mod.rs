@@ -20,11 +20,10 @@ use std::time::Duration;
 use paceline_data::Tokenizer;
 use paceline_files::Result;
 
-pub use self::model::Model;
+pub use self::model::{Model, is_hub_name};
 pub use self::revision::{DEFAULT_REVISION, is_revision};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";
-const ADAPTER_FILE: &str = "adapter_config.json";
 
 /// The files of a model that a caller needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +34,8 @@ pub enum FileSet {
     Tokenizer,
     /// The safetensors files, and the config of an adapter that lies beside them.
     Weights,
+    /// A PEFT adapter's config and weights.
+    Adapter,
 }
 
 /// What the user is told while files are fetched.

@@ -10,6 +10,7 @@ use paceline_files::{Error, Result};
 use super::revision::{DEFAULT_REVISION, is_revision};
 use super::snapshot::Snapshot;
 use super::{Download, FileSet, Hub};
+use crate::{ADAPTER_CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE};
 
 /// A folder, or a revision of a model on the hub. The revision is resolved when it is first needed,
 /// and all files then come from that commit, even if a branch moves meanwhile.
@@ -48,6 +49,15 @@ impl Model {
             return Ok(PathBuf::from(&self.name));
         }
         self.resolve(&mut self.state(), progress)?.fetch_set(files, progress)
+    }
+
+    /// Whether it is a PEFT adapter, with no whole model beside it.
+    pub fn is_adapter(&self, progress: &mut dyn FnMut(Download)) -> Result<bool> {
+        if self.is_folder() {
+            let has = |file| Path::new(&self.name).join(file).exists();
+            return Ok(has(ADAPTER_CONFIG_FILE) && !has(INDEX_FILE) && !has(WEIGHTS_FILE));
+        }
+        self.resolve(&mut self.state(), progress)?.is_adapter(progress)
     }
 
     /// The model's tokenizer.
@@ -106,8 +116,8 @@ impl fmt::Debug for Model {
     }
 }
 
-/// `name` or `owner/name`, in the characters that the hub allows.
-fn is_hub_name(name: &str) -> bool {
+/// Whether it is `name` or `owner/name`, in the characters that the hub allows.
+pub fn is_hub_name(name: &str) -> bool {
     let is_word = |word: &str| {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         word.chars().all(allowed) && !word.is_empty() && !word.starts_with(['.', '-'])

@@ -10,8 +10,8 @@ use super::fault::Fault;
 use super::http::{Answer, Client, header};
 use super::retry::Retries;
 use super::revision::{DEFAULT_REVISION, is_commit};
-use super::{ADAPTER_FILE, Download, Hub, TOKENIZER_FILE};
-use crate::CONFIG_FILE;
+use super::{Download, Hub, TOKENIZER_FILE};
+use crate::{ADAPTER_CONFIG_FILE, CONFIG_FILE};
 
 /// One model on a hub.
 pub(super) struct Remote {
@@ -37,7 +37,7 @@ impl Remote {
     pub fn commit_of(&self, revision: &str) -> Result<String, Fault> {
         // The hub names the commit even for an absent file, but a mirror may not, so several files
         // are tried. The config is tried twice, in case its first 404 was transient.
-        for file in [CONFIG_FILE, TOKENIZER_FILE, ADAPTER_FILE, CONFIG_FILE] {
+        for file in [CONFIG_FILE, TOKENIZER_FILE, ADAPTER_CONFIG_FILE, CONFIG_FILE] {
             let answer = self.client.head(&self.path(revision, file))?;
             check_commit(&answer, revision)?;
             match header(&answer, "x-repo-commit") {

@@ -10,9 +10,13 @@ use super::fault::Fault;
 use super::remote::{Description, Remote};
 use super::retry::{Patience, Retries};
 use super::revision::is_commit;
-use super::{ADAPTER_FILE, Download, FileSet, Hub, TOKENIZER_FILE};
+use super::{Download, FileSet, Hub, TOKENIZER_FILE};
+use crate::config::LONE_ADAPTER;
 use crate::weights::shard_names;
-use crate::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, WEIGHTS_FILE};
+use crate::{
+    ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, CONFIG_FILE, GENERATION_FILE, INDEX_FILE,
+    RECORD_FILE, WEIGHTS_FILE,
+};
 
 /// What may lie beside `tokenizer.json`.
 const TOKENIZER_COMPANIONS: [&str; 12] = [
@@ -96,8 +100,14 @@ impl Snapshot {
                     self.fetch(file, progress)?;
                 }
             }
+            FileSet::Adapter => {
+                self.require(ADAPTER_CONFIG_FILE, progress)?;
+                self.fetch(RECORD_FILE, progress)?;
+                self.fetch(GENERATION_FILE, progress)?;
+                self.require(ADAPTER_WEIGHTS_FILE, progress)?;
+            }
             FileSet::Weights => {
-                self.fetch(ADAPTER_FILE, progress)?;
+                self.fetch(ADAPTER_CONFIG_FILE, progress)?;
                 if !self.fetch(WEIGHTS_FILE, progress)? {
                     if !self.fetch(INDEX_FILE, progress)? {
                         return Err(self.absence(WEIGHTS_FILE, progress));
@@ -114,6 +124,12 @@ impl Snapshot {
         Ok(folder)
     }
 
+    /// Whether it holds an adapter, and no whole model.
+    pub fn is_adapter(&self, progress: Progress) -> Result<bool> {
+        let mut has = |file| self.fetch(file, progress);
+        Ok(has(ADAPTER_CONFIG_FILE)? && !has(INDEX_FILE)? && !has(WEIGHTS_FILE)?)
+    }
+
     fn require(&self, file: &str, progress: Progress) -> Result<()> {
         if self.fetch(file, progress)? { Ok(()) } else { Err(self.absence(file, progress)) }
     }
@@ -125,20 +141,19 @@ impl Snapshot {
             return self.explain_need(&format!("{file} is not in the cache"), fault);
         }
         let is_essential = [CONFIG_FILE, WEIGHTS_FILE].contains(&file);
-        Error::input(if is_essential && matches!(self.fetch(ADAPTER_FILE, progress), Ok(true)) {
-            format!(
-                "{name} holds only an adapter, with no {file}; merge it into its base model with \
-                 PEFT's merge_and_unload, save that with save_pretrained, and name the folder"
-            )
-        } else if file == WEIGHTS_FILE {
-            format!(
-                "{endpoint} shows no weights of {name} as safetensors. If they are a pickle, which \
+        Error::input(
+            if is_essential && matches!(self.fetch(ADAPTER_CONFIG_FILE, progress), Ok(true)) {
+                format!("{name} holds {LONE_ADAPTER}")
+            } else if file == WEIGHTS_FILE {
+                format!(
+                    "{endpoint} shows no weights of {name} as safetensors. If they are a pickle, which \
                  Paceline never loads, convert it with transformers' save_pretrained, and name \
                  that folder"
-            )
-        } else {
-            format!("{name} has no {file} on {endpoint}")
-        })
+                )
+            } else {
+                format!("{name} has no {file} on {endpoint}")
+            },
+        )
     }
 
     /// The named chat templates. A mirror that lists no files gives none.

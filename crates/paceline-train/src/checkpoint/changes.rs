@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Checkpoint;
 use super::identity::{Identity, differences, line};
-use crate::hf::{FloatType, ModelConfig};
+use crate::hf::{FineTuning, FloatType, Json, ModelConfig};
 use crate::{Error, Result};
 
 impl Identity {
@@ -21,7 +21,12 @@ impl Identity {
             )));
         }
         let mut lines = config_differences(checkpoint.config(), &config);
-        lines.extend(differences("", &earlier.settings, &self.settings));
+        let mut settings = self.settings.clone();
+        if earlier.base.is_some() {
+            // Its fingerprint tells whether the base model is the same, so it is free to move.
+            settings.retain(|key, _| key != "model.from" && key != "model.revision");
+        }
+        lines.extend(differences("", &earlier.settings, &settings));
         if self.precision != earlier.precision && self.arithmetic != earlier.arithmetic {
             lines.push(line("train.precision", &json!(earlier.precision), &json!(self.precision)));
         }
@@ -50,7 +55,7 @@ impl Checkpoint {
             (tensors.collect::<Vec<_>>(), heads.collect::<Vec<_>>())
         };
         if shape(config) == shape(self.config()) {
-            return Ok(());
+            return self.check_trained(config);
         }
         Err(Error::input(format!(
             "{} holds a model of another shape:\n  {}\nUndo the changes, or choose another run.dir",
@@ -58,11 +63,47 @@ impl Checkpoint {
             config_differences(self.config(), config).join("\n  ")
         )))
     }
+
+    /// Refuses a model of which other weights train, or whose adapters have another scale.
+    fn check_trained(&self, config: &ModelConfig) -> Result<()> {
+        let trained = |config: &ModelConfig| {
+            let tensors = config.trained().map(|tensor| {
+                let lora = config.architecture().adapter(tensor.place());
+                (tensor.name.clone(), lora.map(|it| (it.rank, it.scale, it.sections.clone())))
+            });
+            tensors.collect::<Vec<_>>()
+        };
+        if trained(config) == trained(self.config()) {
+            return Ok(());
+        }
+        let [earlier, now] = [self.config(), config].map(|it| fine_tuning_keys(it.fine_tuning()));
+        Err(Error::input(format!(
+            "{} holds only what its run trains, and this run trains something else:\n  {}\nUndo \
+             the changes, or export the checkpoint and start from that in another run.dir",
+            self.folder().display(),
+            differences("", &earlier, &now).join("\n  ")
+        )))
+    }
+}
+
+fn fine_tuning_keys(FineTuning { lora, freeze }: &FineTuning) -> Json {
+    let lora = lora.as_ref();
+    Json::from_iter([
+        ("model.freeze".into(), json!(freeze)),
+        ("lora.rank".into(), json!(lora.map(|it| it.rank))),
+        ("lora.alpha".into(), json!(lora.map(|it| it.alpha))),
+        ("lora.targets".into(), json!(lora.map(|it| &it.targets))),
+        (
+            "use_rslora of lora.from".into(),
+            json!(lora.map(|it| it.rank_stabilized).filter(|&it| it)),
+        ),
+    ])
 }
 
 /// The keys that differ, unless the two models compute the same.
 fn config_differences(earlier: &ModelConfig, now: &ModelConfig) -> Vec<String> {
-    if earlier.model_type() == now.model_type() && earlier.architecture() == now.architecture() {
+    let computes = |it: &ModelConfig| (it.model_type(), it.architecture().untuned());
+    if computes(earlier) == computes(now) {
         return Vec::new();
     }
     let [mut earlier, mut now] = [earlier, now].map(|config| config.config_json(FloatType::F32));

@@ -6,11 +6,12 @@ use paceline::{DType, Device};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Result;
+use super::base::{Base, Source};
 use crate::data::{Corpus, Fingerprint, Holds, Rules, StartOfDocument, Tokenizer};
-use crate::hf::{FloatType, Json, ModelConfig};
+use crate::hf::{FineTuning, FloatType, Json, LoraConfig, ModelConfig};
 use crate::model::Arithmetic;
 use crate::run_file::{Precision, Run};
+use crate::{Error, Result};
 
 /// The settings that decide what a run learns. Layout, schedule and device are not among them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -31,6 +32,12 @@ pub(crate) struct Identity {
     rules: Rules,
     #[serde(default)]
     origin: Option<Origin>,
+    /// What the run trains. The checkpoint holds nothing else.
+    #[serde(default)]
+    fine_tuning: FineTuning,
+    /// The model that holds the other weights, if there are any.
+    #[serde(default)]
+    pub base: Option<Base>,
 }
 
 /// What the config and the tokenizer were made from. While the run file says the same, a resume
@@ -81,6 +88,8 @@ impl Identity {
         };
         Ok(Self {
             config: config.config_json(FloatType::F32),
+            fine_tuning: config.fine_tuning().clone(),
+            base: None,
             generation_config: config.generation,
             steps: run.train.steps,
             precision: run.train.precision,
@@ -135,10 +144,26 @@ impl Identity {
         differences("", &self.settings, &base(run)).is_empty()
     }
 
+    /// Where `run` has the base model, unless the recorded place is the better guide. `commit` is
+    /// that of its `model.from`.
+    pub fn moved_base(&self, run: &Run, commit: Option<&str>) -> Option<Source> {
+        let is_drawn = matches!(self.base.as_ref()?.source, Source::Drawn { .. });
+        let is_folder = Path::new(run.model.from.as_ref()?).is_dir();
+        let has_moved = !is_drawn && !run.model.fresh && (is_folder || !self.has_base_of(run));
+        has_moved.then(|| Source::of(run, commit))
+    }
+
+    /// The adapters of `run`, if it continues the `lora.from` that it began with.
+    pub fn continued_adapter(&self, run: &Run) -> Option<LoraConfig> {
+        let from = run.lora.as_ref()?.from.as_ref()?;
+        let is_same = self.settings.get("lora.from") == Some(&json!(plain(from)));
+        self.fine_tuning.lora.clone().filter(|_| is_same)
+    }
+
     pub(super) fn model_config(&self) -> Result<ModelConfig> {
         let mut config = ModelConfig::from_json(&self.config)?;
         config.generation.clone_from(&self.generation_config);
-        Ok(config)
+        config.tuned(&self.fine_tuning).map_err(|problem| Error::input(problem.message))
     }
 }
 
@@ -176,7 +201,7 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
     let masks = run.data.mask_documents;
     let stated = [
         ("run.seed", json!(run.run.seed)),
-        ("model.fresh", json!(run.model.fresh || run.model.from.is_none())),
+        ("model.fresh", json!(run.model.is_drawn())),
         ("data.train (shares of the sources)", json!(corpus.shares())),
         ("data.sequence_length", json!(run.data.sequence_length)),
         ("data.shuffle", json!(run.data.shuffle)),
@@ -185,6 +210,10 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
     ];
     let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();
     settings.extend(base(run));
+    if let Some(lora) = &run.lora {
+        settings.insert("lora.dropout".into(), json!(lora.dropout));
+        settings.insert("lora.from".into(), json!(lora.from.as_ref().map(plain)));
+    }
     if let Some(tokenizer) = tokenizer.filter(|_| corpus.has_text()) {
         settings.insert("data.start_of_document".into(), json!(tokenizer.start()));
     }

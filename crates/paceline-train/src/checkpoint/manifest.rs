@@ -12,7 +12,7 @@ use crate::data::Position;
 use crate::{Error, Result};
 
 pub(super) const FILE: &str = "manifest.json";
-pub(super) const VERSION: u64 = 1;
+pub(super) const VERSION: u64 = 2;
 
 /// Why a checkpoint cannot be used. The text names the file.
 #[derive(Clone, Debug, Serialize, Deserialize)]

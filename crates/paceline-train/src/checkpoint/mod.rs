@@ -3,6 +3,8 @@
 //! A checkpoint holds rectangles of logical tensors, so it says nothing of the layout that wrote
 //! it. `docs/checkpoints.md` has the format.
 
+mod adapter;
+mod base;
 mod changes;
 mod export;
 mod identity;
@@ -16,13 +18,16 @@ mod resume;
 mod room;
 mod run_dir;
 mod save;
+mod saved;
 mod snapshot;
 mod store;
 #[cfg(test)]
 mod tests;
 mod write;
 
-pub use self::export::export;
+pub(crate) use self::adapter::check_base;
+pub(crate) use self::base::{Base, BaseWeights, Source};
+pub use self::export::ADAPTER_FOLDER;
 pub(crate) use self::identity::{Contents, Identity};
 pub(crate) use self::manifest::Skips;
 pub use self::piece::Kind;
@@ -30,5 +35,6 @@ pub use self::read::Checkpoint;
 pub(crate) use self::resume::{Search, newest};
 pub use self::run_dir::RunDir;
 pub(crate) use self::save::Saver;
+pub use self::saved::{SavedModel, SavedWeights};
 pub(crate) use self::snapshot::host_copy_bytes;
 pub(crate) use self::store::Store;

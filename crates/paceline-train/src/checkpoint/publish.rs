@@ -31,7 +31,7 @@ pub(super) struct Publisher {
     pub tokenizer_files: Vec<(String, Vec<u8>)>,
     /// How many values the ranks' files must hold together.
     pub values: usize,
-    /// How many of them are weights.
+    /// How many weights the exported model and its adapter have.
     pub parameters: usize,
 }
 

@@ -15,6 +15,7 @@ use super::Identity;
 use super::manifest::{self, Fault, Manifest, Seal, Skips};
 use super::piece::{Kind, Rectangle};
 use super::store::is_part;
+use crate::data::Tokenizer;
 use crate::hf::ModelConfig;
 use crate::model::{LogicalTensor, WeightSource};
 use crate::{Error, Result, thread_pool};
@@ -93,7 +94,7 @@ impl Checkpoint {
 
     fn find_pieces(&mut self) -> Result<(), Fault> {
         let mut tensors = HashMap::new();
-        for LogicalTensor { name, shape, .. } in self.config.tensors() {
+        for LogicalTensor { name, shape, .. } in self.config.trained() {
             let empty = || Tensor { whole: Rectangle::whole(shape), pieces: Vec::new() };
             tensors.extend(self.kinds().map(|kind| (kind.of(name), empty())));
         }
@@ -133,7 +134,7 @@ impl Checkpoint {
         self.manifest.skips
     }
 
-    /// Its model.
+    /// Its model, with what the run trains of it.
     pub fn config(&self) -> &ModelConfig {
         &self.config
     }
@@ -143,7 +144,7 @@ impl Checkpoint {
         &self.manifest.run
     }
 
-    /// What it holds of each parameter: the weights, and then the optimizer's state.
+    /// What it holds of each trained parameter: the weights, and then the optimizer's state.
     pub fn kinds(&self) -> impl Iterator<Item = Kind<'_>> {
         [Kind::Weights].into_iter().chain(self.manifest.state.list().into_iter().map(Kind::State))
     }
@@ -173,6 +174,11 @@ impl Checkpoint {
         let name = kind.of(name);
         let absent = || Error::reading(&self.folder, format!("it holds no {name}"));
         self.tensors.get(&name).ok_or_else(absent)
+    }
+
+    /// The run's tokenizer, if it had one.
+    pub(crate) fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        Tokenizer::stored(&self.folder, self.tokenizer_files()?, self.identity().rules())
     }
 
     /// The path from the folder and the content of each file that holds no tensors.

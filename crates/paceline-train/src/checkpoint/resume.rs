@@ -105,9 +105,7 @@ impl Checkpoint {
     pub(crate) fn restore(&self, trainer: &mut Trainer<'_>) -> Result<Position> {
         let manifest = &self.manifest;
         let (stored, mut updates) = (manifest.state.list(), manifest.updates);
-        for (held, shard) in
-            trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?)
-        {
+        for (held, shard) in trainer.runner.model.trained().zip(trainer.optimizer.shard_states()?) {
             let rectangles = Rectangle::covering(held.parameter.placement(), &shard.range);
             for (name, buffer) in &shard.state {
                 match stored.contains(name) {

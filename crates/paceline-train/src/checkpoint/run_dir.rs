@@ -1,12 +1,14 @@
-//! Takes `run.dir` for one run: locks it, protects the user's files in it, and writes `model/`.
+//! Takes `run.dir` for one run: locks it, protects the user's files in it, and writes `model/`
+//! and `adapter/`.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::{Checkpoint, Store};
-use crate::hf::{Existing, Export, FloatType};
+use super::{ADAPTER_FOLDER, Checkpoint, SavedModel, Store};
+use crate::hf::{Existing, Export, FloatType, RECORD_FILE};
+use crate::run_file::Run;
 use crate::{Error, Note, Result, record};
 
 const LOCK_FILE: &str = ".paceline-lock";
@@ -48,22 +50,55 @@ impl RunDir {
         Export::new(run_dir.join("model"), FloatType::F32, Existing::ReplaceOwn)
     }
 
+    fn adapter(run_dir: &Path) -> Export {
+        Export::new(run_dir.join(ADAPTER_FOLDER), FloatType::F32, Existing::ReplaceOwn)
+    }
+
+    /// Refuses an `adapter/` that `run` would overwrite, unless it is the run's own.
+    pub(crate) fn check_adapter(run: &Run) -> Result<()> {
+        let adapter = Self::adapter(&run.run.dir);
+        if run.lora.is_none() || !run.run.save {
+            return Ok(());
+        }
+        adapter.check()?;
+        if adapter.folder.join(RECORD_FILE).exists() && Store::of(&run.run.dir).steps()?.is_empty()
+        {
+            let cause = "an earlier run wrote this adapter, and left no checkpoint to carry on \
+                         from; move it or choose another run.dir";
+            return Err(Error::reading(&adapter.folder, cause));
+        }
+        Ok(())
+    }
+
     /// The folder `model/` in `run_dir`, if it is there and was made from `checkpoint`.
     pub(crate) fn model_of(run_dir: &Path, checkpoint: &Checkpoint) -> Option<PathBuf> {
         let is_from_it = fs::read_to_string(run_dir.join(ORIGIN_FILE)).ok()? == origin(checkpoint);
         let folder = Self::model(run_dir).folder;
-        (is_from_it && folder.join(crate::hf::CONFIG_FILE).exists()).then_some(folder)
+        let lacks_adapter = !checkpoint.config().adapters().is_empty()
+            && !Self::adapter(run_dir).folder.join(RECORD_FILE).exists();
+        (is_from_it && !lacks_adapter && folder.join(crate::hf::CONFIG_FILE).exists())
+            .then_some(folder)
     }
 
-    /// Makes `model/` from the checkpoint of `step`, and returns its path.
-    pub(crate) fn write_model(run_dir: &Path, step: u64) -> Result<PathBuf> {
+    /// Makes `model/` from the checkpoint of `step`, and returns its path. The `adapter/` of a LoRA
+    /// run comes first, since it is written even if the base model has gone meanwhile.
+    pub(crate) fn write_model(run: &Run, step: u64, note: Note<'_>) -> Result<PathBuf> {
+        let run_dir = &run.run.dir;
         let checkpoint =
             Checkpoint::open(&Store::of(run_dir).folder(step)).map_err(Error::failure)?;
         let (model, path) = (Self::model(run_dir), run_dir.join(ORIGIN_FILE));
         let note_origin = |text| fs::write(&path, text).map_err(|it| Error::writing(&path, it));
         note_origin(String::new())?;
-        checkpoint.export(&model)?;
-        note_origin(origin(&checkpoint))?;
+        let origin = origin(&checkpoint);
+        let base = checkpoint.identity().moved_base(run, None);
+        let saved = SavedModel::of_checkpoint(checkpoint, base);
+        if saved.has_adapter_to_export() {
+            let adapter = Self::adapter(run_dir);
+            saved.export_adapter(&adapter)?;
+            note(&format!("The adapter is in {}.", adapter.folder.display()));
+        }
+        saved.export_model(&model, &mut |_| {}, |_| Ok(()))?;
+        note_origin(origin)?;
         Ok(model.folder)
     }
 }

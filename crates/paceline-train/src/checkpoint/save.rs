@@ -76,12 +76,12 @@ impl<'a> Saver<'a> {
                 "a checkpoint cannot hold a tokenizer file with the name {name:?}; rename it"
             )));
         }
-        let parameters = trainer.runner.structure.parameters();
+        let structure = trainer.runner.structure;
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
             tokenizer_files: if world.rank() == 0 { tokenizer_files } else { Vec::new() },
-            values: run.optimizer.saved_values() * parameters,
-            parameters,
+            values: run.optimizer.saved_values() * structure.trained_parameters(),
+            parameters: structure.parameters(),
         });
         thread_pool::start()?;
         let snapshot = Snapshot::of(trainer)?;
@@ -171,9 +171,11 @@ impl<'a> Saver<'a> {
         self.preparation.wait(Duration::MAX);
         locked(&self.snapshot).take()?;
         let scale = trainer.optimizer.loss_scale_state();
+        // A rank whose stages are all frozen counts no updates.
+        let updates = from_all(&self.world, &trainer.optimizer.updates())?.into_iter().max();
         let manifest = Manifest {
             step,
-            updates: trainer.optimizer.updates(),
+            updates: updates.unwrap_or(0),
             skips: self.pruning.skips,
             loss_scale: scale
                 .map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps }),

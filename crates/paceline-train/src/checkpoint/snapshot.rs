@@ -40,7 +40,7 @@ struct Run {
 fn owned_shards<'a>(
     trainer: &'a Trainer<'_>,
 ) -> Result<impl Iterator<Item = (&'a Held, ShardState)>> {
-    let shards = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
+    let shards = trainer.runner.model.trained().zip(trainer.optimizer.shard_states()?);
     Ok(shards.filter(|(_, shard)| !shard.owned.is_empty()))
 }
 

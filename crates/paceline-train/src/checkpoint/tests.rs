@@ -9,7 +9,7 @@ use paceline::{Device, Layout, Mesh};
 use tempfile::TempDir;
 
 use super::manifest::{self, Manifest, Seal};
-use super::{Checkpoint, Contents, Identity, Saver, Store, export, newest};
+use super::{Checkpoint, Contents, Identity, SavedModel, Saver, Store, newest};
 use crate::Result;
 use crate::data::{Context, Corpus, Position, SampleId};
 use crate::hf::{Existing, Export, FloatType};
@@ -157,7 +157,8 @@ fn any_tokenizer_files_are_carried_exported_and_removed_and_the_users_own_stay()
     let checkpoint = Checkpoint::open(&store.folder(4)).unwrap();
     assert_eq!(checkpoint.tokenizer_files().unwrap(), tokenizer_files());
     let target = Export::new(folder.path().join("out"), FloatType::F32, Existing::Refuse);
-    export(folder.path(), &target, &|it| panic!("{it}")).unwrap();
+    let saved = SavedModel::open(folder.path().to_str().unwrap(), &mut |it| panic!("{it:?}"));
+    saved.unwrap().export(&target, &mut |it| panic!("{it:?}")).unwrap();
     for (name, bytes) in tokenizer_files() {
         assert_eq!(fs::read(target.folder.join(name)).unwrap(), bytes);
     }

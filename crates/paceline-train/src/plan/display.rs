@@ -150,6 +150,13 @@ impl fmt::Display for Plan {
         writeln!(f, "Device      {} ({})", self.device, self.device_source)?;
         let (layout, size) = (setting.layout(), setting.micro_batch_size);
         writeln!(f, "Layout      {layout}, micro-batches of {size}")?;
+        if self.trained_parameters < self.parameters {
+            writeln!(
+                f,
+                "Trains      {} of {} parameters",
+                self.trained_parameters, self.parameters
+            )?;
+        }
         writeln!(f, "Recomputes  {}\n", setting.recomputed())?;
         self.write_ranks(f)?;
         write!(f, "\nMemory      {}", self.need())?;

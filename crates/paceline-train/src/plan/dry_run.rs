@@ -37,7 +37,12 @@ pub(crate) fn rehearse<T>(
     let device = Device::from_raw(paceline_device::Device::new(backend));
     let (layout, movements) = (run.parallel.layout(), Movements::default());
     let mesh = Mesh::new(layout, &movements.world(rank, layout.ranks()))?;
-    work(Runner::with_storage(storage, run, structure, &device, &mesh)?, &movements)
+    let runner = Runner::with_storage(storage, run, structure, &device, &mesh)?;
+    // A frozen tensor is drawn by way of a copy in `f32`, which can be the peak of a small step.
+    if run.model.is_drawn() {
+        runner.model.draw_some(0, &|tensor| !tensor.trained || storage == Storage::Frozen)?;
+    }
+    work(runner, &movements)
 }
 
 /// The rank's share of a step. No allocation depends on the tokens, so they are all zero. Each

@@ -19,8 +19,10 @@ use crate::step::Trainer;
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Signature {
     samples: usize,
-    /// Each parameter's shape on this rank, and the length of its shard.
-    parameters: Vec<(Vec<usize>, usize)>,
+    /// Each parameter's shape on this rank.
+    shapes: Vec<Vec<usize>>,
+    /// The length of the shard of each that trains.
+    shards: Vec<usize>,
     /// Of the tensor ranks whose outputs are summed, the first adds the bias.
     adds_biases: bool,
 }
@@ -92,10 +94,9 @@ fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Resu
             (runner.share(run.train.batch_size).len(), &structure.architecture.layers);
         let has_biases = layers.iter().any(|layer| layer.attention.out_bias || layer.mlp.bias);
         let adds_biases = has_biases && runner.mesh.tensor().rank() == 0;
-        let trainer = Trainer::new(runner)?;
-        let held = trainer.runner.model.held().iter().zip(trainer.optimizer.shard_states()?);
-        let parameters =
-            held.map(|(held, state)| (held.parameter.shape().to_vec(), state.range.len()));
-        Ok(Signature { samples, parameters: parameters.collect(), adds_biases })
+        let shapes = runner.model.held().iter().map(|it| it.parameter.shape().to_vec()).collect();
+        let states = Trainer::new(runner)?.optimizer.shard_states()?;
+        let shards = states.iter().map(|state| state.range.len()).collect();
+        Ok(Signature { samples, shapes, shards, adds_biases })
     })
 }

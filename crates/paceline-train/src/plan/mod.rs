@@ -46,6 +46,10 @@ pub struct Plan {
     pub device: String,
     /// Where the card's rates come from.
     pub device_source: String,
+    /// The model's weights, with those of its adapters.
+    pub parameters: usize,
+    /// How many of them train.
+    pub trained_parameters: usize,
     /// Each rank's high-water mark, as `metrics.jsonl` will give it.
     pub peak_bytes: Vec<usize>,
     /// What each rank takes beside its arena, for the CUDA context, the libraries and NCCL.
@@ -58,7 +62,7 @@ pub struct Plan {
     pub memory_bytes: usize,
     /// Whether that is enough.
     pub fits: bool,
-    /// The weights and the optimizer's state in one checkpoint.
+    /// The trained weights and the optimizer's state in one checkpoint.
     pub checkpoint_bytes: usize,
     /// The predicted time of a step.
     pub step_seconds: f64,
@@ -117,7 +121,7 @@ impl Plan {
         };
         let ranks: Vec<RankPlan> = firsts.iter().enumerate().map(rank_plan).collect();
         let peak_bytes: Vec<usize> = ranks.iter().map(|rank| rank.memory.peak_bytes).collect();
-        let checkpoint_bytes = checkpoint_bytes(run, structure.parameters());
+        let checkpoint_bytes = checkpoint_bytes(run, structure.trained_parameters());
         let saving_bytes = machine.saving_bytes(run, parallel.ranks(), checkpoint_bytes);
         let taken = peak_bytes.iter().map(|peak| peak + machine.reserve_bytes);
         let needed_bytes = machine.fullest(run, taken).saturating_add(saving_bytes);
@@ -136,6 +140,8 @@ impl Plan {
         Ok(Self {
             device: machine.profile.name.clone(),
             device_source: machine.profile.source.clone(),
+            parameters: structure.parameters(),
+            trained_parameters: structure.trained_parameters(),
             peak_bytes,
             reserve_bytes: machine.reserve_bytes,
             saving_bytes,

@@ -12,20 +12,22 @@ use crate::keys::{Checked, Problem};
 use crate::{Error, Result};
 
 /// The keys whose strings are paths. No shell is there to expand a leading `~` in them.
-const PATH_KEYS: [&str; 6] = [
+const PATH_KEYS: [&str; 7] = [
     "run.dir",
     "model.from",
+    "lora.from",
     "data.train",
     "data.validation",
     "data.tokenizer",
     "data.chat_template",
 ];
 /// The keys that take nothing but text, which may look like a number: `--set model.revision=1.0`.
-const TEXT_KEYS: [&str; 7] = [
+const TEXT_KEYS: [&str; 8] = [
     "run.dir",
     "run.sample",
     "model.from",
     "model.revision",
+    "lora.from",
     "data.field",
     "data.prompt_field",
     "data.completion_field",

@@ -4,6 +4,7 @@
 //! `Origins` turns that into the file and line, or the `--set` argument, that gave it.
 
 pub(crate) mod document;
+mod lora;
 mod optimizer;
 mod other_names;
 mod parallel;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::document::Origins;
+pub use self::lora::LoraSettings;
 pub use self::optimizer::{Decay, OptimizerKind, OptimizerSettings};
 pub(crate) use self::parallel::MOST_RANKS;
 pub use self::parallel::ParallelSettings;
@@ -45,6 +47,7 @@ const LARGEST_COUNT: usize = 1 << 30;
 pub struct Run {
     pub run: RunSettings,
     pub model: ModelSettings,
+    pub lora: Option<LoraSettings>,
     pub data: data::Settings,
     pub train: TrainSettings,
     pub optimizer: OptimizerSettings,
@@ -58,6 +61,9 @@ pub struct Run {
     /// The model of `model.from`. Clones of the run share it, and with it the commit.
     #[serde(skip)]
     base: Arc<OnceLock<hub::Model>>,
+    /// The same for `lora.from`.
+    #[serde(skip)]
+    adapter_source: Arc<OnceLock<hub::Model>>,
     /// Those of the checkpoint that the run resumes from. Clones share this and the next too.
     #[serde(skip)]
     data_rules: Arc<OnceLock<Rules>>,
@@ -85,6 +91,7 @@ impl Run {
         let mut run = Self {
             run: section(tables, "run")?,
             model: section(tables, "model")?,
+            lora: tables.get("lora").map(|table| parse("lora", table)).transpose()?,
             data: section(tables, "data")?,
             train: section(tables, "train")?,
             optimizer: section(tables, "optimizer")?,
@@ -94,6 +101,7 @@ impl Run {
             checkpoint: section(tables, "checkpoint")?,
             origins: Origins::default(),
             base: Arc::default(),
+            adapter_source: Arc::default(),
             data_rules: Arc::default(),
             data_holds: Arc::default(),
         };
@@ -107,6 +115,7 @@ impl Run {
     fn check(&self) -> Checked {
         self.run.check()?;
         self.model.check()?;
+        self.lora.iter().try_for_each(LoraSettings::check)?;
         check_count("data.sequence_length", self.data.sequence_length)?;
         self.data.check()?;
         self.train.check(&self.data)?;
@@ -180,8 +189,13 @@ impl Run {
         }
     }
 
-    /// The model's config, checked against the rest of the run. No weights are fetched.
+    /// The model's config with what the run trains of it. None of the model's weights are fetched.
     pub fn model_config(&self, progress: &mut dyn FnMut(Download)) -> Result<ModelConfig> {
+        self.tuned(&self.base_config(progress)?, None, progress)
+    }
+
+    /// The config of `[model]`, checked against the rest of the run.
+    pub fn base_config(&self, progress: &mut dyn FnMut(Download)) -> Result<ModelConfig> {
         let folder = self.model_folder(FileSet::Config, progress)?;
         let config = ModelConfig::resolve(folder.as_deref(), &self.model.config);
         let config = config.map_err(|error| match error {
@@ -202,7 +216,7 @@ impl Run {
             return Ok(None);
         }
         let folder = self.model_folder(FileSet::Weights, progress)?;
-        folder.map(|folder| Weights::open(&folder, config)).transpose()
+        folder.map(|it| Weights::open(&it, &config.made_with(&self.model.config))).transpose()
     }
 
     /// The tokenizer that `data.tokenizer` names, or else the model's, if that has one.

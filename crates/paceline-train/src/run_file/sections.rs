@@ -96,17 +96,31 @@ pub struct ModelSettings {
     pub revision: String,
     /// Whether to take only the shape of `from`, and draw new weights.
     pub fresh: bool,
+    /// Patterns over the names of the tensors that do not train.
+    #[serde(deserialize_with = "super::lora::names")]
+    pub freeze: Vec<String>,
     /// Keys of `config.json`.
     pub config: Json,
 }
 
 impl Default for ModelSettings {
     fn default() -> Self {
-        Self { from: None, revision: DEFAULT_REVISION.into(), fresh: false, config: Json::new() }
+        Self {
+            from: None,
+            revision: DEFAULT_REVISION.into(),
+            fresh: false,
+            freeze: Vec::new(),
+            config: Json::new(),
+        }
     }
 }
 
 impl ModelSettings {
+    /// Whether the weights that a run starts from are random.
+    pub fn is_drawn(&self) -> bool {
+        self.fresh || self.from.is_none()
+    }
+
     pub(super) fn check(&self) -> Checked {
         require!(
             self.from.is_some() || !self.config.is_empty(),

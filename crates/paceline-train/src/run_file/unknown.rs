@@ -2,7 +2,7 @@
 
 use super::other_names::{self, Advice};
 use super::{
-    CheckpointSettings, DpoSettings, ModelSettings, OptimizerSettings, ParallelSettings,
+    CheckpointSettings, DpoSettings, LoraSettings, ModelSettings, OptimizerSettings, ParallelSettings,
     RecomputeSettings, RunSettings, TrainSettings,
 };
 use crate::data;
@@ -10,7 +10,11 @@ use crate::hf::Json;
 use crate::keys::{Checked, Problem, did_you_mean, field_names, misspelt, near, plain};
 
 /// Keys whose name takes its meaning from its section: `data.format` is no `checkpoint.format`.
-const AT_HOME_ONLY: [&str; 14] = [
+const AT_HOME_ONLY: [&str; 18] = [
+    "rank",
+    "alpha",
+    "dropout",
+    "targets",
     "name",
     "from",
     "fresh",
@@ -29,10 +33,11 @@ const AT_HOME_ONLY: [&str; 14] = [
 
 type Section = (&'static str, &'static [&'static str]);
 
-fn sections() -> [Section; 9] {
+fn sections() -> [Section; 10] {
     [
         ("run", field_names::<RunSettings>()),
         ("model", field_names::<ModelSettings>()),
+        ("lora", field_names::<LoraSettings>()),
         ("data", field_names::<data::Settings>()),
         ("train", field_names::<TrainSettings>()),
         ("optimizer", field_names::<OptimizerSettings>()),

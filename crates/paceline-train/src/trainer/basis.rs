@@ -31,14 +31,14 @@ impl Basis {
         run.pin_data_rules(rules);
         let stored_config = stored_config(run, checkpoint)?;
         let has_stored_config = stored_config.is_some();
-        let mut config = stored_config.map_or_else(|| run.model_config(progress), Ok)?;
+        let mut config = stored_config.map_or_else(|| run.base_config(progress), Ok)?;
         let (mut tokenizer, is_stored) = find_tokenizer(run, checkpoint, rules, progress)?;
         let first_eos = config.eos.first().copied();
         if let Some(tokenizer) = &mut tokenizer {
             let is_settled = is_stored && has_stored_config;
             if run.data.tokenizer.is_some() && run.model.from.is_some() && !is_settled {
                 let earlier = match checkpoint.filter(|_| has_stored_config) {
-                    Some(checkpoint) => tokenizer_of(checkpoint)?,
+                    Some(checkpoint) => checkpoint.tokenizer()?,
                     // It is only compared with, so one that cannot be read counts as none.
                     None => base_tokenizer(run, progress).ok().flatten(),
                 };
@@ -50,6 +50,8 @@ impl Basis {
         let stored_end =
             checkpoint.filter(|_| is_stored).and_then(|it| it.identity().end_of_document());
         let own_end = if rules == Rules::First { first_eos } else { config.eos.first().copied() };
+        let continued = checkpoint.and_then(|it| it.identity().continued_adapter(run));
+        let config = run.tuned(&config, continued, progress)?;
         let structure = run.structure(config.architecture())?;
         Ok(Self { config, structure, tokenizer, rules, end_of_sequence: stored_end.or(own_end) })
     }
@@ -63,6 +65,13 @@ impl Basis {
                 "Sequences of {length} tokens are longer than the model's max_position_embeddings \
                  of {stated}. The trained model will state {length}."
             ));
+        }
+        if run.lora.is_some() && !run.model.is_drawn() && !run.model.config.is_empty() {
+            lines.push(
+                "warning: PEFT knows nothing of [model.config]. To use adapter/ there, make the \
+                 same changes to the base model; model/ has them already"
+                    .to_owned(),
+            );
         }
         let Some(tokenizer) = self.tokenizer.as_ref().filter(|it| it.is_readable()) else {
             return lines;
@@ -131,18 +140,13 @@ fn find_tokenizer(
     {
         return Ok((tokenizer, false));
     }
-    Ok((tokenizer_of(checkpoint)?, true))
+    Ok((checkpoint.tokenizer()?, true))
 }
 
 fn base_tokenizer(run: &Run, progress: &mut dyn FnMut(Download)) -> Result<Option<Tokenizer>> {
     let mut base = run.clone();
     base.data.tokenizer = None;
     base.tokenizer(progress)
-}
-
-fn tokenizer_of(checkpoint: &Checkpoint) -> Result<Option<Tokenizer>> {
-    let rules = checkpoint.identity().rules();
-    Tokenizer::stored(checkpoint.folder(), checkpoint.tokenizer_files()?, rules)
 }
 
 /// Drops the config's special ids that mean something else to the run's `tokenizer` than to the

@@ -79,10 +79,7 @@ impl<'a> Evaluator<'a> {
         let reference = setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh)?;
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         let runner = Runner { reference, ..runner };
-        match &checkpoint {
-            Some(checkpoint) => runner.model.load(checkpoint)?,
-            None => setup.start_weights(&basis.config, &runner.model)?,
-        }
+        setup.load(checkpoint.as_ref(), &basis.config, &runner.model, mesh)?;
         let evaluation = validate(&runner, &corpus, &mut |batch| batch.map(Some))?;
         Ok((scored, evaluation.ok_or_else(|| Error::failure("the evaluation was cut short"))?))
     }

@@ -10,11 +10,11 @@ use super::memory::{self, Task};
 use super::reference::{self, Wanted};
 use super::{Event, Report, Runner};
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::{Base, BaseWeights, Checkpoint, Source, Store, check_base};
 use crate::data::{self, Corpus, Holds};
 use crate::hf::{ModelConfig, Weights};
 use crate::hub::Download;
-use crate::model::Model;
+use crate::model::{LogicalTensor, Model};
 use crate::pairs::Reference;
 use crate::run_file::Run;
 
@@ -26,7 +26,9 @@ pub(super) struct Setup<'a> {
     report: Report<'a>,
     basis: Shared<Basis>,
     corpus: Shared<Corpus>,
-    weights: Shared<Option<Weights>>,
+    /// The weights that the run file names, and those of a checkpoint's base model.
+    weights: Shared<BaseWeights>,
+    base: Shared<BaseWeights>,
 }
 
 /// All that a rank reads, but the weights.
@@ -44,8 +46,8 @@ impl<'a> Setup<'a> {
             let config = run.model_config(&mut |download| report(Event::Download(download)))?;
             run.structure(config.architecture())?;
         }
-        let (basis, corpus, weights) = Default::default();
-        Ok(Self { run, task, report, basis, corpus, weights })
+        let (basis, corpus, weights, base) = Default::default();
+        Ok(Self { run, task, report, basis, corpus, weights, base })
     }
 
     /// Checks that the run fits in memory, and opens its data. All ranks call this.
@@ -106,18 +108,66 @@ impl<'a> Setup<'a> {
         }
     }
 
-    /// Gives `model` the weights of `model.from`, or fresh ones.
+    /// Gives `model` the weights of `checkpoint` and of its base model, or else those that the run
+    /// starts from. It returns what the run's checkpoints must record of the base. All ranks call it.
+    pub fn load(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        config: &ModelConfig,
+        model: &Model,
+        mesh: &Mesh,
+    ) -> Result<Option<Base>> {
+        let Some(checkpoint) = checkpoint else { return self.start(config, model, mesh) };
+        model.load_some(checkpoint, &|tensor| tensor.trained)?;
+        let Some(mut base) = checkpoint.identity().base.clone() else { return Ok(None) };
+        if checkpoint.identity().moved_base(self.run, None).is_some() {
+            base.source = self.source()?;
+        }
+        let owner = checkpoint.folder();
+        let weights = self.base.get(|| base.open(owner, config, &mut self.progress()))?;
+        base.verify(owner, config, &weights, mesh.world())?;
+        weights.fill(model, &|tensor| !tensor.trained).map(|()| Some(base))
+    }
+
+    fn start(&self, config: &ModelConfig, model: &Model, mesh: &Mesh) -> Result<Option<Base>> {
+        self.start_weights(config, model)?;
+        if !config.architecture().is_tuned() {
+            return Ok(None);
+        }
+        let (run, source, weights) = (self.run, self.source()?, self.named_weights(config)?);
+        if let Some(adapter) = run.adapter(&mut self.progress())? {
+            let report = self.report_of(mesh);
+            let note = &|line: &str| report(Event::Note(line));
+            check_base(&adapter, config, (&source, &weights), mesh.world(), note)?;
+        }
+        if self.task != Task::Train || !run.run.save {
+            return Ok(None);
+        }
+        let fingerprint = weights.fingerprint(config, mesh.world())?;
+        Ok(Some(Base::new(source, run.model.config.clone(), fingerprint)))
+    }
+
+    /// Gives `model` the weights of `model.from` and `lora.from`, or fresh ones.
     pub fn start_weights(&self, config: &ModelConfig, model: &Model) -> Result<()> {
-        let open = || {
+        let is_adapter = |tensor: &LogicalTensor| tensor.place().is_adapter();
+        self.named_weights(config)?.fill(model, &|tensor| !is_adapter(tensor))?;
+        match self.run.adapter(&mut self.progress())? {
+            Some(adapter) => model.load_some(&adapter.weights(config)?, &is_adapter),
+            None => model.draw_some(self.run.run.seed, &is_adapter),
+        }
+    }
+
+    fn named_weights(&self, config: &ModelConfig) -> Result<Arc<BaseWeights>> {
+        self.weights.get(|| {
             let weights = self.run.weights(config, &mut self.progress())?;
             let notes = weights.iter().flat_map(Weights::notes);
             notes.for_each(|line| (self.report)(Event::Note(line)));
-            Ok(weights)
-        };
-        match &*self.weights.get(open)? {
-            Some(weights) => model.load(weights),
-            None => model.draw(self.run.run.seed),
-        }
+            Ok(weights.map_or(BaseWeights::Drawn { seed: self.run.run.seed }, BaseWeights::Files))
+        })
+    }
+
+    fn source(&self) -> Result<Source> {
+        Ok(Source::of(self.run, self.run.model_commit(&mut self.progress())?.as_deref()))
     }
 
     /// For DPO, the reference's scores of the `wanted` pairs. What lies in `run.dir` is this run's

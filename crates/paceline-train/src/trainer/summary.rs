@@ -1,8 +1,11 @@
 //! What a run is about to do, in a few lines before its first step.
 
 use crate::data::{Corpus, Position, SourceSummary};
-use crate::hf::ModelConfig;
+use crate::hf::{ALL_TARGETS, FineTuning, LoraConfig, ModelConfig};
 use crate::run_file::Run;
+
+/// A longer list of adapted matrices is only counted.
+const MOST_TARGETS: usize = 10;
 
 /// The lines for a run that has taken `done` steps, which brought it to `position`.
 pub(super) fn lines(
@@ -17,8 +20,13 @@ pub(super) fn lines(
         _ => "from new weights".to_owned(),
     };
     let (steps, batch_size) = (run.train.steps, run.train.batch_size);
+    let part = match config.trained_parameters() {
+        trained if run.lora.is_some() => format!("LoRA adapters of {trained} parameters on "),
+        trained if trained < config.parameters() => format!("{trained} of "),
+        _ => String::new(),
+    };
     let model = format!(
-        "Training {} ({}, {}) {weights}, for {} of {batch_size} x {} tokens.",
+        "Training {part}{} ({}, {}) {weights}, for {} of {batch_size} x {} tokens.",
         counted(config.parameters() as u64, "parameter"),
         config.model_type(),
         counted(config.architecture().layers.len() as u64, "layer"),
@@ -26,7 +34,27 @@ pub(super) fn lines(
         run.data.sequence_length,
     );
     let sources = corpus.summary(position, (steps - done) as f64 * batch_size as f64);
-    [model].into_iter().chain(sources.iter().map(describe)).collect()
+    [model]
+        .into_iter()
+        .chain(fine_tuning(run, config))
+        .chain(sources.iter().map(describe))
+        .collect()
+}
+
+/// The adapters and the frozen weights, a line for each.
+fn fine_tuning(run: &Run, config: &ModelConfig) -> impl Iterator<Item = String> {
+    let FineTuning { lora, freeze } = config.fine_tuning();
+    let adapters = lora.as_ref().map(|LoraConfig { rank, alpha, targets, .. }| {
+        let from = run.lora.iter().flat_map(|it| &it.from).map(|it| format!(", continuing {it}"));
+        let targets = match &targets[..] {
+            [all] if all == ALL_TARGETS => "all matrices of the blocks".to_owned(),
+            _ if targets.len() > MOST_TARGETS => format!("{} matrices", targets.len()),
+            _ => targets.join(", "),
+        };
+        format!("  with rank {rank} and alpha {alpha}, for {targets}{}", from.collect::<String>())
+    });
+    let frozen = (!freeze.is_empty()).then(|| format!("  with {} frozen", freeze.join(", ")));
+    adapters.into_iter().chain(frozen)
 }
 
 fn describe(source: &SourceSummary<'_>) -> String {

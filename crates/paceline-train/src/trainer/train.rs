@@ -10,8 +10,7 @@ use super::setup::{Inputs, Setup};
 use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
 use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
-use crate::data::{Position, Tokenizer};
-use crate::hf::ModelConfig;
+use crate::data::Tokenizer;
 use crate::model::{Arithmetic, Structure};
 use crate::ranks::on_any_rank;
 use crate::run_file::Run;
@@ -21,6 +20,7 @@ use crate::run_file::Run;
 pub struct Training<'a> {
     run: &'a Run,
     options: &'a Options,
+    report: Report<'a>,
     setup: Setup<'a>,
 }
 
@@ -28,21 +28,23 @@ impl<'a> Training<'a> {
     /// Refuses a new run whose model cannot work. Give a `report` that is silent in every process
     /// but the first rank's.
     pub fn new(run: &'a Run, options: &'a Options, report: Report<'a>) -> Result<Self> {
-        Ok(Self { run, options, setup: Setup::new(run, Task::Train, report)? })
+        RunDir::check_adapter(run)?;
+        Ok(Self { run, options, report, setup: Setup::new(run, Task::Train, report)? })
     }
 
     /// Writes the model of a run that has finished, given the first rank's `outcome`. No other rank
     /// has to wait for this, and the devices can be free by then.
     pub fn finish(self, mut outcome: Outcome) -> Result<Outcome> {
         if outcome.ending == Ending::Finished && self.run.run.save {
-            outcome.model = Some(RunDir::write_model(&self.run.run.dir, outcome.step)?);
+            let note = &|line: &str| (self.report)(Event::Note(line));
+            outcome.model = Some(RunDir::write_model(self.run, outcome.step, note)?);
         }
         Ok(outcome)
     }
 
     /// Takes the run's remaining steps as one rank of `mesh`.
     pub fn on_rank(&self, device: &Device, mesh: &Mesh) -> Result<Outcome> {
-        let Self { run, options, setup } = self;
+        let Self { run, options, setup, .. } = self;
         let report = setup.report_of(mesh);
         let note = &|line: &str| report(Event::Note(line));
         let store = Store::of(&run.run.dir);
@@ -56,7 +58,7 @@ impl<'a> Training<'a> {
             rules: *rules,
             commit: commit.as_deref(),
         };
-        let identity = Identity::of(run, contents, device)?;
+        let mut identity = Identity::of(run, contents, device)?;
         if let Some(checkpoint) = &checkpoint {
             let accepted = identity.may_follow(checkpoint, options.accept_changes)?;
             if let Some(outcome) = self.without_work(checkpoint, mesh)? {
@@ -72,7 +74,11 @@ impl<'a> Training<'a> {
         let wanted = || Wanted::new(run, &corpus, start, run.train.steps.saturating_sub(done));
         let reference = setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh)?;
         let runner = Runner { reference, ..Runner::new(run, structure, device, mesh)? };
-        let (trainer, position) = self.trainer(runner, config, checkpoint)?;
+        // A fresh start and a resume allocate in the same order, so they have the same `peak_bytes`.
+        identity.base = setup.load(checkpoint.as_ref(), config, &runner.model, mesh)?;
+        let mut trainer = Trainer::new(runner)?;
+        let position =
+            checkpoint.map(|it| it.restore(&mut trainer)).transpose()?.unwrap_or_default();
         let summary = summary::lines(run, config, &corpus, &position, done);
         let tokenizer_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
         let rank = Rank::new(Start {
@@ -114,23 +120,6 @@ impl<'a> Training<'a> {
             ending: Ending::AlreadyFinished,
             model,
         }))
-    }
-
-    /// A fresh start and a resume allocate in the same order, so that they have the same
-    /// `peak_bytes`.
-    fn trainer<'b>(
-        &self,
-        runner: Runner<'b>,
-        config: &ModelConfig,
-        checkpoint: Option<Checkpoint>,
-    ) -> Result<(Trainer<'b>, Position)> {
-        let Some(checkpoint) = checkpoint else {
-            self.setup.start_weights(config, &runner.model)?;
-            return Ok((Trainer::new(runner)?, Position::default()));
-        };
-        runner.model.load(&checkpoint)?;
-        let mut trainer = Trainer::new(runner)?;
-        checkpoint.restore(&mut trainer).map(|position| (trainer, position))
     }
 }
 

@@ -233,8 +233,8 @@ impl Optimizer {
     }
 
     /// Like [`Self::step`], but a loss that is infinite or NaN counts as such a gradient: all ranks
-    /// skip the step. Each rank passes the `losses` that it has, and needs a trainable parameter if
-    /// it has any. It adds no wait and no message.
+    /// skip the step. Each rank passes the `losses` that it has. That adds a wait and a message only
+    /// if some pipeline rank trains nothing.
     pub fn step_if_finite(&mut self, losses: &[Tensor]) -> Result<Step> {
         self.guard.check(&self.members, self.loss_scale(), self.mesh.world())?;
         for member in self

@@ -34,8 +34,25 @@ impl Stages {
             return Ok(norm);
         }
         let norms = self.all.exchange(bytemuck::cast_slice(own.as_slice()))?.concat();
-        let first = norms.first_chunk().copied().map(f32::from_ne_bytes);
-        first.ok_or_else(|| Error::invalid("optimizer", "has no trainable parameters"))
+        match norms.first_chunk() {
+            Some(&first) => Ok(f32::from_ne_bytes(first)),
+            // A dry run hears only its own rank.
+            None if self.all.size() > 1 => Ok(0.0),
+            None => Err(Error::invalid("optimizer", "has no trainable parameters")),
+        }
+    }
+
+    /// Whether the losses of the ranks that train nothing are finite. Such a rank passes its
+    /// `own`, which it has to look at on the host.
+    fn are_finite(&self, own: &[Tensor]) -> Result<bool> {
+        if self.alike.size() == self.all.size() {
+            return Ok(true);
+        }
+        let mut is_finite = true;
+        for loss in own {
+            is_finite &= loss.to_vec()?.iter().all(|value| value.is_finite());
+        }
+        Ok(!self.all.exchange(&[is_finite.into()])?.concat().contains(&0))
     }
 }
 
@@ -52,6 +69,7 @@ impl SquaredNorm {
         scale: f32,
     ) -> Result<Self> {
         let Optimizer { devices, slots, mesh, stages, .. } = optimizer;
+        let is_finite = stages.are_finite(if devices.is_empty() { losses } else { &[] })?;
         let mut all: Option<Tensor> = None;
         for device in devices {
             let sums = Tensor::empty(device, DType::F32, &[*slots])?;
@@ -66,14 +84,10 @@ impl SquaredNorm {
                 None => sums,
             });
         }
-        let Some(all) = all else {
-            let reason = "cannot look at the losses of a rank that has no trainable parameters";
-            return if losses.is_empty() {
-                Ok(Self(Vec::new()))
-            } else {
-                Err(Error::invalid("optimizer", reason))
-            };
-        };
+        let Some(all) = all else { return Ok(Self(Vec::new())) };
+        if !is_finite {
+            all.launch(Fill { out: &all.buffer, value: f32::NAN })?;
+        }
         // Zero times a loss adds nothing, unless the loss is infinite or NaN.
         for loss in losses {
             let (loss, out) = (loss.to_device(&all.device())?, &all.buffer.slice(0..1)?);

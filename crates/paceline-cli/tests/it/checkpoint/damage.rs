@@ -104,10 +104,10 @@ fn no_bit_of_a_manifest_can_flip_unnoticed() {
 fn a_newer_version_is_refused_and_not_passed_over() {
     let sandbox = project();
     sandbox.succeeds(&train("run", "checkpoint.every=1 --stop-after=2"));
-    let manifest = r#"{"version": 2, "written_by": "7.0.0"}"#;
+    let manifest = r#"{"version": 3, "written_by": "7.0.0"}"#;
     fs::write(sandbox.checkpoint("run", 2).join("manifest.json"), manifest).unwrap();
     for command in [&train("run", "parallel.data=2"), "export run out"] {
-        sandbox.refuses(command, &["00002/manifest.json", "version 2", "7.0.0", "version 1"]);
+        sandbox.refuses(command, &["00002/manifest.json", "version 3", "7.0.0", "version 2"]);
     }
     assert_eq!(sandbox.saved_steps("run"), [1, 2]);
 }

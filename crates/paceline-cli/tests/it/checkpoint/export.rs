@@ -33,7 +33,13 @@ fn an_export_is_the_model_whatever_the_layout_and_needs_only_the_checkpoint() {
     }
 
     sandbox.refuses("export split newest", &["newest", "other files"]);
-    sandbox.refuses("export newest out", &["newest", "no checkpoint"]);
+    sandbox.succeeds("export newest converted --dtype bf16");
+    let weights = |folder: &str| fs::read(sandbox.path(folder).join("model.safetensors")).unwrap();
+    assert!(weights("converted") == weights("short"));
+    fs::create_dir(sandbox.path("empty")).unwrap();
+    sandbox.refuses("export empty out", &["empty", "no checkpoint"]);
+    sandbox.refuses("export split out --adapter", &["[lora]"]);
+    sandbox.refuses("export split out --base newest", &["all of its weights"]);
     sandbox.refuses("export absent out", &["absent"]);
 }
 

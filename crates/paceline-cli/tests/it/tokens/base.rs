@@ -48,10 +48,10 @@ fn an_adapter_is_named() {
     sandbox.write("alone/adapter_config.json", r#"{"peft_type": "LORA"}"#);
     let evaluate = format!("eval {}", on("unused", "data.validation=rows.jsonl"));
     for command in [&format!("train {}", on("run", "")), &evaluate, "generate base --prompt a"] {
-        let parts = ["warning: the adapter", "base/adapter_config.json", "merge_and_unload"];
+        let parts = ["warning: the adapter", "base/adapter_config.json", "lora.from"];
         assert_says(&sandbox.succeeds(command).stderr, &parts);
     }
-    sandbox.refuses(&format!("train {}", on("no", "model.from=alone")), &["adapter", "merge it"]);
+    sandbox.refuses(&format!("train {}", on("no", "model.from=alone")), &["adapter", "lora.from"]);
 }
 
 #[test]

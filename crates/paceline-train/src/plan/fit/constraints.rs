@@ -37,7 +37,8 @@ impl<'a> Search<'a> {
             ("recompute.norms", &recompute.norms),
         ]
         .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
-        let saving = machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.parameters()));
+        let saving =
+            machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.trained_parameters()));
         let share = machine.memory_bytes.saturating_sub(saving) / machine.sharers(run, ranks);
         Self {
             run,

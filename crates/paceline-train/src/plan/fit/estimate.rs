@@ -273,7 +273,8 @@ impl<'a> Estimator<'a> {
         let ending = |load: Load| {
             let backward = load.input_gradient_seconds + load.weight_gradient_seconds;
             let reduction = (profile.ring_seconds(load.gradients, &replicas) - backward).max(0.0);
-            let gathering = profile.ring_seconds(load.weights, &replicas);
+            // Frozen weights are not gathered, and have no gradient.
+            let gathering = profile.ring_seconds(load.weights.min(load.gradients), &replicas);
             reduction + load.update_seconds / parallel.data as f64 + gathering
         };
         Ok(played + further * each + most(&ending))

@@ -137,9 +137,7 @@ fn footprint(
     let setting = Setting { micro_batch_size, parallel, recompute: recompute.clone() };
     let mut run = setting.applied_to(search.run);
     run.train.batch_size = 2 * micro_batch_size;
-    let mut model = search.config.architecture().clone();
-    model.layers = model.layers.last().into_iter().cycle().take(layers).cloned().collect();
-    let structure = run.structure(&model)?;
+    let structure = run.structure(&search.config.architecture().with_layers(layers))?;
     let rank = stage.0 * run.parallel.layout().stride(Axis::Pipeline);
     let Trace { memory, actions, update, .. } =
         Trace::of(&run, &structure, (search.machine, rank), search.slowdown)?;

@@ -90,7 +90,7 @@ fn an_adapter_comes_with_the_weights_and_alone_is_named() {
     for is_mirror in [false, true] {
         let mock = Mock::new(&[adapter, ("adapter_model.safetensors", "low rank")]);
         mock.state().is_mirror = is_mirror;
-        let parts = ["a/b holds only an adapter", "merge_and_unload"];
+        let parts = ["a/b holds only an adapter", "lora.from"];
         assert_refused(mock.fetch("a/b", FileSet::Weights), &parts);
         mock.state().commits.get_mut(COMMIT).unwrap().remove("config.json");
         assert_refused(mock.fetch("a/b", FileSet::Config), &parts);

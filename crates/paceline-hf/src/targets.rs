@@ -1,0 +1,113 @@
+//! The matrices that can take an adapter, under PEFT's names for them.
+
+use std::collections::BTreeSet;
+
+use paceline_files::keys::{Checked, Problem, alternatives, did_you_mean, near};
+use paceline_model::{LogicalTensor, TensorName};
+
+use crate::ModelConfig;
+
+/// The target that stands for every matrix of the blocks.
+pub const ALL_TARGETS: &str = "all";
+/// What PEFT calls that.
+pub(crate) const ALL_LINEAR: &str = "all-linear";
+
+/// A linear layer of a block, as transformers has it. Ours may merge several.
+pub(crate) struct Matrix<'a> {
+    /// Such as `model.layers.3.self_attn.q_proj`.
+    pub path: String,
+    /// The weight that holds it.
+    pub weight: &'a LogicalTensor,
+    /// Which of the weight's sections it is, unless it is the whole.
+    pub section: Option<usize>,
+}
+
+/// Whether PEFT takes `target`, from a list of them, to mean the module at `path`.
+pub(crate) fn names(target: &str, path: &str) -> bool {
+    path.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// The last `count` parts of a module's `path`.
+fn ending(path: &str, count: usize) -> &str {
+    path.rmatch_indices('.').nth(count - 1).map_or(path, |(dot, _)| &path[dot + 1..])
+}
+
+impl ModelConfig {
+    /// Every matrix of the blocks, in order.
+    pub(crate) fn matrices(&self) -> Vec<Matrix<'_>> {
+        let mut matrices = Vec::new();
+        for weight in self.tensors().iter().filter(|it| it.shape.len() == 2) {
+            let paths = self.family.paths(weight.place());
+            let is_merged = paths.len() > 1;
+            let own = paths.into_iter().enumerate().filter(|_| weight.place().layer.is_some());
+            matrices.extend(own.map(|(index, path)| Matrix {
+                path,
+                weight,
+                section: is_merged.then_some(index),
+            }));
+        }
+        matrices
+    }
+
+    /// The paths of the embeddings and the head, which PEFT can adapt and Paceline cannot.
+    pub(crate) fn tables(&self) -> Vec<String> {
+        let names = self.tensors().iter().filter(|it| it.shape.len() == 2).map(|it| it.place());
+        let head = TensorName { layer: None, module: TensorName::HEAD, ending: "weight" };
+        let outside = names.filter(|name| name.layer.is_none()).chain([head]);
+        outside.flat_map(|name| self.family.paths(name)).collect()
+    }
+
+    /// The matrices that `targets` name. Each must name one at least.
+    pub(crate) fn targeted(&self, targets: &[String]) -> Checked<Vec<Matrix<'_>>> {
+        let mut matrices = self.matrices();
+        let means = |target: &String, matrix: &Matrix<'_>| {
+            let is_all = |all: &&str| target.eq_ignore_ascii_case(all);
+            names(target, &matrix.path) || [ALL_TARGETS, ALL_LINEAR].iter().any(is_all)
+        };
+        if let Some(target) = targets.iter().find(|it| !matrices.iter().any(|m| means(it, m))) {
+            return Err(self.unknown_target(target, &matrices));
+        }
+        matrices.retain(|matrix| targets.iter().any(|target| means(target, matrix)));
+        Ok(matrices)
+    }
+
+    fn unknown_target(&self, target: &str, matrices: &[Matrix<'_>]) -> Problem {
+        let known: BTreeSet<&str> = matrices.iter().map(|it| ending(&it.path, 1)).collect();
+        let known: Vec<&str> = known.into_iter().collect();
+        let fault = match self.tables().iter().any(|path| names(target, path)) {
+            true => "is outside the blocks, and only their matrices take adapters".to_owned(),
+            false => format!("names no matrix of this {} model", self.model_type()),
+        };
+        let guess =
+            did_you_mean(near(target, &known)).map(|it| format!(" {it}")).unwrap_or_default();
+        let known = alternatives(known);
+        let message =
+            format!("{target:?} {fault};{guess} use \"{ALL_TARGETS}\", or a list of {known}");
+        Problem::new("lora.targets", message)
+    }
+
+    /// The shortest names that give PEFT exactly the modules at `paths`.
+    pub(crate) fn shortest_targets(&self, paths: &[&str]) -> Vec<String> {
+        let all = self.matrices();
+        let cut = |count| paths.iter().map(|path| ending(path, count)).collect::<BTreeSet<_>>();
+        let is_exact = |targets: &BTreeSet<&str>| {
+            let is_named = |it: &&Matrix<'_>| targets.iter().any(|target| names(target, &it.path));
+            all.iter().filter(is_named).count() == paths.len()
+        };
+        match [cut(1), cut(2)].into_iter().find(is_exact) {
+            Some(targets) => targets.into_iter().map(str::to_owned).collect(),
+            None => paths.iter().map(|&path| path.to_owned()).collect(),
+        }
+    }
+
+    /// The modules that have an adapter, as PEFT's `target_modules`.
+    pub fn adapted_modules(&self) -> Vec<String> {
+        let mut matrices = self.matrices();
+        matrices.retain(|Matrix { weight, section, .. }| {
+            self.architecture.adapter(weight.place()).is_some_and(|lora| {
+                lora.sections.as_ref().zip(*section).is_none_or(|(all, own)| all.contains(&own))
+            })
+        });
+        self.shortest_targets(&matrices.iter().map(|it| it.path.as_str()).collect::<Vec<_>>())
+    }
+}
