@@ -2,8 +2,8 @@
 
 use super::other_names::{self, Advice};
 use super::{
-    CheckpointSettings, DpoSettings, LoraSettings, ModelSettings, OptimizerSettings, ParallelSettings,
-    RecomputeSettings, RunSettings, TrainSettings,
+    CheckpointSettings, DpoSettings, LoraSettings, ModelSettings, OptimizerSettings,
+    ParallelSettings, RecomputeSettings, RunSettings, TrainSettings,
 };
 use crate::data;
 use crate::hf::Json;

@@ -1,5 +1,6 @@
 //! Runs that stop, die or lose files, and carry on to the bits of one that did not.
 
+mod adapters;
 mod changes;
 mod damage;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -7,6 +8,7 @@ mod disk;
 mod exact;
 mod export;
 mod failures;
+mod fine_tuning;
 mod folder;
 mod interruptions;
 mod skips;

@@ -9,7 +9,7 @@ use paceline_train::trainer::Trainer;
 use super::{GPT2, LLAMA, Trained, batch, on_ranks, run_file, train};
 
 #[track_caller]
-fn assert_agree(split: &Trained, whole: &Trained, tolerance: f64, case: &[String]) {
+pub(super) fn assert_agree(split: &Trained, whole: &Trained, tolerance: f64, case: &[String]) {
     let close = |a: f64, b: f64| (a - b).abs() <= tolerance * b.abs();
     for (a, b) in split.losses.iter().zip(&whole.losses) {
         assert!(close(*a, *b), "loss {a} against {b} with {case:?}");
@@ -36,6 +36,26 @@ fn assert_trains_alike(model: &str, common: &[&str], layout: &[&str], tolerance:
         tolerance,
         &case,
     );
+}
+
+/// The settings of a layout and of its recomputation, for a model of five layers.
+pub(super) fn random_layout(below: &mut dyn FnMut(usize) -> usize) -> Vec<String> {
+    let schedule = Schedule::ALL[below(Schedule::ALL.len())];
+    let pipeline = 1 + below(5 / schedule.default_stages_per_rank());
+    let tensor = [1, 2, 4][below(3)];
+    let data = 1 + below((16 / (pipeline * tensor)).clamp(1, 3));
+    vec![
+        format!("parallel.schedule={schedule}"),
+        format!("parallel.pipeline={pipeline}"),
+        format!("parallel.tensor={tensor}"),
+        format!("parallel.data={data}"),
+        format!("parallel.sequence={}", below(2) == 1),
+        format!("train.micro_batch_size={}", 1 + below(4)),
+        format!("recompute.blocks={}", below(3)),
+        format!("recompute.norms={}", below(3)),
+        format!("recompute.activations={}", below(3)),
+        format!("recompute.micro_batches={}", ["always", "except_last"][below(2)]),
+    ]
 }
 
 #[test]
@@ -65,24 +85,10 @@ fn random_layouts_train_the_model_of_one_rank() {
     for seed in 0..150 {
         let mut draws = (0..).map(|turn| random::block(seed, turn)[0] as usize);
         let mut below = |count: usize| draws.next().unwrap() % count;
-        let (which, schedule) = (below(models.len()), Schedule::ALL[below(Schedule::ALL.len())]);
-        let pipeline = 1 + below(5 / schedule.default_stages_per_rank());
-        let tensor = [1, 2, 4][below(3)];
-        let data = 1 + below((16 / (pipeline * tensor)).clamp(1, 3));
+        let which = below(models.len());
         let (model, common) = models[which];
         let mut case: Vec<String> = common.iter().map(ToString::to_string).collect();
-        case.extend([
-            format!("parallel.schedule={schedule}"),
-            format!("parallel.pipeline={pipeline}"),
-            format!("parallel.tensor={tensor}"),
-            format!("parallel.data={data}"),
-            format!("parallel.sequence={}", below(2) == 1),
-            format!("train.micro_batch_size={}", 1 + below(4)),
-            format!("recompute.blocks={}", below(3)),
-            format!("recompute.norms={}", below(3)),
-            format!("recompute.activations={}", below(3)),
-            format!("recompute.micro_batches={}", ["always", "except_last"][below(2)]),
-        ]);
+        case.extend(random_layout(&mut below));
         let whole = references.entry(which).or_insert_with(|| train(&run_file(model, common)));
         assert_agree(&train(&run_file(model, &case)), whole, 1e-4, &case);
     }

@@ -3,6 +3,7 @@
 mod documents;
 mod equivalence;
 mod evaluation;
+mod fine_tuning;
 mod memory;
 mod targets;
 

@@ -1,5 +1,6 @@
 //! The planner: its bytes against real runs, its times against known answers, and its search.
 
+mod fine_tuning;
 mod peaks;
 mod search;
 mod times;

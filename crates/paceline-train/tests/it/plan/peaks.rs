@@ -59,8 +59,39 @@ fn case(seed: u64) -> (String, String) {
     (format!("{COMMON}model_type = \"{family}\"\n{shape}"), sets.join(" "))
 }
 
+/// Like [`case`], with adapters or frozen weights. The weights are random, and in some steps the
+/// vocabulary is so large that drawing them is the peak.
+fn fine_tuning_case(seed: u64) -> (String, String) {
+    let (text, sets) = case(seed);
+    let [kind, rank, frozen, vocabulary] = random::block(seed, 1000).map(|it| it as usize);
+    let targets = match text.contains("gpt2") {
+        true => ["all", "c_attn", "c_proj"],
+        false => ["all", "['q_proj','v_proj']", "['k_proj','gate_proj','down_proj']"],
+    };
+    let mut own = vec![format!("model.config.vocab_size={}", [131, 131, 3001][vocabulary % 3])];
+    let frozen = match kind % 5 {
+        kind @ 0..3 => {
+            let (rank, dropout) = (1 + rank % 9, [0.0, 0.1][rank / 9 % 2]);
+            own.push(format!("lora.rank={rank} lora.dropout={dropout}"));
+            own.push(format!("lora.targets={}", targets[kind]));
+            ["[]", "[]", "blocks.[012].*", "blocks.[1234].*"][frozen % 4]
+        }
+        _ => ["embedding", "['embedding','blocks.[01].*']", "blocks.*", "*norm"][frozen % 4],
+    };
+    (text, format!("{sets} {} model.freeze={frozen}", own.join(" ")))
+}
+
 #[test]
 fn real_runs_reach_exactly_the_predicted_peaks() {
+    assert_exact_peaks(case);
+}
+
+#[test]
+fn so_do_runs_with_adapters_and_frozen_weights() {
+    assert_exact_peaks(fine_tuning_case);
+}
+
+fn assert_exact_peaks(case: fn(u64) -> (String, String)) {
     let folder = tempfile::tempdir().unwrap();
     let tokens = folder.path().join("tokens.bin");
     // A fifth of the tokens end a document. Validation has 13 samples, so its last batch is short.
@@ -108,6 +139,21 @@ fn the_parts_of_a_peak_are_what_the_parameters_imply() {
     assert_eq!(memory.optimizer_bytes, 12 * parameters / 4);
     assert_eq!(plan.checkpoint_bytes, 12 * parameters);
     assert_eq!(plan.needed_bytes, memory.peak_bytes + plan.reserve_bytes);
+}
+
+#[test]
+fn frozen_weights_take_their_working_copy_and_nothing_else() {
+    let run = run_file(LLAMA_1B, "lora.rank=16 parallel.data=4");
+    let base = run.model_config(&mut |_| {}).unwrap().parameters();
+    // The inputs and outputs of Q, K, V, the attention's output, gate, up and down.
+    let adapters = 16 * 16 * (2 * (2048 + 2048) + 2 * (2048 + 512) + 3 * (2048 + 8192));
+    let plan = plan(&run, &h100());
+    let (memory, rotary_table) = (plan.ranks[3].memory, 2048 * 64 * 4);
+    assert_eq!((plan.parameters, plan.trained_parameters), (base + adapters, adapters));
+    assert_eq!(memory.weights_bytes, 2 * (base + adapters) + rotary_table);
+    assert_eq!(memory.gradients_bytes, 4 * adapters);
+    assert_eq!(memory.optimizer_bytes, 12 * adapters / 4);
+    assert_eq!(plan.checkpoint_bytes, 12 * adapters);
 }
 
 #[test]
