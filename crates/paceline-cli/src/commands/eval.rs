@@ -13,6 +13,9 @@ use crate::{launch, output};
 pub struct Arguments {
     #[command(flatten)]
     run_file: RunFile,
+    /// Score this model, adapter, checkpoint or run, and not the run file's own
+    #[arg(long)]
+    model: Option<String>,
     /// Print one JSON object with the loss, the perplexity, the tokens and what was scored
     #[arg(long)]
     json: bool,
@@ -21,7 +24,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (run, reporter) = (arguments.run_file.load()?, Reporter::default());
     let report = |event: Event| reporter.report_if_first(event);
-    let evaluator = Evaluator::new(&run, &report)?;
+    let evaluator = Evaluator::new(&run, arguments.model.as_deref(), &report)?;
     let result = launch::run(&run, &|line| reporter.note(line), |device, mesh| {
         evaluator.on_rank(device, mesh)
     })?;

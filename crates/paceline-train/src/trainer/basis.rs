@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::{Event, Report};
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, SavedModel};
 use crate::data::{Corpus, Rules, StartOfDocument, Tokenizer};
 use crate::hf::{CONFIG_FILE, ModelConfig};
 use crate::hub::Download;
@@ -54,6 +54,36 @@ impl Basis {
         let config = run.tuned(&config, continued, progress)?;
         let structure = run.structure(config.architecture())?;
         Ok(Self { config, structure, tokenizer, rules, end_of_sequence: stored_end.or(own_end) })
+    }
+
+    /// For scoring `saved` in the place of the run's model. The tokenizer is its own, unless it has
+    /// none or the run file names one.
+    pub fn of_saved(run: &Run, saved: &SavedModel, report: Report<'_>) -> Result<Self> {
+        let progress = &mut |download: Download<'_>| report(Event::Download(download));
+        let (config, identity) =
+            (saved.config().clone(), saved.checkpoint().map(Checkpoint::identity));
+        let rules = identity.map_or(Rules::CURRENT, |it| it.rules());
+        run.pin_data_rules(rules);
+        run.check_model(&config)?;
+        let (mut tokenizer, mut stored_end) =
+            (saved.tokenizer(progress)?, identity.and_then(|it| it.end_of_document()));
+        let is_named_alike = identity.and_then(|it| it.has_tokenizer_of(run)) == Some(true);
+        if tokenizer.is_none() || run.data.tokenizer.is_some() && !is_named_alike {
+            let named = run.tokenizer(progress)?.map(|it| it.under(rules)).transpose()?;
+            if let (Some(own), Some(named)) = (&tokenizer, &named)
+                && (0..own.vocabulary_size() as u32).any(|id| own.text_of(id) != named.text_of(id))
+            {
+                report(Event::Note(
+                    "warning: the text is read with data.tokenizer, whose tokens are not those of \
+                     the model's own tokenizer",
+                ));
+            }
+            (tokenizer, stored_end) = (named, None);
+        }
+        tokenizer.iter_mut().try_for_each(|tokenizer| prepare(run, tokenizer))?;
+        let (structure, end_of_sequence) =
+            (run.structure(config.architecture())?, stored_end.or(config.eos.first().copied()));
+        Ok(Self { config, structure, tokenizer, rules, end_of_sequence })
     }
 
     /// What the user should know about the exported model, one line each.

@@ -46,8 +46,13 @@ impl<'a> Setup<'a> {
             let config = run.model_config(&mut |download| report(Event::Download(download)))?;
             run.structure(config.architecture())?;
         }
+        Ok(Self::unchecked(run, task, report))
+    }
+
+    /// Like [`Self::new`], for a task that may never need the run's own model.
+    pub fn unchecked(run: &'a Run, task: Task, report: Report<'a>) -> Self {
         let (basis, corpus, weights, base) = Default::default();
-        Ok(Self { run, task, report, basis, corpus, weights, base })
+        Self { run, task, report, basis, corpus, weights, base }
     }
 
     /// Checks that the run fits in memory, and opens its data. All ranks call this.
@@ -57,19 +62,25 @@ impl<'a> Setup<'a> {
         device: &Device,
         mesh: &Mesh,
     ) -> Result<Inputs> {
-        let Self { run, task, report, .. } = *self;
+        let Self { run, report, .. } = *self;
         let commit = self.agree_on_commit(checkpoint, mesh)?;
         let basis = self.basis.get(|| Basis::new(run, checkpoint, report))?;
         // Checked before the data, whose error would give advice that does not work for a resume.
         checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.config))?;
-        memory::check(run, &basis.config, &basis.structure, task, device, mesh)?;
-        let corpus = self.corpus.get(|| self.open_corpus(&basis))?;
+        Ok(Inputs { corpus: self.open_for(&basis, device, mesh)?, basis, commit })
+    }
+
+    /// Checks that the model of `basis` fits in memory, and opens the data. All ranks call this.
+    pub fn open_for(&self, basis: &Basis, device: &Device, mesh: &Mesh) -> Result<Arc<Corpus>> {
+        let run = self.run;
+        memory::check(run, &basis.config, &basis.structure, self.task, device, mesh)?;
+        let corpus = self.corpus.get(|| self.open_corpus(basis))?;
         if corpus.holds() != Holds::Pairs && (run.states("dpo") || run.states("dpo.beta")) {
             let cause = "is for rows with prompt, chosen and rejected, and the data has none; \
                          remove [dpo], or name files of such pairs";
             return Err(run.error_at("dpo.beta", cause));
         }
-        Ok(Inputs { basis, corpus, commit })
+        Ok(corpus)
     }
 
     /// Has all ranks take `model.from` from one commit: the checkpoint's, or else the first rank's.

@@ -55,6 +55,28 @@ fn the_adapter_and_the_merged_model_have_the_loss_of_the_run() {
 }
 
 #[test]
+fn eval_scores_any_model_that_is_named_and_needs_nothing_of_the_run_files_own() {
+    let sandbox = with_adapter();
+    let named = |model: &str, sets: &str| {
+        evaluation(&sandbox, "first", &format!("model.from=absent --model={model} {sets}"))
+    };
+    let loss = |model: &str, sets: &str| named(model, sets)["loss"].as_f64().unwrap();
+    let trained = sandbox.record("run").last().unwrap()["validation_loss"].as_f64().unwrap();
+    for model in ["run", "run/checkpoints/step-00000015", "run/adapter", "peft"] {
+        assert_eq!(loss(model, ""), trained, "{model}");
+    }
+    for (model, sets) in [("run/model", ""), ("peft", "parallel.tensor=2 parallel.pipeline=2")] {
+        assert!((loss(model, sets) - trained).abs() < 1e-5, "{model}");
+    }
+    assert_eq!(named("base", "")["loss"], evaluation(&sandbox, "none", "model.from=base")["loss"]);
+    let [run, adapter] = ["run", "peft"].map(|model| named(model, ""));
+    assert_eq!(json!([run["weights"], run["step"]]), json!(["checkpoint", 15]));
+    assert_eq!(json!([adapter["weights"], adapter["model"]]), json!(["model", "peft"]));
+    sandbox.refuses("eval run.toml --model absent", &["absent is not a folder"]);
+    sandbox.refuses("eval run.toml --model run --set data.sequence_length=17", &["16 positions"]);
+}
+
+#[test]
 fn an_export_has_both_whatever_it_is_made_from() {
     let sandbox = with_adapter();
     let [model, adapter] = ["run/model", "run/adapter"].map(|it| files(&sandbox.path(it)));
