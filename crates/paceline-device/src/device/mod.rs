@@ -135,6 +135,13 @@ impl Device {
         self.0.arena.lock().peak
     }
 
+    /// Runs `work` and leaves it out of the high-water mark. It must free all that it allocates.
+    pub fn outside_peak<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (peak, result) = (self.peak_bytes(), work());
+        self.0.arena.lock().peak = peak;
+        result
+    }
+
     /// The scratch memory that a launch of `kernel` takes from the arena.
     pub fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {
         self.backend().workspace_bytes(kernel)

@@ -74,6 +74,10 @@ fn needs(
         }
         let mut trainer = Trainer::new(runner)?;
         trainer.step(1, &batch)?;
+        // A frozen stage keeps nothing for backward, so a validation can span more than a step.
+        if structure.architecture.is_tuned() && run.data.has_validation() {
+            trainer.runner.evaluate(&batch)?;
+        }
         Ok([device.peak_bytes(), host_copy_bytes(&trainer)?])
     })
 }

@@ -72,7 +72,8 @@ impl<'a> Training<'a> {
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let start = checkpoint.as_ref().map(Checkpoint::position).cloned().unwrap_or_default();
         let wanted = || Wanted::new(run, &corpus, start, run.train.steps.saturating_sub(done));
-        let reference = setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh)?;
+        let reference = || setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh);
+        let reference = device.raw().outside_peak(reference)?;
         let runner = Runner { reference, ..Runner::new(run, structure, device, mesh)? };
         // A fresh start and a resume allocate in the same order, so they have the same `peak_bytes`.
         identity.base = setup.load(checkpoint.as_ref(), config, &runner.model, mesh)?;

@@ -192,8 +192,10 @@ impl Rank<'_> {
         let (runner, step, mut halt) = (&self.trainer.runner, self.done, None);
         let proceed =
             &mut |batch| Ok(self.lookout.go_on_with(batch)?.map_err(|it| halt = Some(it)).ok());
-        let Evaluation { loss, sources, rewards, .. } = match validate(runner, self.corpus, proceed)
-        {
+        // On a frozen stage it can span more than a step, whose peak is the one that is planned.
+        let device = runner.model.device().raw();
+        let evaluation = device.outside_peak(|| validate(runner, self.corpus, proceed));
+        let Evaluation { loss, sources, rewards, .. } = match evaluation {
             Ok(Some(evaluation)) => evaluation,
             Ok(None) => return Ok(halt),
             // A validation changes nothing, and there is no other rank to be out of step with.

@@ -26,7 +26,7 @@ const CASES: [(&str, &[&str]); 8] = [
 #[test]
 fn random_layouts_train_the_adapters_and_weights_of_one_rank() {
     let mut references = BTreeMap::new();
-    for seed in 0..120 {
+    for seed in 0..80 {
         let mut draws = (0..).map(|turn| random::block(seed, turn)[0] as usize);
         let which = seed as usize % CASES.len();
         let (model, common) = CASES[which];

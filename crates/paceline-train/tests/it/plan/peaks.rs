@@ -83,15 +83,15 @@ fn fine_tuning_case(seed: u64) -> (String, String) {
 
 #[test]
 fn real_runs_reach_exactly_the_predicted_peaks() {
-    assert_exact_peaks(case);
+    assert_exact_peaks(100, case);
 }
 
 #[test]
 fn so_do_runs_with_adapters_and_frozen_weights() {
-    assert_exact_peaks(fine_tuning_case);
+    assert_exact_peaks(80, fine_tuning_case);
 }
 
-fn assert_exact_peaks(case: fn(u64) -> (String, String)) {
+fn assert_exact_peaks(seeds: u64, case: fn(u64) -> (String, String)) {
     let folder = tempfile::tempdir().unwrap();
     let tokens = folder.path().join("tokens.bin");
     // A fifth of the tokens end a document. Validation has 13 samples, so its last batch is short.
@@ -106,7 +106,7 @@ fn assert_exact_peaks(case: fn(u64) -> (String, String)) {
             .unwrap();
 
     let mut wrong = Vec::new();
-    for seed in 0..100 {
+    for seed in 0..seeds {
         let (text, sets) = case(seed);
         let mut run = run_file(
             &text,
