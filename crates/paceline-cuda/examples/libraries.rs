@@ -129,7 +129,7 @@ fn attention(device: &Device, heads: Heads, masked: bool) -> Result<()> {
         (&device.allocate(F32, tokens * heads.heads)?, &device.allocate(DType::I32, tokens)?);
     let values: Vec<i32> = (0..tokens).map(|token| (token % heads.sequence % 700) as i32).collect();
     positions.write(&values)?;
-    let packed = Documents { positions, count: heads.batch * heads.sequence.div_ceil(700) };
+    let packed = Documents { positions, lengths: &Documents::lengths_of(&values) };
     let kinds = [
         ("causal", None, None),
         ("window of 512", Some(512), None),

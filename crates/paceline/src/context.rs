@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use paceline_device::kernel::Mask;
+use paceline_device::kernel::{self, Mask};
 use paceline_device::random;
 
 use crate::cache::Extension;
@@ -48,7 +48,7 @@ impl TokenSplit {
 pub(crate) struct Documents {
     /// `[batch, sequence]`: each token's index within its document.
     pub positions: Tensor,
-    pub count: usize,
+    pub lengths: Arc<[usize]>,
     /// The positions on the host, from which a pipeline cuts those of a micro-batch.
     on_host: Arc<[i32]>,
 }
@@ -189,8 +189,8 @@ impl Context {
             );
             return Err(Error::invalid("documents", reason));
         }
-        let count = positions.iter().filter(|&&position| position == 0).count();
-        let documents = Documents { positions: tensor, count, on_host: positions.into() };
+        let lengths = kernel::Documents::lengths_of(positions).into();
+        let documents = Documents { positions: tensor, lengths, on_host: positions.into() };
         Ok(Self { documents: Some(documents), ..self.clone() })
     }
 

@@ -192,11 +192,9 @@ impl Backend for Cuda {
             Kernel::Attention(call) if !attention::is_generation_step(call) => {
                 attend(Operands::forward(call))?
             }
-            Kernel::AttentionBackward(call)
-                if !self.info.deterministic && backward::takes(gpu, call) =>
-            {
+            Kernel::AttentionBackward(call) if backward::takes(gpu, call) => {
                 // SAFETY: the device has checked the call, and sized the workspace for it.
-                return unsafe { backward::launch(gpu, call, workspace) };
+                return unsafe { backward::launch(gpu, call, workspace, self.info.deterministic) };
             }
             Kernel::AttentionBackward(call) if call.has_parts() => {
                 return call.in_parts(workspace, part);

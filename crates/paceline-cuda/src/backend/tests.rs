@@ -1,7 +1,7 @@
 //! Which implementation takes a kernel. The results would be right on any, only slower, so no other
 //! test notices if the Hopper kernels are passed over. A file is loaded only when it is launched.
 
-use paceline_device::DType::{self, BF16, F8E4M3, F8E5M2, F32};
+use paceline_device::DType::{self, BF16, F8E4M3, F8E5M2, F16, F32, I32};
 use paceline_device::kernel::*;
 
 use super::*;
@@ -27,13 +27,16 @@ fn zeros(device: &Device, dtype: DType, len: usize) -> Result<Buffer> {
 }
 
 /// Both passes of causal attention with rotary positions.
-fn attend(device: &Device, heads: Heads, window: Option<usize>) -> Result<()> {
+fn attend(device: &Device, heads: Heads, window: Option<usize>, packed: bool) -> Result<()> {
     let per_token = |dtype, width| zeros(device, dtype, heads.tokens() * width);
     let (qkv, out) = (&per_token(BF16, heads.qkv_width())?, &per_token(BF16, heads.out_width())?);
     let (sums, table) =
         (&per_token(F32, heads.heads)?, &zeros(device, F32, heads.sequence * heads.head_dim)?);
-    let visibility = Visibility { causal: true, window, ..Visibility::default() };
-    let rotation = Some(Rotation { table, positions: None });
+    let (positions, lengths) = (&device.allocate(I32, heads.tokens())?, &vec![1; heads.tokens()]);
+    positions.write(&vec![0_i32; heads.tokens()])?;
+    let documents = packed.then_some(Documents { positions, lengths });
+    let visibility = Visibility { causal: true, window, documents, bias: None };
+    let rotation = Some(Rotation { table, positions: packed.then_some(positions) });
     let forward = Attention { rotation, ..Attention::new(heads, visibility, [qkv, out, sums]) };
     device.launch(forward)?;
     let (gradient, out) =
@@ -105,17 +108,90 @@ fn check(
 #[ignore = "needs a GPU"]
 fn hopper_attention_takes_the_benchmarks_shapes() -> Result<()> {
     for (heads, _) in WORKLOADS {
-        check(false, &HOPPER_FILES[..2], |device| attend(device, heads, None))?;
+        for packed in [false, true] {
+            check(false, &HOPPER_FILES[..2], |device| attend(device, heads, None, packed))?;
+        }
     }
     Ok(())
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_attention_leaves_windows_and_a_deterministic_backward_to_cudnn() -> Result<()> {
+fn hopper_attention_takes_windows_and_deterministic_runs_but_only_whole_tiles() -> Result<()> {
     let (heads, _) = WORKLOADS[0];
-    check(true, &["attention_forward.cu"], |device| attend(device, heads, None))?;
-    check(false, &[], |device| attend(device, heads, Some(512)))
+    check(true, &HOPPER_FILES[..2], |device| attend(device, heads, None, false))?;
+    check(false, &HOPPER_FILES[..2], |device| attend(device, heads, Some(512), false))?;
+    check(false, &[], |device| attend(device, Heads { sequence: 2000, ..heads }, None, false))
+}
+
+/// The output, the log-sum-exps and the gradient, for the same random input in any `dtype`.
+fn results(
+    device: &Device,
+    heads: Heads,
+    seen: Visibility<'_>,
+    dtype: DType,
+) -> Result<[Vec<f32>; 3]> {
+    let converted = |input: &Buffer, dtype| {
+        let out = device.allocate(dtype, input.len())?;
+        device.launch(Convert { input, out: &out }).map(|()| out)
+    };
+    let random = |dtype, width: usize, key| {
+        let out = &device.allocate(F32, heads.tokens() * width)?;
+        device.launch(Random::flat(out, key, Distribution::Normal(1.0)))?;
+        converted(&converted(out, F16)?, dtype)
+    };
+    let (merged, mixed) = (heads.qkv_width(), heads.out_width());
+    let (qkv, out, sums) =
+        (&random(dtype, merged, 1)?, &random(dtype, mixed, 2)?, &random(F32, heads.heads, 3)?);
+    let (gradient, result) = (&random(dtype, mixed, 4)?, &random(dtype, merged, 5)?);
+    let forward = Attention::new(heads, seen, [qkv, out, sums]);
+    device.launch(forward)?;
+    device.launch(AttentionBackward { forward, gradient, out: result, amax: None })?;
+    let read = |buffer| converted(buffer, F32)?.read::<f32>();
+    Ok([read(out)?, read(sums)?, read(result)?])
+}
+
+/// Any card runs the graphs that Ampere and Ada need. The general kernel in `f32` is the reference.
+#[test]
+#[ignore = "needs a GPU"]
+fn cudnn_masks_documents_in_the_form_for_older_cards() -> Result<()> {
+    if Cudnn::usable()?.version() < 91801 {
+        eprintln!("note: this cuDNN has no such form");
+        return Ok(());
+    }
+    let cases: [(usize, Option<usize>, &[i32]); 3] = [
+        (2, None, &[1, 900, 3, 1, 1, 129, 40]),
+        (2, None, &[200, 1, 2, 77]),
+        (6, Some(50), &[300, 1, 31]),
+    ];
+    for (kv_heads, window, lengths) in cases {
+        let device = &open(0, false)?;
+        device.backend_as::<Cuda>().unwrap().attention.lock()?.posing_as = Some(80);
+        let heads = Heads { batch: 3, sequence: 1000, heads: 6, kv_heads, head_dim: 64 };
+        let mut turns = lengths.iter().cycle();
+        let one =
+            |_| turns.by_ref().flat_map(|&len| 0..len).take(heads.sequence).collect::<Vec<_>>();
+        let values: Vec<i32> = (0..heads.batch).flat_map(one).collect();
+        let (positions, lengths) =
+            (&device.allocate(I32, values.len())?, &Documents::lengths_of(&values));
+        positions.write(&values)?;
+        let documents = Some(Documents { positions, lengths });
+        let seen = Visibility { causal: true, window, documents, bias: None };
+
+        let fast = results(device, heads, seen, F16)?;
+        let warnings = fallbacks(device).concat();
+        assert!(!warnings.contains("general kernel"), "{warnings}");
+        let general = results(device, heads, seen, F32)?;
+        for ((got, expected), tolerance) in fast.iter().zip(&general).zip([1e-3, 1e-5, 2e-3]) {
+            let norm = |values: &mut dyn Iterator<Item = f32>| {
+                values.map(|it| f64::from(it).powi(2)).sum::<f64>().sqrt()
+            };
+            let error = norm(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
+            let error = error / norm(&mut expected.iter().copied());
+            assert!(error < tolerance, "{heads:?} is off by {error}");
+        }
+    }
+    Ok(())
 }
 
 #[test]

@@ -10,7 +10,7 @@ pub(super) fn variants(architecture: u32, nvrtc: Version) -> Vec<Variant> {
     let mut all =
         if hopper::is_used(architecture, nvrtc) { hopper::variants() } else { Vec::new() };
     all.extend(kernels::variants());
-    all.push(attention::variant());
+    all.extend(attention::variants());
     all.retain(|variant| variant.oldest <= architecture);
     all
 }

@@ -3,7 +3,7 @@
 use paceline_device::Info;
 use paceline_device::kernel::Kernel;
 
-use crate::hopper::low_rank;
+use crate::hopper::{self, low_rank};
 use crate::kernels::cached_attention;
 use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
 use crate::libraries::attention::{self, Pass};
@@ -29,8 +29,9 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         Kernel::AttentionBackward(call) => {
             let in_cudnn =
                 attention::workspace_bytes(&call.forward, Pass::backward(info.deterministic));
+            let on_hopper = hopper::attention::backward::workspace_bytes(&call.forward);
             // The general kernel keeps one sum for each softmax.
-            in_cudnn.max(floats(call.forward.log_sum_exp.len()))
+            in_cudnn.max(on_hopper).max(floats(call.forward.log_sum_exp.len()))
         }
         Kernel::CachedAttention(call) => floats(cached_attention::workspace_floats(call)),
         Kernel::Sum(call) => floats(SumCut::new(call.shape).partials),

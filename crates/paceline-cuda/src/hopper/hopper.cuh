@@ -206,6 +206,13 @@ DEVICE u32 load_acquiring(const u32* global) {
     return value;
 }
 
+// The next number below `tickets`, by which blocks share out work as they become free. A launch must
+// draw them all, which leaves the counter at zero for the next. Each loaded file has its own counter.
+DEVICE u32 draw_ticket(u32 tickets) {
+    static u32 drawn = 0;
+    return atomicInc(&drawn, tickets - 1);
+}
+
 // Stores four 8 by 8 matrices of 16-bit elements. Lanes `8i` to `8i + 7` name matrix `i`'s rows.
 DEVICE void store_matrices(u32 row, const u32 (&words)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

@@ -25,5 +25,5 @@ pub(crate) fn is_used(architecture: u32, nvrtc: Version) -> bool {
 
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {
-    attention::variants().chain(gated::variants()).chain(low_rank::variants()).collect()
+    attention::variants().into_iter().chain(gated::variants()).chain(low_rank::variants()).collect()
 }

@@ -2,7 +2,7 @@
 //! cutting attention into parts. The general kernels in `f32`, which the table holds against the
 //! CPU, are the reference.
 
-use paceline_device::DType::{self, BF16, F32};
+use paceline_device::DType::{self, BF16, F16, F32};
 use paceline_device::kernel::*;
 use paceline_device::{Buffer, Device, Result};
 
@@ -55,9 +55,11 @@ fn attend(
     Ok(results)
 }
 
-/// Documents have the `lengths` in turn; none means no masking.
+/// Documents have the `lengths` in turn; none means no masking. Hopper's own kernels take only
+/// `bf16`, so `f16` reaches cuDNN on every card.
 fn check_attention(
     deterministic: bool,
+    dtype: DType,
     shape: [usize; 5],
     window: Option<usize>,
     lengths: &[i32],
@@ -70,11 +72,12 @@ fn check_attention(
     let values: Vec<i32> = (0..batch).flat_map(one).collect();
     let positions = &device.allocate(DType::I32, values.len())?;
     positions.write(&values)?;
-    let count = values.iter().filter(|&&position| position == 0).count();
-    let documents = (count > 0).then_some(Documents { positions, count });
+    let lengths = &Documents::lengths_of(&values);
+    let count = lengths.len();
+    let documents = (count > 0).then_some(Documents { positions, lengths });
     let visibility = Visibility { causal: true, window, documents, bias: None };
 
-    let fast = attend(heads, visibility, device, BF16)?;
+    let fast = attend(heads, visibility, device, dtype)?;
     if count == 0 || paceline_cuda::report().cards[0].architecture == 90 {
         assert_eq!(on_general_kernels(device), [""; 0], "{shape:?}");
     }
@@ -85,7 +88,7 @@ fn check_attention(
         assert!(error < tolerance, "{shape:?} with {count} documents: {got:?} is off by {error}");
     }
     if deterministic {
-        for (again, first) in attend(heads, visibility, device, BF16)?.iter().zip(&fast) {
+        for (again, first) in attend(heads, visibility, device, dtype)?.iter().zip(&fast) {
             assert_eq!(relative_error(again, first)?, 0.0, "{shape:?} with {count} documents");
         }
     }
@@ -95,34 +98,66 @@ fn check_attention(
 #[test]
 #[ignore = "needs a GPU"]
 fn a_repeatable_backward_is_cut_by_sequences_or_by_heads() -> Result<()> {
-    check_attention(true, [4, 2048, 32, 8, 64], None, &[])?;
-    check_attention(true, [2, 4096, 28, 4, 64], Some(1500), &[])
+    check_attention(true, F16, [4, 2048, 32, 8, 64], None, &[])?;
+    check_attention(true, F16, [2, 4096, 28, 4, 64], Some(1500), &[])
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_repeatable_backward_is_cut_by_documents_or_by_heads() -> Result<()> {
-    check_attention(true, [2, 2048, 32, 8, 64], None, &[700, 1, 48, 2048, 300])?;
-    check_attention(true, [2, 4096, 28, 4, 64], None, &[3000, 1, 129, 4096])
+    check_attention(true, F16, [2, 2048, 32, 8, 64], None, &[700, 1, 48, 2048, 300])?;
+    check_attention(true, F16, [2, 4096, 28, 4, 64], None, &[3000, 1, 129, 4096])
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn any_number_of_documents_is_taken() -> Result<()> {
     for lengths in [&[2048][..], &[500, 3, 129], &[1, 40, 2, 7], &[1, 1, 1, 2]] {
-        check_attention(false, [3, 2048, 9, 3, 64], None, lengths)?;
+        for dtype in [BF16, F16] {
+            check_attention(false, dtype, [3, 2048, 9, 3, 64], None, lengths)?;
+        }
     }
     Ok(())
+}
+
+/// An example, and then padding that is longer than a sequence's other documents.
+#[test]
+#[ignore = "needs a GPU"]
+fn padding_is_a_run_of_documents_of_one_token() -> Result<()> {
+    let lengths = [&[333][..], &[1; 2500], &[90, 700]].concat();
+    for (deterministic, dtype) in [(false, BF16), (true, BF16), (false, F16), (true, F16)] {
+        check_attention(deterministic, dtype, [4, 1024, 8, 2, 64], None, &lengths)?;
+    }
+    check_attention(false, F16, [4, 1024, 8, 2, 64], None, &[1])
+}
+
+/// On Hopper: more jobs and blocks than the card runs at once, with and without teams that share a
+/// key head, and documents that span more tiles than a warp looks through at once.
+#[test]
+#[ignore = "needs a GPU"]
+fn uneven_documents_are_shared_out_and_summed_in_either_order() -> Result<()> {
+    let lengths = [397, 32, 1, 2900, 128, 65, 1, 1, 1203, 255, 64, 5000, 17, 640];
+    let shapes =
+        [[8, 2048, 32, 8, 64], [2, 4096, 32, 8, 128], [1, 8192, 14, 2, 64], [5, 1152, 7, 7, 128]];
+    for (shape, deterministic) in shapes.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        check_attention(deterministic, BF16, shape, None, &lengths)?;
+    }
+    check_attention(false, BF16, [3, 4096, 16, 4, 128], Some(1000), &lengths)?;
+    check_attention(true, BF16, [3, 4096, 16, 4, 64], Some(1000), &[])
 }
 
 /// On Hopper these take our own backward: grouped heads, uneven waves, and teams of one block and of
 /// more blocks than the card runs at once.
 #[test]
 #[ignore = "needs a GPU"]
-fn the_fastest_backward_sums_over_blocks_and_heads() -> Result<()> {
+fn the_backward_sums_over_blocks_and_heads() -> Result<()> {
     let shapes =
         [[7, 2048, 9, 3, 64], [3, 2176, 20, 5, 128], [100, 128, 16, 2, 64], [1, 17_408, 4, 2, 64]];
-    shapes.into_iter().try_for_each(|shape| check_attention(false, shape, None, &[]))
+    for shape in shapes {
+        check_attention(false, BF16, shape, None, &[])?;
+        check_attention(true, BF16, shape, None, &[])?;
+    }
+    Ok(())
 }
 
 /// On Hopper these take our own forward: jobs that span two positions or lack a tile, several waves
@@ -131,7 +166,7 @@ fn the_fastest_backward_sums_over_blocks_and_heads() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn the_forward_deals_every_tile_to_a_block() -> Result<()> {
     let shapes = [[5, 2048, 14, 7, 128], [37, 640, 35, 5, 64]];
-    shapes.into_iter().try_for_each(|shape| check_attention(true, shape, None, &[]))
+    shapes.into_iter().try_for_each(|shape| check_attention(true, BF16, shape, None, &[]))
 }
 
 /// The merged buffer, the output, the gradient and the amax of both, with the rotation `joined` or not.

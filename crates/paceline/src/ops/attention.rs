@@ -31,9 +31,9 @@ impl Attend {
     }
 
     fn kernel<'a>(&'a self, [qkv, out, log_sum_exp]: [&'a Tensor; 3]) -> kernel::Attention<'a> {
-        let documents = |Documents { positions, count, .. }: &'a Documents| kernel::Documents {
+        let documents = |Documents { positions, lengths, .. }: &'a Documents| kernel::Documents {
             positions: &positions.buffer,
-            count: *count,
+            lengths,
         };
         let positions = self.documents.as_ref().map(|documents| &documents.positions.buffer);
         kernel::Attention {

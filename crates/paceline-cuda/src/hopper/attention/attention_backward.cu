@@ -2,16 +2,19 @@
 // gradient back through a rotation on its way out.
 //
 // A block owns 128 keys of one key head. In each step it takes 64 queries of one of the query heads
-// that share them, from the sequence's end back to its own keys. Two warpgroups hold 64 keys each.
-// They make the transposed scores and their gradient, and sum the keys' and the values' gradient in
-// registers. The third loads the queries, and turns the scores' gradient into the queries'.
+// that share them, from the last that see its keys back to their own. Two warpgroups hold 64 keys
+// each. They make the transposed scores and their gradient, and sum the keys' and the values'
+// gradient in registers. The third loads the queries, and turns the scores' gradient into the queries'.
 //
-// The blocks of one key head of one sequence form a team. All its members take the same steps in
-// the same order, each stopping earlier than the one before, and they sum the queries' gradient in
-// `f32`: the first member stores its share, the others add theirs in any order, and the last that
-// sees a query rounds its sum. So nothing needs clearing or converting. A member waits only for
-// members with lower block indices, which the card has started before it.
-#include "attention_block.cuh"
+// The blocks of one key head of one sequence form a team. Its members take the same steps in the
+// same order, each stopping earlier than the one before, and leaving out the first steps if a mask
+// hides its keys from them. They sum the queries' gradient in `f32`: the first member that a tile
+// sees stores its share, the others add theirs, and the last rounds the sum. So nothing needs clearing
+// or converting. They add in any order, or with `IN_TURN` in one that gives the same bits every time.
+// Where there would be too few blocks, `SHARING` divides the query heads of a key head among teams.
+//
+// A block waits only for blocks with lower indices, which the card has started before it.
+#include "attention_sums.cuh"
 
 // One block for each step of each team. It goes backwards, so that the first teams stay cached.
 KERNEL(THREADS) prepare(const Problem problem) {
@@ -30,13 +33,22 @@ KERNEL(THREADS) prepare(const Problem problem) {
         gradients[pass] = ((const Packed<bf16>*)problem.gradient)[run];
     }
     if (threadIdx.x < TILE) {
-        const u64 row = (u64)(team / problem.kv_heads) * problem.heads + queries.head;
+        const u64 row = (u64)(team / problem.teams_per_sample()) * problem.heads + queries.head;
         const u64 first = row * problem.sequence + queries.token % problem.sequence;
         statistics.log_sum_exp[threadIdx.x] = problem.log_sum_exp[first + threadIdx.x] * LOG2_E;
+#if MASKED
+        const u32 position = queries.token % problem.sequence + threadIdx.x;
+        statistics.first_keys[threadIdx.x] =
+            problem.mask.first_key_in(problem.first_token(team), position);
+#endif
     }
     if (index == 0 && threadIdx.x == 0 && problem.amax) *problem.amax = 0.0f;
     if (threadIdx.x < WARPS && step < problem.members()) {
         problem.progress[(team * WARPS + threadIdx.x) * problem.members() + step] = 0;
+    }
+    const u32 handing_teams = problem.teams - problem.teams / problem.sharers();
+    if (threadIdx.x < HALVES * WARPS && index < handing_teams * problem.members()) {
+        problem.key_sums_ready[index * HALVES * WARPS + threadIdx.x] = 0;
     }
     UNROLL for (int pass = 0; pass < TILE / ROWS; ++pass) {
         float sum = 0.0f;
@@ -72,17 +84,25 @@ struct KeyHolder {
     float key_sums[HEAD_DIM / 2] = {}, value_sums[HEAD_DIM / 2] = {};
 
     DEVICE KeyHolder(const Problem& problem, Block block, u32 half)
-        : block(block), half(half), joint_steps(problem.steps(block.position(1))) {}
+        : block(block), half(half), joint_steps(block.steps(problem, block.position(1))) {}
 
     DEVICE void run(const Problem& problem) {
+        const u32 steps = block.steps(problem, block.position(half)), whole = steps - problem.group;
+        const u32 hidden = MASKED ? hidden_steps(problem) : 0;
+        const u32 cut = MASKED ? max(cut_steps(problem), hidden) : 0;
         block.keys_loaded().wait(0);
         if (RESIDENT) {
             load_fragments(keys, block.keys(half));
             load_fragments(values, block.values(half));
         }
-        const u32 steps = problem.steps(block.position(half)), whole = steps - problem.group;
-        DO_NOT_UNROLL for (u32 step = 0; step < whole; ++step) take<false>(step);
-        DO_NOT_UNROLL for (u32 step = whole; step < steps; ++step) take<true>(step);
+#if MASKED
+        DO_NOT_UNROLL for (u32 step = 0; step < hidden; ++step) pass(step);
+        DO_NOT_UNROLL for (u32 step = hidden; step < cut; ++step) take<true, false>(step);
+#endif
+        DO_NOT_UNROLL for (u32 step = cut; step < whole; ++step) take<false, false>(step);
+        DO_NOT_UNROLL for (u32 step = whole; step < steps; ++step) take<MASKED, true>(step);
+
+        if (SHARING && !KeySums{problem, block, half}.combine(key_sums, value_sums)) return;
 
         // Each warp passes its rows through where its values were, to store them whole.
         sync_threads(1 + half, WARPGROUP);
@@ -93,13 +113,34 @@ struct KeyHolder {
         __syncwarp();
         store_sums(tile, key_sums, SCALE);
         problem.rows(tile, token, block.key_column(problem))
-            .write_unrotated<2 * PANELS>(problem.angles_from(block.position(half)), amax);
+            .write_unrotated<2 * PANELS>(block.angles(problem, half), amax);
         amax.publish_of_warp(problem.amax);
     }
 
+    // The first steps, which see none of our keys since a document starts among the other half's.
+    DEVICE u32 hidden_steps(const Problem& problem) const {
+        const bool is_behind = block.first_key(problem, KEYS - 1) >= block.position(half) + TILE;
+        return is_behind ? block.steps(problem, block.position(HALVES)) : 0;
+    }
+
+    // Takes one of those.
+    DEVICE void pass(u32 step) const {
+        block.queries_loaded(step % STAGES).wait(step / STAGES);
+        block.scores_read(step % SLOTS).wait(step / SLOTS - 1);
+        store_fragments(block.scores(step % SLOTS, half), Fragments{});
+        publish_shared();
+        announce(step);
+    }
+
+    // The first steps, in which the mask hides some of our keys from some of the queries.
+    DEVICE u32 cut_steps(const Problem& problem) const {
+        const u32 end = block.end_of_sight(problem, block.position(half), TILE - 1);
+        return max(problem.steps(end), block.skipped) - block.skipped;
+    }
+
     // The slopes are the gradient of the weights, and then that of the scaled scores. On the
-    // `DIAGONAL`, the queries have the keys' positions.
-    template <bool DIAGONAL>
+    // `DIAGONAL`, the queries have the keys' positions. If `CUT`, some may not see back to the keys.
+    template <bool CUT, bool DIAGONAL>
     DEVICE void take(u32 step) {
         const u32 stage = step % STAGES, slot = step % SLOTS;
         const u32 queries = block.queries(stage), gradients = block.gradients(stage);
@@ -118,6 +159,7 @@ struct KeyHolder {
             const float weight = fast_exp2(fmaf(weights[i], SCALE * LOG2_E, -log_sum));
             weights[i] = !DIAGONAL || visible ? weight : 0.0f;
         });
+        if constexpr (CUT) hide_early_keys(weights, statistics);
         round_fragments(rounded_weights, weights);
 
         start_sums(value_sums, rounded_weights, gradients);
@@ -137,6 +179,18 @@ struct KeyHolder {
         pin(key_sums);
         pin(value_sums);
         announce(step);
+    }
+
+    DEVICE void hide_early_keys(float (&weights)[32], const Statistics& statistics) const {
+#if MASKED
+        const u32 lane = threadIdx.x % 32, key = block.position(half) + first_row() + lane / 4;
+        UNROLL for (int j = 0; j < 8; ++j) {
+            const uint2 firsts = ((const uint2*)statistics.first_keys)[4 * j + lane % 4];
+            UNROLL for (int i = 0; i < 4; ++i) {
+                if (key + i / 2 * 8 < (i % 2 ? firsts.y : firsts.x)) weights[4 * j + i] = 0.0f;
+            }
+        }
+#endif
     }
 
     // Says that a step's scores are written, and its inputs no longer needed. Once the second half
@@ -182,73 +236,6 @@ struct KeyHolder {
     }
 };
 
-// A warp's part in its team's sums. Pieces are counted through the steps and their panels.
-struct QuerySums {
-    const Block block;
-    const u32 warp;
-    float* const first_piece;
-    u32* const progress;
-    // The pieces that the members waited for are known to have delivered.
-    u32 known = 0;
-
-    DEVICE QuerySums(const Problem& problem, Block block, u32 warp)
-        : block(block),
-          warp(warp),
-          first_piece(problem.query_sums +
-                      ((u64)block.team * problem.steps() * PANELS * WARPS + warp) * PIECE),
-          progress(problem.progress + (block.team * WARPS + warp) * problem.members()) {}
-
-    DEVICE float* piece(u32 index) const { return first_piece + (u64)index * WARPS * PIECE; }
-
-    // Waits until the team's first `members` have delivered a piece.
-    DEVICE void wait_for(u32 members, u32 index) {
-        while (known <= index) {
-            u32 least = ~0u;
-            DO_NOT_UNROLL for (u32 member = threadIdx.x % 32; member < members; member += 32) {
-                least = min(least, load_acquiring(progress + member));
-            }
-            known = __reduce_min_sync(ALL_LANES, least);
-            __syncwarp();
-        }
-    }
-
-    DEVICE void announce(u32 pieces) const {
-        __syncwarp();
-        if (is_elected()) store_releasing(progress + block.member, pieces);
-    }
-
-    DEVICE void deliver(u32 index, const float (&sums)[32]) {
-        wait_for(min(block.member, 1u), index);
-        // Here the earlier pieces have had the most time to arrive.
-        if (index % (STEPS_UNANNOUNCED * PANELS) == 0 && index > 0) announce(index);
-        float* const runs = piece(index) + threadIdx.x % 32 * 4;
-        if (block.member == 0) {
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const auto run = generate<f32>([&](int j) { return sums[4 * i + j]; });
-                store_vector(runs + 128 * i, run.words);
-            }
-        } else {
-            UNROLL for (int i = 0; i < 8; ++i) add_vector(runs + 128 * i, sums + 4 * i);
-        }
-    }
-
-    // The pieces from here on are this block's to finish.
-    DEVICE void end_deliveries(u32 pieces) {
-        announce(pieces);
-        known = 0;
-    }
-
-    // The sums of all earlier members.
-    DEVICE void collect(u32 index, float (&sums)[32]) {
-        wait_for(block.member, index);
-        const auto* runs = (const Floats<4>*)piece(index) + threadIdx.x % 32;
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const Floats<4> run = block.member == 0 ? Floats<4>{} : runs[32 * i];
-            UNROLL for (int j = 0; j < 4; ++j) sums[4 * i + j] = run[j];
-        }
-    }
-};
-
 // The warpgroup that makes the queries' gradient, transposed so that the keys are the left operand.
 struct QueryHolder {
     Loader loader;
@@ -266,28 +253,28 @@ struct QueryHolder {
         if (RESIDENT) load_fragments_transposed(keys, block.keys(0));
 
         // Later members see these queries too.
-        const u32 shared_steps = problem.steps(block.position(HALVES));
+        const u32 shared_steps = block.steps(problem, block.position(HALVES));
         DO_NOT_UNROLL for (u32 index = 0; index < shared_steps * PANELS; ++index) {
             float sums[32];
             make_piece<HALVES>(sums, index, false);
-            team.deliver(index, sums);
+            team.deliver(team.first_member(problem, index), index, sums);
         }
         team.end_deliveries(shared_steps * PANELS);
 
-        Queries queries(problem, block.team, shared_steps);
+        Queries queries(problem, block.team, block.skipped + shared_steps);
         PairAmax amax;
-        const u32 pieces = problem.steps(block.position(0)) * PANELS;
-        const u32 joint_pieces = problem.steps(block.position(1)) * PANELS;
+        const u32 pieces = block.steps(problem, block.position(0)) * PANELS;
+        const u32 joint_pieces = block.steps(problem, block.position(1)) * PANELS;
         DO_NOT_UNROLL for (u32 index = shared_steps * PANELS; index < pieces; ++index) {
             float sums[32];
-            team.collect(index, sums);
+            const u32 half = index < joint_pieces ? 1 : 0;
+            team.collect(block.first_key(problem, half * TILE) / KEYS, index, sums);
             if (index < joint_pieces) make_piece<HALVES>(sums, index, true);
             else make_piece<1>(sums, index, true);
             transpose(sums, index % PANELS);
             if (index % PANELS != PANELS - 1) continue;
-            const u32 position = block.position(index < joint_pieces ? 1 : 0);
             problem.rows(block.finished(), queries.token, queries.head * HEAD_DIM)
-                .write_unrotated<1>(problem.angles_from(position), amax);
+                .write_unrotated<1>(block.angles(problem, half), amax);
             queries.advance(problem);
         }
         amax.publish_of_warp(problem.amax);

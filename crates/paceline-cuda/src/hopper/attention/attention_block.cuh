@@ -1,9 +1,10 @@
 // Which work a block of `attention_backward.cu` takes, and how that reaches its shared memory.
 #pragma once
-#include "attention_tile.cuh"
+#include "attention_mask.cuh"
 
 // Warpgroups that hold keys, a tile of them each.
 constexpr int HALVES = 2;
+constexpr u32 KEYS = HALVES * TILE;
 // A warp's part of a panel of the queries' gradient, which is summed as it lies in registers.
 constexpr u32 PIECE = TILE * 64 / WARPS;
 
@@ -13,8 +14,9 @@ constexpr bool RESIDENT = HEAD_DIM == 64;
 constexpr int KEY_REGISTERS = RESIDENT ? 208 : 216, QUERY_REGISTERS = 3 * 168 - 2 * KEY_REGISTERS;
 // The steps whose inputs fit in shared memory, and those whose scores do.
 constexpr int STAGES = RESIDENT ? 6 : 3, SLOTS = RESIDENT ? 4 : 3;
-// A warp announces its pieces after this many steps, since that takes about as long as a step.
-constexpr int STEPS_UNANNOUNCED = 4;
+// A warp announces its pieces after this many steps, since that takes about as long as a step. In
+// turn, each member waits that long for the one before it.
+constexpr int STEPS_UNANNOUNCED = IN_TURN ? 2 : 4;
 
 // What a step needs to know of its queries' softmaxes.
 struct Statistics {
@@ -22,6 +24,10 @@ struct Statistics {
     float log_sum_exp[TILE];
     // Each query's product of the output and its gradient.
     float row_sums[TILE];
+#if MASKED
+    // The position of the first key that each sees.
+    u32 first_keys[TILE];
+#endif
 };
 
 struct Problem {
@@ -38,21 +44,27 @@ struct Problem {
     float* query_sums;
     // `[teams, WARPS, members]`: how many of its pieces a warp has delivered.
     u32* progress;
+    // For all but the last of the teams that share a key head, `[members, HALVES, WARPS]`: a warp's
+    // sums of the keys' and the values' gradient, `[HEAD_DIM / 4, 32, 4]`, and whether they are there.
+    float* key_sums;
+    u32* key_sums_ready;
     u32 teams, sequence, heads, kv_heads;
-    // Query heads for each key head.
+    // Query heads in a team.
     u32 group;
     // How many teams start together, and how many do at the end.
     u32 wave, last_wave;
+    // The teams that share a key head, if `SHARING`.
+    u32 sharing_teams;
+    Mask mask;
 
-    DEVICE u32 members() const { return sequence / (HALVES * TILE); }
+    DEVICE u32 members() const { return sequence / KEYS; }
+    DEVICE u32 sharers() const { return SHARING ? sharing_teams : 1; }
+    DEVICE u32 teams_per_sample() const { return kv_heads * sharers(); }
+    DEVICE u32 first_token(u32 team) const { return team / teams_per_sample() * sequence; }
     DEVICE u32 qkv_width() const { return (heads + 2 * kv_heads) * HEAD_DIM; }
 
     DEVICE Rows rows(u32 tile, u32 token, u32 column) const {
         return {tile, qkv_gradient + (u64)token * qkv_width() + column, qkv_width()};
-    }
-
-    DEVICE const float* angles_from(u32 position) const {
-        return angles ? angles + (u64)position * HEAD_DIM : nullptr;
     }
 
     // The steps that see the keys from `position` on.
@@ -64,9 +76,9 @@ struct Queries {
     u32 token, head, heads_left;
 
     DEVICE Queries(const Problem& problem, u32 team, u32 step)
-        : token((team / problem.kv_heads + 1) * problem.sequence -
+        : token((team / problem.teams_per_sample() + 1) * problem.sequence -
                 (step / problem.group + 1) * TILE),
-          head(team % problem.kv_heads * problem.group + step % problem.group),
+          head(team % problem.teams_per_sample() * problem.group + step % problem.group),
           heads_left(problem.group - step % problem.group) {}
 
     // Goes on to the next step.
@@ -82,9 +94,12 @@ struct Queries {
 // A block's place in its team, and its shared memory.
 struct Block {
     u32 team, member, memory;
+    // The team's first steps, which see none of this block's keys. It counts its own from there.
+    u32 skipped = 0;
 
     // Teams start in waves, so that members meet the same queries while those are cached. In a
-    // wave the longest members come first, and the last wave is large enough to end evenly.
+    // wave the longest members come first, and the last wave is large enough to end evenly. All
+    // threads make it, and synchronize before they read an `offset`.
     DEVICE explicit Block(const Problem& problem) : memory(tile_memory()) {
         const u32 turn = blockIdx.x / problem.members(), last = problem.teams - problem.last_wave;
         const u32 first = turn < last ? turn - turn % problem.wave : last;
@@ -92,16 +107,39 @@ struct Block {
         const u32 index = blockIdx.x - first * problem.members();
         team = first + index % teams;
         member = index / teams;
+        if (!MASKED) return;
+        const u32 row = threadIdx.x % KEYS;
+        const u32 own = problem.mask.offset(token(problem, 0) + row, position(0) + row);
+        skipped = problem.steps(end_of_sight(problem, position(HALVES) - 1, 0));
+        if (threadIdx.x < KEYS) offset(row) = own;
+    }
+
+    // The position of the first tile after that of `key` whose query number `row` does not see the
+    // key, or else the sequence's end. All lanes must call it.
+    DEVICE u32 end_of_sight(const Problem& problem, u32 key, u32 row) const {
+        const u32 start = problem.first_token(team);
+        DO_NOT_UNROLL for (u32 from = (key / TILE + 1) * TILE;; from += 32 * TILE) {
+            const u32 tile = from + threadIdx.x % 32 * TILE;
+            const bool ends =
+                tile >= problem.sequence || problem.mask.first_key_in(start, tile + row) > key;
+            const u32 end = __reduce_min_sync(ALL_LANES, ends ? tile : ~0u);
+            if (end != ~0u) return end;
+        }
+    }
+
+    // This block's steps whose queries lie at `position` or later.
+    DEVICE u32 steps(const Problem& problem, u32 position) const {
+        return problem.steps(position) - skipped;
     }
 
     DEVICE u32 position(u32 half) const { return (member * HALVES + half) * TILE; }
 
     DEVICE u32 token(const Problem& problem, u32 half) const {
-        return team / problem.kv_heads * problem.sequence + position(half);
+        return problem.first_token(team) + position(half);
     }
 
     DEVICE u32 key_column(const Problem& problem) const {
-        return (problem.heads + team % problem.kv_heads) * HEAD_DIM;
+        return (problem.heads + team / problem.sharers() % problem.kv_heads) * HEAD_DIM;
     }
 
     DEVICE u32 value_column(const Problem& problem) const {
@@ -112,7 +150,8 @@ struct Block {
                          SCORES = QUERIES + STAGES * 2 * TILE_BYTES,
                          FINISHED = SCORES + SLOTS * HALVES * PANEL_BYTES,
                          STATISTICS = FINISHED + TILE_BYTES,
-                         BARRIERS = STATISTICS + STAGES * sizeof(Statistics);
+                         OFFSETS = STATISTICS + STAGES * sizeof(Statistics),
+                         BARRIERS = OFFSETS + (MASKED ? KEYS * sizeof(u32) : 0);
     static_assert(BARRIERS + 8 * (1 + STAGES + 2 * SLOTS) <= SHARED_BYTES);
 
     DEVICE u32 keys(u32 half) const { return memory + half * TILE_BYTES; }
@@ -134,6 +173,20 @@ struct Block {
     DEVICE Barrier scores_written(u32 slot) const { return barrier(1 + STAGES + 2 * slot); }
     DEVICE Barrier scores_read(u32 slot) const { return barrier(2 + STAGES + 2 * slot); }
 
+    // Under `MASKED`, the index of each of the block's tokens in its document.
+    DEVICE u32& offset(u32 row) const { return shared_at<u32>(memory + OFFSETS + row * sizeof(u32)); }
+
+    // The first key that one of the block's tokens sees. The shuffle shows the compiler that all
+    // lanes agree, without which the products' operands leave the uniform registers.
+    DEVICE u32 first_key(const Problem& problem, u32 row) const {
+        if (!MASKED) return 0;
+        return problem.mask.first_key(position(0) + row, __shfl_sync(ALL_LANES, offset(row), 0));
+    }
+
+    DEVICE Angles angles(const Problem& problem, u32 half) const {
+        return {problem.angles, position(half), MASKED ? offset(half * TILE + lane_row()) : 0};
+    }
+
     // The tile in which a step's finished pieces are transposed.
     DEVICE u32 finished() const { return memory + FINISHED; }
 
@@ -147,7 +200,7 @@ struct Loader {
     const TensorMap &qkv, &gradient;
     // The step to load next, and its queries.
     u32 step = 0;
-    Queries queries{problem, block.team, 0};
+    Queries queries{problem, block.team, block.skipped};
 
     DEVICE void load_keys() const {
         const Barrier loaded = block.keys_loaded();
@@ -161,7 +214,7 @@ struct Loader {
 
     // All warps of a warpgroup call it, and they take turns.
     DEVICE void load_next(u32 warp) {
-        const bool is_due = step % WARPS == warp && step < problem.steps(block.position(0));
+        const bool is_due = step % WARPS == warp && step < block.steps(problem, block.position(0));
         if (is_due && is_elected()) load_step();
         ++step;
         queries.advance(problem);
@@ -173,7 +226,8 @@ struct Loader {
         loaded.arrive_expecting(2 * TILE_BYTES + sizeof(Statistics));
         load_head(block.queries(stage), qkv, queries.token, queries.head * HEAD_DIM, loaded);
         load_head(block.gradients(stage), gradient, queries.token, queries.head * HEAD_DIM, loaded);
-        const Statistics* statistics = problem.statistics + block.team * problem.steps() + step;
+        const Statistics* statistics =
+            problem.statistics + block.team * problem.steps() + (block.skipped + step);
         load_bytes(block.statistics(stage), statistics, sizeof(Statistics), loaded);
     }
 };

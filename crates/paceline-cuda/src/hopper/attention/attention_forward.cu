@@ -2,8 +2,8 @@
 // way; the keys, which many blocks read, must be rotated beforehand.
 //
 // A block stays on its multiprocessor and works through jobs. One thread loads, and three warpgroups
-// take 64 queries each through the same keys, from their own back to the first. They take turns at
-// the tensor cores, so that two work on their softmaxes while the third multiplies.
+// take 64 queries each through the same keys, from their own back to the first that they see. They
+// take turns at the tensor cores, so that two work on their softmaxes while the third multiplies.
 #include "attention_jobs.cuh"
 
 // Small heads leave registers for the queries, which spares shared memory's bandwidth.
@@ -79,10 +79,16 @@ struct Taker {
             const u32 job_steps = __shfl_sync(ALL_LANES, slot.task().steps, 0);
             if (job_steps == 0) break;
             const u32 position = __shfl_sync(ALL_LANES, slot.task().position, 0);
+            // A job that lacks a tile has no hidden steps.
             DO_NOT_UNROLL for (u32 step = steps_for(position); step < job_steps; ++step) skip();
             if (position != ABSENT) {
                 if (problem.angles) rotate_queries(slot);
-                attend(slot.tile(), position);
+                const u32 hidden = hidden_steps(slot);
+                attend(slot, position, hidden);
+                if (MASKED) {
+                    const u32 from_all = __shfl_sync(ALL_LANES, slot.task().hidden_steps, 0);
+                    DO_NOT_UNROLL for (u32 step = from_all; step < hidden; ++step) skip();
+                }
                 write(slot);
             }
             __syncwarp();
@@ -105,6 +111,22 @@ struct Taker {
         turns.pass();
     }
 
+    // The index of one of the slot's queries in its document.
+    DEVICE u32 offset(Slot slot, u32 row) const {
+        if (!MASKED || !problem.mask.offsets) return slot.task().position + row;
+        return problem.mask.clamped(shared_at<int>(slot.offsets() + row * sizeof(int)));
+    }
+
+    DEVICE u32 first_key(Slot slot, u32 row) const {
+        return problem.mask.first_key(slot.task().position + row, offset(slot, row));
+    }
+
+    // The steps at the sequence's start of which the slot's queries see nothing.
+    DEVICE u32 hidden_steps(Slot slot) const {
+        if (!MASKED) return 0;
+        return __shfl_sync(ALL_LANES, max(first_key(slot, 0) / KEYS, slot.task().hidden_steps), 0);
+    }
+
     // The slot's tile, and its head in a buffer with that many heads.
     DEVICE Rows rows(Slot slot, bf16* buffer, u32 heads) const {
         const Task task = slot.task();
@@ -115,7 +137,7 @@ struct Taker {
     // Both in shared and in global memory.
     DEVICE void rotate_queries(Slot slot) const {
         const Rows own = rows(slot, problem.qkv, problem.heads + 2 * problem.kv_heads);
-        const float* angles = problem.angles + (u64)slot.task().position * HEAD_DIM;
+        const Angles angles(problem.angles, slot.task().position, offset(slot, lane_row()));
         own.rotate<false, 2 * PANELS>(angles, [&](u32 row, u32 run, Packed<bf16> elements) {
             own.shared(row, run) = elements;
             if (RESIDENT) own.store(row, run, elements);
@@ -128,13 +150,17 @@ struct Taker {
         own.write(ignored);
     }
 
-    DEVICE void attend(u32 tile, u32 position) {
+    DEVICE void attend(Slot slot, u32 position, u32 hidden) {
+        const u32 tile = slot.tile();
+        // All of this warp's queries see the keys from here to their own.
+        const u32 border = MASKED ? __shfl_sync(ALL_LANES, first_key(slot, first_row() + 15), 0) : 0;
         if (RESIDENT) load_fragments(queries, tile);
         const Stage own_keys = next_stage();
         turns.wait();
         start_scores(tile, own_keys);
         turns.pass();
         finish_scores(own_keys);
+        if (MASKED && position / KEYS * KEYS < border) hide_early_keys(slot, position / KEYS * KEYS);
         if (position % KEYS) take_diagonal<32>();
         else take_diagonal<0>();
         round_weights();
@@ -142,7 +168,7 @@ struct Taker {
         pin(sums);
 
         Stage values = next_stage();
-        DO_NOT_UNROLL for (u32 steps = position / KEYS; steps > 0; --steps) {
+        DO_NOT_UNROLL for (u32 steps = position / KEYS; steps > hidden; --steps) {
             turns.wait();
             start_sums(values);
             const Stage keys = next_stage();
@@ -153,6 +179,7 @@ struct Taker {
             values.release();
             values = next_stage();
             finish_scores(keys);
+            if (MASKED && (steps - 1) * KEYS < border) hide_early_keys(slot, (steps - 1) * KEYS);
             softmax.take<false>(scores);
             rescale();
             round_weights();
@@ -195,6 +222,18 @@ struct Taker {
     DEVICE void finish_sums() {
         wait_for_products<0>();
         pin(sums);
+    }
+
+    // Hides what lies before each query's first key, in the step whose keys begin at `start`. Each
+    // query has seen its own key by then, so its largest score is finite even if all these are hidden.
+    DEVICE void hide_early_keys(Slot slot, u32 start) {
+        const u32 lane = threadIdx.x % 32;
+        UNROLL for (int row = 0; row < 2; ++row) {
+            const int lead = first_key(slot, first_row() + lane / 4 + 8 * row) - start - lane % 4 * 2;
+            UNROLL for (int i = 0; i < SCORES; ++i) {
+                if (i / 2 % 2 == row && i / 4 * 8 + i % 2 < lead) scores[i] = -INFINITE;
+            }
+        }
     }
 
     // The first step, in which the 32 scores from `OWN` on are of keys at the queries' positions.

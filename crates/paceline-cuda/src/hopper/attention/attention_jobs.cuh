@@ -3,7 +3,7 @@
 // The tiles of queries that share a key head of one sequence form a team, ordered from the
 // sequence's end to its start. A job is `TAKERS` consecutive ones, which see about the same keys.
 #pragma once
-#include "attention_tile.cuh"
+#include "attention_mask.cuh"
 
 // Warpgroups that take a tile of queries each.
 constexpr u32 TAKERS = 3;
@@ -11,7 +11,7 @@ constexpr u32 TAKERS = 3;
 constexpr int KEYS = 128;
 
 // Shared memory holds the queries of two jobs, a ring in which keys and values alternate, the
-// tasks and the barriers.
+// tasks, the barriers and the queries' offsets in their documents.
 constexpr u32 KEY_PANEL_BYTES = KEYS * ROW_BYTES, STAGE_BYTES = PANELS * KEY_PANEL_BYTES;
 constexpr u32 SLOTS = 2 * TAKERS, STAGES = 8 / PANELS;
 
@@ -26,6 +26,7 @@ struct Problem {
     u32 group;
     // Jobs in a team, and teams in a wave.
     u32 jobs, wave;
+    Mask mask;
 };
 
 // The position of a tile that a team's last job lacks.
@@ -39,11 +40,14 @@ struct alignas(16) Task {
     u32 sample, position, head;
     // Those of the job's first tile, or zero after the block's last job.
     u32 steps;
+    // How many of those, at the sequence's start, have no key that the job sees.
+    u32 hidden_steps;
 };
 
 constexpr u32 RING = SLOTS * TILE_BYTES, TASKS = RING + STAGES * STAGE_BYTES;
 constexpr u32 BARRIERS = TASKS + SLOTS * sizeof(Task);
-static_assert(BARRIERS + 16 * (STAGES + SLOTS) <= SHARED_BYTES);
+constexpr u32 OFFSETS = BARRIERS + 16 * (STAGES + SLOTS), OFFSET_BYTES = TILE * sizeof(int);
+static_assert(OFFSETS + SLOTS * OFFSET_BYTES <= SHARED_BYTES);
 
 // A stage or a slot, and how often it has been filled before.
 struct Place {
@@ -86,6 +90,7 @@ struct Slot : Place {
     DEVICE Task& task() const {
         return shared_at<Task>(tile_memory() + TASKS + (index - STAGES) * sizeof(Task));
     }
+    DEVICE u32 offsets() const { return tile_memory() + OFFSETS + (index - STAGES) * OFFSET_BYTES; }
 };
 
 struct Job {
@@ -114,28 +119,36 @@ struct Loader {
     const TensorMap &queries, &keys;
     Stage ring = {};
 
-    // Blocks take jobs in alternating directions, the shortest last, which balances their load.
+    // The shortest jobs come last. Under a mask, blocks draw them as they become free. Otherwise
+    // their lengths are known, and taking them in alternating directions balances the load.
     DEVICE void run() {
         const u32 jobs = problem.teams * problem.jobs;
         u32 count = 0;
         DO_NOT_UNROLL for (;; ++count) {
             const u32 seat = count % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-            if (count * gridDim.x + seat >= jobs) break;
-            load(Job(problem, jobs - 1 - (count * gridDim.x + seat)), count);
+            const u32 ticket = MASKED ? draw_ticket(jobs + gridDim.x) : count * gridDim.x + seat;
+            if (ticket >= jobs) break;
+            load(Job(problem, jobs - 1 - ticket), count);
         }
         DO_NOT_UNROLL for (u32 taker = 0; taker < TAKERS; ++taker) {
-            hand_over(Slot(count, taker), {0, ABSENT, 0, 0});
+            hand_over(Slot(count, taker), {0, ABSENT, 0, 0, 0});
         }
     }
 
     DEVICE void load(Job job, u32 count) {
         const u32 sample = job.team / problem.kv_heads, key_head = job.team % problem.kv_heads;
         const u32 steps = steps_for(job.position(problem, 0));
+        // A job that lacks a tile reaches the sequence's start.
+        const u32 earliest = job.position(problem, TAKERS - 1);
+        const u32 hidden = MASKED && earliest != ABSENT
+                               ? problem.mask.first_key_in(sample * problem.sequence, earliest) / KEYS
+                               : 0;
         DO_NOT_UNROLL for (u32 taker = 0; taker < TAKERS; ++taker) {
             const u32 head = key_head * problem.group + (job.first_tile + taker) % problem.group;
-            hand_over(Slot(count, taker), {sample, job.position(problem, taker), head, steps});
+            const u32 position = job.position(problem, taker);
+            hand_over(Slot(count, taker), {sample, position, head, steps, hidden});
         }
-        DO_NOT_UNROLL for (u32 left = 2 * steps; left-- > 0;) {
+        DO_NOT_UNROLL for (u32 left = 2 * steps; left-- > 2 * hidden;) {
             const Stage stage = ring.take();
             const u32 token = sample * problem.sequence + left / 2 * KEYS;
             const u32 head = problem.heads + key_head + (left % 2 ? 0 : problem.kv_heads);
@@ -149,8 +162,10 @@ struct Loader {
         slot.wait_until_freed();
         slot.task() = task;
         if (task.position == ABSENT) return slot.loaded().arrive();
-        slot.loaded().arrive_expecting(TILE_BYTES);
+        const int* offsets = MASKED ? problem.mask.offsets : nullptr;
+        slot.loaded().arrive_expecting(TILE_BYTES + (offsets ? OFFSET_BYTES : 0));
         const u32 token = task.sample * problem.sequence + task.position;
         load_head(slot.tile(), queries, token, task.head * HEAD_DIM, slot.loaded());
+        if (offsets) load_bytes(slot.offsets(), offsets + token, OFFSET_BYTES, slot.loaded());
     }
 };

@@ -57,6 +57,25 @@ DEVICE void store_sums(u32 tile, const float (&sums)[HEAD_DIM / 2], float scale 
     __syncwarp();
 }
 
+// The one of its warp's rows whose place in the rotation's table a lane looks up.
+DEVICE u32 lane_row() { return first_row() + threadIdx.x % 16; }
+
+// The rotation's angles for a tile. Without `MASKED` they are consecutive rows of the table.
+struct Angles {
+    // Null if there is no rotation.
+    const float* table;
+    u32 lane_index;
+
+    // `index` is the table's row for `lane_row()`, and `first` that for the tile's first row.
+    DEVICE Angles(const float* all, u32 first, u32 index)
+        : table(MASKED || !all ? all : all + (u64)first * HEAD_DIM), lane_index(index) {}
+
+    // Which row of `table` turns one of the warp's rows. All lanes must call it.
+    DEVICE u32 index(u32 row) const {
+        return MASKED ? __shfl_sync(ALL_LANES, lane_index, row % 16) : row;
+    }
+};
+
 // A warp's 16 rows of a tile, and where the tile's first row lies in global memory.
 struct Rows {
     u32 tile;
@@ -83,11 +102,10 @@ struct Rows {
         }
     }
 
-    // Calls `use` with each row, run and its elements as `rope.cu` would leave them. `angles` is the
-    // table from the tile's first position on. A lane holds `AT_ONCE` rows' angles, in 16 registers
-    // each.
+    // Calls `use` with each row, run and its elements as `rope.cu` would leave them. A lane holds
+    // `AT_ONCE` rows' angles, in 16 registers each.
     template <bool INVERSE, int AT_ONCE, class Use>
-    DEVICE void rotate(const float* angles, Use use) const {
+    DEVICE void rotate(Angles angles, Use use) const {
         constexpr int HALF = RUNS / 2, N = VECTOR<bf16>;
         const u32 run = threadIdx.x % HALF;
         DO_NOT_UNROLL for (int first = 0; first < HALF / 2; first += AT_ONCE) {
@@ -96,7 +114,8 @@ struct Rows {
             };
             Floats<N> cosines[AT_ONCE], sines[AT_ONCE];
             UNROLL for (int pass = 0; pass < AT_ONCE; ++pass) {
-                const auto* runs = (const Floats<N>*)angles + (row(pass) * RUNS + run);
+                const auto* runs =
+                    (const Floats<N>*)angles.table + (angles.index(row(pass)) * RUNS + run);
                 cosines[pass] = runs[0], sines[pass] = runs[HALF];
             }
             UNROLL for (int pass = 0; pass < AT_ONCE; ++pass) {
@@ -111,10 +130,10 @@ struct Rows {
         }
     }
 
-    // Copies a gradient to global memory, through the inverse rotation unless `angles` is null.
+    // Copies a gradient to global memory, through the inverse rotation if there is one.
     template <int AT_ONCE>
-    DEVICE void write_unrotated(const float* angles, PairAmax& amax) const {
-        if (!angles) return write(amax);
+    DEVICE void write_unrotated(Angles angles, PairAmax& amax) const {
+        if (!angles.table) return write(amax);
         rotate<true, AT_ONCE>(angles, [&](u32 row, u32 run, const Packed<bf16>& elements) {
             amax.note(elements.words);
             store(row, run, elements);

@@ -1,16 +1,18 @@
 //! Launches the backward. `attention_backward.cu` says how the work is divided.
 
 use paceline_device::kernel::{Attention, AttentionBackward, Heads};
-use paceline_device::{Address, Buffer, Result};
+use paceline_device::{ALIGNMENT, Address, Buffer, DType, Result};
 
-use super::{KEYS, SHARED_BYTES, TILE, TILE_HEADER, WARPS, function, is_aligned, tensor_map};
+use super::{KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, is_aligned, is_tiled, tensor_map};
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 use crate::kernels::address;
 use crate::kernels::cuts::THREADS;
 
-pub(super) const SOURCE: Source =
-    source!("attention_backward.cu", source!("attention_block.cuh", TILE_HEADER));
+pub(super) const SOURCE: Source = source!(
+    "attention_backward.cu",
+    source!("attention_sums.cuh", source!("attention_block.cuh", MASK_HEADER))
+);
 
 /// Mirrors the kernel's.
 #[derive(Clone, Copy)]
@@ -25,6 +27,8 @@ struct Problem {
     statistics: Address,
     query_sums: Address,
     progress: Address,
+    key_sums: Address,
+    key_sums_ready: Address,
     teams: u32,
     sequence: u32,
     heads: u32,
@@ -32,37 +36,114 @@ struct Problem {
     group: u32,
     wave: u32,
     last_wave: u32,
+    sharers: u32,
+    mask: Mask,
 }
 
-fn blocks(heads: Heads) -> usize {
-    heads.tokens() / KEYS * heads.kv_heads
+/// The most teams that share a key head, which bounds the workspace.
+const MOST_SHARERS: usize = 8;
+/// The blocks that keep an H100's 132 multiprocessors busy. It is fixed, since the workspace and the
+/// order of the sums follow from it.
+const ENOUGH_BLOCKS: usize = 198;
+
+/// What the kernel is compiled to do beyond plain causal attention. Each costs a little speed.
+#[derive(Clone, Copy)]
+pub(super) struct Form {
+    /// Documents or a window hide some earlier keys.
+    pub masked: bool,
+    /// Several teams share a key head.
+    pub sharing: bool,
+    /// Blocks add to the queries' gradient in a fixed order.
+    pub in_turn: bool,
 }
 
-/// The bytes of the queries' sums, the statistics and the progress, which make up the workspace.
-fn workspace_parts(heads: Heads) -> [usize; 3] {
-    let rows = heads.tokens() * heads.heads;
-    [rows * heads.head_dim, rows * 2, blocks(heads) * WARPS].map(|words| words * size_of::<u32>())
+impl Form {
+    pub fn defines(self, head_dim: usize) -> Vec<String> {
+        let Self { masked, sharing, in_turn } = self;
+        super::defines(head_dim, &[("MASKED", masked), ("SHARING", sharing), ("IN_TURN", in_turn)])
+    }
 }
 
-/// Whether the kernel is the faster on a card with that many processors. A block takes all query
-/// heads of a group in turn, so few blocks leave more of the card idle than cuDNN does.
-fn fills_card(heads: Heads, processors: usize) -> bool {
-    heads.heads == heads.kv_heads || 2 * blocks(heads) >= 3 * processors
+/// How the work is divided among blocks.
+#[derive(Clone, Copy)]
+struct Teams {
+    heads: Heads,
+    /// The teams that share a key head, each with a part of its query heads.
+    sharers: usize,
 }
 
-/// Whether [`launch`] takes `call`. The queries' gradient is then summed in no fixed order.
+impl Teams {
+    /// A block takes all query heads of its team in turn, so few large teams would leave much of
+    /// the card idle.
+    fn filling(heads: Heads) -> Self {
+        let group = heads.heads / heads.kv_heads;
+        let mut teams = Self { heads, sharers: 1 };
+        for sharers in (2..=MOST_SHARERS).filter(|&sharers| group.is_multiple_of(sharers)) {
+            if teams.blocks() < ENOUGH_BLOCKS {
+                teams.sharers = sharers;
+            }
+        }
+        teams
+    }
+
+    fn count(self) -> usize {
+        self.heads.batch * self.heads.kv_heads * self.sharers
+    }
+
+    fn members(self) -> usize {
+        self.heads.sequence / KEYS
+    }
+
+    fn blocks(self) -> usize {
+        self.count() * self.members()
+    }
+
+    /// The bytes of the workspace's parts, in the order of [`Problem`]'s fields.
+    fn workspace_parts(self) -> [usize; 5] {
+        let (rows, head_dim) = (self.heads.tokens() * self.heads.heads, self.heads.head_dim);
+        let handing_blocks = self.blocks() / self.sharers * (self.sharers - 1);
+        let statistics = 3 * rows;
+        let query_sums = rows * head_dim;
+        let progress = self.blocks() * WARPS;
+        let key_sums = handing_blocks * KEYS * 2 * head_dim;
+        let key_sums_ready = handing_blocks * KEYS / TILE * WARPS;
+        [statistics, query_sums, progress, key_sums, key_sums_ready]
+            .map(|words| (words * size_of::<u32>()).next_multiple_of(ALIGNMENT))
+    }
+}
+
+/// What [`launch`] needs for the backward of `call`; nothing if it takes that on no card.
+pub(crate) fn workspace_bytes(call: &Attention<'_>) -> usize {
+    let may_take = call.qkv.dtype() == DType::BF16 && is_tiled(call.heads);
+    if may_take { Teams::filling(call.heads).workspace_parts().iter().sum() } else { 0 }
+}
+
+/// Whether [`launch`] takes `call`.
 pub(crate) fn takes(gpu: &Gpu, call: &AttentionBackward<'_>) -> bool {
-    super::takes(gpu, &call.forward)
-        && [call.gradient, call.out].into_iter().all(is_aligned)
-        && fills_card(call.forward.heads, gpu.processors)
+    super::takes(gpu, &call.forward) && [call.gradient, call.out].into_iter().all(is_aligned)
 }
 
-fn problem(gpu: &Gpu, call: &AttentionBackward<'_>, workspace: &Buffer) -> Problem {
+fn problem(
+    gpu: &Gpu,
+    call: &AttentionBackward<'_>,
+    teams: Teams,
+    workspace: &Buffer,
+    form: Form,
+) -> Problem {
     let Attention { heads, rotation, out, log_sum_exp, .. } = call.forward;
-    let [query_sums, statistics, _] = workspace_parts(heads).map(|bytes| bytes as Address);
-    let (teams, members) = (heads.batch * heads.kv_heads, heads.sequence / KEYS);
+    let mut end = workspace.address();
+    let [statistics, query_sums, progress, key_sums, key_sums_ready] =
+        teams.workspace_parts().map(|bytes| {
+            end += bytes as Address;
+            end - bytes as Address
+        });
     // The teams that fill the card. Larger heads need smaller waves, to stay within its cache.
-    let filling = gpu.processors / members;
+    let filling = gpu.processors / teams.members();
+    // Where members would wait for each other, larger waves give the earlier ones a head start.
+    let (wave, last_wave) = match form.masked || form.in_turn {
+        true => (2 * filling.max(1), 4 * filling.max(1)),
+        false => (filling * 64 / heads.head_dim, filling),
+    };
     Problem {
         out: out.address(),
         gradient: call.gradient.address(),
@@ -70,20 +151,24 @@ fn problem(gpu: &Gpu, call: &AttentionBackward<'_>, workspace: &Buffer) -> Probl
         qkv_gradient: call.out.address(),
         angles: address(rotation.map(|angles| angles.table)),
         amax: address(call.amax),
-        query_sums: workspace.address(),
-        statistics: workspace.address() + query_sums,
-        progress: workspace.address() + query_sums + statistics,
-        teams: teams as u32,
+        statistics,
+        query_sums,
+        progress,
+        key_sums,
+        key_sums_ready,
+        teams: teams.count() as u32,
         sequence: heads.sequence as u32,
         heads: heads.heads as u32,
         kv_heads: heads.kv_heads as u32,
-        group: (heads.heads / heads.kv_heads) as u32,
-        wave: (filling * 64 / heads.head_dim).max(1) as u32,
-        last_wave: filling.clamp(1, teams) as u32,
+        group: (heads.heads / heads.kv_heads / teams.sharers) as u32,
+        wave: wave.max(1) as u32,
+        last_wave: last_wave.clamp(1, teams.count()) as u32,
+        sharers: teams.sharers as u32,
+        mask: Mask::of(&call.forward),
     }
 }
 
-/// Enqueues the backward.
+/// Enqueues the backward. Unless `repeatable`, the queries' gradient is summed in no fixed order.
 ///
 /// # Safety
 /// The device must have checked `call` and sized `workspace` for it, and [`takes`] must hold.
@@ -91,11 +176,17 @@ pub(crate) unsafe fn launch(
     gpu: &Gpu,
     call: &AttentionBackward<'_>,
     workspace: &Buffer,
+    repeatable: bool,
 ) -> Result<()> {
     let heads = call.forward.heads;
-    let function = |name| function(gpu, SOURCE, heads, name);
+    let teams = Teams::filling(heads);
+    let masked = Mask::of(&call.forward).hides_keys();
+    let form = Form { masked, sharing: teams.sharers > 1, in_turn: repeatable };
+    let (problem, defines) =
+        (problem(gpu, call, teams, workspace, form), form.defines(heads.head_dim));
+    let function = |name| gpu.function(SOURCE, &defines, name);
     let map = |buffer, width| tensor_map(gpu, buffer, width, TILE);
-    let problem = Argument::of(problem(gpu, call, workspace));
+    let problem = Argument::of(problem);
     let arguments = [
         map(call.forward.qkv, heads.qkv_width())?,
         map(call.gradient, heads.out_width())?,
@@ -103,9 +194,9 @@ pub(crate) unsafe fn launch(
     ];
     let steps = Geometry::new(heads.tokens() / TILE * heads.heads, THREADS);
     let blocks =
-        Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(blocks(heads), 3 * WARPS * 32) };
+        Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(teams.blocks(), 3 * WARPS * 32) };
     // SAFETY: these are the kernels' parameters, the shape is whole tiles of the checked buffers,
-    // and the workspace's parts fit in what cuDNN would get.
+    // and the workspace has room for its parts.
     unsafe {
         gpu.launch_early(function("prepare")?, steps, &[problem])?;
         gpu.launch_early(function("backward")?, blocks, &arguments)
@@ -114,30 +205,16 @@ pub(crate) unsafe fn launch(
 
 #[cfg(test)]
 mod tests {
-    use super::super::is_tiled;
     use super::super::tests::heads;
     use super::*;
-    use crate::libraries::attention::{AttentionLayout, Pass};
-
-    const H100: usize = 132;
 
     #[test]
-    fn it_takes_whole_tiles_within_the_workspace_of_cudnn() {
-        for shape in [
-            [8, 2048, 32, 8, 64],
-            [16, 2048, 9, 3, 64],
-            [2, 4096, 32, 8, 128],
-            [1, 128, 1, 1, 64],
-            [4, 1 << 17, 64, 64, 64],
-        ] {
-            assert!(is_tiled(heads(shape)) && fills_card(heads(shape), H100), "{shape:?}");
-            let given = AttentionLayout::of_shape(heads(shape), false, Pass::AtomicBackward).bytes;
-            assert!(workspace_parts(heads(shape)).iter().sum::<usize>() <= given, "{shape:?}");
-        }
-    }
-
-    #[test]
-    fn it_leaves_few_grouped_heads_to_cudnn() {
-        assert!(!fills_card(heads([1, 2048, 32, 1, 64]), H100));
+    fn grouped_heads_are_divided_until_they_fill_the_card() {
+        let sharers = |shape| Teams::filling(heads(shape)).sharers;
+        assert_eq!(sharers([2, 4096, 32, 8, 128]), 1);
+        assert_eq!(sharers([1, 2048, 32, 8, 128]), 2);
+        assert_eq!(sharers([1, 4096, 28, 4, 128]), 7);
+        assert_eq!(sharers([1, 2048, 32, 1, 64]), 8);
+        assert_eq!(sharers([1, 128, 4, 4, 64]), 1);
     }
 }

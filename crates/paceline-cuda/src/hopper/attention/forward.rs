@@ -3,13 +3,13 @@
 use paceline_device::kernel::Attention;
 use paceline_device::{Address, Result};
 
-use super::{KEYS, SHARED_BYTES, TILE, TILE_HEADER, WARPS, function, tensor_map};
+use super::{KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, tensor_map};
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 use crate::kernels::{self, address};
 
 pub(super) const SOURCE: Source =
-    source!("attention_forward.cu", source!("attention_jobs.cuh", TILE_HEADER));
+    source!("attention_forward.cu", source!("attention_jobs.cuh", MASK_HEADER));
 
 /// Tiles of queries in a job. A block has a warpgroup for each, and one that loads.
 const TAKERS: usize = 3;
@@ -32,6 +32,11 @@ struct Problem {
     group: u32,
     jobs: u32,
     wave: u32,
+    mask: Mask,
+}
+
+pub(super) fn defines(head_dim: usize, masked: bool) -> Vec<String> {
+    super::defines(head_dim, &[("MASKED", masked)])
 }
 
 /// Enqueues the forward. Its bits depend neither on timing nor on the card's size.
@@ -56,7 +61,9 @@ pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
         group: group as u32,
         jobs: jobs as u32,
         wave: (WAVE_BYTES / team_bytes).clamp(1, teams) as u32,
+        mask: Mask::of(call),
     };
+    let defines = defines(heads.head_dim, problem.mask.hides_keys());
     let map = |rows| tensor_map(gpu, qkv, heads.qkv_width(), rows);
     let arguments = [map(TILE)?, map(KEYS)?, Argument::of(problem)];
     let blocks = Geometry::new((teams * jobs).min(gpu.processors), (TAKERS + 1) * WARPS * 32);
@@ -66,6 +73,6 @@ pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
     unsafe {
         amax.map_or(Ok(()), |amax| gpu.memset(amax.address(), 0, amax.bytes()))?;
         call.rope().map_or(Ok(()), |rope| kernels::rotate_keys(gpu, &rope))?;
-        gpu.launch_early(function(gpu, SOURCE, heads, "forward")?, geometry, &arguments)
+        gpu.launch_early(gpu.function(SOURCE, &defines, "forward")?, geometry, &arguments)
     }
 }

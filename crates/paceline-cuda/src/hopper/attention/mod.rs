@@ -1,19 +1,20 @@
-//! Plain causal attention in `bf16`, with its rotation and its amax.
+//! Causal attention in `bf16`, with packed documents, a window, its rotation and its amax.
 
 pub(crate) mod backward;
 pub(crate) mod forward;
 
-use paceline_device::kernel::{Attention, Heads, Visibility};
+use paceline_device::kernel::{Attention, Heads, Rotation, Visibility};
 use paceline_device::{Address, Buffer, DType, Result};
 
 use super::tensor_map::Matrix;
 use super::{ARCHITECTURE, HEADER, SHARED_BYTES, is_used};
 use crate::compiler::{Source, Variant, source};
-use crate::gpu::{Argument, Function, Gpu};
+use crate::gpu::{Argument, Gpu};
+use crate::kernels::address;
 use crate::kernels::cuts::VECTOR_BYTES;
 
 /// What both passes include.
-const TILE_HEADER: Source = source!("attention_tile.cuh", HEADER);
+const MASK_HEADER: Source = source!("attention_mask.cuh", source!("attention_tile.cuh", HEADER));
 
 const HEAD_DIMS: [usize; 2] = [64, 128];
 /// Queries that a warpgroup takes at once.
@@ -23,23 +24,51 @@ const KEYS: usize = 128;
 /// Warps in a warpgroup.
 const WARPS: usize = 4;
 
-fn defines(head_dim: usize) -> [String; 2] {
-    [format!("HEAD_DIM={head_dim}"), format!("SHARED_BYTES={SHARED_BYTES}")]
+/// Mirrors the kernels'.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Mask {
+    offsets: Address,
+    reach: u32,
+    last_offset: u32,
 }
 
-pub(super) fn variants() -> impl Iterator<Item = Variant> {
-    [backward::SOURCE, forward::SOURCE].into_iter().flat_map(|source| {
-        HEAD_DIMS.map(|head_dim| Variant {
-            source,
-            defines: defines(head_dim).into(),
-            preload: true,
-            oldest: ARCHITECTURE,
-        })
-    })
+impl Mask {
+    fn of(call: &Attention<'_>) -> Self {
+        let (Visibility { window, documents, .. }, sequence) =
+            (call.visibility, call.heads.sequence);
+        Self {
+            offsets: address(documents.map(|documents| documents.positions)),
+            reach: window.map_or(sequence, |keys| keys.min(sequence)) as u32 - 1,
+            last_offset: sequence as u32 - 1,
+        }
+    }
+
+    /// Whether a query may miss an earlier key of its sequence.
+    fn hides_keys(self) -> bool {
+        self.offsets != 0 || self.reach < self.last_offset
+    }
 }
 
-fn function(gpu: &Gpu, source: Source, heads: Heads, name: &str) -> Result<Function> {
-    gpu.function(source, &defines(heads.head_dim), name)
+/// The macros for heads of that size, with each of the `switches` as 0 or 1.
+fn defines(head_dim: usize, switches: &[(&str, bool)]) -> Vec<String> {
+    let sizes = [format!("HEAD_DIM={head_dim}"), format!("SHARED_BYTES={SHARED_BYTES}")];
+    let switches = switches.iter().map(|&(name, is_on)| format!("{name}={}", u8::from(is_on)));
+    sizes.into_iter().chain(switches).collect()
+}
+
+pub(super) fn variants() -> Vec<Variant> {
+    let variant =
+        |source, defines, preload| Variant { source, defines, preload, oldest: ARCHITECTURE };
+    let mut all = Vec::new();
+    for (head_dim, masked) in HEAD_DIMS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        for (sharing, in_turn) in [(false, false), (true, false), (false, true), (true, true)] {
+            let defines = backward::Form { masked, sharing, in_turn }.defines(head_dim);
+            all.push(variant(backward::SOURCE, defines, !sharing && !in_turn));
+        }
+        all.push(variant(forward::SOURCE, forward::defines(head_dim, masked), true));
+    }
+    all
 }
 
 /// Whether the shape is whole tiles, and small enough for the kernels' 32-bit indices: they count
@@ -59,17 +88,18 @@ fn is_aligned(buffer: &Buffer) -> bool {
 /// Whether these kernels take the forward, which is also what their backward needs.
 pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
     let Attention { heads, visibility, dropout, rotation, qkv, out, .. } = *call;
-    let Visibility { causal, window, documents, bias } = visibility;
-    let sees_all_earlier = causal
-        && window.is_none_or(|keys| keys >= heads.sequence)
-        && documents.is_none()
-        && bias.is_none();
+    let positions = visibility.documents.map(|documents| documents.positions);
+    // The kernels rotate by the same positions that they mask by.
+    let is_joined = |Rotation { table, positions: own }| {
+        address(own) == address(positions) && is_aligned(table)
+    };
     is_used(gpu.architecture, gpu.nvrtc)
         && qkv.dtype() == DType::BF16
-        && sees_all_earlier
+        && visibility.causal
+        && visibility.bias.is_none()
         && dropout.is_none()
-        && rotation.is_none_or(|angles| angles.positions.is_none() && is_aligned(angles.table))
-        && [qkv, out].into_iter().all(is_aligned)
+        && rotation.is_none_or(is_joined)
+        && [qkv, out].into_iter().chain(positions).all(is_aligned)
         && is_tiled(heads)
 }
 

@@ -5,8 +5,9 @@ use paceline_device::{Address, Buffer, Result};
 
 use super::cudnn::Handle;
 use super::graph::{ALIGNMENT, Plan};
-use super::layout::{AttentionLayout, MOST_DOCUMENTS, Pass};
-use super::pattern::{Entries, Pattern, Role, Slot};
+use super::layout::{AttentionLayout, Entries, MOST_DOCUMENTS, Pass};
+use super::pattern::{Pattern, Role, Slot};
+use super::single_tokens;
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Function, Geometry, Gpu, arguments};
 
@@ -16,13 +17,9 @@ const DEFINES: [&str; 2] = ["THREADS=1024", "MOST_DOCUMENTS=256"];
 const _: () = assert!(MOST_DOCUMENTS == 256);
 
 /// How the kernels that assist cuDNN are compiled.
-pub(crate) fn variant() -> Variant {
-    Variant {
-        source: DOCUMENTS,
-        defines: DEFINES.map(String::from).into(),
-        preload: true,
-        oldest: 80,
-    }
+pub(crate) fn variants() -> [Variant; 2] {
+    [(DOCUMENTS, DEFINES.map(String::from).into()), (single_tokens::SOURCE, Vec::new())]
+        .map(|(source, defines)| Variant { source, defines, preload: true, oldest: 80 })
 }
 
 /// A pass's buffers.
@@ -77,27 +74,38 @@ impl Call<'_> {
             unsafe { driver.cuMemsetD32Async(lengths, part.sequence as u32, part.batch, stream) }
                 .check("fill memory")?;
         }
-        (0..whole.kv_heads).step_by(part.kv_heads).try_for_each(|kv_head| {
-            match self.operands.forward.visibility.documents {
-                Some(documents) => self.over_documents(documents, kv_head),
+        let documents = self.operands.forward.visibility.documents;
+        for kv_head in (0..whole.kv_heads).step_by(part.kv_heads) {
+            match documents {
+                Some(documents) => self.over_documents(documents, kv_head)?,
                 None => (0..whole.batch)
                     .step_by(part.batch)
-                    .try_for_each(|sequence| self.execute(sequence, kv_head)),
+                    .try_for_each(|sequence| self.execute(sequence, kv_head))?,
             }
-        })
+        }
+        // SAFETY: the caller vouches for the operands, and a layout exists only for 16 bits.
+        documents.map_or(Ok(()), |it| unsafe { single_tokens::launch(self.gpu, self.operands, it) })
     }
 
-    /// cuDNN's log-sum-exps are by token here. They are kept by head, as on every other path.
+    /// cuDNN's log-sum-exps are by token or by document here. They are kept by head, as on every
+    /// other path.
     fn over_documents(&self, documents: Documents<'_>, kv_head: usize) -> Result<()> {
-        let Pattern { whole, part, pass, .. } = self.pattern;
-        if pass != Pass::Forward {
+        let Pattern { part, pass, entries, .. } = self.pattern;
+        let (forward, padded) = (pass == Pass::Forward, entries == Entries::PaddedDocuments);
+        if !padded && !forward {
             self.move_log_sum_exp(kv_head)?;
         }
-        for first in (0..documents.count.clamp(whole.batch, whole.tokens())).step_by(part.batch) {
+        for first in (0..taken_documents(documents)).step_by(part.batch) {
             self.locate(documents.positions, first)?;
+            if padded && !forward {
+                self.move_padded_log_sum_exp()?;
+            }
             self.execute(0, kv_head)?;
+            if padded && forward {
+                self.move_padded_log_sum_exp()?;
+            }
         }
-        if pass == Pass::Forward { self.move_log_sum_exp(kv_head) } else { Ok(()) }
+        if !padded && forward { self.move_log_sum_exp(kv_head) } else { Ok(()) }
     }
 
     fn execute(&self, sequence: usize, kv_head: usize) -> Result<()> {
@@ -133,7 +141,7 @@ impl Call<'_> {
             Slot::InputGradient(role) => at(qkv_gradient, in_merged(role)),
             Slot::Out => at(forward.out, in_out),
             Slot::OutGradient => at(out_gradient, in_out),
-            Slot::LogSumExp if self.pattern.entries == Entries::Documents => {
+            Slot::LogSumExp if self.pattern.entries.are_documents() => {
                 self.scratch(layout.log_sum_exp)
             }
             Slot::LogSumExp => {
@@ -156,10 +164,12 @@ impl Call<'_> {
         let Pattern { whole, part, .. } = self.pattern;
         let widths = [whole.qkv_width(), whole.out_width(), part.heads].map(|width| width as u64);
         let starts = Argument::of([self.layout.starts.map(|offset| self.scratch(offset)), widths]);
-        let [tokens, sequence, first, count] =
-            [whole.tokens(), whole.sequence, first, part.batch].map(|size| size as u32);
+        let [tokens, sequence, first, count, longest] =
+            [whole.tokens(), whole.sequence, first, part.batch, part.sequence]
+                .map(|size| size as u32);
         let lengths = self.scratch(self.layout.lengths);
-        let arguments = arguments![positions, tokens, sequence, first, count, lengths, starts];
+        let arguments =
+            arguments![positions, tokens, sequence, first, count, longest, lengths, starts];
         // SAFETY: there is a position for each token, and the layout has room for the tables.
         unsafe {
             self.gpu.launch(
@@ -189,4 +199,31 @@ impl Call<'_> {
         // SAFETY: the part's heads lie within the whole's, and the layout has room for them.
         unsafe { self.gpu.launch(self.assistant("move_log_sum_exp")?, geometry, &arguments) }
     }
+
+    /// The same for the documents of one call, which takes all heads.
+    fn move_padded_log_sum_exp(&self) -> Result<()> {
+        let (Pattern { whole, part, pass, .. }, layout) = (self.pattern, &self.layout);
+        let [by_document, lengths, starts] =
+            [layout.log_sum_exp, layout.lengths, layout.starts[2]].map(|at| self.scratch(at));
+        let len = part.tokens() * part.heads;
+        let arguments = arguments![
+            self.operands.forward.log_sum_exp,
+            by_document,
+            lengths,
+            starts,
+            len,
+            whole.sequence,
+            whole.heads,
+            part.sequence,
+            pass == Pass::Forward
+        ];
+        let geometry = Geometry::new(len.div_ceil(256), 256);
+        // SAFETY: the located documents lie within the batch, and the layout has room for a call's.
+        unsafe { self.gpu.launch(self.assistant("move_padded_log_sum_exp")?, geometry, &arguments) }
+    }
+}
+
+/// How many of the documents cuDNN takes: those of two tokens or more.
+pub(super) fn taken_documents(documents: Documents<'_>) -> usize {
+    documents.lengths.iter().filter(|&&length| length > 1).count()
 }

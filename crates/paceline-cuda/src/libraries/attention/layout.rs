@@ -17,7 +17,13 @@ const SCORE_BYTES: usize = 512 * MIB;
 
 /// What cuDNN needs for a pass of `call`; nothing if it cannot take that on any card.
 pub(crate) fn workspace_bytes(call: &Attention<'_>, pass: Pass) -> usize {
-    AttentionLayout::new(call, pass).map_or(0, |layout| layout.bytes)
+    let kinds: &[Entries] = match call.visibility.documents {
+        Some(_) => &[Entries::Documents, Entries::PaddedDocuments],
+        None => &[Entries::Sequences],
+    };
+    let layouts =
+        kinds.iter().filter_map(|&entries| AttentionLayout::new(call, entries, pass).ok());
+    layouts.map(|layout| layout.bytes).max().unwrap_or(0)
 }
 
 fn product(factors: &[usize]) -> usize {
@@ -47,17 +53,38 @@ impl Pass {
     }
 }
 
+/// What lies along the first axis of a call of cuDNN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Entries {
+    /// Whole sequences.
+    Sequences,
+    /// The same, with their length stated in memory as well.
+    SequencesWithLengths,
+    /// Documents, whose lengths and starts are in memory.
+    Documents,
+    /// The same, but the log-sum-exps and all scratch give each document the room of the longest.
+    /// cuDNN has only this form for cards other than Hopper and data-centre Blackwell.
+    PaddedDocuments,
+}
+
+impl Entries {
+    pub fn are_documents(self) -> bool {
+        matches!(self, Self::Documents | Self::PaddedDocuments)
+    }
+}
+
 /// How attention is cut into calls of cuDNN, and the byte offsets of its workspace's parts.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AttentionLayout {
-    /// What one call takes. With documents, `batch` is the most documents in it.
+    /// What one call takes. With documents, `batch` is the most documents in it. Padded ones may
+    /// instead be more and shorter, in the same number of tokens.
     pub part: Heads,
     /// `i32`, `[part.batch]`: the length of each sequence or document.
     pub lengths: usize,
     /// With documents, `i64`, `[part.batch + 1]`: where each starts in the merged buffer, in the
     /// output and in the log-sum-exps.
     pub starts: [usize; 3],
-    /// With documents: the log-sum-exps as cuDNN wants them, `[tokens, part.heads]`.
+    /// With documents: the log-sum-exps as cuDNN wants them, one for each token and head.
     pub log_sum_exp: usize,
     /// Backward: each row's product of the output and its gradient.
     pub row_sums: usize,
@@ -74,7 +101,7 @@ pub(crate) struct AttentionLayout {
 
 impl AttentionLayout {
     /// The layout for `call`, or why cuDNN cannot take it on any card.
-    pub fn new(call: &Attention<'_>, pass: Pass) -> Result<Self, &'static str> {
+    pub fn new(call: &Attention<'_>, entries: Entries, pass: Pass) -> Result<Self, &'static str> {
         let Heads { sequence, head_dim, .. } = call.heads;
         let limits = [
             (call.qkv.dtype() == DType::F32, "cuDNN has no fused attention in f32; use bf16"),
@@ -83,16 +110,21 @@ impl AttentionLayout {
             (head_dim % 8 != 0 || head_dim > 256, "cuDNN needs a head size of 8, 16, ... 256"),
             (call.qkv.is_empty() || sequence < 2, "cuDNN needs sequences of two tokens or more"),
             (call.heads.tokens() > i32::MAX as usize, "cuDNN counts tokens in 32 bits"),
+            (
+                entries == Entries::PaddedDocuments && pass == Pass::RepeatableBackward,
+                "a repeatable backward over masked documents is fast only on Hopper",
+            ),
         ];
         match limits.iter().find(|(exceeded, _)| *exceeded) {
             Some((_, reason)) => Err(reason),
-            None => Ok(Self::of_shape(call.heads, call.visibility.documents.is_some(), pass)),
+            None => Ok(Self::of_shape(call.heads, entries, pass)),
         }
     }
 
     /// The layout for a shape that [`Self::new`] accepts. It does not depend on the number of
     /// documents, which is data.
-    pub fn of_shape(whole: Heads, packed: bool, pass: Pass) -> Self {
+    pub fn of_shape(whole: Heads, entries: Entries, pass: Pass) -> Self {
+        let (documents, packed) = (entries.are_documents(), entries == Entries::Documents);
         let part = Self::part(whole, packed, pass);
         let group = whole.heads / whole.kv_heads;
         // Packed scratch is addressed like the merged buffer, whichever documents a call takes.
@@ -109,9 +141,10 @@ impl AttentionLayout {
             }
             start
         };
-        let lengths = take(true, part.batch * size_of::<i32>());
-        let starts = [(); 3].map(|()| take(packed, (part.batch + 1) * size_of::<i64>()));
-        let log_sum_exp = take(packed, row_bytes);
+        let most_entries = if documents { MOST_DOCUMENTS } else { part.batch };
+        let lengths = take(true, most_entries * size_of::<i32>());
+        let starts = [(); 3].map(|()| take(documents, (most_entries + 1) * size_of::<i64>()));
+        let log_sum_exp = take(documents, row_bytes);
         let row_sums = take(backward, row_bytes);
         let query_sums =
             take(pass == Pass::AtomicBackward, product(&[spanned.tokens(), query_width, 4]));
@@ -184,17 +217,19 @@ mod tests {
     #[test]
     fn attention_keeps_its_workspace_small() {
         let mebibytes =
-            |packed, pass| AttentionLayout::of_shape(LLAMA_1B, packed, pass).bytes / MIB;
+            |entries, pass| AttentionLayout::of_shape(LLAMA_1B, entries, pass).bytes / MIB;
         let passes = [Pass::Forward, Pass::AtomicBackward, Pass::RepeatableBackward];
-        assert_eq!(passes.map(|pass| mebibytes(false, pass)), [1, 387, 545]);
-        assert_eq!(passes.map(|pass| mebibytes(true, pass)), [3, 581, 901]);
+        assert_eq!(passes.map(|pass| mebibytes(Entries::Sequences, pass)), [1, 387, 545]);
+        assert_eq!(passes.map(|pass| mebibytes(Entries::Documents, pass)), [3, 581, 901]);
+        assert_eq!(mebibytes(Entries::PaddedDocuments, Pass::AtomicBackward), 389);
     }
 
     #[test]
     fn a_repeatable_backward_is_cut_into_equal_parts() {
         let part = |batch, sequence| {
             let whole = Heads { batch, sequence, ..LLAMA_1B };
-            let part = AttentionLayout::of_shape(whole, false, Pass::RepeatableBackward).part;
+            let part =
+                AttentionLayout::of_shape(whole, Entries::Sequences, Pass::RepeatableBackward).part;
             [part.batch, part.heads, part.kv_heads]
         };
         assert_eq!(part(12, 1024), [6, 32, 8]);

@@ -10,18 +10,7 @@ use paceline_device::kernel::Heads;
 use paceline_device::{DType, Result};
 
 use super::graph::{BOOL, F32, Graph, I32, I64, Tensor, View};
-use super::layout::Pass;
-
-/// Where the entries of a call's first axis lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Entries {
-    /// Whole sequences.
-    Sequences,
-    /// The same, with their length stated in memory as well.
-    SequencesWithLengths,
-    /// Documents, whose lengths and starts are in memory.
-    Documents,
-}
+use super::layout::{Entries, Pass};
 
 /// All that a graph depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -118,14 +107,17 @@ impl Builder {
             builder.query_lengths = Some(builder.graph.memory(Slot::Lengths, lengths)?);
             builder.key_lengths = Some(builder.graph.memory(Slot::Lengths, lengths)?);
         }
-        if pattern.entries == Entries::Documents {
+        if pattern.entries.are_documents() {
             let starts = View::dense(I64, [batch + 1, 1, 1, 1]);
-            let views = [&mut builder.queries, &mut builder.out, &mut builder.log_sum_exp];
+            let mut views = vec![&mut builder.queries, &mut builder.out];
+            if pattern.entries == Entries::Documents {
+                builder.log_sum_exp.strides = [sequence * heads, 1, heads, 1];
+                views.push(&mut builder.log_sum_exp);
+            }
             for (index, view) in views.into_iter().enumerate() {
                 view.starts = Some(builder.graph.memory(Slot::Starts(index), starts)?.raw);
             }
             builder.keys.starts = builder.queries.starts;
-            builder.log_sum_exp.strides = [sequence * heads, 1, heads, 1];
         }
         Ok(builder)
     }

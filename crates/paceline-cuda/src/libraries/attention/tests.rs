@@ -36,7 +36,7 @@ fn first_choice(pattern: Pattern, architecture: u32) -> Result<Option<usize>> {
     first.map(|first| first.size(CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE)).transpose()
 }
 
-fn patterns() -> Vec<(Pattern, usize)> {
+fn patterns(architecture: u32) -> Vec<(Pattern, usize)> {
     let shapes = [
         [16, 2048, 9, 3, 64],
         [8, 2048, 32, 8, 64],
@@ -51,18 +51,25 @@ fn patterns() -> Vec<(Pattern, usize)> {
         (DType::F16, Entries::Sequences, false, None),
         (DType::BF16, Entries::SequencesWithLengths, false, None),
         (DType::BF16, Entries::Sequences, true, Some(20)),
-        (DType::BF16, Entries::Documents, true, None),
-        (DType::F16, Entries::Documents, true, Some(20)),
+        (DType::BF16, documents_on(architecture), true, None),
+        (DType::F16, documents_on(architecture), true, Some(20)),
     ];
     let mut patterns = Vec::new();
     for [batch, sequence, heads, kv_heads, head_dim] in shapes {
         let whole = Heads { batch, sequence, heads, kv_heads, head_dim };
         for (dtype, entries, causal, window) in kinds {
             for pass in [Pass::Forward, Pass::AtomicBackward, Pass::RepeatableBackward] {
-                let layout = AttentionLayout::of_shape(whole, entries == Entries::Documents, pass);
-                let pattern =
-                    Pattern { pass, dtype, whole, part: layout.part, entries, causal, window };
-                patterns.push((pattern, layout.bytes - layout.library));
+                let layout = AttentionLayout::of_shape(whole, entries, pass);
+                let parts = match entries {
+                    Entries::PaddedDocuments => {
+                        [2, sequence].map(|it| padded_part(whole, it)).into()
+                    }
+                    _ => vec![layout.part],
+                };
+                for part in parts {
+                    let pattern = Pattern { pass, dtype, whole, part, entries, causal, window };
+                    patterns.push((pattern, layout.bytes - layout.library));
+                }
             }
         }
     }
@@ -74,14 +81,17 @@ fn patterns() -> Vec<(Pattern, usize)> {
 fn cudnn_fuses_every_graph_within_our_workspace() {
     crate::compiler::Nvrtc::get().unwrap();
     let version = Cudnn::usable().unwrap().version();
+    let is_repeatable_packed =
+        |it: Pattern| it.entries.are_documents() && it.pass == Pass::RepeatableBackward;
     let mut failures = Vec::new();
     for architecture in [80, 89, 90, 100] {
-        for (pattern, room) in patterns() {
+        for (pattern, room) in patterns(architecture) {
             let outcome = check_support(&pattern, architecture, version)
                 .map(|()| first_choice(pattern, architecture));
             match outcome {
                 Ok(Ok(Some(wanted))) if wanted <= room => {}
-                Err(_) if architecture != 90 && pattern.entries == Entries::Documents => {}
+                Err(_) if architecture != 90 && is_repeatable_packed(pattern) => {}
+                Err(_) if version < 91801 && pattern.entries == Entries::PaddedDocuments => {}
                 other => {
                     failures.push(format!("sm_{architecture} {pattern:?}: {other:?} for {room}"))
                 }

@@ -73,8 +73,16 @@ impl Check for Rope<'_> {
 pub struct Documents<'a> {
     /// `i32`, `[tokens]`: each token's index within its document. Every sequence starts with 0.
     pub positions: &'a Buffer,
-    /// How many of those are 0.
-    pub count: usize,
+    /// The same documents in order, for the host, which then never waits to learn how much work
+    /// they are.
+    pub lengths: &'a [usize],
+}
+
+impl Documents<'_> {
+    /// The lengths of the documents that have these positions.
+    pub fn lengths_of(positions: &[i32]) -> Vec<usize> {
+        positions.chunk_by(|_, &next| next != 0).map(<[i32]>::len).collect()
+    }
 }
 
 /// Dropout on the attention weights. The weight of key `k` for query `q` of head `h` in sequence
@@ -190,16 +198,25 @@ impl Check for Attention<'_> {
         checker.exact("out", self.out, dtype, dense(&[tokens, self.heads.out_width()]))?;
         checker.exact("log_sum_exp", self.log_sum_exp, DType::F32, dense(&[tokens, heads]))?;
         checker.exact("positions", documents.map(|of| of.positions), DType::I32, tokens)?;
+        checker.require(
+            documents.is_none_or(|of| of.lengths.iter().sum::<usize>() == tokens),
+            format_args!("the documents' lengths must add up to the {tokens} tokens"),
+        )?;
         let square = dense(&[sequence, sequence]);
         let biases = if bias.is_some_and(|bias| bias.len() == square) { 1 } else { batch };
         checker.exact("bias", bias, DType::F32, dense(&[biases, square]))?;
         checker.scalar("amax", self.amax)?;
         self.rope().map_or(Ok(()), |rope| rope.check(checker))?;
 
-        let (all, reach) =
-            (sequence as f64, window.map_or(sequence, |keys| keys.min(sequence)) as f64);
-        let pairs = if causal { reach * (all - reach / 2.0) } else { all * all };
-        checker.cost.flops = 4.0 * (batch * heads * head_dim) as f64 * pairs;
+        let pairs_in = |length: usize| {
+            let (all, reach) = (length as f64, window.map_or(length, |it| it.min(length)) as f64);
+            if causal { reach * (all - reach / 2.0) } else { all * all }
+        };
+        let pairs = match documents {
+            Some(documents) => documents.lengths.iter().copied().map(pairs_in).sum(),
+            None => batch as f64 * pairs_in(sequence),
+        };
+        checker.cost.flops = 4.0 * (heads * head_dim) as f64 * pairs;
         checker.cost.operands = Some(dtype);
         checker.cost.shape = [batch * heads, sequence, head_dim];
         Ok(())

@@ -35,6 +35,9 @@ fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
 
 pub(super) fn small(table: &mut Table) {
     const DOCUMENTS: Extra = Packed(&[1, 70, 3, 30]);
+    const UNEVEN: Extra = Packed(&[1, 1, 290, 3, 1, 88, 135, 2, 200, 1, 1, 1, 40]);
+    /// Borders on the edges of tiles, and one token to either side.
+    const AT_EDGES: Extra = Packed(&[64, 63, 2, 127, 128, 128, 1, 190, 1, 1, 63]);
     let options: [&[Extra]; 13] = [
         &[],
         &[Causal],
@@ -66,11 +69,18 @@ pub(super) fn small(table: &mut Table) {
     attention(table, BF16, [2, 203, 2, 1, 64], &[Causal]);
     attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, DOCUMENTS, Rotated]);
     // Whole tiles, which Hopper has its own kernels for.
-    for extras in [&[Causal][..], &[Causal, Rotated, Measured]] {
-        attention(table, BF16, [2, 384, 2, 2, 64], extras);
-        attention(table, BF16, [2, 384, 2, 2, 128], extras);
+    for head_dim in [64, 128] {
+        for extras in [&[Causal][..], &[Causal, Rotated, Measured], &[Causal, AT_EDGES]] {
+            attention(table, BF16, [2, 384, 2, 2, head_dim], extras);
+        }
+        attention(table, BF16, [2, 384, 2, 1, head_dim], &[Causal, UNEVEN, Rotated, Measured]);
     }
     attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, Rotated]);
+    attention(table, BF16, [1, 256, 3, 1, 64], &[Causal, Packed(&[1]), Rotated]);
+    attention(table, BF16, [2, 384, 1, 1, 64], &[Causal, Window(70), UNEVEN, Rotated]);
+    attention(table, BF16, [1, 384, 1, 1, 128], &[Causal, Window(129), Rotated]);
+    // cuDNN is not given the documents of one token.
+    attention(table, F16, [2, 139, 4, 2, 48], &[Causal, Packed(&[1, 1, 60, 1, 2, 73, 1, 1, 1])]);
 }
 
 pub(super) fn large(table: &mut Table) {
@@ -81,6 +91,9 @@ pub(super) fn large(table: &mut Table) {
     attention(table, F16, [2, 1024, 4, 4, 64], &[Causal]);
     attention(table, BF16, [2, 1024, 4, 1, 64], &[Causal, Window(300)]);
     attention(table, BF16, [3, 1024, 4, 2, 128], &[Causal, DOCUMENTS]);
+    attention(table, BF16, [3, 1024, 9, 3, 64], &[Causal, DOCUMENTS, Rotated, Measured]);
+    attention(table, BF16, [3, 1024, 2, 2, 128], &[Causal, Window(300), DOCUMENTS, Rotated]);
+    attention(table, BF16, [3, 1000, 4, 2, 96], &[Causal, DOCUMENTS, Rotated]);
     attention(table, F16, [3, 203, 4, 4, 64], &[Causal, Window(50), DOCUMENTS]);
     attention(table, BF16, [2, 1024, 3, 3, 64], &[Causal, Dropout]);
     attention(table, F16, [2, 203, 4, 2, 128], &[Bias { shared: false }]);
@@ -122,8 +135,8 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
                 Window(keys) => visibility.window = Some(keys),
                 Packed(lengths) => {
                     let positions = positions(heads, lengths);
-                    let count = positions.iter().filter(|&&position| position == 0).count();
-                    packing = Some((bench.integers(positions)?, count));
+                    let lengths = Documents::lengths_of(&positions);
+                    packing = Some((bench.integers(positions)?, lengths));
                 }
                 Bias { shared } => {
                     biases = Some(bias(bench, if shared { sequence } else { tokens }, sequence)?)
@@ -139,7 +152,7 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         }
         visibility.bias = biases.as_ref();
         visibility.documents =
-            packing.as_ref().map(|(positions, count)| Documents { positions, count: *count });
+            packing.as_ref().map(|(positions, lengths)| Documents { positions, lengths });
 
         let qkv = &bench.input(dtype, tokens * heads.qkv_width())?;
         let out = &bench.output(dtype, tokens * heads.out_width())?;

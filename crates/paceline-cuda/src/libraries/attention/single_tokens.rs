@@ -1,0 +1,39 @@
+//! Attention within documents of one token. Padding is a run of those, and would cost cuDNN many calls.
+
+use paceline_device::kernel::{Attention, Documents, Heads};
+use paceline_device::{DType, Result};
+
+use super::Operands;
+use crate::compiler::{Source, source};
+use crate::gpu::{Argument, Geometry, Gpu, arguments};
+use crate::kernels::COMMON;
+use crate::kernels::cuts::THREADS;
+
+pub(super) const SOURCE: Source = source!("single_tokens.cu", COMMON);
+const DEFINES: [&str; 0] = [];
+
+/// Enqueues the pass for those of the `documents` that have one token.
+///
+/// # Safety
+/// The device must have checked the operands, and their elements must have 16 bits.
+pub(super) unsafe fn launch(
+    gpu: &Gpu,
+    operands: Operands<'_>,
+    Documents { positions, lengths }: Documents<'_>,
+) -> Result<()> {
+    if !lengths.contains(&1) {
+        return Ok(());
+    }
+    let Attention { heads: whole, qkv, out, log_sum_exp, .. } = *operands.forward;
+    let Heads { sequence, heads, kv_heads, head_dim, .. } = whole;
+    let is_bf16 = usize::from(qkv.dtype() == DType::BF16);
+    let shape = [whole.tokens(), sequence, heads, kv_heads, head_dim, is_bf16];
+    let shape = Argument::of(shape.map(|size| size as u32));
+    let (name, arguments): (_, &[Argument]) = match operands.gradients {
+        None => ("forward", &arguments![positions, shape, qkv, out, log_sum_exp]),
+        Some([gradient, out]) => ("backward", &arguments![positions, shape, gradient, out]),
+    };
+    let warps = Geometry::new((whole.tokens() * kv_heads * 32).div_ceil(THREADS), THREADS);
+    // SAFETY: these are the kernel's parameters, and the caller vouches for the buffers' shapes.
+    unsafe { gpu.launch(gpu.function(SOURCE, &DEFINES, name)?, warps, arguments) }
+}
