@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// The target of an input whose successor is not to be predicted.
+pub(super) const NO_TARGET: i32 = -1;
+
 /// One sample of the [`Corpus`](super::Corpus) that gave it out. It has the same tokens in every
 /// epoch and on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

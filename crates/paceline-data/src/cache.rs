@@ -46,6 +46,47 @@ pub fn default_cache_dir() -> PathBuf {
     root.unwrap_or_else(|| std::env::temp_dir().join("paceline")).join("tokens")
 }
 
+/// The names of an entry's two folders.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Key {
+    /// A hash of what is asked for.
+    pub request: u64,
+    /// A hash of the present state of what it is made from.
+    state: u64,
+}
+
+impl Key {
+    pub fn of(request: impl Hash, state: u64) -> Self {
+        let mut hasher = XxHash64::with_seed(CACHE_VERSION);
+        request.hash(&mut hasher);
+        Self { request: hasher.finish(), state }
+    }
+
+    /// The key of what `conversion` makes of `inputs` as they are now.
+    pub fn of_files(inputs: &[Input], conversion: impl Hash) -> Result<Self> {
+        let mut request = XxHash64::with_seed(CACHE_VERSION);
+        let mut state = XxHash64::default();
+        conversion.hash(&mut request);
+        for Input { path, layout } in inputs {
+            layout.hash(&mut request);
+            (std::path::absolute(path))
+                .map(|path| path.hash(&mut request))
+                .and_then(|()| hash_state(path, &mut state))
+                .map_err(|cause| Error::reading(path, cause))?;
+        }
+        Ok(Self { request: request.finish(), state: state.finish() })
+    }
+
+    /// Refuses `inputs` that have changed since this key was made of them.
+    pub fn check_files(self, inputs: &[Input], conversion: impl Hash) -> Result<()> {
+        if Self::of_files(inputs, conversion)? == self {
+            return Ok(());
+        }
+        let names = summarize(inputs);
+        Err(Error::input(format!("{names} changed while being tokenized; run again")))
+    }
+}
+
 /// The tokens of `inputs`, from the cache or else made now.
 pub(super) fn tokenized(
     cache_dir: &Path,
@@ -53,36 +94,53 @@ pub(super) fn tokenized(
     conversion: Conversion,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Tokenized> {
-    let (request, state) = describe(inputs, conversion)?;
-    let entry = cache_dir.join(format!("{request:016x}"));
-    let finished = entry.join(format!("{state:016x}"));
-    if let Ok(found) = load(&finished) {
+    let asked = (conversion.tokenizer.digest(), conversion.field, conversion.end_of_document);
+    let key = Key::of_files(inputs, asked)?;
+    entry(cache_dir, key, progress, load_tokens, |folder, progress| {
+        let summary = convert(inputs, conversion, &folder.join(TOKENS), progress)?;
+        key.check_files(inputs, asked)?;
+        let numbers = [summary.digest, summary.largest_id.into()].map(u64::to_le_bytes);
+        fs::write(folder.join(SUMMARY), numbers.as_flattened())
+            .map_err(|cause| unwritable(folder, cause))
+    })
+}
+
+/// What `load` finds in the folder of `key`. If that fails, `fill` writes the folder first.
+pub(super) fn entry<T>(
+    cache_dir: &Path,
+    key: Key,
+    progress: &mut dyn FnMut(Progress),
+    load: impl Fn(&Path) -> Result<T>,
+    fill: impl FnOnce(&Path, &mut dyn FnMut(Progress)) -> Result<()>,
+) -> Result<T> {
+    let entry = cache_dir.join(format!("{:016x}", key.request));
+    let finished = entry.join(format!("{:016x}", key.state));
+    // A network file system remembers a file that was missing, so none is asked for too early.
+    let load = || fs::read_dir(&finished).map_err(Error::failure).and_then(|_| load(&finished));
+    if let Ok(found) = load() {
         return Ok(found);
     }
-    let unwritable = |cause| {
-        Error::writing(&entry, format!("{cause}; set PACELINE_CACHE to move the token cache"))
-    };
+    let unwritable = |cause| unwritable(&entry, cause);
     let _lock = lock(&entry, progress).map_err(unwritable)?;
     // Listing the entry also makes a network file system forget what it has found missing there.
     clear(&entry, &finished).map_err(unwritable)?;
-    if let Ok(found) = load(&finished) {
+    if let Ok(found) = load() {
         return Ok(found);
     }
     let name = format!("{PARTIAL}{}@{}@", host(), std::process::id());
     let partial = tempfile::Builder::new().prefix(&name).tempdir_in(&entry).map_err(unwritable)?;
-    let summary = convert(inputs, conversion, &partial.path().join(TOKENS), progress)?;
-    if describe(inputs, conversion)? != (request, state) {
-        let names = summarize(inputs);
-        return Err(Error::input(format!("{names} changed while being tokenized; run again")));
-    }
-    let numbers = [summary.digest, summary.largest_id.into()].map(u64::to_le_bytes);
-    fs::write(partial.path().join(SUMMARY), numbers.as_flattened()).map_err(unwritable)?;
+    fill(partial.path(), progress)?;
     // If the name is taken, another process has been faster, or what it holds is damaged.
-    if fs::rename(partial.path(), &finished).is_err() && load(&finished).is_err() {
+    if fs::rename(partial.path(), &finished).is_err() && load().is_err() {
         let _ = fs::remove_dir_all(&finished);
         fs::rename(partial.path(), &finished).map_err(unwritable)?;
     }
-    load(&finished)
+    load()
+}
+
+/// The error for a `path` in the cache that cannot be written.
+pub(super) fn unwritable(path: &Path, cause: io::Error) -> Error {
+    Error::writing(path, format!("{cause}; set PACELINE_CACHE to move the token cache"))
 }
 
 /// Names a list of files in a few words.
@@ -94,9 +152,7 @@ pub(super) fn summarize(inputs: &[Input]) -> String {
     }
 }
 
-fn load(folder: &Path) -> Result<Tokenized> {
-    // A network file system remembers a file that was missing, so none is asked for too early.
-    fs::read_dir(folder).map_err(Error::failure)?;
+fn load_tokens(folder: &Path) -> Result<Tokenized> {
     let path = folder.join(SUMMARY);
     let bytes = fs::read(&path).unwrap_or_default();
     let (&[digest, largest_id], []) = bytes.as_chunks() else {
@@ -151,22 +207,6 @@ fn is_abandoned(partial: &Path, writer: &str) -> bool {
 
 fn host() -> String {
     fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().replace('/', "-")
-}
-
-/// Hashes of what is asked for, and of the state that its files are in.
-fn describe(inputs: &[Input], conversion: Conversion) -> Result<(u64, u64)> {
-    let mut request = XxHash64::with_seed(CACHE_VERSION);
-    let mut state = XxHash64::default();
-    conversion.tokenizer.digest().hash(&mut request);
-    (conversion.field, conversion.end_of_document).hash(&mut request);
-    for Input { path, layout } in inputs {
-        layout.hash(&mut request);
-        (std::path::absolute(path))
-            .map(|path| path.hash(&mut request))
-            .and_then(|()| hash_state(path, &mut state))
-            .map_err(|cause| Error::reading(path, cause))?;
-    }
-    Ok((request.finish(), state.finish()))
 }
 
 fn hash_state(path: &Path, state: &mut impl Hasher) -> io::Result<()> {

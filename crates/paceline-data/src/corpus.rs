@@ -1,10 +1,12 @@
 //! A run's training and validation data, cut into samples.
 
+use std::ops::Range;
+
 use paceline_files::Result;
 
 use super::fingerprint::Identity;
-use super::stream::Stream;
-use super::{Batch, Fingerprint, Holds, Position, SampleId, order};
+use super::source::Source;
+use super::{Batch, Fingerprint, Holds, Position, SampleId, SourceSummary, order};
 
 /// One source of validation data.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,38 +27,13 @@ pub struct Corpus {
     pub(super) sequence_length: usize,
     pub(super) shuffle_seed: Option<u64>,
     pub(super) end_of_document: Option<u32>,
-    pub(super) mask_documents: bool,
-}
-
-pub(super) struct Source {
-    pub name: String,
-    pub files: usize,
-    pub stream: Stream,
-    pub samples: u64,
-    /// A hash of its content.
-    pub digest: u64,
-}
-
-/// What one source holds, and how much of it a run takes.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SourceSummary<'a> {
-    /// Its path, as the run file has it.
-    pub name: &'a str,
-    /// Its files, without their indices.
-    pub files: usize,
-    /// Unknown if some token file has no index.
-    pub documents: Option<u64>,
-    /// With those that start and end documents.
-    pub tokens: u64,
-    /// How often training goes through it. `None` for validation data.
-    pub epochs: Option<f64>,
+    pub(super) has_positions: bool,
 }
 
 impl Corpus {
     /// The samples of the step at `position`, which moves past them. This reads no data.
     pub fn next_step(&self, position: &mut Position, batch_size: usize) -> Vec<SampleId> {
-        let shares: Vec<_> = self.training.iter().map(|(it, share)| (it, *share)).collect();
-        position.follow(&shares);
+        self.pass_over(position, 0);
         let draws = std::iter::from_fn(|| position.advance()).take(batch_size);
         let sample = |(source, taken): (usize, u64)| {
             let count = self.sources[source].samples;
@@ -69,43 +46,48 @@ impl Corpus {
         draws.map(sample).collect()
     }
 
+    /// Moves `position` past the next `samples`.
+    pub fn pass_over(&self, position: &mut Position, samples: u64) {
+        let shares: Vec<_> = self.training.iter().map(|(it, share)| (it, *share)).collect();
+        position.follow(&shares);
+        for _ in 0..samples {
+            position.advance();
+        }
+    }
+
     /// The tokens of `samples`. An id outside the vocabulary is an error that says where it is.
     pub fn read(&self, samples: &[SampleId]) -> Result<Batch> {
         self.read_share(samples, 0..samples.len())
     }
 
     /// Like [`Self::read`], for one rank's `share` of a step's `samples`.
-    pub fn read_share(&self, samples: &[SampleId], share: std::ops::Range<usize>) -> Result<Batch> {
-        let length = self.sequence_length;
-        let mut batch = Batch {
-            positions: self.mask_documents.then(Vec::new),
-            step_targets: samples.len() as u64 * length as u64,
-            ..Batch::default()
-        };
+    pub fn read_share(&self, samples: &[SampleId], share: Range<usize>) -> Result<Batch> {
+        let mut batch = Batch { positions: self.has_positions.then(Vec::new), ..Batch::default() };
+        for &SampleId { source, index } in samples {
+            self.sources[source].count(index, &mut batch)?;
+        }
         for &SampleId { source, index } in &samples[share] {
-            let (stream, start) = (&self.sources[source].stream, index * length as u64);
-            let ids = stream.read(start..start + length as u64 + 1)?;
-            batch.inputs.extend(&ids[..length]);
-            batch.targets.extend(&ids[1..]);
-            if let Some(positions) = &mut batch.positions {
-                positions.extend(stream.positions(start, &ids[..length], self.end_of_document)?);
-            }
+            self.sources[source].append(index, &mut batch)?;
         }
         Ok(batch)
+    }
+
+    /// The name of the source that `sample` is from, and what that holds.
+    pub fn source_of(&self, sample: SampleId) -> (&str, Holds) {
+        let source = &self.sources[sample.source];
+        (&source.name, source.holds())
     }
 
     /// Each source, as it will be once training has taken `samples` more from `position` on.
     pub fn summary(&self, position: &Position, samples: f64) -> Vec<SourceSummary<'_>> {
         let mut position = position.clone();
-        self.next_step(&mut position, 0);
+        self.pass_over(&mut position, 0);
         let shares = self.training.iter().map(|(_, share)| share);
         let mut taken = position.taken().zip(shares).map(|(taken, it)| taken as f64 + it * samples);
         (self.sources.iter())
             .map(|source| SourceSummary {
-                name: &source.name,
-                files: source.files,
-                documents: source.stream.documents(),
-                tokens: source.stream.tokens(),
+                source,
+                sequence_length: self.sequence_length,
                 epochs: taken.next().map(|taken| taken / source.samples as f64),
             })
             .collect()
@@ -133,11 +115,6 @@ impl Corpus {
         sources.filter(|(_, (_, share))| *share > 0.0).map(|(source, _)| source.samples).sum()
     }
 
-    /// What names `sample` in other runs too: a hash of its source's content, and its number there.
-    pub fn sample_key(&self, sample: SampleId) -> (u64, u64) {
-        (self.sources[sample.source].digest, sample.index)
-    }
-
     /// The id that ends a document, if one is known.
     pub fn end_of_document(&self) -> Option<u32> {
         self.end_of_document
@@ -145,7 +122,12 @@ impl Corpus {
 
     /// Whether some training source was tokenized here, and not given as tokens.
     pub fn has_text(&self) -> bool {
-        self.sources[..self.training.len()].iter().any(|source| source.stream.has_text())
+        self.sources[..self.training.len()].iter().any(Source::has_text)
+    }
+
+    /// Whether some training example went through the chat template.
+    pub fn has_chats(&self) -> bool {
+        self.sources[..self.training.len()].iter().any(Source::has_chats)
     }
 
     /// The tokens of all training sources together.

@@ -47,6 +47,15 @@ impl Holds {
     pub fn sequences_per_sample(self) -> usize {
         if self == Self::Pairs { 2 } else { 1 }
     }
+
+    /// What one row is called.
+    pub(super) fn noun(self) -> &'static str {
+        match self {
+            Self::Documents => "document",
+            Self::Examples => "example",
+            Self::Pairs => "pair",
+        }
+    }
 }
 
 /// How a file holds its documents.

@@ -1,8 +1,10 @@
 //! Training data: from users' files to batches of token ids.
 //!
-//! Text and rows are tokenized once into Megatron's format (`tokenize`, `cache`), so that training
+//! Documents are tokenized once into Megatron's format (`tokenize`, `cache`), so that training
 //! only ever reads token files in place (`token_file`). A source's files are joined into one
-//! `stream`, and which samples a step takes is a pure function of its [`Position`] (`order`).
+//! `stream`, which is cut into `windows`. Rows of `examples` are cached with their targets, and
+//! laid whole into sequences (`packing`). Which samples a step takes is a pure function of its
+//! [`Position`] (`order`).
 //!
 //! This crate is internal to the `paceline` command, and its items may change in any release.
 
@@ -13,6 +15,7 @@ mod byte_vocabulary;
 mod cache;
 mod chat;
 mod compression;
+mod contents;
 mod corpus;
 mod csv_cells;
 mod csv_header;
@@ -25,17 +28,21 @@ mod in_order;
 mod in_place;
 mod json_rows;
 mod kinds;
+mod loss_mask;
 mod megatron;
 mod numpy;
 mod opening;
 mod order;
+mod packing;
 mod parquet_footer;
 mod parquet_rows;
 mod pieces;
 mod record;
 mod row_errors;
 mod rules;
+mod selection;
 mod settings;
+mod source;
 mod sources;
 mod strays;
 mod stream;
@@ -44,6 +51,7 @@ mod tests;
 mod token_file;
 mod tokenize;
 mod tokenizer;
+mod windows;
 mod words;
 
 use std::path::Path;
@@ -51,7 +59,8 @@ use std::path::Path;
 pub use batch::{Batch, Pair, SampleId};
 pub use cache::default_cache_dir;
 pub use chat::{Chat, ChatTemplate};
-pub use corpus::{Corpus, SourceSummary, ValidationSet};
+pub use contents::holds;
+pub use corpus::{Corpus, ValidationSet};
 pub use examples::read_prompts;
 pub use fingerprint::Fingerprint;
 pub use kinds::{Format, Holds};
@@ -63,7 +72,7 @@ pub use rules::Rules;
 pub use settings::{
     LossOn, Rows, Settings, Sources, StartOfDocument, Token, TooLong, WeightedSource,
 };
-pub use sources::holds;
+pub use source::{SourceSummary, counted};
 pub use tokenize::{Conversion, tokenize};
 pub use tokenizer::{Files, Tokenizer};
 

@@ -1,19 +1,28 @@
-//! Opens the files of a run's sources, and tokenizes those that hold documents.
+//! Opens the files of a run's sources, and tokenizes those that hold documents or examples.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use paceline_files::{Error, Result};
 
 use super::binary::IdType;
-use super::corpus::Source;
+use super::contents::{self, Contents};
+use super::examples::Reader;
 use super::files::companion;
 use super::fingerprint::Identity;
 use super::kinds::Kind;
-use super::sources::{Planned, check_field, plan};
+use super::loss_mask::LossMask;
+use super::packing::{Arrangement, Packed, Store};
+use super::selection::{self, Selection, Split, share_of};
+use super::source::Source;
+use super::sources::check_field;
 use super::stream::Stream;
 use super::token_file::TokenFile;
 use super::tokenize::{Conversion, Input};
-use super::{Corpus, Holds, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache};
+use super::windows::{Cut, Windows};
+use super::{
+    Corpus, Holds, LossOn, Progress, Rules, Settings, StartOfDocument, Token, Tokenizer, cache,
+};
 
 /// A model of bytes has a few special ids, and rows of padding, beyond its 256.
 const MOST_IDS_FOR_BYTES: usize = 1024;
@@ -42,14 +51,7 @@ impl Corpus {
         context: Context,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let training = plan("data.train", &settings.train, settings, context.rules, progress)?;
-        let validation = match settings.validation.is_empty() {
-            true => Vec::new(),
-            false => {
-                plan("data.validation", &settings.validation, settings, context.rules, progress)?
-            }
-        };
-        Opener { settings, context }.open(training, validation, progress)
+        Opener { settings, context, trains: true }.open(progress)
     }
 
     /// Opens only the validation data. Its [`next_step`](Self::next_step) gives no samples.
@@ -58,64 +60,121 @@ impl Corpus {
         context: Context,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let validation =
-            plan("data.validation", &settings.validation, settings, context.rules, progress)?;
-        Opener { settings, context }.open(Vec::new(), validation, progress)
+        Opener { settings, context, trains: false }.open(progress)
     }
 }
 
 struct Opener<'a> {
     settings: &'a Settings,
     context: Context<'a>,
+    trains: bool,
+}
+
+/// What the files of a source are opened for.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Training,
+    Validation,
+    /// Both, by `data.validation_share`.
+    Both,
+}
+
+/// The samples that some files give, for each purpose that they serve.
+#[derive(Default)]
+struct Opened {
+    training: Vec<Source>,
+    validation: Vec<Source>,
 }
 
 impl Opener<'_> {
-    fn open(
-        &self,
-        training: Vec<Planned>,
-        validation: Vec<Planned>,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Corpus> {
-        let settings = self.settings;
+    fn open(&self, progress: &mut dyn FnMut(Progress)) -> Result<Corpus> {
+        let (settings, rules) = (self.settings, self.context.rules);
         if settings.sequence_length == 0 {
             return Err(Error::input("data.sequence_length must be at least 1"));
         }
-        let all: Vec<&Planned> = training.iter().chain(&validation).collect();
-        self.check_files(&all, !training.is_empty(), progress)?;
-        let mut open_all = |planned: &[Planned]| -> Result<Vec<Source>> {
-            planned.iter().map(|it| self.source(it, progress)).collect()
+        let role = if settings.validation_share > 0.0 { Role::Both } else { Role::Training };
+        let reads_training = self.trains || role == Role::Both;
+        let find = |key, sources, progress: &mut dyn FnMut(Progress)| {
+            contents::find(key, sources, settings, rules, progress)
         };
-        let held_out = open_all(&validation)?;
-        let mut sources = open_all(&training)?;
-        let identify = |(Source { stream, digest, .. }, planned): (&Source, Planned)| {
-            let digest = format!("{digest:016x}");
-            Ok((Identity { name: planned.name, tokens: stream.tokens(), digest }, planned.share))
+        let mut training = match reads_training {
+            true => find("data.train", &settings.train, progress)?,
+            // They still say what kind of run it is, if they are there.
+            false => find("data.train", &settings.train, &mut |_| {}).unwrap_or_default(),
         };
-        let training = sources.iter().zip(training).map(identify).collect::<Result<_>>()?;
+        let validation = match reads_training && settings.validation.is_empty() {
+            true => Vec::new(),
+            false => find("data.validation", &settings.validation, progress)?,
+        };
+        let holds = contents::together(&training.iter().chain(&validation).collect::<Vec<_>>())?;
+        training.retain(|_| reads_training);
+        self.check_files(&training.iter().chain(&validation).collect::<Vec<_>>(), progress)?;
+        if self.trains && training.iter().chain(&validation).all(Contents::has_only_documents) {
+            self.check_keys_of_examples(progress)?;
+        }
+
+        let (mut sources, mut shares, mut held_out) = (Vec::new(), Vec::new(), Vec::new());
+        for contents in &validation {
+            held_out.extend(self.sources(contents, Role::Validation, progress)?.validation);
+        }
+        for contents in &training {
+            let Opened { training, validation } = self.sources(contents, role, progress)?;
+            held_out.extend(validation);
+            // Documents and examples that are joined come round equally often.
+            let samples: u64 = training.iter().map(|source| source.samples).sum();
+            for source in training.into_iter().filter(|_| self.trains) {
+                let digest = format!("{:016x}", source.digest);
+                let identity =
+                    Identity { name: source.name.clone(), tokens: source.tokens, digest };
+                shares.push((identity, contents.share * (source.samples as f64 / samples as f64)));
+                sources.push(source);
+            }
+        }
         sources.extend(held_out);
         Ok(Corpus {
             sources,
-            training,
-            holds: Holds::Documents,
+            training: shares,
+            holds,
             sequence_length: settings.sequence_length,
             shuffle_seed: settings.shuffle.then_some(self.context.seed),
             end_of_document: self.end_of_document().ok(),
-            mask_documents: settings.mask_documents,
+            has_positions: settings.mask_documents || holds != Holds::Documents,
         })
     }
 
+    /// For data without examples. A key that chooses targets is refused, since the run would train
+    /// on every token instead.
+    fn check_keys_of_examples(&self, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+        if let Some(key) = self.settings.key_that_needs_examples() {
+            return Err(Error::input(format!(
+                "{key} is for examples, but all the data is read as documents, in which every token \
+                 is a target. Examples are rows of JSON, CSV or Parquet; if they also have the key \
+                 {:?}, set data.rows = \"examples\". To train on documents, remove {key}",
+                self.settings.field
+            )));
+        }
+        if let Some(key) = self.settings.key_that_arranges_examples() {
+            progress(Progress::Note(&format!(
+                "warning: {key} is for examples, and the data has none: documents are always joined \
+                 and cut into sequences"
+            )));
+        }
+        Ok(())
+    }
+
     /// Tokenizing may take hours, so whatever can fail at once goes first.
-    fn check_files(
-        &self,
-        sources: &[&Planned],
-        trains: bool,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<()> {
-        let (settings, mut has_documents, mut masks) = (self.settings, false, Vec::new());
-        let mut doubt = None;
-        for (path, kind) in sources.iter().flat_map(|source| &source.files) {
+    fn check_files(&self, sources: &[&Contents], progress: &mut dyn FnMut(Progress)) -> Result<()> {
+        let Self { settings, trains, .. } = *self;
+        let (mut has_text, mut unused_masks, mut doubt) = (false, Vec::new(), None);
+        let of_examples = sources.iter().find_map(|it| it.examples.first().or(it.pairs.first()));
+        if let Some(input) = of_examples {
+            has_text = true;
+            self.reader(&input.path)?;
+        }
+        let documents = || sources.iter().flat_map(|source| &source.documents);
+        for (path, kind) in documents() {
             if *kind != Kind::Tokens {
-                has_documents = true;
+                has_text = true;
                 self.conversion(path)?;
                 continue;
             }
@@ -125,28 +184,31 @@ impl Opener<'_> {
                 self.end_of_document()?;
             }
             if doubt.is_none() {
-                doubt = self.doubt(&file, trains)?;
+                doubt = self.doubt(&file)?;
             }
-            self.empty_stream().push(file)?;
-            masks.extend(companion(path, ".loss"));
+            let mut stream = self.empty_stream();
+            self.push(&mut stream, file)?;
+            if !stream.has_masks() {
+                unused_masks.extend(companion(path, ".loss"));
+            }
         }
         // `eval` opens only some of the files that the field may be meant for.
-        if trains && self.context.rules != Rules::First {
-            check_field("data.field", &settings.field, sources.iter().flat_map(|it| &it.files))?;
+        if trains && self.context.rules != Rules::First && of_examples.is_none() {
+            check_field("data.field", &settings.field, documents())?;
         }
         doubt.iter().for_each(|warning| progress(Progress::Note(warning)));
-        if let Some(first) = masks.first() {
+        if let Some(first) = unused_masks.first() {
             progress(Progress::Note(&format!(
                 "warning: loss masks are not used, so every token is a target: {} ({} in all)",
                 first.display(),
-                masks.len()
+                unused_masks.len()
             )));
         }
         if let (Some(_), Err(cause)) = (&settings.end_of_document, self.end_of_document()) {
             progress(Progress::Note(&format!("warning: {cause}")));
         }
         let names_start = matches!(settings.start_of_document, StartOfDocument::Token(_));
-        if trains && names_start && !has_documents {
+        if trains && names_start && !has_text {
             progress(Progress::Note(
                 "warning: token files are taken as they are, so data.start_of_document adds nothing",
             ));
@@ -155,7 +217,7 @@ impl Opener<'_> {
     }
 
     /// A warning, if `file` looks as if the settings did not describe it.
-    fn doubt(&self, file: &TokenFile, trains: bool) -> Result<Option<String>> {
+    fn doubt(&self, file: &TokenFile) -> Result<Option<String>> {
         let (path, size) = (file.path().display(), self.context.vocabulary_size);
         if file.is_bare_bytes() && size > MOST_IDS_FOR_BYTES {
             return Ok(Some(format!(
@@ -163,7 +225,7 @@ impl Opener<'_> {
                  model's {size} ids; check that its ids are not wider"
             )));
         }
-        if !trains || self.settings.end_of_document.is_some() {
+        if !self.trains || self.settings.end_of_document.is_some() {
             return Ok(None);
         }
         let end = self.end_of_document().ok().map(i64::from);
@@ -175,10 +237,134 @@ impl Opener<'_> {
         }))
     }
 
-    fn source(&self, planned: &Planned, progress: &mut dyn FnMut(Progress)) -> Result<Source> {
+    /// The samples of one entry of `data.train` or `data.validation`.
+    fn sources(
+        &self,
+        contents: &Contents,
+        role: Role,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Opened> {
+        let Contents { name, documents, examples, pairs, .. } = contents;
+        let mut opened = Opened::default();
+        let is_joined = !documents.is_empty() && !contents.has_only_documents();
+        let name_of = |holds: Holds| match is_joined {
+            true => format!("{name} ({}s)", holds.noun()),
+            false => name.clone(),
+        };
+        if let Some((first, _)) = documents.first() {
+            let name = name_of(Holds::Documents);
+            let added = self.add_documents(name, documents, role, &mut opened, progress);
+            added.map_err(|error| match is_joined {
+                true => error.followed_by(format!(
+                    "{} is read as documents, beside files of examples. To leave it out, name only \
+                     those, as with a glob",
+                    first.display()
+                )),
+                false => error,
+            })?;
+        }
+        for (inputs, holds) in [(examples, Holds::Examples), (pairs, Holds::Pairs)] {
+            if !inputs.is_empty() {
+                self.add_examples(name_of(holds), inputs, holds, role, &mut opened, progress)?;
+            }
+        }
+        Ok(opened)
+    }
+
+    fn add_examples(
+        &self,
+        name: String,
+        inputs: &[Input],
+        holds: Holds,
+        role: Role,
+        opened: &mut Opened,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
+        let (settings, Context { cache_dir, seed, .. }) = (self.settings, self.context);
+        let reader = self.reader(&inputs[0].path)?;
+        let store = Arc::new(Store::open(cache_dir, inputs, holds, &reader, settings, progress)?);
+        self.check_id(&name, store.counts.largest_id)?;
+        store.counts.warnings.iter().for_each(|warning| progress(Progress::Note(warning)));
+        let (count, noun) = (store.counts.examples, holds.noun());
+        match store.losses(settings.too_long) {
+            Some(losses) if count == 0 => {
+                return Err(Error::input(format!(
+                    "{name}: {losses}. That leaves nothing, so raise data.sequence_length"
+                )));
+            }
+            Some(losses) => progress(Progress::Note(&format!("warning: {name}: {losses}."))),
+            None if count == 0 => return Err(Error::input(format!("{name} holds no {noun}s"))),
+            None => {}
+        }
+        let mut source = |name: String, examples: Selection, seed: Option<u64>| -> Result<Source> {
+            let arrangement = Arrangement { examples, packs: settings.pack, seed };
+            let padding = self.end_of_document()?;
+            let packed = Packed::open(cache_dir, &store, &arrangement, padding, progress)?;
+            Ok(Source::of_examples(name, inputs.len(), packed))
+        };
+        let seed = (settings.shuffle && settings.pack).then_some(seed);
+        match role {
+            Role::Training => opened.training.push(source(name, (0..count).into(), seed)?),
+            Role::Validation => opened.validation.push(source(name, (0..count).into(), None)?),
+            Role::Both if count == 1 => {
+                return Err(Error::input(format!(
+                    "{name} has only one {noun}, so data.validation_share cannot hold any out; add \
+                     data, or remove that key"
+                )));
+            }
+            Role::Both => {
+                let held = share_of(count, settings.validation_share).clamp(1, count - 1);
+                let Split { training, held_out } = selection::split(count, held);
+                opened.validation.push(source(held_out_of(&name), held_out, None)?);
+                opened.training.push(source(name, training, seed)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_documents(
+        &self,
+        name: String,
+        files: &[(PathBuf, Kind)],
+        role: Role,
+        opened: &mut Opened,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
+        let Settings { sequence_length, mask_documents, validation_share, .. } = *self.settings;
+        let end_of_document = self.end_of_document().ok();
+        let cut = Cut { sequence_length, masks_documents: mask_documents, end_of_document };
+        let whole = Windows::new(self.stream(&name, files, progress)?, cut);
+        let source = |name: String, windows: Windows, way_out: &str| match windows.samples() {
+            0 => Err(Error::input(format!(
+                "{name} holds {} tokens, and one sample needs {}; {way_out}, or lower \
+                 data.sequence_length",
+                windows.tokens(),
+                sequence_length.saturating_add(1)
+            ))),
+            _ => Source::of_documents(name, files.len(), windows),
+        };
+        match role {
+            Role::Training => opened.training.push(source(name, whole, "add data")?),
+            Role::Validation => opened.validation.push(source(name, whole, "add data")?),
+            Role::Both => {
+                let Split { training, held_out } = whole.split(validation_share)?;
+                let (held_name, way_out) = (held_out_of(&name), "raise data.validation_share");
+                opened.training.push(source(name, training, "add data, hold out less")?);
+                opened.validation.push(source(held_name, held_out, way_out)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn stream(
+        &self,
+        name: &str,
+        files: &[(PathBuf, Kind)],
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Stream> {
         let mut stream = self.empty_stream();
         // Neighbouring files of documents share one token file, since there may be millions.
-        let runs = (planned.files).chunk_by(|a, b| a.1 != Kind::Tokens && b.1 != Kind::Tokens);
+        let runs = files.chunk_by(|a, b| a.1 != Kind::Tokens && b.1 != Kind::Tokens);
         for run in runs {
             let documents = run.iter().filter_map(|(path, kind)| match *kind {
                 Kind::Documents(layout) => Some(Input { path: path.clone(), layout }),
@@ -186,7 +372,7 @@ impl Opener<'_> {
             });
             let (inputs, first) = (documents.collect::<Vec<_>>(), &run[0].0);
             if inputs.is_empty() {
-                stream.push(self.token_file(first)?)?;
+                self.push(&mut stream, self.token_file(first)?)?;
                 continue;
             }
             let conversion = self.conversion(first)?;
@@ -194,9 +380,8 @@ impl Opener<'_> {
             self.check_id(&cache::summarize(&inputs), tokens.largest_id)?;
             stream.push_tokenized(tokens.file, tokens.digest);
         }
-        let (name, files, tokens) = (planned.name.clone(), planned.files.len(), stream.tokens());
         if let (true, Ok(end)) = (self.settings.mask_documents, self.end_of_document())
-            && stream.documents().is_some_and(|documents| documents <= files as u64)
+            && stream.documents().is_some_and(|documents| documents <= files.len() as u64)
             && stream.has_inner(end)?
         {
             progress(Progress::Note(&format!(
@@ -204,15 +389,25 @@ impl Opener<'_> {
                  it at the end tokens inside it; to part it there, give each document a row"
             )));
         }
-        let length = self.settings.sequence_length as u64;
-        match tokens.saturating_sub(1) / length {
-            0 => Err(Error::input(format!(
-                "{name} holds {tokens} tokens, and one sample needs {}; add data, or lower \
-                 data.sequence_length",
-                length.saturating_add(1)
-            ))),
-            samples => Ok(Source { name, files, digest: stream.digest()?, stream, samples }),
+        if stream.has_masks() && stream.tokens() > 0 && !stream.has_target()? {
+            return Err(Error::input(format!(
+                "the loss masks of {name} leave no token to train on; write them anew, or set \
+                 data.loss_on = \"all\""
+            )));
         }
+        Ok(stream)
+    }
+
+    /// Appends a token file of the user's to `stream`, with its loss mask if that is in use.
+    fn push(&self, stream: &mut Stream, file: TokenFile) -> Result<()> {
+        let is_used = self.context.rules != Rules::First && self.settings.loss_on != LossOn::All;
+        let mask = if is_used { LossMask::of(&file)? } else { None };
+        stream.push(file, mask)
+    }
+
+    fn reader(&self, path: &Path) -> Result<Reader<'_>> {
+        let Conversion { tokenizer, end_of_document, .. } = self.conversion(path)?;
+        Reader::new(self.settings, tokenizer, end_of_document)
     }
 
     fn empty_stream(&self) -> Stream {
@@ -283,4 +478,9 @@ impl Opener<'_> {
              and keeps those that it has"
         )))
     }
+}
+
+/// The name of the part of source `name` that `data.validation_share` holds out.
+fn held_out_of(name: &str) -> String {
+    format!("{name} (held out)")
 }

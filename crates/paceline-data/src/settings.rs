@@ -100,13 +100,25 @@ impl Settings {
 
     /// Whether some key is set that has a meaning only for examples.
     pub fn expects_examples(&self) -> bool {
-        self.rows == Rows::Examples
-            || self.loss_on != LossOn::Answers
-            || !self.pack
-            || self.too_long != TooLong::Error
-            || self.prompt_field.is_some()
-            || self.completion_field.is_some()
-            || self.as_chat
+        self.key_that_needs_examples().or(self.key_that_arranges_examples()).is_some()
+    }
+
+    /// A key that is set and says which part of a row to train on.
+    pub(super) fn key_that_needs_examples(&self) -> Option<&'static str> {
+        let keys = [
+            ("data.prompt_field", self.prompt_field.is_some()),
+            ("data.completion_field", self.completion_field.is_some()),
+            ("data.as_chat", self.as_chat),
+            ("data.loss_on", self.loss_on == LossOn::LastAnswer),
+            ("data.rows", self.rows == Rows::Examples),
+        ];
+        keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
+    }
+
+    /// A key that is set and says how examples are laid into sequences.
+    pub(super) fn key_that_arranges_examples(&self) -> Option<&'static str> {
+        let keys = [("data.pack", !self.pack), ("data.too_long", self.too_long != TooLong::Error)];
+        keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
     }
 }
 

@@ -7,7 +7,7 @@ use paceline_files::{Error, Result};
 use super::files;
 use super::kinds::{self, Kind};
 use super::strays::{self, Purpose};
-use super::{Format, Holds, Progress, Rules, Settings, Sources, documents};
+use super::{Format, Progress, Rules, Settings, Sources, documents};
 
 /// A source whose files are found, and not yet opened.
 pub(super) struct Planned {
@@ -33,13 +33,6 @@ pub(super) fn plan(
         Ok(Planned { name: paths.join(", "), share, files })
     };
     shares.into_iter().map(plan_one).collect()
-}
-
-/// What the training and validation files hold, by their first rows alone. It is unknown if they
-/// cannot be found.
-pub fn holds(settings: &Settings, rules: Rules) -> Option<Holds> {
-    plan("data.train", &settings.train, settings, rules, &mut |_| {}).ok()?;
-    Some(Holds::Documents)
 }
 
 /// The files that `patterns` name, in their order, each with what it holds.

@@ -7,6 +7,7 @@ use paceline_files::{Error, Result};
 use twox_hash::XxHash64;
 
 use super::Rules;
+use super::loss_mask::LossMask;
 use super::token_file::TokenFile;
 
 /// The tokens at the start of each file that are checked before the first step.
@@ -18,6 +19,7 @@ const DIGEST_WINDOW_TOKENS: u64 = 4096;
 pub(super) struct Stream {
     segments: Vec<Segment>,
     tokens: u64,
+    has_masks: bool,
     vocabulary_size: usize,
     rules: Rules,
 }
@@ -29,19 +31,21 @@ struct Segment {
     start: u64,
     /// A hash of all its tokens, if they were made from documents.
     digest: Option<u64>,
+    /// Without one, every token is a target.
+    mask: Option<LossMask>,
 }
 
 impl Stream {
     /// An empty stream for a model with `vocabulary_size` ids.
     pub(super) fn new(vocabulary_size: usize, rules: Rules) -> Self {
         let vocabulary_size = vocabulary_size.min(i32::MAX as usize);
-        Self { segments: Vec::new(), tokens: 0, vocabulary_size, rules }
+        Self { segments: Vec::new(), tokens: 0, has_masks: false, vocabulary_size, rules }
     }
 
     /// Appends a token file of the user's, and checks its first ids.
-    pub(super) fn push(&mut self, file: TokenFile) -> Result<()> {
+    pub(super) fn push(&mut self, file: TokenFile, mask: Option<LossMask>) -> Result<()> {
         let start = self.tokens;
-        self.append(file, None);
+        self.append(file, None, mask);
         let ids = self.read(start..self.tokens.min(start + CHECKED_TOKENS))?;
         let last = self.segments.last().filter(|_| self.rules != Rules::First);
         last.map_or(Ok(()), |segment| segment.file.check_width(&ids, self.vocabulary_size))
@@ -49,13 +53,14 @@ impl Stream {
 
     /// Appends a file from the cache, with the hash of all its tokens.
     pub(super) fn push_tokenized(&mut self, file: TokenFile, digest: u64) {
-        self.append(file, Some(digest));
+        self.append(file, Some(digest), None);
     }
 
-    fn append(&mut self, file: TokenFile, digest: Option<u64>) {
+    fn append(&mut self, file: TokenFile, digest: Option<u64>, mask: Option<LossMask>) {
         let start = self.tokens;
         self.tokens += file.tokens();
-        self.segments.push(Segment { file, start, digest });
+        self.has_masks |= mask.is_some();
+        self.segments.push(Segment { file, start, digest, mask });
     }
 
     pub(super) fn has_text(&self) -> bool {
@@ -66,6 +71,55 @@ impl Stream {
     pub(super) fn documents(&self) -> Option<u64> {
         let filled = self.segments.iter().filter(|segment| segment.file.tokens() > 0);
         filled.map(|segment| Some(segment.file.borders()?.documents())).sum()
+    }
+
+    /// The first token of each of `documents`, which ascend. Past the last one, the stream ends.
+    pub(super) fn starts_of(&self, documents: impl Iterator<Item = u64>) -> Result<Vec<u64>> {
+        let filled = self.segments.iter().filter(|segment| segment.file.tokens() > 0);
+        let (mut documents, mut starts, mut before) = (documents.peekable(), Vec::new(), 0);
+        for (segment, borders) in filled.filter_map(|it| Some((it, it.file.borders()?))) {
+            let past = before + borders.documents();
+            while let Some(document) = documents.next_if(|&document| document < past) {
+                let earlier = (document - before).checked_sub(1);
+                let offset = earlier.map_or(Ok(0), |earlier| borders.end_of(earlier))?;
+                let start = segment.start.saturating_add(offset);
+                if offset > segment.file.tokens() || starts.last() > Some(&start) {
+                    let cause = "its index is damaged: the documents are not in order";
+                    return Err(Error::reading(segment.file.path(), cause));
+                }
+                starts.push(start);
+            }
+            before = past;
+        }
+        starts.extend(documents.map(|_| self.tokens));
+        Ok(starts)
+    }
+
+    /// Whether some file has a loss mask.
+    pub(super) fn has_masks(&self) -> bool {
+        self.has_masks
+    }
+
+    /// Whether the masks leave any token to train on.
+    pub(super) fn has_target(&self) -> Result<bool> {
+        for Segment { file, mask, .. } in &self.segments {
+            if mask.as_ref().map_or(Ok(file.tokens() > 0), LossMask::has_target)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether each of `tokens` is a target.
+    pub(super) fn mask(&self, tokens: Range<u64>) -> Result<Vec<bool>> {
+        let mut all = Vec::new();
+        for (segment, tokens) in self.spans(tokens) {
+            match &segment.mask {
+                Some(mask) => all.extend(mask.read(tokens)?),
+                None => all.extend(tokens.map(|_| true)),
+            }
+        }
+        Ok(all)
     }
 
     /// The position in its document of each of `ids`, which are the stream's from `first` on, with
@@ -124,8 +178,11 @@ impl Stream {
         let mut digest = XxHash64::with_seed(self.tokens);
         let stride = (self.tokens.div_ceil(DIGEST_WINDOWS)).max(DIGEST_WINDOW_TOKENS);
         for start in (0..self.tokens).step_by(stride as usize) {
-            let window = self.stored(start..self.tokens.min(start + DIGEST_WINDOW_TOKENS))?;
-            digest.write(bytemuck::cast_slice(&window));
+            let window = start..self.tokens.min(start + DIGEST_WINDOW_TOKENS);
+            digest.write(bytemuck::cast_slice(&self.stored(window.clone())?));
+            if self.has_masks {
+                digest.write(bytemuck::cast_slice(&self.mask(window)?));
+            }
         }
         self.segments
             .iter()

@@ -6,6 +6,7 @@ mod export;
 mod generate;
 mod plan;
 mod run_file;
+mod show;
 mod tokenize;
 mod train;
 
@@ -16,6 +17,8 @@ use paceline_train::Result;
 pub enum Command {
     /// Train a model, as a run file describes
     Train(train::Arguments),
+    /// Show what the data holds, and the samples of a step with their targets marked
+    Show(show::Arguments),
     /// Predict a run's memory and speed, or find the fastest layout that fits
     Plan(plan::Arguments),
     /// Measure loss and perplexity on the run's validation data
@@ -34,6 +37,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Train(arguments) => train::run(&arguments),
+            Self::Show(arguments) => show::run(&arguments),
             Self::Plan(arguments) => plan::run(&arguments),
             Self::Eval(arguments) => eval::run(&arguments),
             Self::Export(arguments) => export::run(&arguments),

@@ -64,6 +64,10 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
         ("train.per_device_train_batch_size=2", "`micro_batch_size`? It counts the sequences of"),
         ("train.per_device_trian_batch_size=2", "`micro_batch_size`?"),
         ("train.max_steps=2", "`steps`?"),
+        ("train.num_train_epochs=2", "`epochs`?"),
+        ("data.val_set_size=0.1", "`validation_share`?"),
+        ("train.packing=true", "`data.pack`?"),
+        ("train.assistant_only_loss=true", "`data.loss_on`?"),
         ("train.eval_steps=2", "`validate_every`?"),
         ("train.save_steps=2", "`checkpoint.every`?"),
         ("checkpoint.steps=2", "`every`?"),
@@ -93,7 +97,6 @@ fn a_feature_that_is_lacking_is_named_and_leads_to_no_other_key() {
     let sandbox = with_run_file();
     for (set, part) in [
         ("run.max_hours=2", "no time limit"),
-        ("train.epochs=2", "cannot count in epochs"),
         ("lora.use_dora=true", "plain LoRA only"),
         ("model.qlora=true", "cannot offload or quantize"),
         ("parallel.context=2", "no context parallelism"),

@@ -6,6 +6,7 @@ mod checkpoint;
 mod doctor;
 mod gpu;
 mod hub;
+mod packing;
 mod plan;
 mod ranks;
 mod readers;

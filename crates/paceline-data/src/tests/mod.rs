@@ -3,6 +3,7 @@
 mod caching;
 mod encoding;
 mod naming;
+mod packing;
 mod rows;
 mod samples;
 mod tables;

@@ -197,14 +197,25 @@ fn a_pointer_is_not_taken_for_bare_ids() {
 }
 
 #[test]
-fn a_loss_mask_is_named_in_a_warning() {
+fn a_loss_mask_chooses_the_targets_of_its_own_file() {
     let scratch = Scratch::new();
-    let train = scratch.write("part.ds", u16_bytes(1..9));
-    scratch.write("part.ds.loss", [0, 0, 1, 1, 0, 0, 1, 1]);
-    let mut notes = String::new();
-    let mut watch = |progress: Progress| notes += &format!("{progress:?}");
-    scratch.open_watched(json!({"train": train, "token_bytes": 2}), &mut watch).unwrap();
-    assert!(notes.contains("warning: loss masks") && notes.contains("part.ds.loss"), "{notes}");
+    let masked = scratch.write("part.ds", u16_bytes(1..7));
+    let train = [masked.clone(), scratch.write("plain.ds", u16_bytes(7..10))];
+    let open = |mask: &[u8], loss_on: &str| {
+        scratch.write("part.ds.loss", mask);
+        scratch.open(json!({"train": train, "token_bytes": 2, "loss_on": loss_on}))
+    };
+    let corpus = open(&[0, 0, 1, 1, 0, 0], "answers").unwrap();
+    let batch = first_batch(&corpus, 2);
+    assert_eq!((batch.targets, batch.step_targets), (vec![-1, 3, 4, -1, -1, 7, 8, 9], 5));
+    let other = open(&[0, 1, 1, 1, 0, 0], "answers").unwrap();
+    assert_ne!(other.fingerprint(), corpus.fingerprint());
+    assert_eq!(first_batch(&open(&[0; 6], "all").unwrap(), 1).targets, [2, 3, 4, 5]);
+
+    assert_refused(open(&[1; 5], "answers"), "part.ds.loss: a loss mask has a byte for each token");
+    assert_refused(open(&[1, 1, 7, 1, 1, 1], "answers"), "byte offset 2 holds 7");
+    scratch.write("part.ds.loss", [0; 6]);
+    assert_refused(scratch.open(json!({"train": masked, "token_bytes": 2})), "leave no token");
 }
 
 #[test]

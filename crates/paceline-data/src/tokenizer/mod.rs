@@ -3,6 +3,7 @@
 mod chat;
 mod files;
 mod special;
+mod spelling;
 
 use std::path::Path;
 use std::sync::OnceLock;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::base::{Base, Source};
-use crate::data::{Corpus, Fingerprint, Holds, Rules, StartOfDocument, Tokenizer};
+use crate::data::{ChatTemplate, Corpus, Fingerprint, Holds, Rules, StartOfDocument, Tokenizer};
 use crate::hf::{FineTuning, FloatType, Json, LoraConfig, ModelConfig};
 use crate::model::Arithmetic;
 use crate::run_file::{Precision, Run};
@@ -167,8 +167,8 @@ impl Identity {
     }
 }
 
-/// The config as the trained model states it: with the tokens that start and end its documents,
-/// and the length of its sequences.
+/// The config as the trained model states it: with the tokens that start and end its documents
+/// and answers, and the length of its sequences.
 fn as_trained(run: &Run, contents: &Contents<'_>) -> ModelConfig {
     let (mut config, tokenizer) = (contents.config.clone(), contents.tokenizer);
     let start = tokenizer.and_then(|it| it.start().first().copied());
@@ -179,6 +179,9 @@ fn as_trained(run: &Run, contents: &Contents<'_>) -> ModelConfig {
     {
         config.set_begin_of_sequence(id);
     }
+    let chats = tokenizer.filter(|_| contents.corpus.has_chats());
+    let end_of_turn = chats.and_then(|it| ChatTemplate::of(it).ok()?.end_of_turn());
+    end_of_turn.into_iter().for_each(|id| config.stop_at(id));
     contents.corpus.end_of_document().into_iter().for_each(|id| config.stop_at(id));
     config.allow_length(run.data.sequence_length);
     config
@@ -206,6 +209,9 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
         ("data.sequence_length", json!(run.data.sequence_length)),
         ("data.shuffle", json!(run.data.shuffle)),
         ("data.mask_documents", json!(masks)),
+        ("data.validation_share", json!(run.data.validation_share)),
+        ("data.loss_on", json!(run.data.loss_on)),
+        ("data.pack", json!(run.data.pack)),
         ("train.batch_size", json!(run.train.batch_size)),
     ];
     let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();

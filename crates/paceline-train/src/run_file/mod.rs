@@ -4,6 +4,7 @@
 //! `Origins` turns that into the file and line, or the `--set` argument, that gave it.
 
 pub(crate) mod document;
+mod epochs;
 mod lora;
 mod optimizer;
 mod other_names;
@@ -30,7 +31,7 @@ pub use self::sections::{
     RunSettings, TrainSettings,
 };
 use self::unknown::check_keys;
-use crate::data::{Holds, Rules, Tokenizer};
+use crate::data::{Corpus, Holds, Rules, Tokenizer};
 use crate::hf::{ConfigError, Json, ModelConfig, Weights};
 use crate::hub::{self, Download, FileSet, Hub};
 use crate::keys::{Checked, Problem, parse, require};
@@ -108,6 +109,7 @@ impl Run {
         if tables.get("run").and_then(|table| table.get("dir")).is_none() {
             run.run.dir.push(path.file_stem().unwrap_or_default());
         }
+        epochs::check_one_length(tables)?;
         run.check()?;
         Ok(run)
     }
@@ -119,7 +121,7 @@ impl Run {
         check_count("data.sequence_length", self.data.sequence_length)?;
         self.data.check()?;
         self.train.check(&self.data)?;
-        self.optimizer.check(self.train.steps)?;
+        self.optimizer.check(self.train.epochs.map_or(self.train.steps, |_| u64::MAX))?;
         self.dpo.check()?;
         self.parallel.check(self.train.batch_size)?;
         self.recompute.check(self.parallel.stages())?;
@@ -134,6 +136,26 @@ impl Run {
     /// Bad input, placed at the line or `--set` that gave `key`.
     pub fn error_at(&self, key: &str, message: impl Into<String>) -> Error {
         self.origins.blame(&Problem::new(key, message))
+    }
+
+    /// This run with `train.steps` filled in, if `train.epochs` over `corpus` gives its length.
+    pub fn with_steps(&self, corpus: &Corpus) -> Result<Self> {
+        let mut run = self.clone();
+        let Some(epochs) = self.train.epochs else { return Ok(run) };
+        let (samples, batch_size) = (corpus.epoch_samples(), self.train.batch_size);
+        run.train.steps = epochs::steps_of(epochs, samples, batch_size);
+        if run.train.steps > LARGEST_COUNT as u64 {
+            let cause = format!(
+                "{epochs:e} epochs of {samples} samples are more than {LARGEST_COUNT} steps; lower \
+                 it, or raise train.batch_size"
+            );
+            return Err(self.error_at("train.epochs", cause));
+        }
+        run.optimizer.check(run.train.steps).map_err(|problem| {
+            let origin = format!("Those steps come from train.epochs = {epochs}.");
+            self.origins.blame(&problem).followed_by(origin)
+        })?;
+        Ok(run)
     }
 
     /// The learning rate of `step`, counted from 1.

@@ -68,6 +68,7 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
 
     ("max_steps num_steps total_steps train_steps training_steps train_iters max_iters iterations",
      Same("train.steps")),
+    ("epoch num_epochs num_train_epochs max_epochs n_epochs", Same("train.epochs")),
     ("global_batch_size total_batch_size train_batch_size",
      Similar("train.batch_size", "It counts the sequences of one step, over all ranks")),
     ("per_device_train_batch_size per_device_batch_size local_batch_size device_batch_size \
@@ -150,9 +151,6 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
      NoKey("Paceline has plain LoRA only, in which nothing but the adapters trains")),
     ("lora peft peft_config peft_type use_peft use_lora adapter lora.enabled lora.task_type",
      NoKey("the section [lora] turns LoRA on, even if it is empty")),
-    ("epoch epochs num_epochs num_train_epochs max_epochs n_epochs",
-     NoKey("Paceline cannot count in epochs yet. Set train.steps: an epoch is the data's tokens, divided by \
-            train.batch_size times data.sequence_length")),
     ("max_hours max_minutes max_seconds max_time max_duration max_runtime time_limit walltime hours \
       exit_duration_in_mins",
      NoKey("Paceline has no time limit yet. SIGTERM saves and stops a run, and so does --stop-after STEP")),

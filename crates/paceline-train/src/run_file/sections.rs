@@ -154,9 +154,13 @@ impl ModelSettings {
 /// `[train]`: how much to train, and in which number type.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainSettings {
-    /// Optimizer steps.
+    /// Optimizer steps. With `epochs` it is 0 until [`super::Run::with_steps`] has counted them.
+    #[serde(default)]
     pub steps: u64,
-    /// Sequences in one optimizer step, over all ranks.
+    /// Passes over the training data, in place of `steps`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<f64>,
+    /// Samples in one optimizer step, over all ranks.
     pub batch_size: usize,
     /// As stated; [`super::Run::micro_batch_size`] gives the one in force.
     #[serde(default)]
@@ -184,7 +188,12 @@ fn default_most_skipped() -> u64 {
 
 impl TrainSettings {
     pub(super) fn check(&self, data: &data::Settings) -> Checked {
-        check_count("train.steps", usize::try_from(self.steps).unwrap_or(usize::MAX))?;
+        match self.epochs {
+            Some(epochs) => {
+                require!(epochs > 0.0, "train.epochs", "must be above 0, but is {epochs}");
+            }
+            None => check_count("train.steps", usize::try_from(self.steps).unwrap_or(usize::MAX))?,
+        }
         check_count("train.batch_size", self.batch_size)?;
         check_count("train.micro_batch_size", self.micro_batch_size.unwrap_or(1))?;
         require!(self.most_skipped > 0, "train.most_skipped", "must be at least 1");

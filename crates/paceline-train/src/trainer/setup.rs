@@ -72,15 +72,9 @@ impl<'a> Setup<'a> {
 
     /// Checks that the model of `basis` fits in memory, and opens the data. All ranks call this.
     pub fn open_for(&self, basis: &Basis, device: &Device, mesh: &Mesh) -> Result<Arc<Corpus>> {
-        let run = self.run;
-        memory::check(run, &basis.config, &basis.structure, self.task, device, mesh)?;
-        let corpus = self.corpus.get(|| self.open_corpus(basis))?;
-        if corpus.holds() != Holds::Pairs && (run.states("dpo") || run.states("dpo.beta")) {
-            let cause = "is for rows with prompt, chosen and rejected, and the data has none; \
-                         remove [dpo], or name files of such pairs";
-            return Err(run.error_at("dpo.beta", cause));
-        }
-        Ok(corpus)
+        let Self { run, task, report, .. } = *self;
+        memory::check(run, &basis.config, &basis.structure, task, device, mesh)?;
+        self.corpus.get(|| open_corpus(run, basis, task, report))
     }
 
     /// Has all ranks take `model.from` from one commit: the checkpoint's, or else the first rank's.
@@ -98,25 +92,6 @@ impl<'a> Setup<'a> {
         let first = mesh.world().exchange(own.unwrap_or_default().as_bytes())?.swap_remove(0);
         let commit = String::from_utf8(first).ok().filter(|commit| !commit.is_empty());
         Ok(commit.inspect(|commit| self.run.pin_model_commit(commit)))
-    }
-
-    fn open_corpus(
-        &self,
-        Basis { config, tokenizer, rules, end_of_sequence, .. }: &Basis,
-    ) -> Result<Corpus> {
-        let context = data::Context {
-            tokenizer: tokenizer.as_ref(),
-            vocabulary_size: config.architecture().vocabulary,
-            end_of_sequence: *end_of_sequence,
-            seed: self.run.run.seed,
-            cache_dir: &data::default_cache_dir(),
-            rules: *rules,
-        };
-        let progress = &mut |progress: data::Progress<'_>| (self.report)(Event::Data(progress));
-        match self.task {
-            Task::Train => Corpus::open(&self.run.data, context, progress),
-            Task::Evaluate => Corpus::open_validation(&self.run.data, context, progress),
-        }
     }
 
     /// Gives `model` the weights of `checkpoint` and of its base model, or else those that the run
@@ -215,6 +190,34 @@ impl<'a> Setup<'a> {
     fn progress(&self) -> impl FnMut(Download<'_>) {
         |download| (self.report)(Event::Download(download))
     }
+}
+
+/// The data that `task` reads.
+pub(super) fn open_corpus(
+    run: &Run,
+    basis: &Basis,
+    task: Task,
+    report: Report<'_>,
+) -> Result<Corpus> {
+    let context = data::Context {
+        tokenizer: basis.tokenizer.as_ref(),
+        vocabulary_size: basis.config.architecture().vocabulary,
+        end_of_sequence: basis.end_of_sequence,
+        seed: run.run.seed,
+        cache_dir: &data::default_cache_dir(),
+        rules: basis.rules,
+    };
+    let progress = &mut |progress: data::Progress<'_>| report(Event::Data(progress));
+    let corpus = match task {
+        Task::Train => Corpus::open(&run.data, context, progress)?,
+        Task::Evaluate => Corpus::open_validation(&run.data, context, progress)?,
+    };
+    if corpus.holds() != Holds::Pairs && (run.states("dpo") || run.states("dpo.beta")) {
+        let cause = "is for rows with prompt, chosen and rejected, and the data has none; \
+                     remove [dpo], or name files of such pairs";
+        return Err(run.error_at("dpo.beta", cause));
+    }
+    Ok(corpus)
 }
 
 /// Something that the first rank to want it makes for all ranks of the process.

@@ -1,6 +1,6 @@
 //! What a run is about to do, in a few lines before its first step.
 
-use crate::data::{Corpus, Position, SourceSummary};
+use crate::data::{Corpus, Position, counted};
 use crate::hf::{ALL_TARGETS, FineTuning, LoraConfig, ModelConfig};
 use crate::run_file::Run;
 
@@ -37,7 +37,7 @@ pub(super) fn lines(
     [model]
         .into_iter()
         .chain(fine_tuning(run, config))
-        .chain(sources.iter().map(describe))
+        .chain(sources.iter().map(|source| format!("  {source}")))
         .collect()
 }
 
@@ -55,24 +55,4 @@ fn fine_tuning(run: &Run, config: &ModelConfig) -> impl Iterator<Item = String> 
     });
     let frozen = (!freeze.is_empty()).then(|| format!("  with {} frozen", freeze.join(", ")));
     adapters.into_iter().chain(frozen)
-}
-
-fn describe(source: &SourceSummary<'_>) -> String {
-    let SourceSummary { name, files, documents, tokens, epochs } = *source;
-    let files = counted(files as u64, "file");
-    let documents =
-        documents.map_or("no index of documents".to_owned(), |it| counted(it, "document"));
-    let contents = format!("{name}: {files}, {documents}, {}", counted(tokens, "token"));
-    match epochs {
-        Some(epochs) if epochs > 0.0 && epochs < 0.1 => {
-            let digits = 1 - epochs.log10().floor() as i32;
-            format!("  on {contents}, {epochs:.*} epochs", digits as usize)
-        }
-        Some(epochs) => format!("  on {contents}, {epochs:.2} epochs"),
-        None => format!("  validating on {contents}"),
-    }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -50,6 +50,7 @@ impl<'a> Training<'a> {
         let store = Store::of(&run.run.dir);
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
         let Inputs { basis, corpus, commit } = setup.open(checkpoint.as_ref(), device, mesh)?;
+        let run = &run.with_steps(&corpus)?;
         let Basis { config, structure, tokenizer, rules, .. } = &*basis;
         let contents = Contents {
             config,
@@ -61,7 +62,7 @@ impl<'a> Training<'a> {
         let mut identity = Identity::of(run, contents, device)?;
         if let Some(checkpoint) = &checkpoint {
             let accepted = identity.may_follow(checkpoint, options.accept_changes)?;
-            if let Some(outcome) = self.without_work(checkpoint, mesh)? {
+            if let Some(outcome) = self.without_work(run, checkpoint, mesh)? {
                 return Ok(outcome);
             }
             note(&format!("Resuming from {}.", checkpoint.folder().display()));
@@ -101,8 +102,13 @@ impl<'a> Training<'a> {
     }
 
     /// The outcome, if the run is as far already as it was asked to go.
-    fn without_work(&self, checkpoint: &Checkpoint, mesh: &Mesh) -> Result<Option<Outcome>> {
-        let (run, step) = (self.run, checkpoint.step());
+    fn without_work(
+        &self,
+        run: &Run,
+        checkpoint: &Checkpoint,
+        mesh: &Mesh,
+    ) -> Result<Option<Outcome>> {
+        let step = checkpoint.step();
         if step < run.train.steps {
             let is_past = self.options.stop_after.is_some_and(|last| last <= step);
             return Ok(is_past.then_some(Outcome {

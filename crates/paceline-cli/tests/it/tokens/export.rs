@@ -114,3 +114,18 @@ fn token_files_that_the_settings_may_not_describe_get_a_warning() {
     let sets = "data.train=wide.bin data.token_bytes=1 model.config.vocab_size=4000";
     assert_says(&sandbox.run("c", sets).stderr, &["only the first 256 of the model's 4000 ids"]);
 }
+
+#[test]
+fn a_model_trained_on_chats_also_stops_where_a_turn_ends() {
+    let sandbox = project();
+    let template = "{% for it in messages %}{{ it.role }} {{ it.content }} <pad> {% endfor %}\
+                    {% if add_generation_prompt %}assistant {% endif %}";
+    let words = format!("{WORDS} user assistant");
+    sandbox.tokenizer("base", &words, json!({"chat_template": template}));
+    sandbox.write("chats.jsonl", json!({"prompt": "a heron", "completion": " waits"}).to_string());
+    for (as_chat, stops) in [("false", json!(2)), ("true", json!([3, 2]))] {
+        sandbox.run(as_chat, &format!("data.train=chats.jsonl data.as_chat={as_chat}"));
+        let generation = sandbox.json(&format!("{as_chat}/model/generation_config.json"));
+        assert_eq!(generation["eos_token_id"], stops);
+    }
+}
