@@ -173,6 +173,13 @@ impl Backend for Cuda {
                 let product = gated::Product::backward(gpu, call);
                 return product.map_or_else(|| call.in_parts(workspace, part), fused);
             }
+            Kernel::AdaptedMatmul(call) => {
+                let Some(product) = gated::Adapted::new(gpu, call) else {
+                    return call.in_parts(workspace, part);
+                };
+                // SAFETY: the device has checked the call.
+                return unsafe { product.launch(gpu) };
+            }
             Kernel::LowRankMatmul(call) => {
                 let Some(pass) = low_rank::Pass::new(gpu, call) else {
                     return call.in_parts(workspace, part);

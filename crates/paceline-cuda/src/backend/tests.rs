@@ -6,7 +6,8 @@ use paceline_device::kernel::*;
 
 use super::*;
 
-const HOPPER_FILES: [&str; 5] = [
+const HOPPER_FILES: [&str; 6] = [
+    "adapted.cu",
     "attention_backward.cu",
     "attention_forward.cu",
     "gated_backward.cu",
@@ -109,7 +110,7 @@ fn check(
 fn hopper_attention_takes_the_benchmarks_shapes() -> Result<()> {
     for (heads, _) in WORKLOADS {
         for packed in [false, true] {
-            check(false, &HOPPER_FILES[..2], |device| attend(device, heads, None, packed))?;
+            check(false, &HOPPER_FILES[1..3], |device| attend(device, heads, None, packed))?;
         }
     }
     Ok(())
@@ -119,9 +120,32 @@ fn hopper_attention_takes_the_benchmarks_shapes() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn hopper_attention_takes_windows_and_deterministic_runs_but_only_whole_tiles() -> Result<()> {
     let (heads, _) = WORKLOADS[0];
-    check(true, &HOPPER_FILES[..2], |device| attend(device, heads, None, false))?;
-    check(false, &HOPPER_FILES[..2], |device| attend(device, heads, Some(512), false))?;
+    check(true, &HOPPER_FILES[1..3], |device| attend(device, heads, None, false))?;
+    check(false, &HOPPER_FILES[1..3], |device| attend(device, heads, Some(512), false))?;
     check(false, &[], |device| attend(device, Heads { sequence: 2000, ..heads }, None, false))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn hopper_takes_the_adapted_products_of_the_lora_benchmark() -> Result<()> {
+    let (tokens, hidden, merged) = (8192, 4096, [0..4096, 4096..5120, 5120..6144]);
+    for (transposed, sections) in [(false, &merged[..]), (true, &merged[..1])] {
+        check(false, &HOPPER_FILES[..1], |device| {
+            let (zeros, width) = (|len| zeros(device, BF16, len), sections[sections.len() - 1].end);
+            let (input, weight) = (&zeros(tokens * hidden)?, &zeros(width * hidden)?);
+            let (low, out) = (&zeros(tokens * 16 * sections.len())?, &zeros(tokens * width)?);
+            let right = if transposed {
+                Operand::outer(weight, width)
+            } else {
+                Operand::inner(weight, hidden)
+            };
+            let factor = Factor { buffer: &zeros(width * 16)?, transposed, rank: 16, sections };
+            let product =
+                Matmul::new([tokens, width, hidden], Operand::inner(input, hidden), right, out);
+            device.launch(AdaptedMatmul { product, term: LowRankTerm { low, factor } })
+        })?;
+    }
+    Ok(())
 }
 
 /// The output, the log-sum-exps and the gradient, for the same random input in any `dtype`.
@@ -199,7 +223,7 @@ fn cudnn_masks_documents_in_the_form_for_older_cards() -> Result<()> {
 fn hopper_gated_products_take_the_benchmarks_shapes_and_not_small_ones() -> Result<()> {
     for (heads, width) in WORKLOADS {
         let shape = [heads.tokens(), width, heads.out_width()];
-        for (adapted, files) in [(false, &HOPPER_FILES[2..4]), (true, &HOPPER_FILES[2..])] {
+        for (adapted, files) in [(false, &HOPPER_FILES[3..5]), (true, &HOPPER_FILES[3..])] {
             check(false, files, |device| gate(device, shape, false, adapted))?;
             check(false, files, |device| gate(device, shape, device.info().fp8, adapted))?;
         }

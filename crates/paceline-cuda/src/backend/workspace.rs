@@ -20,6 +20,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         Kernel::GatedMatmulBackward(call) => {
             call.product_bytes() + matmul::workspace_bytes(call.shape)
         }
+        Kernel::AdaptedMatmul(call) => matmul::workspace_bytes(call.product.shape),
         Kernel::LowRankMatmul(call) => {
             let [tokens, width] = call.shape;
             let in_parts = matmul::workspace_bytes([tokens.max(width), call.factor.rank, 1]);

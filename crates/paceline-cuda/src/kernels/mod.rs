@@ -71,7 +71,10 @@ fn add_steps(
         Kernel::NormBackward(kernel) => norm::backward(plan, kernel, workspace)?,
         Kernel::Matmul(kernel) => matmul::matmul(plan, kernel),
         Kernel::BatchedMatmul(kernel) => matmul::batched(plan, kernel),
-        Kernel::GatedMatmul(_) | Kernel::GatedMatmulBackward(_) | Kernel::LowRankMatmul(_) => {
+        Kernel::GatedMatmul(_)
+        | Kernel::GatedMatmulBackward(_)
+        | Kernel::AdaptedMatmul(_)
+        | Kernel::LowRankMatmul(_) => {
             return Err(Error::Backend(format!("{} must be launched in parts", kernel.kind())));
         }
         Kernel::Rope(kernel) => attention::rope(plan, kernel, 0)?,

@@ -145,6 +145,7 @@ impl Backend for Cpu {
             Kernel::BatchedMatmul(kernel) => matmul::batched(workers, kernel),
             Kernel::GatedMatmul(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::GatedMatmulBackward(kernel) => kernel.in_parts(scratch, part)?,
+            Kernel::AdaptedMatmul(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::LowRankMatmul(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::Rope(kernel) => rope::rope(workers, kernel),
             Kernel::Attention(kernel) if kernel.has_parts() => kernel.in_parts(scratch, part)?,

@@ -37,6 +37,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         | Kernel::Matmul(_)
         | Kernel::BatchedMatmul(_)
         | Kernel::GatedMatmul(_)
+        | Kernel::AdaptedMatmul(_)
         | Kernel::LowRankMatmul(_)
         | Kernel::Rope(_)
         | Kernel::Attention(_)

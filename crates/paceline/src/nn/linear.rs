@@ -138,11 +138,9 @@ impl Linear {
         })
     }
 
-    /// Whether [`Self::project`] can add `residual` within its product of `x`. With an adapter,
-    /// the product adds that one's term. Added to the residual first, a small term would round away.
+    /// Whether [`Self::project`] can add `residual` within its product of `x`.
     pub(super) fn takes_residual(&self, x: &Tensor, residual: &Tensor) -> bool {
         matches!(self.role, Role::Whole)
-            && self.adapter.is_none()
             && residual.shape() == x.shape_ending(self.weight.shape()[0])
             && residual.dtype() == self.weight.dtype()
             && residual.device() == *self.weight.device()

@@ -1,7 +1,9 @@
 //! The linear layer's three products, in floats or in FP8.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{self, Convert, LowRankTerm, Matmul, Operand, Operator, Quantize};
+use paceline_device::kernel::{
+    self, AdaptedMatmul, Convert, LowRankTerm, Matmul, Operand, Operator, Quantize,
+};
 
 use super::layout::copy_rows;
 use super::lora::{LowRank, Shrunk};
@@ -9,7 +11,7 @@ use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot};
 use crate::tensor::{Layouts, Quantized};
 use crate::{DType, Parameter, Result, Tensor};
 
-/// `x W^T + bias`, plus either an adapter's term or a residual, which is then its second input.
+/// `x W^T + bias`, plus an adapter's term, plus a residual if it is given one as a second input.
 pub(crate) struct Project {
     weight: Parameter,
     bias: Option<Parameter>,
@@ -50,7 +52,7 @@ impl Project {
         }
     }
 
-    /// `residual` must have the output's type and shape, and the layer no adapter.
+    /// `residual` must have the output's type and shape.
     pub fn run(self, x: Tensor, residual: Option<Tensor>) -> Result<Tensor> {
         Ok(self.run_as(|op| op, [x].into_iter().chain(residual).collect())?.swap_remove(0))
     }
@@ -177,16 +179,15 @@ impl Project {
         let (shape, out) =
             ([rows, inputs, outputs], gradient.sibling(&gradient.shape_ending(inputs))?);
         self.with_gradient_term(&prepared, |term| {
-            let addend = as_addend(term, &out)?;
             if let Some(gradient) = &prepared.quantized {
                 let weight = self.weight.hold_fp8()?;
                 let product = Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer);
-                return fp8_product(Matmul { addend, ..product });
+                return fp8_product(product, term);
             }
             let weight = self.weight.hold()?;
             let (left, right) =
                 (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
-            out.launch(Matmul { addend, ..Matmul::new(shape, left, right, &out.buffer) })
+            launch(Matmul::new(shape, left, right, &out.buffer), term)
         })?;
         match self.adapter.as_ref().zip(prepared.low_gradient) {
             Some((adapter, low_gradient)) => adapter.add_masked_terms(&low_gradient, out),
@@ -225,7 +226,7 @@ impl Project {
             weight.contribute(|out, present| {
                 let product =
                     Matmul::new([outputs, inputs, rows], gradient.columns()?, x.columns()?, out);
-                fp8_product(Matmul { addend: present.then_some(out), ..product })
+                fp8_product(Matmul { addend: present.then_some(out), ..product }, None)
             })
         });
         Ok(())
@@ -238,38 +239,36 @@ impl Project {
         shrunk: Option<&Shrunk>,
     ) -> Result<Vec<Tensor>> {
         let (x, residual) = (&given[0], given.get(1).map(Tensor::buffer));
-        debug_assert!(residual.is_none() || shrunk.is_none());
         let ([rows, _], [outputs, inputs]) = (x.matrix(), self.widths());
         let bias =
             self.bias.as_ref().filter(|_| self.adds_bias).map(Parameter::hold).transpose()?;
         let out = Tensor::empty(self.weight.device(), x.dtype(), &x.shape_ending(outputs))?;
-        self.with_term(shrunk, |term| as_addend(term, &out).map(drop))?;
         let product = |left, right| Matmul {
             bias: bias.as_deref(),
-            addend: shrunk.map(|_| &out.buffer).or(residual),
+            addend: residual,
             fast_accumulation: self.fp8,
             ..Matmul::new([rows, outputs, inputs], left, right, &out.buffer)
         };
         if !self.fp8 {
             let weight = self.weight.hold()?;
-            out.launch(product(
-                Operand::inner(&x.buffer, inputs),
-                Operand::inner(&weight, inputs),
-            ))?;
+            let product =
+                product(Operand::inner(&x.buffer, inputs), Operand::inner(&weight, inputs));
+            self.with_term(shrunk, |term| launch(product, term))?;
             return Ok(vec![out]);
         }
         let weight = self.weight.hold_fp8()?;
         let x = self.quantize(x, shrunk)?;
-        fp8_product(product(x.rows()?, weight.rows()?))?;
+        self.with_term(shrunk, |term| fp8_product(product(x.rows()?, weight.rows()?), term))?;
         Ok(with_saved(out, x))
     }
 }
 
-/// Writes `term` to `out`, for the product into `out` to add to.
-fn as_addend<'a>(term: Option<LowRankTerm<'_>>, out: &'a Tensor) -> Result<Option<&'a Buffer>> {
-    let Some(term) = term else { return Ok(None) };
-    term.write(out.matrix(), &out.buffer, |kernel| out.launch(kernel))?;
-    Ok(Some(&out.buffer))
+/// Runs a product, with an adapter's term if there is one.
+fn launch(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Result<()> {
+    match term {
+        Some(term) => product.out.device().launch(AdaptedMatmul { product, term }),
+        None => product.out.device().launch(product),
+    }
 }
 
 /// What [`Project::train`] has made of the output's gradient, for the input's gradient.
@@ -358,12 +357,12 @@ pub(super) fn add_weight_gradient(
 }
 
 /// Runs a product of padded FP8 operands that is stated in its true shape, into a dense output.
-fn fp8_product(product: Matmul<'_>) -> Result<()> {
+fn fp8_product(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Result<()> {
     let Matmul { shape: [m, n, k], out, bias, addend, .. } = product;
     let (device, width) = (out.device(), Quantize::padded(n));
     let shape = [m, width, Quantize::padded(k)];
     if width == n {
-        return device.launch(Matmul { shape, ..product });
+        return launch(Matmul { shape, ..product }, term);
     }
     let padded = |bias: &Buffer| {
         let wide = device.allocate(out.dtype(), width)?;
@@ -371,14 +370,8 @@ fn fp8_product(product: Matmul<'_>) -> Result<()> {
         device.launch(Convert { input: bias, out: &wide.slice(0..n)? }).map(|()| wide)
     };
     let (wide, bias) = (device.allocate(out.dtype(), m * width)?, bias.map(padded).transpose()?);
-    device.launch(Matmul {
-        shape,
-        bias: bias.as_ref(),
-        addend: None,
-        out: &wide,
-        out_stride: width,
-        ..product
-    })?;
+    let bias = bias.as_ref();
+    launch(Matmul { shape, bias, addend: None, out: &wide, out_stride: width, ..product }, term)?;
     let Some(addend) = addend else { return copy_rows([m, n], (&wide, width), (out, n)) };
     let dense = device.allocate(out.dtype(), m * n)?;
     copy_rows([m, n], (&wide, width), (&dense, n))?;

@@ -2,8 +2,7 @@
 //!
 //! With `low = scale * dropout(x) A^T`, the term is `low B^T`. `low` is a value of its own, so that
 //! making it again runs no wide product. It carries no gradient: the layer's backward goes straight
-//! to `x`, and has a term of the same kind. Either term is written first, and the wide product adds
-//! to it, which takes one pass over memory where adding it afterwards would take two.
+//! to `x`, and has a term of the same kind. The wide products add both terms.
 
 use std::ops::Range;
 

@@ -14,19 +14,9 @@ struct Backward {
     static constexpr int WIDTH = TILE_COLUMNS, STEPS = PHASES * WIDTH / PATCH_COLUMNS;
     const TensorMap &weights, &gates, &ups, &gate_gradients, &up_gradients;
     const TensorMap &low, &factor;
-    const Term term;
+    const GatedTerm term;
 
-    template <Major MAJOR>
-    DEVICE static void load_panels(const TensorMap& map, Stage stage, u32 half, int column,
-                                   int depth) {
-        constexpr int PANELS = TILE_COLUMNS / 64;
-        UNROLL for (int i = 0; i < PANELS / BLOCKS; ++i) {
-            const int panel = PANELS / BLOCKS * half + i, first = column + panel * 64;
-            broadcast_tile<BLOCKS>(stage.right() + panel * (RIGHT_BYTES / PANELS), map,
-                                   MAJOR == INNER ? first : depth, MAJOR == INNER ? depth : first,
-                                   stage.loaded());
-        }
-    }
+    DEVICE int first_low(int) const { return 0; }
 
     DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
         load_panels<WEIGHTS>(weights, stage, half, column, depth);
@@ -115,7 +105,7 @@ struct Backward {
 
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 product(MAP gradient, MAP weights, MAP gates, MAP ups, MAP gate_gradients, MAP up_gradients,
-        MAP low, MAP factor, MAP, Term term, Tiling tiling, Scaling scaling) {
+        MAP low, MAP factor, MAP, GatedTerm term, Tiling tiling, Scaling scaling) {
     follow_previous_kernel();
     const Backward pass = {weights, gates, ups, gate_gradients, up_gradients, low, factor, term};
     run(pass, gradient, tiling, scaling);

@@ -8,7 +8,9 @@ struct Forward {
     static constexpr int WIDTH = TILE_COLUMNS / 2, STEPS = 3 * WIDTH / PATCH_COLUMNS;
     const TensorMap &gate_weights, &up_weights, &gates, &ups, &activations;
     const TensorMap &low, &gate_factor, &up_factor;
-    const Term term;
+    const GatedTerm term;
+
+    DEVICE int first_low(int) const { return 0; }
 
     DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
         broadcast_tile<BLOCKS>(stage.right() + half * (RIGHT_BYTES / 2),
@@ -71,7 +73,7 @@ struct Forward {
 
 KERNEL(BLOCK_THREADS, 1) __cluster_dims__(BLOCKS)
 product(MAP input, MAP gate_weights, MAP up_weights, MAP gates, MAP ups, MAP activations,
-        MAP low, MAP gate_factor, MAP up_factor, Term term, Tiling tiling, Scaling scaling) {
+        MAP low, MAP gate_factor, MAP up_factor, GatedTerm term, Tiling tiling, Scaling scaling) {
     follow_previous_kernel();
     const Forward pass =
         {gate_weights, up_weights, gates, ups, activations, low, gate_factor, up_factor, term};

@@ -91,19 +91,26 @@ struct Scaling {
     float* amax;
 };
 
-// The term's operands are loaded like the others: `low` on the left and the factor on the right.
-struct Term {
-    // Products of 16 along the summed axis.
-    u32 products;
-    // For the gates and for the ups: the column of `low` that meets the factor's first.
-    int first_low[2];
-};
+// Starts loading `half` of a slice of the right operand for both blocks, in panels of 64 columns.
+template <Major MAJOR>
+DEVICE void load_panels(const TensorMap& map, Stage stage, u32 half, int column, int depth) {
+    constexpr int PANELS = TILE_COLUMNS / 64;
+    UNROLL for (int i = 0; i < PANELS / BLOCKS; ++i) {
+        const int panel = PANELS / BLOCKS * half + i, first = column + panel * 64;
+        broadcast_tile<BLOCKS>(stage.right() + panel * (RIGHT_BYTES / PANELS), map,
+                               MAJOR == INNER ? first : depth, MAJOR == INNER ? depth : first,
+                               stage.loaded());
+    }
+}
 
+// A term is loaded like the operands, with `low` on the left and the factor on the right. It is
+// counted in products of 16 along the summed axis.
 constexpr u32 SLICE_PRODUCTS = ROW_BYTES / 32;
 
 // A `Pass` has its `WEIGHTS`' layout, the `WIDTH` of the activation that a tile spans, and these:
 // - `load_weights` starts loading half of a slice of them.
 // - `load_factor` does the same for its `term`, whose factor has the layout `FACTOR`.
+// - `first_low` is where the term of a tile with that column starts in `low`.
 // - `multiply` takes a `Product` through its slices, and finishes any tile before it meanwhile.
 // - `finish` finishes the last tile.
 template <class Pass>
@@ -122,7 +129,8 @@ DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling
         DO_NOT_UNROLL for (u32 depth = 0; depth < 16 * pass.term.products; depth += ROW_BYTES / 2) {
             stage.freed().wait(stage.round() - 1);
             stage.loaded().arrive_expecting(STAGE_BYTES);
-            load_tile(stage.left(), pass.low, corner.row, depth, stage.loaded());
+            const int in_low = pass.first_low(corner.column) + depth;
+            load_tile(stage.left(), pass.low, corner.row, in_low, stage.loaded());
             pass.load_factor(stage, blockIdx.x % BLOCKS, corner.column, depth);
             ++stage.count;
         }
@@ -204,14 +212,14 @@ struct Product {
 
     // Waits for the sums and rounds them, which frees their registers for the next tile.
     template <Major FACTOR>
-    DEVICE void take(float scale, const Term& term, Rounded& tile) {
+    DEVICE void take(float scale, u32 term_products, Rounded& tile) {
         if (!PROMOTES) {
             wait_for_products<0>();
             pin(sums);
             Stage{stage.count - 1}.release();
         }
         if (FP8) UNROLL for (float& sum : sums) sum *= scale;
-        if (ADAPTED) add_term<FACTOR>(term.products);
+        if (ADAPTED) add_term<FACTOR>(term_products);
         UNROLL for (int i = 0; i < TILE_COLUMNS / 4; ++i) {
             tile[i / 4][i % 4] = pack_pair(bf16{}, sums[2 * i], sums[2 * i + 1]);
         }
@@ -237,7 +245,7 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
         finished.next.row += warp * PATCH_ROWS;
         product.begin();
         pass.multiply(product, finished, tile != tiling.first());
-        product.template take<Pass::FACTOR>(scale, pass.term, finished.tile);
+        product.template take<Pass::FACTOR>(scale, pass.term.products, finished.tile);
         finished.corner = finished.next;
     }
     pass.finish(finished);
@@ -268,5 +276,12 @@ DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling 
     // A block must outlive the other's arrivals at its barriers.
     sync_cluster();
 }
+
+// The term of the two products beside SwiGLU.
+struct GatedTerm {
+    u32 products;
+    // For the gates and for the ups: the column of `low` that meets the factor's first.
+    int first_low[2];
+};
 
 #define MAP const __grid_constant__ TensorMap

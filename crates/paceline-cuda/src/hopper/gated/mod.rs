@@ -1,98 +1,48 @@
-//! Launches the products that have SwiGLU in their epilogue.
+//! Launches the products that have SwiGLU in their epilogue, and those that add LoRA's term.
+
+mod adapted;
+mod tiling;
 
 use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, LowRankTerm, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
+pub(crate) use self::adapted::Adapted;
+use self::tiling::{
+    BLOCK_THREADS, BLOCKS, PANEL_ROWS, PATCH_ROWS, PROMOTING_COLUMNS, SLICE_BYTES, TILE_COLUMNS,
+    TILE_ROWS, TILES, Tiling,
+};
 use super::tensor_map::Matrix;
-use super::{ARCHITECTURE, HEADER, SHARED_BYTES, is_used};
+use super::{ARCHITECTURE, SHARED_BYTES, is_used};
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 
 const FORWARD: Source = source!("gated_forward.cu", TILES);
 const BACKWARD: Source = source!("gated_backward.cu", TILES);
-const TILES: Source = source!("gated_tiles.cuh", HEADER);
-
-// These follow from the constants in that header.
-const BLOCKS: usize = 2;
-const BLOCK_THREADS: usize = 384;
-const TILE_ROWS: u32 = 128;
-const TILE_COLUMNS: u32 = 256;
-const PROMOTING_COLUMNS: u32 = 128;
-const PANEL_ROWS: u32 = 64;
-const SLICE_BYTES: u32 = 128;
-const PATCH_ROWS: u32 = 16;
-
-/// Below this share of useful work, a library's smaller tiles make up for the separate SwiGLU.
-const LEAST_USE: f64 = 0.85;
-
-/// Weights up to this size stay in the L2 cache, and need no bands.
-const CACHED_BYTES: usize = 8 << 20;
-
-/// With this many tiles in a band's height, the tiles that run at one time form about a square.
-const BAND_ROWS: u32 = 8;
 
 fn defines(fp8: bool, adapted: bool) -> [String; 3] {
     [format!("FP8={fp8}"), format!("ADAPTED={adapted}"), format!("SHARED_BYTES={SHARED_BYTES}")]
 }
 
 pub(super) fn variants() -> impl Iterator<Item = Variant> {
-    [FORWARD, BACKWARD].into_iter().flat_map(|source| {
-        [(false, false), (true, false), (false, true), (true, true)].map(|(fp8, adapted)| Variant {
-            source,
-            defines: defines(fp8, adapted).into(),
-            preload: !adapted,
-            oldest: ARCHITECTURE,
+    [FORWARD, BACKWARD]
+        .into_iter()
+        .flat_map(|source| {
+            [(false, false), (true, false), (false, true), (true, true)].map(|(fp8, adapted)| {
+                Variant {
+                    source,
+                    defines: defines(fp8, adapted).into(),
+                    preload: !adapted,
+                    oldest: ARCHITECTURE,
+                }
+            })
         })
-    })
-}
-
-/// Mirrors the kernel's struct.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Tiling {
-    rows: u32,
-    columns: u32,
-    band_rows: u32,
-    slices: u32,
-}
-
-impl Tiling {
-    /// The tiles of `[tokens, width, hidden]` and the clusters that share them, if that suits a
-    /// card with these `processors`. The weights have `sections` rows for each of the `width`.
-    fn new(
-        shape: [usize; 3],
-        (tile_width, sections): (u32, usize),
-        operands: DType,
-        processors: usize,
-    ) -> Option<(Self, usize)> {
-        let [tokens, width, hidden] = shape;
-        // The copy engine takes rows of whole 16-byte runs, and the kernel counts in 32 bits.
-        if shape.iter().any(|size| !(1..1 << 23).contains(size))
-            || width % 8 + hidden * operands.size() % 16 != 0
-        {
-            return None;
-        }
-        let tile_height = BLOCKS as u32 * TILE_ROWS;
-        let weight_bytes = width * hidden * operands.size() * sections;
-        let tiling = Self {
-            rows: (tokens as u32).div_ceil(tile_height),
-            columns: (width as u32).div_ceil(tile_width),
-            band_rows: if weight_bytes <= CACHED_BYTES { 1 } else { BAND_ROWS },
-            slices: ((hidden * operands.size()) as u32).div_ceil(SLICE_BYTES),
-        };
-        let (tiles, most_clusters) = ((tiling.rows * tiling.columns) as usize, processors / BLOCKS);
-        let rounds = tiles.div_ceil(most_clusters);
-        let room = rounds * most_clusters * (tile_height * tile_width) as usize;
-        // More clusters than these would end no sooner, and draw power that the others can use.
-        let clusters = tiles.div_ceil(rounds);
-        ((tokens * width) as f64 >= LEAST_USE * room as f64).then_some((tiling, clusters))
-    }
+        .chain(adapted::variants())
 }
 
 /// Mirrors the kernel's struct.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Term {
+struct GatedTerm {
     products: u32,
     first_low: [i32; 2],
 }
@@ -101,7 +51,7 @@ struct Term {
 struct Adapter {
     /// `low`, and the factor of the gates and of the ups, each with the rows of its tiles.
     matrices: [(Matrix, u32); 3],
-    term: Term,
+    term: GatedTerm,
 }
 
 impl Adapter {
@@ -141,7 +91,7 @@ impl Adapter {
     ) -> Option<Self> {
         let low = Matrix::dense(low, [tokens, factor.low_width()]);
         let matrices = [(low, TILE_ROWS), (halves[0].0, tile_rows), (halves[1].0, tile_rows)];
-        let term = Term {
+        let term = GatedTerm {
             products: factor.low_width().div_ceil(16) as u32,
             first_low: halves.map(|(_, first)| first as i32),
         };
@@ -238,7 +188,7 @@ impl<'a> Product<'a> {
         let map = |(matrix, rows): (Matrix, u32)| matrix.tensor_map(gpu, rows);
         let (term_maps, term) = match &self.adapter {
             Some(adapter) => (adapter.matrices.map(map), adapter.term),
-            None => ([(); 3].map(|()| Ok(Argument::of(0))), Term::default()),
+            None => ([(); 3].map(|()| Ok(Argument::of(0))), GatedTerm::default()),
         };
         let maps = self.matrices.into_iter().map(map).chain(term_maps);
         let scaling = self.scaling.map(|all| [all.left, all.weight, all.amax].map(Buffer::address));
@@ -259,23 +209,5 @@ impl<'a> Product<'a> {
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
         // span the checked buffers, and the three scalars. It begins by following the previous kernel.
         unsafe { gpu.launch_early(function, geometry, &arguments) }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_shapes_that_fill_the_card_are_taken() {
-        let clusters = |shape, tile| {
-            Tiling::new(shape, (tile, 1), DType::BF16, 132).map(|(_, clusters)| clusters)
-        };
-        assert_eq!(clusters([16_384, 8192, 2048], 128), Some(66));
-        assert_eq!(clusters([16_384, 8192, 2048], 256), Some(64));
-        assert_eq!(clusters([2040, 2040, 72], 256), Some(64));
-        for shape in [[1, 8192, 2048], [2304, 2048, 64], [16_384, 8192, 2044], [16_384, 8192, 0]] {
-            assert_eq!(clusters(shape, 256), None, "{shape:?}");
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! The two products beside SwiGLU, each fused with it so that a back end can save a pass over memory.
 
 use super::check::{Check, Checker, dense};
-use super::{Kernel, LowRankTerm, Matmul, Operand, SwiGlu, SwiGluBackward};
+use super::{AdaptedMatmul, Kernel, LowRankTerm, Matmul, Operand, SwiGlu, SwiGluBackward};
 use crate::{Buffer, DType, Result};
 
 /// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
@@ -35,15 +35,9 @@ pub struct Scaling<'a> {
     pub amax: &'a Buffer,
 }
 
-/// Launches a `product` that has no addend. A `term` is written first, and becomes its addend.
-fn multiply(
-    product: Matmul<'_>,
-    term: Option<LowRankTerm<'_>>,
-    launch: impl Fn(Kernel<'_>) -> Result<()>,
-) -> Result<()> {
-    let [tokens, width, _] = product.shape;
-    term.map_or(Ok(()), |term| term.write([tokens, width], product.out, &launch))?;
-    launch(Matmul { addend: term.map(|_| product.out), ..product }.into())
+/// The kernel for a `product` and any `term`.
+fn with_term<'a>(product: Matmul<'a>, term: Option<LowRankTerm<'a>>) -> Kernel<'a> {
+    term.map_or(product.into(), |term| AdaptedMatmul { product, term }.into())
 }
 
 impl<'a> GatedMatmul<'a> {
@@ -68,7 +62,7 @@ impl<'a> GatedMatmul<'a> {
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        multiply(self.product(), self.term, |kernel| launch(&kernel, workspace))?;
+        launch(&with_term(self.product(), self.term), workspace)?;
         launch(&self.gating().into(), workspace)
     }
 }
@@ -134,7 +128,7 @@ impl<'a> GatedMatmulBackward<'a> {
         let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
         let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
         let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
-        multiply(self.product(gradient), self.term, |kernel| launch(&kernel, rest))?;
+        launch(&with_term(self.product(gradient), self.term), rest)?;
         let amax = scaling.map(|all| all.amax);
         launch(&SwiGluBackward { input, gradient, out, rows, width, amax }.into(), rest)
     }

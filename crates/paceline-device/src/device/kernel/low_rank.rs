@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::check::{Check, Checker, dense};
-use super::{Fill, Kernel, Major, Matmul, Operand, Quantize};
+use super::{Binary, Fill, Kernel, Major, Matmul, Operand, Operator, Quantize};
 use crate::{Buffer, DType, Result};
 
 /// A thin matrix for each of some sections of a wide matrix's columns.
@@ -86,7 +86,7 @@ pub struct LowRankTerm<'a> {
 
 impl LowRankTerm<'_> {
     /// Has `launch` write the term alone to `out`, which is `[tokens, width]`.
-    pub fn write(
+    fn write(
         &self,
         [tokens, width]: [usize; 2],
         out: &Buffer,
@@ -115,6 +115,47 @@ impl LowRankTerm<'_> {
         checker.exact("low", self.low, dtype, dense(&[tokens, factor.low_width()]))?;
         checker.cost.flops += 2.0 * tokens as f64 * factor.buffer.len() as f64;
         Ok(())
+    }
+}
+
+/// A [`Matmul`] plus an adapter's term. A residual is added after their sum is rounded, so that a
+/// small term is not lost beside it.
+#[derive(Clone, Copy, Debug)]
+pub struct AdaptedMatmul<'a> {
+    /// Its output is dense. Its addend is the residual, which is not the output.
+    pub product: Matmul<'a>,
+    /// Is added to the product.
+    pub term: LowRankTerm<'a>,
+}
+
+impl AdaptedMatmul<'_> {
+    /// Runs it unfused: `launch` gets the term, a product that adds to that, and the residual's sum.
+    pub fn in_parts(
+        &self,
+        workspace: &Buffer,
+        launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
+    ) -> Result<()> {
+        let Matmul { shape: [tokens, width, _], out, addend, .. } = self.product;
+        self.term.write([tokens, width], out, |kernel| launch(&kernel, workspace))?;
+        launch(&Matmul { addend: Some(out), ..self.product }.into(), workspace)?;
+        let Some(left) = addend else { return Ok(()) };
+        launch(&Binary { operator: Operator::Add, left, right: out, out }.into(), workspace)
+    }
+}
+
+impl Check for AdaptedMatmul<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let Matmul { shape: [tokens, width, _], out, out_stride, addend, .. } = self.product;
+        let is_dense = |buffer: &Buffer| buffer.len() == dense(&[tokens, width]);
+        let is_apart = |addend: &Buffer| addend.is_empty() || addend.address() != out.address();
+        checker.require(
+            out_stride == width
+                && is_dense(out)
+                && addend.is_none_or(|it| is_dense(it) && is_apart(it)),
+            "needs a dense output, and a residual apart from it",
+        )?;
+        self.product.check(checker)?;
+        self.term.check(checker, &self.product)
     }
 }
 

@@ -118,6 +118,7 @@ catalogue! {
     BatchedMatmul => "batched_matmul",
     GatedMatmul => "gated_matmul",
     GatedMatmulBackward => "gated_matmul_backward",
+    AdaptedMatmul => "adapted_matmul",
     LowRankMatmul => "low_rank_matmul",
     Rope => "rope",
     Attention => "attention",

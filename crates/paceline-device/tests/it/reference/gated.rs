@@ -26,9 +26,10 @@ pub fn swiglu_backward(input: &[f64], gradient: &[f64], width: usize) -> Vec<f64
 }
 
 fn rounded(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Vec<f64> {
-    let ([tokens, width, _], mut sums) = (product.shape, linear::matmul(&product));
-    let term = term.iter().flat_map(|term| low_rank::term(term, [tokens, width]));
-    sums.iter_mut().zip(term).for_each(|(sum, term)| *sum += round(product.out.dtype(), term));
+    let sums = match term {
+        Some(term) => low_rank::adapted(&AdaptedMatmul { product, term }),
+        None => linear::matmul(&product),
+    };
     sums.into_iter().map(|sum| round(product.out.dtype(), sum)).collect()
 }
 

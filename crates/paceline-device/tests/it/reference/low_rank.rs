@@ -2,7 +2,7 @@
 
 use paceline_device::kernel::*;
 
-use super::{read, training};
+use super::{linear, read, read_or_zeros, round, training};
 
 /// For each element of the factor: its place, and its columns in the wide and in the low matrix.
 fn elements(factor: &Factor<'_>) -> Vec<[usize; 3]> {
@@ -20,7 +20,7 @@ fn elements(factor: &Factor<'_>) -> Vec<[usize; 3]> {
     (0..factor.buffer.len()).map(element).collect()
 }
 
-pub fn term(term: &LowRankTerm<'_>, [tokens, width]: [usize; 2]) -> Vec<f64> {
+fn term(term: &LowRankTerm<'_>, [tokens, width]: [usize; 2]) -> Vec<f64> {
     let (low, factor) = (read(term.low), read(term.factor.buffer));
     let mut out = vec![0.0; tokens * width];
     for [place, column, thin] in elements(&term.factor) {
@@ -29,6 +29,16 @@ pub fn term(term: &LowRankTerm<'_>, [tokens, width]: [usize; 2]) -> Vec<f64> {
         }
     }
     out
+}
+
+pub fn adapted(AdaptedMatmul { product, term: low_rank }: &AdaptedMatmul<'_>) -> Vec<f64> {
+    let ([tokens, width, _], dtype) = (product.shape, product.out.dtype());
+    let sums = linear::matmul(&Matmul { addend: None, ..*product });
+    let (term, residual) =
+        (term(low_rank, [tokens, width]), read_or_zeros(product.addend, sums.len()));
+    (0..sums.len())
+        .map(|at| round(dtype, sums[at] + round(dtype, term[at])) + residual[at])
+        .collect()
 }
 
 pub fn matmul(kernel: &LowRankMatmul<'_>) -> Vec<Vec<f64>> {

@@ -42,6 +42,7 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::BatchedMatmul(kernel) => vec![linear::batched_matmul(kernel)],
         Kernel::GatedMatmul(kernel) => gated::matmul(kernel),
         Kernel::GatedMatmulBackward(kernel) => with_amax(gated::matmul_backward(kernel)),
+        Kernel::AdaptedMatmul(kernel) => vec![low_rank::adapted(kernel)],
         Kernel::LowRankMatmul(kernel) => low_rank::matmul(kernel),
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
         Kernel::Attention(kernel) => attention::forward(kernel),

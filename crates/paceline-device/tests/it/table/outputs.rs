@@ -1,7 +1,7 @@
 //! What each kernel writes, and how closely that is fixed.
 
 use paceline_device::kernel::{
-    Distribution, Function, GatedMatmul, Kernel, LowRankMatmul, Matmul, Update,
+    AdaptedMatmul, Distribution, Function, GatedMatmul, Kernel, LowRankMatmul, Matmul, Update,
 };
 use paceline_device::{Buffer, DType};
 
@@ -104,7 +104,8 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             close("bias_gradient", kernel.bias_gradient),
             amax(kernel.amax, kernel.out),
         ],
-        Kernel::Matmul(Matmul { out, left, fast_accumulation, .. }) => {
+        Kernel::Matmul(kernel) | Kernel::AdaptedMatmul(AdaptedMatmul { product: kernel, .. }) => {
+            let Matmul { out, left, fast_accumulation, .. } = kernel;
             vec![product("out", out, left.buffer.dtype(), fast_accumulation)]
         }
         Kernel::BatchedMatmul(kernel) => {

@@ -4,7 +4,7 @@ use paceline_device::DType::{self, BF16, F8E4M3, F8E5M2, F32};
 use paceline_device::kernel::*;
 
 use super::FLOATS;
-use crate::table::Table;
+use crate::table::{Placement, Table};
 
 /// A wide matrix with its adapter. The sections are `[start, end]`.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +49,7 @@ pub(super) fn small(table: &mut Table) {
     ];
     for dtype in FLOATS {
         cases.into_iter().for_each(|case| add(table, dtype, case));
+        cases.into_iter().for_each(|case| add_adapted(table, dtype, case, 32));
     }
 }
 
@@ -62,6 +63,66 @@ pub(super) fn large(table: &mut Table) {
         Case { shape: [528, 9216], rank: 64, sections: &[[0, 4608], [4608, 9216]] },
     ];
     cases.into_iter().for_each(|case| add(table, BF16, case));
+    // These fill the card. The first has two tiles for each block, and the others are ragged.
+    let cases = [
+        (
+            Case {
+                shape: [2560, 3072],
+                rank: 16,
+                sections: &[[0, 2048], [2048, 2560], [2560, 3072]],
+            },
+            704,
+        ),
+        (Case { shape: [2001, 2032], rank: 8, sections: &[[0, 1024], [1536, 2032]] }, 80),
+        (Case { shape: [4001, 2032], rank: 72, sections: &[[0, 2032]] }, 80),
+    ];
+    cases.into_iter().for_each(|(case, depth)| add_adapted(table, BF16, case, depth));
+    let whole = Case { shape: [2560, 3072], rank: 48, sections: &[[0, 3072]] };
+    add_adapted(table, BF16, whole, 704);
+}
+
+/// A layer's forward product, without and with a residual, and that for its input's gradient.
+fn add_adapted(table: &mut Table, dtype: DType, case: Case, depth: usize) {
+    let Case { shape: [tokens, width], rank, .. } = case;
+    let uses = [("forward", false, false), ("residual", false, true), ("backward", true, false)];
+    let types = if width % 16 == 0 { vec![dtype, F8E4M3] } else { vec![dtype] };
+    for (operands, (name, transposed, adds)) in
+        types.into_iter().flat_map(|it| uses.map(|one| (it, one)))
+    {
+        let name = format!("matmul with a term of {case:?} x {operands} into {dtype}, {name}");
+        table.add(name, move |bench| {
+            let sections: &Vec<_> = &case.sections.iter().map(|&[start, end]| start..end).collect();
+            let fp8 = operands != dtype;
+            if fp8 {
+                bench.placement = Placement::Aligned;
+            }
+            let mut operand = |rows: usize, bound: f32| match fp8 {
+                true => bench
+                    .quantized(operands, [rows, depth], bound)
+                    .map(|(it, scale)| (it, Some(scale))),
+                false => bench.within(dtype, rows * depth, bound).map(|it| (it, None)),
+            };
+            let (input, weight) =
+                (operand(tokens, 1.75)?, operand(width, 3.0 / (depth as f32).sqrt())?);
+            let left = Operand { scale: input.1.as_ref(), ..Operand::inner(&input.0, depth) };
+            let right = match transposed && !fp8 {
+                true => Operand::outer(&weight.0, width),
+                false => Operand { scale: weight.1.as_ref(), ..Operand::inner(&weight.0, depth) },
+            };
+            let factor_len = rank * sections.iter().map(|it| it.len()).sum::<usize>();
+            let buffer = &bench.within(dtype, factor_len, 1.5 / (rank as f32).sqrt())?;
+            let low = &bench.input(dtype, tokens * sections.len() * rank)?;
+            let residual = bench.input_if(adds, dtype, tokens * width)?;
+            let out = &bench.output(dtype, tokens * width)?;
+            let product = Matmul {
+                addend: residual.as_ref(),
+                fast_accumulation: fp8 && !transposed,
+                ..Matmul::new([tokens, width, depth], left, right, out)
+            };
+            let term = LowRankTerm { low, factor: Factor { buffer, transposed, rank, sections } };
+            bench.launch(AdaptedMatmul { product, term })
+        });
+    }
 }
 
 fn add(table: &mut Table, dtype: DType, case: Case) {
