@@ -1,7 +1,7 @@
 """Training steps in transformers and PyTorch, as a Paceline run file defines them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,13 +95,18 @@ def gradient_norm(model: nn.Module) -> Tensor:
 
 def train(model: nn.Module, tokens: list[int], run: dict[str, Any]) -> Iterator[Step]:
     """Trains `model` in place without dropout, on the samples in their order."""
+    rows = samples(tokens, run["data"]["sequence_length"])
+    return optimize(model, run, lambda indices: mean_loss(model, rows[indices % len(rows)]))
+
+
+def optimize(model: nn.Module, run: dict[str, Any], loss_of: Callable[[Tensor], Tensor]) -> Iterator[Step]:
+    """Takes the run's steps without dropout. `loss_of` gets the numbers of a step's samples, counted from the start."""
     settings = OPTIMIZER_DEFAULTS | run.get("optimizer", {})
     steps, batch_size = int(run["train"]["steps"]), int(run["train"]["batch_size"])
-    rows = samples(tokens, run["data"]["sequence_length"])
     optimizer = make_optimizer(model, settings)
     model.eval()
     for step in range(1, steps + 1):
-        loss = mean_loss(model, rows[torch.arange((step - 1) * batch_size, step * batch_size) % len(rows)])
+        loss = loss_of(torch.arange((step - 1) * batch_size, step * batch_size))
         optimizer.zero_grad()
         loss.backward()
         norm = gradient_norm(model)

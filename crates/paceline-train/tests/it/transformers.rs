@@ -8,7 +8,7 @@ use paceline_train::trainer::{self, Event};
 use crate::fixtures::{self, Step};
 
 #[track_caller]
-fn assert_close(what: &str, ours: f64, theirs: f64, tolerance: f64) {
+pub fn assert_close(what: &str, ours: f64, theirs: f64, tolerance: f64) {
     assert!((ours - theirs).abs() <= tolerance * theirs.abs(), "{what}: {ours}, and not {theirs}");
 }
 
