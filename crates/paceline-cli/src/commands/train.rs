@@ -58,7 +58,8 @@ fn train(run: &Run, options: &Options, reporter: &Reporter) -> Result<Option<Out
     outcome.map(|outcome| training.finish(outcome)).transpose()
 }
 
-fn print_outcome(run: &Run, Outcome { step, skipped, ending, model }: Outcome) -> Result<()> {
+fn print_outcome(run: &Run, outcome: Outcome) -> Result<()> {
+    let Outcome { step, skipped, ending, model, has_chats } = outcome;
     let mut news = match ending {
         Ending::Finished => format!("Trained to step {step}."),
         Ending::AlreadyFinished => format!("The run is already finished, at step {step}."),
@@ -78,20 +79,27 @@ fn print_outcome(run: &Run, Outcome { step, skipped, ending, model }: Outcome) -
         return Ok(());
     }
     // The model is safe by now, so a sample that fails does not fail the run.
-    if let Err(error) = print_sample(run, &model) {
+    if let Err(error) = print_sample(run, &model, has_chats) {
         output::note(format_args!("warning: there is no sample: {error}"));
     }
     Ok(())
 }
 
-fn print_sample(run: &Run, model: &Path) -> Result<()> {
+fn print_sample(run: &Run, model: &Path, is_chat: bool) -> Result<()> {
     let Some(prompt) = &run.run.sample else { return Ok(()) };
     let device = launch::single_device(&run.run, &|_| {})?;
     let choices =
         SamplingChoices { seed: run.run.seed, max_tokens: Some(200), ..Default::default() };
-    let (style, reporter) = (Style::Text(&StartOfDocument::Auto), Reporter::default());
+    let style = match is_chat {
+        true => Style::Chat { template: None, system: None },
+        false => Style::Text(&StartOfDocument::Auto),
+    };
+    let reporter = Reporter::default();
     let prompter =
         Prompter::open(&model.to_string_lossy(), style, &choices, &|it| reporter.report(it))?;
     output::line("\nA sample:\n")?;
+    if is_chat {
+        output::line(format_args!("> {prompt}"))?;
+    }
     generate::print(&prompter, prompt, &device, &reporter)
 }

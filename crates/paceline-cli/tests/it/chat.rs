@@ -76,6 +76,12 @@ fn a_model_trained_on_chats_answers_and_stops() {
     let generate = |options: &str| sandbox.succeeds(&command(options));
     assert_eq!(generate("--chat --prompt dog").stdout, "wœf\n");
     assert_eq!(generate("--chat --prompt cat --system loud").stdout, "MIAOU\n");
+    for model in ["runs/chat", "runs/chat/checkpoints/step-00000200"] {
+        assert_eq!(
+            sandbox.succeeds(&format!("generate {model} --chat --prompt dog")).stdout,
+            "wœf\n"
+        );
+    }
     let cut = generate("--chat --prompt dog --max-tokens 2");
     assert!(cut.stdout == "w\n" && cut.stderr.contains("had not ended its turn after 2 tokens"));
 
@@ -97,18 +103,25 @@ fn a_model_trained_on_chats_answers_and_stops() {
         row["finish_reason"] = "stop".into();
     }
     assert_eq!(generate("--chat --prompts asked.jsonl").stdout, lines(&expected));
-    let wild = |size| generate(&format!("--chat --prompts asked.jsonl --temperature 4 --batch-size {size}")).stdout;
+    let wild = |size| {
+        generate(&format!("--chat --prompts asked.jsonl --temperature 4 --batch-size {size}"))
+            .stdout
+    };
     assert!(wild(1) == wild(2) && wild(1) != lines(&expected));
 
     // The model's own settings are the defaults of a chat, and of nothing else.
     let settings = json!({ "eos_token_id": 256, "max_new_tokens": 3, "num_beams": 4 });
-    fs::write(sandbox.path("runs/chat/model/generation_config.json"), settings.to_string()).unwrap();
+    fs::write(sandbox.path("runs/chat/model/generation_config.json"), settings.to_string())
+        .unwrap();
     let limited = generate("--chat --prompt cat");
     assert!(limited.stdout == "mia\n" && limited.stderr.contains("does not follow num_beams"));
     assert_eq!(generate("--chat --prompt cat --max-tokens 9").stdout, "miaou\n");
 
     sandbox.refuses(&command("--prompts asked.jsonl"), &["asked.jsonl", "line 1", "--chat"]);
-    sandbox.refuses(&command(&format!("--chat --prompt {}", "a".repeat(70))), &["none of the model's 64"]);
+    sandbox.refuses(
+        &command(&format!("--chat --prompt {}", "a".repeat(70))),
+        &["none of the model's 64"],
+    );
     sandbox.refuses(&command("--prompt a --system b"), &["--chat"]);
 }
 

@@ -38,7 +38,10 @@ beta = 0.2
 fn pairs(numbers: std::ops::Range<usize>) -> String {
     let pair = |it: usize| {
         let rejected = " no".repeat(1 + it % 4);
-        format!("{}\n", json!({ "prompt": format!("Is {} odd?", 2 * it + 1), "chosen": " yes", "rejected": rejected }))
+        format!(
+            "{}\n",
+            json!({ "prompt": format!("Is {} odd?", 2 * it + 1), "chosen": " yes", "rejected": rejected })
+        )
     };
     numbers.map(pair).collect()
 }
@@ -83,7 +86,9 @@ fn it_starts_level_with_its_reference_and_learns_to_rank() {
         assert_eq!(number(line, &format!("{prefix}reward_margin")), 0.0);
     }
     let last = &lines[7];
-    assert!(number(last, "validation_loss") < 0.4 && number(last, "validation_reward_margin") > 0.5);
+    assert!(
+        number(last, "validation_loss") < 0.4 && number(last, "validation_reward_margin") > 0.5
+    );
 
     let evaluate = || sandbox.succeeds(&format!("{} --json", command("eval", "run", &[])));
     let evaluation: Value = serde_json::from_str(&evaluate().stdout).unwrap();
@@ -108,7 +113,10 @@ fn a_resume_keeps_the_reference_or_scores_what_is_missing() {
     assert!(scores(&command("train", "parts", &[])));
     assert_eq!(metrics(&sandbox, "parts"), metrics(&sandbox, "whole"));
 
-    sandbox.refuses(&command("train", "parts", &["train.steps=7", "dpo.beta=1"]), &["dpo.beta: was 0.2"]);
+    sandbox.refuses(
+        &command("train", "parts", &["train.steps=7", "dpo.beta=1"]),
+        &["dpo.beta: was 0.2"],
+    );
     assert!(scores(&command("train", "parts", &["train.steps=8"])));
 }
 
@@ -119,7 +127,10 @@ fn new_pairs_are_not_scored_by_another_model_than_the_first() {
     let from = "model.from=base/model";
     sandbox.succeeds(&command("train", "run", &[from, "train.steps=2"]));
     sandbox.succeeds(&command("train", "base", &["train.steps=12"]));
-    sandbox.refuses(&command("train", "run", &[from]), &["no longer the model that the run started from"]);
+    sandbox.refuses(
+        &command("train", "run", &[from]),
+        &["no longer the model that the run started from"],
+    );
 }
 
 #[test]
@@ -140,12 +151,16 @@ fn layouts_agree_and_peaks_are_planned() {
         for (found, expected) in found.iter().zip(&expected) {
             for (key, value) in expected.as_object().unwrap().iter().filter(|it| it.1.is_number()) {
                 let (found, value) = (number(found, key), value.as_f64().unwrap());
-                assert!((found - value).abs() < 1e-4 * value.abs().max(1.0), "{layout:?}: {key} is {found}, not {value}");
+                assert!(
+                    (found - value).abs() < 1e-4 * value.abs().max(1.0),
+                    "{layout:?}: {key} is {found}, not {value}"
+                );
             }
         }
         let plan = sandbox.succeeds(&format!("{} --json", command("plan", &dir, layout))).stdout;
         let plan: Value = serde_json::from_str(&plan).unwrap();
-        let planned = plan["ranks"].as_array().unwrap().iter().map(|rank| rank["peak_bytes"].clone());
+        let planned =
+            plan["ranks"].as_array().unwrap().iter().map(|rank| rank["peak_bytes"].clone());
         assert_eq!(found[6]["peak_bytes"], Value::from_iter(planned), "{layout:?}");
     }
 }

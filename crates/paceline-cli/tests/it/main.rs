@@ -2,8 +2,10 @@
 
 mod advice;
 mod bad_input;
+mod chat;
 mod checkpoint;
 mod doctor;
+mod dpo;
 mod gpu;
 mod hub;
 mod packing;

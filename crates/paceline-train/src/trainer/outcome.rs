@@ -13,6 +13,8 @@ pub struct Outcome {
     pub ending: Ending,
     /// The model's folder, if the run is finished and has one.
     pub model: Option<PathBuf>,
+    /// Whether its steps were on chats. It is false if there was nothing left to do.
+    pub has_chats: bool,
 }
 
 /// Why a run took no further step.

@@ -116,6 +116,7 @@ impl<'a> Training<'a> {
                 skipped: 0,
                 ending: Ending::Stopped,
                 model: None,
+                has_chats: false,
             }));
         }
         // The model is written last of all, so with it the last validation is on record too.
@@ -126,6 +127,7 @@ impl<'a> Training<'a> {
             skipped: 0,
             ending: Ending::AlreadyFinished,
             model,
+            has_chats: false,
         }))
     }
 }

@@ -21,7 +21,7 @@ use crate::{launch, output};
 #[derive(Args)]
 #[command(group(ArgGroup::new("task").args(["prompt", "prompts", "chat"]).required(true).multiple(true)))]
 pub struct Arguments {
-    /// A model's folder, such as runs/NAME/model, or its name on the hub
+    /// A model or an adapter, by its folder or its name on the hub; or a run's folder, or a checkpoint
     model: String,
     /// The text to continue, or with --chat the user's turn
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

@@ -65,7 +65,7 @@ impl<'a> Generator<'a> {
         report: Report<'_>,
     ) -> Result<Self> {
         let length = longest.saturating_add(prompter.sampling.max_tokens).min(prompter.positions());
-        let model = whole_model(&prompter.config, length, device)?;
+        let model = whole_model(prompter.saved.config(), length, device)?;
         prompter.load_weights(&model, report)?;
         Ok(Self { prompter, model, length, last: Sequence::default() })
     }

@@ -5,9 +5,10 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::sampling::{Sampling, SamplingChoices, unfollowed_keys};
+use crate::checkpoint::SavedModel;
 use crate::data::{Chat, ChatTemplate, StartOfDocument, Tokenizer};
-use crate::hf::{ModelConfig, Weights};
-use crate::hub::{self, FileSet};
+use crate::hf::ModelConfig;
+use crate::hub;
 use crate::model::Model;
 use crate::trainer::{Event, Report};
 use crate::{Error, Result};
@@ -31,8 +32,7 @@ pub enum Style<'a> {
 
 /// All of a model but its weights, with the settings for sampling from it.
 pub struct Prompter {
-    source: hub::Model,
-    pub(super) config: ModelConfig,
+    pub(super) saved: SavedModel,
     pub(super) tokenizer: Tokenizer,
     pub(super) sampling: Sampling,
     /// The tokens that end an answer.
@@ -43,7 +43,7 @@ pub struct Prompter {
 }
 
 impl Prompter {
-    /// For the model of a hub name or a folder.
+    /// For any model that [`SavedModel`] opens.
     pub fn open(
         name: &str,
         style: Style<'_>,
@@ -51,9 +51,13 @@ impl Prompter {
         report: Report<'_>,
     ) -> Result<Self> {
         let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
-        let source = hub::Model::new(name);
-        let config = ModelConfig::open(&source.folder(FileSet::Config, progress)?)?;
-        let mut tokenizer = source.tokenizer(progress)?;
+        let saved = SavedModel::open(name, progress)?;
+        let config = saved.config();
+        let mut tokenizer = saved.tokenizer(progress)?.ok_or_else(|| {
+            Error::input(format!(
+                "{name} has no tokenizer.json, so there is no way to turn text into its tokens"
+            ))
+        })?;
         let mut stops = config.stop_tokens();
         stops.extend(tokenizer.end_of_sequence());
         let (sampling, template, system) = match style {
@@ -68,11 +72,11 @@ impl Prompter {
                     None => ChatTemplate::of(&tokenizer).map_err(with_option)?,
                 };
                 stops.extend(template.end_of_turn());
-                let sampling = chat_sampling(name, &config, choices, report)?;
+                let sampling = chat_sampling(name, config, choices, report)?;
                 (sampling, Some(template), system.map(str::to_owned))
             }
         };
-        Ok(Self { source, config, tokenizer, sampling, stops, template, system })
+        Ok(Self { saved, tokenizer, sampling, stops, template, system })
     }
 
     /// Whether prompts are turns of a chat.
@@ -82,7 +86,7 @@ impl Prompter {
 
     /// The most tokens that a prompt and its answer have together.
     pub(super) fn positions(&self) -> usize {
-        self.config.max_positions()
+        self.saved.config().max_positions()
     }
 
     /// The most tokens of a conversation's prompt, which leaves room for an answer.
@@ -153,7 +157,7 @@ impl Prompter {
                 Error::input("the prompt is empty, and the model has no token to start from")
             })?);
         }
-        let vocabulary = self.config.architecture().vocabulary;
+        let vocabulary = self.saved.config().architecture().vocabulary;
         match ids.iter().find(|&&id| id as usize >= vocabulary) {
             None => Ok(ids),
             Some(&id) => Err(Error::input(format!(
@@ -176,10 +180,7 @@ impl Prompter {
 
     pub(super) fn load_weights(&self, model: &Model, report: Report<'_>) -> Result<()> {
         let progress = &mut |download: hub::Download<'_>| report(Event::Download(download));
-        let weights =
-            Weights::open(&self.source.folder(FileSet::Weights, progress)?, &self.config)?;
-        weights.notes().iter().for_each(|line| report(Event::Note(line)));
-        model.load(&weights)
+        model.load(&self.saved.weights(progress)?)
     }
 }
 

@@ -55,7 +55,13 @@ impl Rank<'_> {
         warnings.iter().for_each(|it| self.note(&format!("warning: {it}")));
         // An error on one rank stops the others, so all finish their work before any returns.
         mesh.world().barrier()?;
-        ending.map(|ending| Outcome { step, skipped, ending, model: None })
+        ending.map(|ending| Outcome {
+            step,
+            skipped,
+            ending,
+            model: None,
+            has_chats: self.corpus.has_chats(),
+        })
     }
 
     /// The end of the whole run. Here and below, an inner error is one that all ranks share.
