@@ -2,11 +2,13 @@
 
 mod caching;
 mod encoding;
+mod forms;
 mod naming;
 mod packing;
 mod rows;
 mod samples;
 mod tables;
+mod templates;
 mod token_files;
 
 use std::fs;
