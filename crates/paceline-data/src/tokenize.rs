@@ -1,28 +1,20 @@
 //! Turns documents into a token file, on all cores and in bounded memory.
-//!
-//! One thread reads and deals jobs out to the workers in turn, and the caller's thread collects
-//! their results in the same turn. That keeps the order with no buffer but the short channels.
 
 use std::cell::Cell;
 use std::hash::Hasher;
-use std::num::NonZero;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{self, Path, PathBuf};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use paceline_files::{Error, Result};
 use twox_hash::XxHash64;
 
 use super::documents::{self, Sink};
 use super::files;
+use super::in_order::{contained, in_order};
 use super::kinds::{Kind, Layout};
 use super::pieces::{Cutter, PIECE_BYTES, Piece, boundary_before};
 use super::words::Encoder;
 use super::{Format, Progress, Rules, Summary, Tokenizer, megatron, sources};
-
-/// Jobs that may wait for each worker, and results for the collector.
-const QUEUE_LENGTH: usize = 8;
 
 /// How documents become tokens.
 #[derive(Clone, Copy)]
@@ -134,74 +126,38 @@ struct Job<'a, T> {
     parts: Vec<(T, bool)>,
 }
 
-fn encode_in_order(
-    inputs: &[Input],
+fn encode_in_order<'a>(
+    inputs: &'a [Input],
     sizes: &[u64],
     conversion: Conversion,
-    collect: &mut dyn FnMut(Job<Vec<u32>>) -> Result<()>,
+    collect: &mut dyn FnMut(Job<'a, Vec<u32>>) -> Result<()>,
 ) -> Result<()> {
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    thread::scope(|scope| {
-        let (mut workers, mut results) = (Vec::new(), Vec::new());
-        for _ in 0..cores {
-            let (job_sender, jobs) = sync_channel(QUEUE_LENGTH);
-            let (result_sender, result) = sync_channel(QUEUE_LENGTH);
-            let worker = move || work(conversion, jobs, &result_sender);
-            thread::Builder::new().spawn_scoped(scope, worker).map_err(Error::no_thread)?;
-            workers.push(job_sender);
-            results.push(result);
-        }
-        let reader = move || read_all(inputs, sizes, conversion, &workers);
-        let reader =
-            thread::Builder::new().spawn_scoped(scope, reader).map_err(Error::no_thread)?;
-        // Leaving early drops the receivers, which stops the workers and then the reader.
-        (results.iter().cycle())
-            .map_while(|worker| worker.recv().ok())
-            .try_for_each(|job| collect(job?))?;
-        (reader.join()).unwrap_or_else(|_| Err(Error::failure("the reading thread failed")))
-    })
+    let new_worker = || {
+        let mut encoder = Encoder::new(conversion.tokenizer);
+        move |job| encode(job, &mut encoder)
+    };
+    in_order(|send| read_all(inputs, sizes, conversion, send), new_worker, collect)
 }
 
-fn work<'a>(
-    conversion: Conversion,
-    jobs: Receiver<Job<'a, Piece>>,
-    results: &SyncSender<Result<Job<'a, Vec<u32>>>>,
-) {
-    let mut encoder = Encoder::new(conversion.tokenizer);
-    for job in jobs {
-        let encode = |(piece, ends_document): &(Piece, bool)| {
-            Ok((piece.encode(&mut encoder).map_err(io::Error::other)?, *ends_document))
-        };
-        let parts = contained(job.file, || job.parts.iter().map(encode).collect());
-        let encoded = parts.map(|parts| Job { file: job.file, read_bytes: job.read_bytes, parts });
-        if results.send(encoded).is_err() {
-            return;
-        }
-    }
-}
-
-/// Names `file` in the errors of `work`, and in its panics: libraries have some for damaged input.
-fn contained<T>(file: &Path, work: impl FnOnce() -> io::Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err(io::Error::other("damaged, or beyond what its reader can take")))
-        .map_err(|cause| Error::reading(file, cause))
+fn encode<'a>(job: Job<'a, Piece>, encoder: &mut Encoder) -> Result<Job<'a, Vec<u32>>> {
+    let encode = |(piece, ends_document): &(Piece, bool)| {
+        Ok((piece.encode(encoder).map_err(io::Error::other)?, *ends_document))
+    };
+    let parts = contained(job.file, || job.parts.iter().map(encode).collect())?;
+    Ok(Job { file: job.file, read_bytes: job.read_bytes, parts })
 }
 
 fn read_all<'a>(
     inputs: &'a [Input],
     sizes: &[u64],
     conversion: Conversion,
-    workers: &[SyncSender<Job<'a, Piece>>],
+    send: &mut dyn FnMut(Job<'a, Piece>) -> io::Result<()>,
 ) -> Result<()> {
-    let (mut turn, mut earlier_bytes) = (0, 0);
+    let mut earlier_bytes = 0;
     for (Input { path, layout }, size) in inputs.iter().zip(sizes) {
         let read_bytes = Cell::new(0);
-        let send = |parts| {
-            let job = Job { file: path, read_bytes: earlier_bytes + read_bytes.get(), parts };
-            workers[turn].send(job).or(Err(io::ErrorKind::BrokenPipe))?;
-            turn = (turn + 1) % workers.len();
-            Ok(())
-        };
+        let send =
+            |parts| send(Job { file: path, read_bytes: earlier_bytes + read_bytes.get(), parts });
         let mut dealer = Dealer {
             cutter: Cutter::new(conversion.tokenizer, PIECE_BYTES),
             parts: Vec::new(),

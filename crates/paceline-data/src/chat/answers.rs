@@ -32,7 +32,7 @@ impl Finder<'_> {
         if self.rendering.drops(content) && whole.offset_of(call).is_none() {
             return Err("it leaves out the content".to_owned());
         }
-        let start = self.start(index)?;
+        let start = self.past_empty_reasoning(self.start(index)?);
         let is_foreign = |mark: Mark| mark.message() != Some(index);
         let has_foreign = |range: &Range<usize>| {
             let is_inside = |offset: usize| range.start < offset && offset <= range.end;
@@ -63,6 +63,14 @@ impl Finder<'_> {
         (here, &whole.text[here..], &other.text[there..])
     }
 
+    /// The line ends inside empty reasoning are one token, which the generation prompt has begun.
+    fn past_empty_reasoning(&self, start: usize) -> usize {
+        let (before, after) = self.rendering.whole.text.split_at(start);
+        let rest = after.trim_start_matches('\n');
+        let closes = rest.starts_with("</") && self.tags.is_reasoning(rest);
+        if before.ends_with('\n') && closes { start + after.len() - rest.len() } else { start }
+    }
+
     fn start(&self, index: usize) -> Result<usize, String> {
         let before = &self.rendering.marked[..index];
         let prompt = self.rendering.render(before, true).ok().filter(|_| index > 0);
@@ -81,7 +89,7 @@ impl Finder<'_> {
         if let Some(start) = after_prompt.filter(|_| is_prompted) {
             return Ok(start);
         }
-        let after_header = self.after_header(index, history.as_ref())?;
+        let after_header = self.past_question(index, self.after_header(index, history.as_ref())?);
         // White space alone is no header: the model must generate it.
         let is_blank = |start: &usize| {
             let between = self.rendering.whole.text.get(*start..after_header);
@@ -113,6 +121,19 @@ impl Finder<'_> {
             true => Ok(at + shared),
             false => Err("the text before that turn changes with the turns after it".to_owned()),
         }
+    }
+
+    /// A tag of reasoning that follows a question even if no answer does is a part of the header.
+    fn past_question(&self, index: usize, start: usize) -> usize {
+        let Rendering { whole, marked, .. } = self.rendering;
+        let end = self.through_tag(start).filter(|_| self.tags.is_reasoning(&whole.text[start..]));
+        let reached = ["user", "system"].into_iter().filter_map(|role| {
+            let next = value_of(&json!({"role": role, "content": "?"}));
+            let other = self.rendering.render(&[&marked[..index], &[next]].concat(), false).ok()?;
+            let (at, text, rest) = self.align(&other);
+            Some(at + self.tags.shared_start(text, rest))
+        });
+        end.filter(|&end| reached.max() >= Some(end)).unwrap_or(start)
     }
 
     /// The end of the message `index`, which is the last of `messages` and begins at `start`.

@@ -4,7 +4,6 @@ use std::fmt::Write;
 use std::io;
 
 use chrono::{DateTime, Local};
-use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
@@ -12,6 +11,7 @@ use minijinja_contrib::pycompat;
 use serde_json::{Map, Value as Json};
 
 use super::python::{self, Exponential, invalid, is_space};
+use super::rewrite::{GENERATION, SHALLOW, rewritten};
 
 /// Instructions in one rendering. Each 64 bytes that the template makes count as one more.
 const MAX_STEPS: u64 = 10_000_000;
@@ -21,8 +21,6 @@ const MAX_OUTPUT_BYTES: usize = 32 << 20;
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 
 const NAME: &str = "chat";
-/// The function that a `generation` block becomes a call of, as in transformers.
-const GENERATION: &str = "__generation";
 /// The variable with the two texts that go around each such block.
 const BRACKETS: &str = "__brackets";
 
@@ -58,13 +56,16 @@ impl Program {
         let syntax = syntax.map_err(explain)?;
         // Jinja reads every line end as LF.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        let (source, has_blocks) = with_calls(&source, &syntax).map_err(explain)?;
+        let (source, has_blocks) = rewritten(&source, &syntax).map_err(explain)?;
         let mut environment = python_like();
         environment.set_syntax(syntax);
         environment.set_debug(false);
         environment.set_fuel(Some(MAX_STEPS));
         environment.set_recursion_limit(MAX_RECURSION);
         environment.add_function(GENERATION, generation);
+        environment.add_function(SHALLOW, |state: &State, value: Value| {
+            check_depth(state, &value, 0).map(|()| value)
+        });
         environment.add_function("raise_exception", |cause: Value| -> Result<Value, Error> {
             Err(invalid(cause.to_string()))
         });
@@ -81,6 +82,14 @@ impl Program {
         }
         environment.add_template_owned(NAME, source).map_err(explain)?;
         Ok(Self { environment, has_blocks })
+    }
+
+    /// The same with few steps, for chats of a few words. A template that never ends fails on those
+    /// as quickly as on the user's.
+    pub fn for_probes(&self) -> Self {
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(MAX_STEPS / 200));
+        Self { environment, has_blocks: self.has_blocks }
     }
 
     pub fn render(&self, arguments: Arguments) -> Result<String, String> {
@@ -133,24 +142,17 @@ fn python_like() -> Environment<'static> {
     environment
 }
 
-/// `source` with each `generation` block as a `call` block, and whether it has any.
-fn with_calls(source: &str, syntax: &SyntaxConfig) -> Result<(String, bool), Error> {
-    let (mut text, mut copied, mut begins_block) = (String::new(), 0, false);
-    for token in tokenize(source, false, syntax.clone()) {
-        let (token, span) = token?;
-        let replacement = match token {
-            Token::Ident("generation") if begins_block => Some(format!("call {GENERATION}()")),
-            Token::Ident("endgeneration") if begins_block => Some("endcall".to_owned()),
-            _ => None,
-        };
-        if let Some(replacement) = replacement {
-            text.push_str(&source[copied..span.start_offset as usize]);
-            text.push_str(&replacement);
-            copied = span.end_offset as usize;
-        }
-        begins_block = matches!(token, Token::BlockStart);
+/// Refuses a value that is nested too deep.
+fn check_depth(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
+    if value.as_object().is_none() || value.len().is_none() {
+        return Ok(());
     }
-    Ok((text + &source[copied..], copied > 0))
+    python::enter(state, depth)?;
+    let is_map = value.kind() == ValueKind::Map;
+    value.try_iter()?.try_for_each(|item| match is_map {
+        true => check_depth(state, &value.get_item(&item)?, depth + 1),
+        false => check_depth(state, &item, depth + 1),
+    })
 }
 
 fn generation(state: &mut State, options: Kwargs) -> Result<Value, Error> {

@@ -3,18 +3,22 @@
 //! A mark is a number between two copies of a character that the chat does not hold. It is trusted
 //! only if the text without the marks is exactly the text of the unmarked chat.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::conversation::functions_of;
 use super::python::is_space;
 
 /// What a mark stands at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Mark {
     /// The last visible character of this message's content.
     Content(usize),
-    /// The end of the name in this message's last tool call.
+    /// The end of the name in this message's first tool call.
     Call(usize),
+    /// The same in the last of several.
+    LastCall(usize),
     BlockStart,
     BlockEnd,
 }
@@ -23,7 +27,7 @@ impl Mark {
     /// The message that it is in.
     pub fn message(self) -> Option<usize> {
         match self {
-            Self::Content(index) | Self::Call(index) => Some(index),
+            Self::Content(index) | Self::Call(index) | Self::LastCall(index) => Some(index),
             Self::BlockStart | Self::BlockEnd => None,
         }
     }
@@ -52,8 +56,9 @@ impl Marker {
         let number = match mark {
             Mark::BlockStart => 0,
             Mark::BlockEnd => 1,
-            Mark::Content(index) => 2 + 2 * index,
-            Mark::Call(index) => 3 + 2 * index,
+            Mark::Content(index) => 3 + 3 * index,
+            Mark::Call(index) => 4 + 3 * index,
+            Mark::LastCall(index) => 5 + 3 * index,
         };
         format!("{0}{number}{0}", self.0)
     }
@@ -61,7 +66,10 @@ impl Marker {
     /// Puts `mark` into `message`. Returns whether that has a place for it.
     pub fn put(self, mark: Mark, message: &mut Value) -> bool {
         let place = match mark {
-            Mark::Call(_) => functions_of(message).last().and_then(|it| it.get_mut("name")),
+            Mark::Call(_) => functions_of(message).next().and_then(|it| it.get_mut("name")),
+            Mark::LastCall(_) => {
+                functions_of(message).skip(1).last().and_then(|it| it.get_mut("name"))
+            }
             _ => match message.get_mut("content") {
                 Some(Value::Array(parts)) => {
                     let mut texts = parts.iter_mut().filter_map(|part| part.get_mut("text"));
@@ -81,18 +89,20 @@ impl Marker {
 
     pub fn read(self, rendered: &str) -> Marked {
         let mut marked = Marked { text: String::new(), marks: Vec::new() };
+        let mut seen = HashSet::new();
         for (index, piece) in rendered.split(self.0).enumerate() {
             let mark = match piece.parse::<usize>().ok().filter(|_| index % 2 == 1) {
                 Some(0) => Mark::BlockStart,
                 Some(1) => Mark::BlockEnd,
-                Some(number) if number % 2 == 0 => Mark::Content(number / 2 - 1),
-                Some(number) => Mark::Call(number / 2 - 1),
-                None => {
+                Some(number @ 3..) => {
+                    [Mark::Content, Mark::Call, Mark::LastCall][number % 3](number / 3 - 1)
+                }
+                _ => {
                     marked.text.push_str(piece);
                     continue;
                 }
             };
-            if mark.message().is_none() || marked.offset_of(mark).is_none() {
+            if mark.message().is_none() || seen.insert(mark) {
                 marked.marks.push((mark, marked.text.len()));
             }
         }

@@ -7,6 +7,7 @@ mod marks;
 mod probe;
 mod python;
 mod rendering;
+mod rewrite;
 mod tags;
 
 use std::ops::Range;
@@ -154,7 +155,8 @@ impl Variant {
         known.retain(|token| !token.trim().is_empty());
         known.sort_by_key(|token| std::cmp::Reverse(token.len()));
         let tags = Tags { known, eos };
-        let (accepts, turns) = (Accepts::of(&program), Turns::of(&program, &tags));
+        let probed = program.for_probes();
+        let (accepts, turns) = (Accepts::of(&probed), Turns::of(&probed, &tags));
         Ok(Self { origin, program, tags, accepts, turns })
     }
 

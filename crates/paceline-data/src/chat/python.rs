@@ -7,7 +7,7 @@ use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 use serde_json::Value as Json;
 
-/// Deeper values are refused by `tojson`. A row's own are limited to 200 levels.
+/// Deeper values are refused. A row's own are limited to 200 levels.
 const MAX_DEPTH: usize = 256;
 const MAX_INDENT: usize = 64;
 
@@ -106,6 +106,14 @@ pub(super) fn tojson(
     Ok(dumper.text)
 }
 
+/// Counts one step into a value that lies `depth` levels down.
+pub(super) fn enter(state: &State, depth: usize) -> Result<(), Error> {
+    match depth > MAX_DEPTH {
+        true => Err(invalid(format!("a value is nested deeper than {MAX_DEPTH} levels"))),
+        false => state.consume_fuel(1),
+    }
+}
+
 pub(super) fn invalid(cause: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.into())
 }
@@ -124,10 +132,8 @@ impl Dumper {
         // A value may hold another many times over, and be far longer as text than in memory.
         let bytes = value.as_str().map_or(0, str::len)
             + depth * self.indent.as_ref().map_or(0, String::len);
-        state.consume_fuel(1 + bytes as u64 / 16)?;
-        if depth > MAX_DEPTH {
-            return Err(invalid(format!("a value is nested deeper than {MAX_DEPTH} levels")));
-        }
+        state.consume_fuel(bytes as u64 / 16)?;
+        enter(state, depth)?;
         match value.kind() {
             ValueKind::None => self.text.push_str("null"),
             ValueKind::Bool => self.text.push_str(if value.is_true() { "true" } else { "false" }),

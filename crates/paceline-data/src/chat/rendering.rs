@@ -86,7 +86,9 @@ impl<'a> Rendering<'a> {
         let marked = variables_of(&prepared.messages);
         let indices = 0..marked.len();
         let mut rendering = Self { prepared, marker, put: Vec::new(), marked, whole };
-        let marks = indices.clone().map(Mark::Content).chain(indices.map(Mark::Call));
+        let marks = [Mark::Content, Mark::Call, Mark::LastCall]
+            .into_iter()
+            .flat_map(|it| indices.clone().map(it));
         let has_place = |mark: &Mark| {
             let message = mark.message().map(|index| &rendering.prepared.messages[index]);
             message.is_some_and(|message| marker.put(*mark, &mut message.clone()))
@@ -129,7 +131,7 @@ impl<'a> Rendering<'a> {
         self.put.iter().filter(|mark| self.drops(**mark)).find_map(|&mark| {
             let message = &self.prepared.messages[mark.message()?];
             match mark {
-                Mark::Call(_) => Some("a tool call".to_owned()),
+                Mark::Call(_) | Mark::LastCall(_) => Some("a tool call".to_owned()),
                 // Templates take the text beside a call for reasoning, and drop that by design.
                 _ if message.get("tool_calls").is_some() => None,
                 _ => Some(format!("a turn of the role {:?}", role_of(message))),
@@ -148,24 +150,30 @@ impl<'a> Rendering<'a> {
         let messages = &self.prepared.messages;
         let answers: Vec<usize> =
             (0..messages.len()).filter(|&it| is_answer(&messages[it])).collect();
-        // Each block, with the last message that was seen by its end.
+        // Each block, with the last message that was seen by its end, and where.
         let (mut blocks, mut starts, mut seen) = (Vec::new(), Vec::new(), None);
         for (mark, offset) in marks {
             match mark {
                 Mark::BlockStart => starts.push(offset),
                 Mark::BlockEnd => blocks.extend(starts.pop().map(|start| (seen, start..offset))),
-                _ => seen = mark.message(),
+                _ => seen = mark.message().map(|message| (message, offset)),
             }
         }
+        blocks.retain(|(_, range)| !range.is_empty());
         let is_one_each = blocks.len() == answers.len();
-        let owner = |number: usize, seen: Option<usize>| {
-            let next = answers.iter().find(|&&answer| Some(answer) >= seen).or(answers.last());
-            let is_unmarked =
-                |answer: &&usize| !self.put.iter().any(|it| it.message() == Some(**answer));
-            let counted = answers.get(number).filter(|_| is_one_each).filter(is_unmarked);
-            counted.or(next).copied().unwrap_or(messages.len() - 1)
-        };
-        let owned = blocks.into_iter().enumerate();
-        Ok(owned.map(|(number, (seen, range))| (owner(number, seen), range)).collect())
+        let mut owned: Vec<(usize, Range<usize>)> = Vec::new();
+        for (seen, range) in blocks {
+            let held = seen.filter(|(message, at)| *at > range.start && answers.contains(message));
+            let counted = answers.get(owned.len()).copied().filter(|_| is_one_each);
+            let goes_on = |(_, last): &&(usize, Range<usize>)| {
+                text.get(last.end..range.start).is_some_and(|between| between.trim().is_empty())
+            };
+            let continued = owned.last().filter(goes_on).map(|(owner, _)| *owner);
+            let passed = seen.map(|it| it.0).max(owned.last().map(|it| it.0));
+            let next = answers.iter().find(|&&it| Some(it) > passed).or(answers.last()).copied();
+            let owner = held.map(|it| it.0).or(counted).or(continued).or(next);
+            owned.extend(owner.map(|owner| (owner, range)));
+        }
+        Ok(owned)
     }
 }

@@ -45,14 +45,18 @@ impl Tags {
         Some(start..start + self.at_start(&text[start..])?)
     }
 
-    /// Where the first tag begins that opens or closes a model's reasoning.
+    /// Whether `text` begins with a tag that opens or closes a model's reasoning.
+    pub fn is_reasoning(&self, text: &str) -> bool {
+        let Some(length) = self.at_start(text) else { return false };
+        let tag = text[..length].to_lowercase();
+        // A channel's name follows its tag.
+        let is_channel = tag.contains("channel") && text[length..].starts_with("thought");
+        is_channel || ["think", "thought", "reason"].iter().any(|word| tag.contains(word))
+    }
+
+    /// Where the first such tag begins.
     pub fn reasoning(&self, text: &str) -> Option<usize> {
-        self.within(text).map(|tag| tag.start).find(|&start| {
-            let named = text[start..].split_whitespace().next().unwrap_or_default();
-            // A channel's name follows its tag.
-            let own = self.within(named).nth(1).map_or(named, |next| &named[..next.start]);
-            ["think", "thought", "reason"].iter().any(|word| own.to_lowercase().contains(word))
-        })
+        self.within(text).map(|tag| tag.start).find(|&start| self.is_reasoning(&text[start..]))
     }
 
     /// The length of the start that two texts share, short of a tag that they share only in part.

@@ -25,6 +25,8 @@ pub(super) enum Doubt {
     Dropped(String),
     EmptyAnswer,
     NoEnd,
+    /// The tag that ends an answer, which is not one token.
+    SplitEnd(String),
 }
 
 /// Encodes the examples of a run.
@@ -130,6 +132,8 @@ impl<'a> Encoder<'a> {
         doubts.extend(wanted.iter().any(is_empty).then_some(Doubt::EmptyAnswer));
         let ends_open = !template.closes_answers() && messages.last().is_some_and(is_answer);
         doubts.extend(ends_open.then_some(Doubt::NoEnd));
+        let split_end = template.end_of_turn_text().filter(|_| template.end_of_turn().is_none());
+        doubts.extend(split_end.map(|tag| Doubt::SplitEnd(tag.to_owned())));
         answers.sort_by_key(|answer| answer.start);
         let mut answers = answers.iter().filter(|answer| !answer.is_empty()).peekable();
         let encoded = tokenizer.encode_with_places(&text).map_err(|cause| cause.to_string())?;

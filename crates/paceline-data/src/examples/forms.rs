@@ -9,17 +9,8 @@ use crate::{Holds, Settings};
 const CHATS: [&str; 3] = ["messages", "conversations", "conversation"];
 const MEDIA: [&str; 6] = ["image", "images", "audio", "audios", "video", "videos"];
 /// The other keys that may be read.
-const OTHERS: [&str; 9] = [
-    "rejected",
-    "input",
-    "output",
-    "history",
-    "system",
-    "tools",
-    "chat_template_kwargs",
-    "label",
-    "question",
-];
+const OTHERS: [&str; 7] =
+    ["input", "history", "system", "tools", "chat_template_kwargs", "label", "question"];
 
 type Fields = Map<String, Value>;
 
@@ -72,7 +63,9 @@ impl<'a> Keys<'a> {
 
     /// The keys by which a table's header is known.
     pub fn leading(self) -> Vec<&'a str> {
-        let usual = ["chosen", "prompt", "completion", "instruction"].into_iter().chain(CHATS);
+        let usual = ["chosen", "rejected", "prompt", "completion", "instruction", "output"]
+            .into_iter()
+            .chain(CHATS);
         self.completion.into_iter().chain(self.prompt).chain(usual).collect()
     }
 

@@ -279,6 +279,10 @@ impl Tally {
                      a template that renders it in data.chat_template"
                 ),
                 Doubt::EmptyAnswer => format!("warning: an answer is empty in {rows}"),
+                Doubt::SplitEnd(tag) => format!(
+                    "warning: the chat template ends an answer with {tag:?}, which is not one token, \
+                     so other programs must be told to stop at that text; or end it with eos_token"
+                ),
                 Doubt::NoEnd => format!(
                     "warning: the chat template puts no end token after the last answer in {rows}, \
                      so the model may not learn to stop; add one in a copy of it, and name that in \

@@ -51,7 +51,10 @@ fn read(scratch: &Scratch, path: PathBuf, keys: Value) -> Result<Vec<String>> {
     let input = input(path);
     assert_ne!(peek(&input.path, input.layout, &settings)?, Holds::Documents);
     let progress = &mut |progress: Progress| {
-        if let Progress::Note(note) = progress {
+        // That is true of every chat in `PLAIN`.
+        if let Progress::Note(note) = progress
+            && !note.contains("\"<end>\", which is not one token")
+        {
             notes.push(note.to_owned());
         }
     };
@@ -321,6 +324,14 @@ fn what_a_template_leaves_out_is_counted() {
     let lines = read(&scratch, scratch.write("a.jsonl", format!("{row}{row}")), json!({})).unwrap();
     assert_eq!(lines[..2], [ONE_TURN; 2]);
     assert!(lines[2].contains("leaves out a turn of the role \"system\" in 2 rows"), "{lines:?}");
+    for (end, expected) in
+        [("", "puts no end token after"), ("<stop>", "\"<stop>\", which is not one")]
+    {
+        let source = PLAIN.replace("<end>", end);
+        scratch.tokenizer.set_chat_template(&scratch.write("a.jinja", source)).unwrap();
+        let lines = read(&scratch, scratch.path("a.jsonl"), json!({})).unwrap();
+        assert!(lines[2].contains(expected), "{lines:?}");
+    }
 }
 
 #[test]

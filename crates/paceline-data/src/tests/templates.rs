@@ -94,6 +94,23 @@ fn answers_are_found_where_a_shorter_chat_is_no_beginning_of_the_whole() {
             ),
             "<user>q<end><assistant>«<b><end>»<user>r<end><assistant><think> «hm</think>c<end>»",
         ),
+        // Empty reasoning, and a tag that belongs to the question.
+        (
+            turns(
+                "<{{ m.role }}>{{ '<think>\n\n</think>' if m.role != 'user' }}{{ m.content }}<end>",
+                "{{ '<assistant><think>\n' if add_generation_prompt }}",
+            ),
+            "<user>q<end><assistant><think>\n\n«</think><b><end>»<user>r<end><assistant><think>\n\n«</think>c<end>»",
+        ),
+        (
+            turns(
+                "{% if m.role == 'user' %}<user>{{ m.content }}\
+                 {{ '<bot><think>' if loop.last and add_generation_prompt else '<bot></think>' }}\
+                 {% else %}{{ m.content }}<end>{% endif %}",
+                "",
+            ),
+            "<user>q<bot></think>«<b><end>»<user>r<bot></think>«c<end>»",
+        ),
         // A note moves to the last question, and there is no generation prompt.
         (
             turns(
@@ -201,6 +218,19 @@ fn values_are_written_as_python_writes_them() {
 }
 
 #[test]
+fn macros_and_generation_blocks_see_every_outer_variable() {
+    let body = "{{ a[1:] }}{% set ns.b = 2 %}{% set c = c + 1 %}{{ c }}";
+    let outer = "{% set a = 'xy' %}{% set ns = namespace(b=1) %}{% set c = 4 %}";
+    for block in [
+        format!("{{% macro m() -%}} {body} {{%- endmacro %}}{{{{ m() }}}}"),
+        format!("{{% generation %}}\n{body}{{% endgeneration %}}"),
+    ] {
+        let source = format!("{outer}{block}{{{{ ns.b }}}}{{{{ c }}}}");
+        assert_eq!(printed(&source, Value::Null).unwrap(), "y524", "{block}");
+    }
+}
+
+#[test]
 fn a_template_runs_under_limits_and_reads_no_file() {
     let looped = |body: &str| {
         format!(
@@ -214,7 +244,7 @@ fn a_template_runs_under_limits_and_reads_no_file() {
         ),
         (looped("{% set ns.a = ns.a ~ ns.a %}"), "limit of 10000000 steps"),
         (looped("{{ ns.a * 10000 }}"), "limit of 32 MiB"),
-        (looped("{% set ns.b = [ns.b] %}") + "{{ ns.b | tojson }}", "nested deeper"),
+        (looped("{% set ns.b = [ns.b] %}"), "nested deeper"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion limit"),
         ("{% include 'mine.jinja' %}".into(), "may read none"),
         (

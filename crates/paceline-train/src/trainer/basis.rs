@@ -8,7 +8,7 @@ use std::path::Path;
 use super::{Event, Report};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, SavedModel};
-use crate::data::{Corpus, Rules, StartOfDocument, Tokenizer};
+use crate::data::{ChatTemplate, Corpus, Rules, StartOfDocument, Tokenizer};
 use crate::hf::{CONFIG_FILE, ModelConfig};
 use crate::hub::Download;
 use crate::model::Structure;
@@ -44,7 +44,7 @@ impl Basis {
                 };
                 drop_stale_ids(run, rules, &mut config, earlier.as_ref(), tokenizer);
             }
-            prepare(run, tokenizer)?;
+            prepare(run, tokenizer, checkpoint)?;
         }
         // A stored tokenizer may have had its EOS from a file that the checkpoint does not hold.
         let stored_end =
@@ -80,7 +80,7 @@ impl Basis {
             }
             (tokenizer, stored_end) = (named, None);
         }
-        tokenizer.iter_mut().try_for_each(|tokenizer| prepare(run, tokenizer))?;
+        tokenizer.iter_mut().try_for_each(|it| prepare(run, it, saved.checkpoint()))?;
         let (structure, end_of_sequence) =
             (run.structure(config.architecture())?, stored_end.or(config.eos.first().copied()));
         Ok(Self { config, structure, tokenizer, rules, end_of_sequence })
@@ -200,7 +200,19 @@ fn drop_stale_ids(
 }
 
 /// Applies the run file's choices.
-fn prepare(run: &Run, tokenizer: &mut Tokenizer) -> Result<()> {
+fn prepare(run: &Run, tokenizer: &mut Tokenizer, checkpoint: Option<&Checkpoint>) -> Result<()> {
+    if let Some(path) = &run.data.chat_template {
+        let checked =
+            tokenizer.set_chat_template(path).and_then(|()| match tokenizer.is_readable() {
+                true => ChatTemplate::of(tokenizer).map(drop),
+                false => Ok(()),
+            });
+        checked.map_err(|error| run.error_at("data.chat_template", error.to_string()))?;
+    }
+    if tokenizer.template_tells_date() {
+        let stored = checkpoint.map(Checkpoint::tokenizer).transpose()?.flatten();
+        tokenizer.pin_template_date(stored.as_ref());
+    }
     if let Some(splits) = run.data.split_special_tokens {
         tokenizer.split_special_tokens(splits);
     }
