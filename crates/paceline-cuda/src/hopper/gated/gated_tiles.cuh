@@ -125,8 +125,8 @@ DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling
             load_tile(stage.left(), left, corner.row, slice * SLICE, stage.loaded());
             pass.load_weights(stage, blockIdx.x % BLOCKS, corner.column, slice * SLICE);
         }
-        if (!ADAPTED) continue;
-        DO_NOT_UNROLL for (u32 depth = 0; depth < 16 * pass.term.products; depth += ROW_BYTES / 2) {
+        const int term_depth = ADAPTED ? 16 * pass.term.products : 0;
+        DO_NOT_UNROLL for (int depth = 0; depth < term_depth; depth += ROW_BYTES / 2) {
             stage.freed().wait(stage.round() - 1);
             stage.loaded().arrive_expecting(STAGE_BYTES);
             const int in_low = pass.first_low(corner.column) + depth;
