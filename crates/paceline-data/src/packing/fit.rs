@@ -8,9 +8,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+/// Raised whenever the same examples would be packed otherwise than before.
+pub(super) const VERSION: u64 = 1;
 /// The examples that are chosen among at a time.
 pub(super) const WINDOW: usize = 16 << 10;
-/// The lengths that are tried as the longer of two examples that fill the room.
+/// The candidates that are tried for the room that is left.
 const MOST_TRIES: usize = 256;
 
 /// An example, or a pair.
@@ -35,7 +37,7 @@ pub(super) fn pack(window: &[Item], capacity: u64) -> Vec<Vec<Item>> {
     let (mut pool, mut samples) = (Pool::new(window), Vec::new());
     while !pool.waiting.is_empty() {
         let (mut places, mut used) = (Vec::new(), [0, 0]);
-        while let Some(place) = pool.take(capacity - used[0].max(used[1])) {
+        while let Some(place) = pool.take(used.map(|used| capacity - used)) {
             used = [0, 1].map(|side| used[side] + window[place].tokens[side]);
             places.push(place);
         }
@@ -63,20 +65,37 @@ impl<'a> Pool<'a> {
         Self { window, waiting: (0..window.len()).collect(), by_length }
     }
 
-    /// The next item for a sample with `room` tokens left, if any fits.
-    fn take(&mut self, room: u64) -> Option<usize> {
+    /// The next item for a sample with `rooms` left in its two sequences, if any fits.
+    fn take(&mut self, rooms: [u64; 2]) -> Option<usize> {
         let (&longest, _) = self.by_length.last_key_value()?;
-        let length = match room >= 2 * longest {
-            true => self.window[*self.waiting.first()?].length(),
-            false => self.best_fit(room)?,
+        let (room, is_of_pairs) = (rooms[0].min(rooms[1]), self.window[0].tokens[1] > 0);
+        let place = match (room >= 2 * longest, is_of_pairs) {
+            (true, _) => *self.waiting.first()?,
+            (false, true) => self.best_pair(rooms)?,
+            (false, false) => *self.by_length[&self.best_fit(room)?].front()?,
         };
+        let length = self.window[place].length();
         let places = self.by_length.get_mut(&length)?;
-        let place = places.pop_front()?;
+        places.remove(places.binary_search(&place).ok()?);
         if places.is_empty() {
             self.by_length.remove(&length);
         }
         self.waiting.remove(&place);
         Some(place)
+    }
+
+    /// The pair that leaves the least in the roomier sequence. It is sought among the longest that
+    /// may fit, and the longest that must.
+    fn best_pair(&self, rooms: [u64; 2]) -> Option<usize> {
+        let longest_within = |room: u64| {
+            self.by_length.range(..=room).rev().flat_map(|(_, places)| places).take(MOST_TRIES)
+        };
+        let left = |&place: &usize| {
+            let [first, second] = self.window[place].tokens;
+            Some((rooms[0].checked_sub(first)?.max(rooms[1].checked_sub(second)?), place))
+        };
+        let tried = rooms.into_iter().flat_map(longest_within);
+        tried.filter_map(left).min().map(|(_, place)| place)
     }
 
     /// The greatest length that fills `room`, alone or with a second, or else that fits in it.
@@ -122,6 +141,8 @@ mod tests {
     #[test]
     fn pairs_fit_on_both_sides() {
         let sides = |number| [mix(number), mix(!number)].map(|it| 100 + it % 100);
-        assert!(padding(1000, 2048, sides) < 0.06);
+        let uneven = |number| [mix(number), mix(!number)].map(|it| 50 + it % 900);
+        let paddings = [padding(1000, 2048, sides), padding(1000, 2048, uneven)];
+        assert!(paddings.iter().all(|&padding| padding < 0.04), "{paddings:?}");
     }
 }

@@ -62,7 +62,8 @@ impl Packed {
         padding_id: u32,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let key = Key::of(("samples", store.request, arrangement), store.counts.digest);
+        let key =
+            Key::of(("samples", fit::VERSION, store.request, arrangement), store.counts.digest);
         let load = |folder: &Path| -> Result<Self> {
             let totals: Totals = read_summary(folder)?;
             Ok(Self {
