@@ -7,7 +7,7 @@ use paceline_files::{Error, Result};
 use super::kinds::Kind;
 use super::sources::{Planned, plan};
 use super::tokenize::Input;
-use super::{Holds, Progress, Rules, Settings, Sources, examples};
+use super::{Holds, Progress, Rows, Rules, Settings, Sources, examples};
 
 /// A source's files, by what they hold.
 pub(super) struct Contents {
@@ -24,6 +24,24 @@ pub(super) struct Contents {
 impl Contents {
     pub fn has_only_documents(&self) -> bool {
         self.examples.is_empty() && self.pairs.is_empty()
+    }
+
+    /// A warning, if the first documents could be examples too. Data sets of examples often carry a
+    /// rendered copy of each in a column of text.
+    pub fn doubt(&self, settings: &Settings) -> Option<String> {
+        let (path, Kind::Documents(layout)) = self.documents.first()? else { return None };
+        let as_examples = Settings { rows: Rows::Examples, ..settings.clone() };
+        let holds =
+            (settings.rows == Rows::Auto).then(|| examples::peek(path, *layout, &as_examples));
+        let holds = holds?.ok().filter(|&holds| holds != Holds::Documents)?;
+        Some(format!(
+            "warning: the rows of {} have the keys of {}s, but also {:?}, so they are documents and \
+             every token is a target. Set data.rows to \"examples\" to train on the answers alone, \
+             or to \"documents\" if this is meant",
+            path.display(),
+            holds.noun(),
+            settings.field
+        ))
     }
 }
 

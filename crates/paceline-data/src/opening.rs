@@ -262,6 +262,9 @@ impl Opener<'_> {
                 )),
                 false => error,
             })?;
+            let doubt =
+                contents.doubt(self.settings).filter(|_| self.context.rules != Rules::First);
+            doubt.iter().for_each(|warning| progress(Progress::Note(warning)));
         }
         for (inputs, holds) in [(examples, Holds::Examples), (pairs, Holds::Pairs)] {
             if !inputs.is_empty() {

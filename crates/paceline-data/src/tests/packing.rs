@@ -208,6 +208,16 @@ fn keys_for_examples_do_not_pass_silently_on_documents() {
     let train = scratch.write("a.txt", "abcdef");
     assert_refused(scratch.open(json!({"train": train, "loss_on": "last_answer"})), "data.loss_on");
     assert!(scratch.notes(json!({"train": train, "pack": false})).1.contains("data.pack"));
+
+    let train = scratch.write("b.jsonl", r#"{"text": "abcd", "prompt": "a", "completion": "b"}"#);
+    let found = ["auto", "documents", "examples"].map(|rows| {
+        let (corpus, notes) = scratch.notes(json!({"train": train, "rows": rows}));
+        (corpus.holds(), notes.contains("every token is a target"))
+    });
+    assert_eq!(
+        found,
+        [(Holds::Documents, true), (Holds::Documents, false), (Holds::Examples, false)]
+    );
 }
 
 #[test]

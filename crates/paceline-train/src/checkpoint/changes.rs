@@ -15,8 +15,8 @@ impl Identity {
         checkpoint.check_shape(&config)?;
         if step > self.steps {
             return Err(Error::input(format!(
-                "{folder} is at step {step}, past train.steps = {}; raise that, or choose another \
-                 run.dir",
+                "{folder} is at step {step}, past train.steps = {}; raise that or train.epochs, or \
+                 choose another run.dir",
                 self.steps
             )));
         }

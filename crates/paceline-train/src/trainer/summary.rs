@@ -26,11 +26,12 @@ pub(super) fn lines(
         _ => String::new(),
     };
     let model = format!(
-        "Training {part}{} ({}, {}) {weights}, for {} of {batch_size} x {} tokens.",
+        "Training {part}{} ({}, {}) {weights}, for {} of {} x {} tokens.",
         counted(config.parameters() as u64, "parameter"),
         config.model_type(),
         counted(config.architecture().layers.len() as u64, "layer"),
         counted(steps, "step"),
+        run.sequences(batch_size),
         run.data.sequence_length,
     );
     let sources = corpus.summary(position, (steps - done) as f64 * batch_size as f64);
