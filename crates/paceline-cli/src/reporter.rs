@@ -29,12 +29,13 @@ struct State {
 #[derive(Default)]
 struct Pace {
     steps: u64,
-    /// The speed at which the model's operations would be the cards' peak.
-    peak_tokens_per_second: Option<f64>,
+    /// The operations that the cards can do in a second.
+    peak_flops: Option<f64>,
     steps_seen: u64,
     /// Running means.
     step_seconds: f64,
     step_tokens: f64,
+    step_flops: f64,
 }
 
 impl Reporter {
@@ -68,9 +69,9 @@ impl Reporter {
                 let detail = format_args!("{done} of {total} batches");
                 progress.advance("scoring pairs with the reference model:", done, total, detail);
             }
-            Event::Started { steps, flops_per_token, peak_flops, .. } => {
+            Event::Started { steps, peak_flops, .. } => {
                 pace.steps = steps;
-                pace.peak_tokens_per_second = peak_flops.map(|peak| peak / flops_per_token);
+                pace.peak_flops = peak_flops;
             }
             Event::Step(metrics) => {
                 let detail = pace.describe(metrics);
@@ -107,6 +108,7 @@ impl Pace {
         let weight = (1.0 / self.steps_seen.max(1) as f64).max(SMOOTHING);
         self.step_seconds += weight * (seconds - self.step_seconds);
         self.step_tokens += weight * (tokens_per_second * seconds - self.step_tokens);
+        self.step_flops += weight * (metrics.flops - self.step_flops);
         self.steps_seen += 1;
 
         let speed = self.step_tokens / self.step_seconds;
@@ -114,8 +116,9 @@ impl Pace {
         let (steps, rewards) = (self.steps, further(rewards));
         let mut line =
             format!("{step}/{steps}  loss {loss:.4}{skipped}{rewards}  {speed:.0} tokens/s");
-        if let Some(peak) = self.peak_tokens_per_second {
-            line += &format!("  {:.0}% of peak", 100.0 * speed / peak);
+        if let Some(peak) = self.peak_flops {
+            line +=
+                &format!("  {:.0}% of peak", 100.0 * self.step_flops / self.step_seconds / peak);
         }
         let seconds_left = self.steps.saturating_sub(step) as f64 * self.step_seconds;
         if let (Ok(left), true) = (Duration::try_from_secs_f64(seconds_left), step < self.steps) {
@@ -131,8 +134,7 @@ mod tests {
 
     #[test]
     fn the_slow_first_step_does_not_spoil_the_estimates() {
-        let peak_tokens_per_second = Some(1000.0);
-        let mut pace = Pace { steps: 47, peak_tokens_per_second, ..Pace::default() };
+        let mut pace = Pace { steps: 47, peak_flops: Some(5000.0), ..Pace::default() };
         let mut step = |step, tokens_per_second: f64| {
             let seconds = 800.0 / tokens_per_second;
             pace.describe(&StepMetrics {
@@ -140,6 +142,7 @@ mod tests {
                 loss: 2.5,
                 tokens_per_second,
                 seconds,
+                flops: 4000.0,
                 ..Default::default()
             })
         };

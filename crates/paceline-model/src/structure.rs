@@ -40,7 +40,9 @@ impl Structure {
             Self::with_balance(architecture, sequence_length, stage_map, Vec::new())?;
         // A look-up moves one row for each token, where a product does arithmetic with a matrix.
         let embedding = architecture.hidden as f64;
-        let (layers, head) = (structure.layer_flops(), structure.head_flops());
+        let (mut layers, head) =
+            (structure.layer_flops(&[sequence_length]), structure.head_flops());
+        layers.iter_mut().for_each(|flops| *flops /= sequence_length as f64);
         structure.balance =
             balance_layers(embedding, &layers, head, stage_map.stages()).map_err(Error::input)?;
         Ok(structure)
@@ -83,32 +85,35 @@ impl Structure {
         self.tensors.iter().filter(|tensor| tensor.trained).map(LogicalTensor::elements).sum()
     }
 
-    /// The operations of forward and backward for one token. Recomputation does not count, and
-    /// neither do the gradients that frozen weights spare.
-    pub fn flops_per_token(&self) -> f64 {
-        self.layer_flops().iter().sum::<f64>() + self.head_flops()
+    /// The operations of forward and backward on documents of these `lengths`, which have that many
+    /// `targets`. Recomputation does not count, and neither does what masks and frozen weights spare.
+    pub fn flops(&self, lengths: &[usize], targets: usize) -> f64 {
+        self.layer_flops(lengths).iter().sum::<f64>() + targets as f64 * self.head_flops()
     }
 
     pub(crate) fn cut(&self) -> Cut<'_> {
         Cut { stages: self.stage_map, balance: &self.balance }
     }
 
-    fn layer_flops(&self) -> Vec<f64> {
+    /// Each layer's, for documents of these `lengths`.
+    fn layer_flops(&self, lengths: &[usize]) -> Vec<f64> {
+        let tokens = lengths.iter().sum::<usize>() as f64;
         let first_trained = self.first_trained_layer();
         let has_backward = |layer: usize| first_trained <= Some(layer);
         let mixing = |(index, layer): (usize, &LayerDescription)| {
             let passes = if has_backward(index) { 3.0 } else { 1.0 };
-            passes * layer.mixing_flops(self.sequence_length)
+            passes * lengths.iter().map(|&it| it as f64 * layer.mixing_flops(it)).sum::<f64>()
         };
         let mut flops: Vec<f64> = self.architecture.layers.iter().enumerate().map(mixing).collect();
         for matrix in self.tensors.iter().filter(|tensor| tensor.shape.len() > 1) {
             if let Some(layer) = matrix.place().layer {
-                flops[layer] += product_flops(matrix, has_backward(layer));
+                flops[layer] += tokens * product_flops(matrix, has_backward(layer));
             }
         }
         flops
     }
 
+    /// For one target.
     fn head_flops(&self) -> f64 {
         let module = if self.architecture.tied { TensorName::EMBEDDING } else { TensorName::HEAD };
         let head = self.tensors.iter().find(|tensor| tensor.place().module == module);

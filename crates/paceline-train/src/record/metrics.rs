@@ -65,6 +65,9 @@ pub struct StepMetrics {
     /// How long it took.
     #[serde(skip)]
     pub seconds: f64,
+    /// The model's operations on all ranks, without padding or what masks leave out.
+    #[serde(skip)]
+    pub flops: f64,
 }
 
 /// DPO's means over pairs. A completion's reward is `beta` times its log-probability less the

@@ -51,8 +51,6 @@ pub enum Event<'a> {
         steps_done: u64,
         /// Steps in the whole run.
         steps: u64,
-        /// The model's operations for one token, forward and backward.
-        flops_per_token: f64,
         /// What all the run's cards together can do in a second, where that is known.
         peak_flops: Option<f64>,
     },

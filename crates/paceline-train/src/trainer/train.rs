@@ -11,7 +11,7 @@ use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
 use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
 use crate::data::Tokenizer;
-use crate::model::{Arithmetic, Structure};
+use crate::model::Arithmetic;
 use crate::ranks::on_any_rank;
 use crate::run_file::Run;
 
@@ -97,7 +97,7 @@ impl<'a> Training<'a> {
             note,
         })?;
         summary.iter().chain(&basis.warnings(run, &corpus)).for_each(|line| note(line));
-        report(started(run, structure, device, mesh, done)?);
+        report(started(run, device, mesh, done)?);
         rank.run()
     }
 
@@ -132,13 +132,7 @@ impl<'a> Training<'a> {
     }
 }
 
-fn started(
-    run: &Run,
-    structure: &Structure,
-    device: &Device,
-    mesh: &Mesh,
-    steps_done: u64,
-) -> Result<Event<'static>> {
+fn started(run: &Run, device: &Device, mesh: &Mesh, steps_done: u64) -> Result<Event<'static>> {
     let Arithmetic { dtype, fp8 } = run.train.precision.arithmetic(device)?;
     let peak = paceline_cuda::peak_flops(
         &device.raw().info().name,
@@ -147,7 +141,6 @@ fn started(
     Ok(Event::Started {
         steps_done,
         steps: run.train.steps,
-        flops_per_token: structure.flops_per_token(),
         peak_flops: peak.map(|card| card * mesh.world().size() as f64),
     })
 }

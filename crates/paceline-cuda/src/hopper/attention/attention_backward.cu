@@ -123,7 +123,7 @@ struct KeyHolder {
         return is_behind ? block.steps(problem, block.position(HALVES)) : 0;
     }
 
-    // Takes one of those.
+    // A step that sees none of our keys, so that their scores have no gradient.
     DEVICE void pass(u32 step) const {
         block.queries_loaded(step % STAGES).wait(step / STAGES);
         block.scores_read(step % SLOTS).wait(step / SLOTS - 1);

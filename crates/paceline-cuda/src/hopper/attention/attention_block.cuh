@@ -98,8 +98,8 @@ struct Block {
     u32 skipped = 0;
 
     // Teams start in waves, so that members meet the same queries while those are cached. In a
-    // wave the longest members come first, and the last wave is large enough to end evenly. All
-    // threads make it, and synchronize before they read an `offset`.
+    // wave the longest members come first, and the last wave is large enough to end evenly.
+    // Every thread must construct it, and the block must synchronize before it reads an `offset`.
     DEVICE explicit Block(const Problem& problem) : memory(tile_memory()) {
         const u32 turn = blockIdx.x / problem.members(), last = problem.teams - problem.last_wave;
         const u32 first = turn < last ? turn - turn % problem.wave : last;

@@ -103,7 +103,10 @@ fn entries(call: &Attention<'_>, pass: Pass, architecture: u32, version: usize) 
     match call.visibility.documents {
         Some(_) => documents_on(architecture),
         // Up to this version the backward mishandles a last, partial tile unless it has lengths.
-        None if pass != Pass::Forward && version <= 91500 && call.heads.sequence % 128 != 0 => {
+        None if pass != Pass::Forward
+            && version <= 91500
+            && !call.heads.sequence.is_multiple_of(128) =>
+        {
             Entries::SequencesWithLengths
         }
         None => Entries::Sequences,

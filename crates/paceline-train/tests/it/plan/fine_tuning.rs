@@ -9,7 +9,7 @@ fn the_operations_leave_out_the_gradients_that_are_not_needed() {
     let flops = |sets: &str| {
         let run = run_file(LLAMA_1B, sets);
         let config = run.model_config(&mut |_| {}).unwrap();
-        run.structure(config.architecture()).unwrap().flops_per_token()
+        run.structure(config.architecture()).unwrap().flops(&[2048], 2048) / 2048.0
     };
     let (block, head) = (2048.0 * (2.0 * 2048.0 + 2.0 * 512.0 + 3.0 * 8192.0), 2048.0 * 128_256.0);
     let (attention, pair) = (4.0 * 1024.0 * 2048.0, 8.0 * (2048.0 + 2048.0));
@@ -23,6 +23,17 @@ fn the_operations_leave_out_the_gradients_that_are_not_needed() {
         flops("model.freeze=['embedding','blocks.?.*']"),
         10.0 * (2.0 * block + attention) + 6.0 * (6.0 * block + 3.0 * attention) + 4.0 * head
     );
+}
+
+#[test]
+fn the_operations_leave_out_what_masks_spare() {
+    let run = run_file(LLAMA_1B, "");
+    let config = run.model_config(&mut |_| {}).unwrap();
+    let structure = run.structure(config.architecture()).unwrap();
+    let (whole, attention) =
+        (structure.flops(&[2048], 2048), 16.0 * 12.0 * 1024.0 * 2048.0 * 2048.0);
+    assert_eq!(whole - structure.flops(&[512; 4], 2048), 0.75 * attention);
+    assert_eq!(whole - structure.flops(&[2048], 2047), 6.0 * 2048.0 * 128_256.0);
 }
 
 #[test]
