@@ -134,3 +134,25 @@ fn a_chat_needs_a_template() {
     fs::write(sandbox.path("turns.jinja"), TEMPLATE).unwrap();
     sandbox.succeeds(&format!("{command} --chat-template turns.jinja"));
 }
+
+#[test]
+fn a_resume_on_another_day_has_the_same_tokens_and_the_export_has_the_template() {
+    let sandbox = Sandbox::new();
+    let template = format!("{{{{ strftime_now('%d') }}}}{TEMPLATE}");
+    fs::write(sandbox.path("chat.toml"), RUN_FILE).unwrap();
+    fs::write(sandbox.path("turns.jinja"), &template).unwrap();
+    let rows = [chat(&[("user", "cat"), ("assistant", "miaou")])];
+    fs::write(sandbox.path("chats.jsonl"), lines(&rows)).unwrap();
+    // These two zones are 26 hours apart, so their dates always differ.
+    let days = [("AAA+12", "--stop-after 1"), ("BBB-14", "")].map(|(zone, stop)| {
+        let mut command = sandbox.command(&format!("train chat.toml --set train.steps=3 {stop}"));
+        let output = command.env("TZ", zone).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let shown = sandbox.command("show chat.toml --json").env("TZ", zone).output().unwrap();
+        assert!(shown.status.success(), "{shown:?}");
+        shown.stdout
+    });
+    assert_eq!(days[0], days[1]);
+    let exported = sandbox.path("runs/chat/model/chat_template.jinja");
+    assert_eq!(fs::read_to_string(exported).unwrap(), template);
+}

@@ -5,6 +5,7 @@
 //! not be beginnings of the whole, since templates drop earlier reasoning and move system turns. So
 //! each is compared with the whole only from the last mark that both have.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use serde_json::{Value, json};
@@ -21,6 +22,8 @@ pub(super) struct Finder<'a> {
     pub rendering: &'a Rendering<'a>,
     pub turns: &'a Turns,
     pub tags: &'a Tags,
+    /// Whether some answer's reasoning was left out, since the generation prompt allows none.
+    pub skips_reasoning: Cell<bool>,
 }
 
 impl Finder<'_> {
@@ -85,11 +88,17 @@ impl Finder<'_> {
             return Ok(start);
         }
         let history = self.rendering.render(before, false).ok().filter(|_| index > 0);
-        let is_prompted = prompt.map(|it| it.text).as_ref() != history.as_ref().map(|it| &it.text);
+        let is_prompted = prompt.as_ref().map(|it| &it.text) != history.as_ref().map(|it| &it.text);
         if let Some(start) = after_prompt.filter(|_| is_prompted) {
             return Ok(start);
         }
         let after_header = self.past_question(index, self.after_header(index, history.as_ref())?);
+        if let Some(start) =
+            prompt.and_then(|it| self.past_reasoning(index, after_header, &it.text))
+        {
+            self.skips_reasoning.set(true);
+            return Ok(start);
+        }
         // White space alone is no header: the model must generate it.
         let is_blank = |start: &usize| {
             let between = self.rendering.whole.text.get(*start..after_header);
@@ -121,6 +130,19 @@ impl Finder<'_> {
             true => Ok(at + shared),
             false => Err("the text before that turn changes with the turns after it".to_owned()),
         }
+    }
+
+    /// The end of the reasoning at `start`, if `prompt` closes the reasoning itself, so that the
+    /// model never generates any.
+    fn past_reasoning(&self, index: usize, start: usize, prompt: &str) -> Option<usize> {
+        let whole = &self.rendering.whole;
+        let (closing, text) = (&prompt[prompt.rfind("</")?..], &whole.text[start..]);
+        let is_closed = self.tags.is_reasoning(closing)
+            && self.tags.next(closing)?.end == closing.trim_end().len();
+        let opens = !text.starts_with("</") && self.tags.is_reasoning(text);
+        let end = start + text.find(closing).filter(|_| is_closed && opens)? + closing.len();
+        let (_, own) = whole.marks.iter().find(|(mark, _)| mark.message() == Some(index))?;
+        (end < *own).then_some(end)
     }
 
     /// A tag of reasoning that follows a question even if no answer does is a part of the header.

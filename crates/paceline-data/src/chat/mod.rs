@@ -49,6 +49,8 @@ pub(crate) struct Rendered {
     pub answers: Vec<Range<usize>>,
     /// Something of the chat that is not in the text, such as "a tool call".
     pub dropped: Option<String>,
+    /// Whether the text has reasoning that is no answer, since the generation prompt allows none.
+    pub skips_reasoning: bool,
 }
 
 impl ChatTemplate {
@@ -121,7 +123,7 @@ impl ChatTemplate {
     pub(crate) fn render(&self, chat: &Chat, wanted: &[usize]) -> Result<Rendered, String> {
         let variant = self.variant_for(chat);
         let rendering = Rendering::new(variant.prepare(chat, false)?)?;
-        let answers = variant.answers(&rendering, wanted).map_err(|cause| {
+        let (answers, skips_reasoning) = variant.answers(&rendering, wanted).map_err(|cause| {
             let has_strings = chat.messages.iter().any(|it| it["content"].is_string());
             let way_out = match variant.accepts.takes_parts() && has_strings && rendering.whole.marks.is_empty() {
                 true => "This template wants each content as a list: [{\"type\": \"text\", \"text\": ...}]",
@@ -130,7 +132,12 @@ impl ChatTemplate {
             };
             format!("the answers cannot be found in the chat template of {}: {cause}. {way_out}", variant.origin)
         })?;
-        Ok(Rendered { dropped: rendering.dropped(), answers, text: rendering.whole.text })
+        Ok(Rendered {
+            dropped: rendering.dropped(),
+            answers,
+            skips_reasoning,
+            text: rendering.whole.text,
+        })
     }
 
     fn variant_for(&self, chat: &Chat) -> &Variant {
@@ -170,26 +177,27 @@ impl Variant {
         })
     }
 
+    /// The answers, and whether reasoning was left out of them.
     fn answers(
         &self,
         rendering: &Rendering,
         wanted: &[usize],
-    ) -> Result<Vec<Range<usize>>, String> {
+    ) -> Result<(Vec<Range<usize>>, bool), String> {
         if wanted.is_empty() {
-            return Ok(Vec::new());
+            return Ok((Vec::new(), false));
         }
         if self.program.has_blocks {
             let blocks =
                 rendering.blocks()?.into_iter().filter(|(owner, _)| wanted.contains(owner));
-            return Ok(blocks.map(|(_, range)| range).collect());
+            return Ok((blocks.map(|(_, range)| range).collect(), false));
         }
         let turns = self.turns.as_ref().ok_or("it shows no plain answer after its question")?;
-        let finder = Finder { rendering, turns, tags: &self.tags };
+        let finder = Finder { rendering, turns, tags: &self.tags, skips_reasoning: false.into() };
         let mut answers = Vec::new();
         for &index in wanted {
             let found = finder.answer(index);
             answers.extend(found.map_err(|cause| format!("for message {}, {cause}", index + 1))?);
         }
-        Ok(answers)
+        Ok((answers, finder.skips_reasoning.get()))
     }
 }

@@ -25,6 +25,7 @@ pub(super) enum Doubt {
     Dropped(String),
     EmptyAnswer,
     NoEnd,
+    SkippedReasoning,
     /// The tag that ends an answer, which is not one token.
     SplitEnd(String),
 }
@@ -123,12 +124,14 @@ impl<'a> Encoder<'a> {
         let template = template.as_ref().map_err(|cause| cause.to_string())?;
         self.check_special_tokens(chat)?;
         let wanted = self.wanted(chat, first_target)?;
-        let Rendered { text, mut answers, dropped } = template.render(chat, &wanted)?;
+        let Rendered { text, mut answers, dropped, skips_reasoning } =
+            template.render(chat, &wanted)?;
         let is_empty = |&index: &usize| {
             messages[index].get("tool_calls").is_none()
                 && text_of(&messages[index]).trim().is_empty()
         };
         doubts.extend(dropped.map(Doubt::Dropped));
+        doubts.extend(skips_reasoning.then_some(Doubt::SkippedReasoning));
         doubts.extend(wanted.iter().any(is_empty).then_some(Doubt::EmptyAnswer));
         let ends_open = !template.closes_answers() && messages.last().is_some_and(is_answer);
         doubts.extend(ends_open.then_some(Doubt::NoEnd));

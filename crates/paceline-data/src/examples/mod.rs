@@ -283,6 +283,11 @@ impl Tally {
                     "warning: the chat template ends an answer with {tag:?}, which is not one token, \
                      so other programs must be told to stop at that text; or end it with eos_token"
                 ),
+                Doubt::SkippedReasoning => format!(
+                    "warning: reasoning is not trained on in {rows}, since the chat template's \
+                     prompt turns it off; as a rule, \"chat_template_kwargs\": \
+                     {{\"enable_thinking\": true}} in each row turns it on"
+                ),
                 Doubt::NoEnd => format!(
                     "warning: the chat template puts no end token after the last answer in {rows}, \
                      so the model may not learn to stop; add one in a copy of it, and name that in \

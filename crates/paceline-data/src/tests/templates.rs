@@ -111,6 +111,14 @@ fn answers_are_found_where_a_shorter_chat_is_no_beginning_of_the_whole() {
             ),
             "<user>q<bot></think>«<b><end>»<user>r<bot></think>«c<end>»",
         ),
+        // The generation prompt allows no reasoning.
+        (
+            turns(
+                "<{{ m.role }}>{{ '<think>hm</think> ' if m.role != 'user' }}{{ m.content }}<end>",
+                "{{ '<assistant><think></think> ' if add_generation_prompt }}",
+            ),
+            "<user>q<end><assistant><think>hm</think> «<b><end>»<user>r<end><assistant><think>hm</think> «c<end>»",
+        ),
         // A note moves to the last question, and there is no generation prompt.
         (
             turns(
