@@ -9,6 +9,7 @@ use paceline_train::run_file::Run;
 use paceline_train::trainer::{self, Event};
 use safetensors::SafeTensors;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::fixtures::{self, Step};
 use crate::transformers::assert_close;
@@ -23,6 +24,9 @@ const CASES: [&str; 8] = [
     "lora-layers",
     "lora-gpt2",
 ];
+
+/// The token after each turn of a chat, which no model of the fixtures stops at.
+const END_OF_TURN: u32 = 5;
 
 #[derive(Deserialize)]
 struct Expected {
@@ -86,6 +90,14 @@ fn trains_as_they_do(case: &str, more: &[&str]) {
     assert_eq!(logits.len(), expected.trained_logits.len());
     for (ours, theirs) in logits.iter().zip(&expected.trained_logits) {
         assert!((ours - theirs).abs() < 1e-4, "{case}: a logit is {ours}, and not {theirs}");
+    }
+    let mut configs = vec!["model/config.json", "model/generation_config.json"];
+    configs.extend(adapter.exists().then_some("adapter/generation_config.json"));
+    for file in configs {
+        let config = fs::read(folder.path().join(file)).unwrap();
+        let ends = &serde_json::from_slice::<Value>(&config).unwrap()["eos_token_id"];
+        let stops = ends.as_array().is_some_and(|ends| ends.contains(&END_OF_TURN.into()));
+        assert_eq!(stops, expected.data == "chats.jsonl", "{case}: {file} has {ends}");
     }
     if adapter.exists() {
         assert_eq!(factors(&folder.path().join("adapter")), factors(&adapter), "{case}");
