@@ -3,6 +3,7 @@
 Needs torch, transformers and peft. The tests read only the output, which is committed.
 """
 
+import copy
 import json
 import random
 import shutil
@@ -13,6 +14,7 @@ from typing import Any
 
 import reference
 import torch
+import torch.nn.functional as F
 from make_fixtures import FIXTURES as MODELS
 from make_fixtures import floats
 from peft import LoraConfig, get_peft_model
@@ -21,6 +23,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 FIXTURES = MODELS.parent / "fine-tuning"
 IGNORED = -100
+BETA = 0.3
 
 # The models have 1 and 2 as their start and end. In llama-biased, 5 is the padding row, and here it ends a turn.
 SPECIAL = ["<unk>", "<s>", "</s>", "<user>", "<assistant>", "<done>", "<system>"]
@@ -97,6 +100,9 @@ CASES = {
         {"r": 4, "lora_alpha": 3, "target_modules": r".*\.(c_attn|mlp\.c_proj)"}
         | {"use_rslora": True, "fan_in_fan_out": True},
     ),
+    "dpo": Case("qwen2", "pairs"),
+    "dpo-lora": Case("llama-biased", "chat-pairs", {"r": 3, "lora_alpha": 4, "target_modules": "all-linear"}),
+    "dpo-lora-packed": Case("qwen3", "chat-pairs", {"r": 2, "target_modules": ["q_proj", "down_proj"]}, packed=True),
 }
 
 
@@ -129,7 +135,17 @@ def make_rows() -> dict[str, list[dict[str, Any]]]:
     ]
     completions = [{"prompt": phrase(8), "completion": " " + phrase(9)} for _ in range(EXAMPLES - 1)]
     # The prompt's last token is not among those of the whole text.
-    return {"chats": chats, "completions": [{"prompt": "not sun", "completion": "ny owl"}, *completions]}
+    completions.insert(0, {"prompt": "not sun", "completion": "ny owl"})
+    pairs = [{"prompt": phrase(8), "chosen": f" {phrase(8)} red", "rejected": f" {phrase(8)}"} for _ in range(EXAMPLES)]
+    chat_pairs = [
+        {
+            "prompt": chat["messages"][:-1],
+            "chosen": [{"role": "assistant", "content": f"red {phrase(1)}"}],
+            "rejected": [{"role": "assistant", "content": phrase(1)}],
+        }
+        for chat in chats
+    ]
+    return {"chats": chats, "completions": completions, "pairs": pairs, "chat-pairs": chat_pairs}
 
 
 def encode(tokenizer: Any, row: dict[str, Any]) -> Example:
@@ -138,9 +154,36 @@ def encode(tokenizer: Any, row: dict[str, Any]) -> Example:
             row["messages"], chat_template=MARKED_TEMPLATE, return_dict=True, return_assistant_tokens_mask=True
         )
         return Example(chat["input_ids"], [bool(mark) for mark in chat["assistant_masks"]])
+    if isinstance(row["prompt"], list):
+        whole = encode(tokenizer, {"messages": row["prompt"] + row["completion"]})
+        start = len(encode(tokenizer, {"messages": row["prompt"]}).tokens)
+        return Example(whole.tokens, [False] * start + whole.is_target[start:])
     prompt = tokenizer(row["prompt"])["input_ids"]
     tokens = [*tokenizer(row["prompt"] + row["completion"])["input_ids"], tokenizer.eos_token_id]
     return Example(tokens, [tokens[: index + 1] != prompt[: index + 1] for index in range(len(tokens))])
+
+
+def examples_of(tokenizer: Any, row: dict[str, Any]) -> list[Example]:
+    """A row's one example, or its chosen and its rejected one."""
+    if "chosen" not in row:
+        return [encode(tokenizer, row)]
+    return [encode(tokenizer, {"prompt": row["prompt"], "completion": row[side]}) for side in ("chosen", "rejected")]
+
+
+def log_probability(model: Any, example: Example) -> torch.Tensor:
+    """The sum over the example's targets."""
+    tokens = torch.tensor(example.tokens)
+    logits = model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
+    return -F.cross_entropy(logits.double(), tokens[1:], reduction="none")[torch.tensor(example.is_target[1:])].sum()
+
+
+def margins(model: Any, start: Any, pairs: list[list[Example]]) -> torch.Tensor:
+    """For each pair, the reward of its chosen example less that of its rejected one."""
+
+    def reward(example: Example) -> torch.Tensor:
+        return BETA * (log_probability(model, example) - log_probability(start, example).detach())
+
+    return torch.stack([reward(chosen) - reward(rejected) for chosen, rejected in pairs])
 
 
 def mean_loss(model: Any, examples: list[Example]) -> torch.Tensor:
@@ -180,17 +223,27 @@ def load_model(case: Case, folder: Path) -> Any:
     return model
 
 
-def make_fixture(folder: Path, case: Case, examples: list[Example]) -> None:
+def make_fixture(folder: Path, case: Case, rows: list[list[Example]]) -> None:
     folder.mkdir()
     model = load_model(case, folder / "adapter")
+    start, is_dpo = copy.deepcopy(model).eval().requires_grad_(False), len(rows[0]) == 2
     sets = ["data.pack=true", "data.sequence_length=256", "train.batch_size=1"] if case.packed else []
-    sets += [f"model.freeze={json.dumps(list(case.freeze))}"]
+    sets += [f"model.freeze={json.dumps(list(case.freeze))}"] if case.freeze else []
+    sets += [f"dpo.beta={BETA}"] if is_dpo else []
+    rewards: list[dict[str, float]] = []
+
+    def loss_on(batch: list[list[Example]]) -> torch.Tensor:
+        if not is_dpo:
+            return mean_loss(model, [example for (example,) in batch])
+        found = margins(model, start, batch)
+        rewards.append({"margin": found.mean().item(), "accuracy": (found > 0).double().mean().item()})
+        return -F.logsigmoid(found).mean()
 
     def loss_of(indices: torch.Tensor) -> torch.Tensor:
-        return mean_loss(model, examples if case.packed else [examples[index] for index in indices % len(examples)])
+        return loss_on(rows if case.packed else [rows[index] for index in indices % len(rows)])
 
     steps = [asdict(step) for step in reference.optimize(model, tomllib.loads(RUN_FILE), loss_of)]
-    prompt = examples[1].tokens[:6]
+    prompt = rows[1][0].tokens[:6]
     with torch.no_grad():
         expected = {
             "model": case.model,
@@ -198,7 +251,8 @@ def make_fixture(folder: Path, case: Case, examples: list[Example]) -> None:
             "sets": sets,
             "trained_parameters": sum(it.numel() for it in model.parameters() if it.requires_grad),
             "steps": steps,
-            "trained_loss": mean_loss(model, examples).item(),
+            "rewards": rewards.copy(),
+            "trained_loss": loss_on(rows).item(),
             "prompt": prompt,
             "trained_logits": floats(model(torch.tensor([prompt])).logits),
         }
@@ -217,7 +271,7 @@ def main() -> None:
     for name, rows in data.items():
         (FIXTURES / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     for name, case in CASES.items():
-        make_fixture(FIXTURES / name, case, [encode(tokenizer, row) for row in data[case.data]])
+        make_fixture(FIXTURES / name, case, [examples_of(tokenizer, row) for row in data[case.data]])
 
 
 if __name__ == "__main__":

@@ -129,7 +129,8 @@ impl Adapter {
             require!(
                 is_read || INERT_KEYS.contains(&key.as_str()) || is_off(value),
                 key,
-                "{value} is not supported; Paceline computes plain LoRA and rsLoRA. {MERGING}"
+                "{value} is not supported; Paceline computes plain LoRA and rsLoRA. {MERGING}. If \
+                 the key changes nothing that the adapter computes, remove it"
             );
         }
         Ok(adapter)

@@ -113,7 +113,7 @@ impl Context {
         }
     }
 
-    /// Evaluation mode: dropout does nothing. To keep no tape either, add [`no_grad`](crate::no_grad).
+    /// Evaluation mode: dropout does nothing. To keep no tape either, add [`no_grad`].
     pub fn evaluation() -> Self {
         Self { training: false, ..Self::training(0) }
     }

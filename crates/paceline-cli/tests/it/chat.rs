@@ -143,16 +143,19 @@ fn a_resume_on_another_day_has_the_same_tokens_and_the_export_has_the_template()
     fs::write(sandbox.path("turns.jinja"), &template).unwrap();
     let rows = [chat(&[("user", "cat"), ("assistant", "miaou")])];
     fs::write(sandbox.path("chats.jsonl"), lines(&rows)).unwrap();
+    let weights = |dir: &str, starts: &[(&str, &str)]| {
+        for (zone, stop) in starts {
+            let line = format!("train chat.toml --set train.steps=3 --set run.dir={dir} {stop}");
+            let output = sandbox.command(&line).env("TZ", zone).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+        }
+        fs::read(sandbox.path(dir).join("model/model.safetensors")).unwrap()
+    };
     // These two zones are 26 hours apart, so their dates always differ.
-    let days = [("AAA+12", "--stop-after 1"), ("BBB-14", "")].map(|(zone, stop)| {
-        let mut command = sandbox.command(&format!("train chat.toml --set train.steps=3 {stop}"));
-        let output = command.env("TZ", zone).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
-        let shown = sandbox.command("show chat.toml --json").env("TZ", zone).output().unwrap();
-        assert!(shown.status.success(), "{shown:?}");
-        shown.stdout
-    });
-    assert_eq!(days[0], days[1]);
+    let (first, second) = ("AAA+12", "BBB-14");
+    let resumed = weights("runs/chat", &[(first, "--stop-after 1"), (second, "")]);
+    assert!(resumed == weights("first", &[(first, "")]));
+    assert!(resumed != weights("second", &[(second, "")]));
     let exported = sandbox.path("runs/chat/model/chat_template.jinja");
     assert_eq!(fs::read_to_string(exported).unwrap(), template);
 }

@@ -82,6 +82,45 @@ fn a_run_takes_config_tokenizer_and_weights_from_one_commit() {
 }
 
 #[test]
+fn an_adapter_names_the_commit_of_its_base_and_resumes_from_the_cache() {
+    let sandbox = with_model();
+    let train = "train hub.toml --set lora.rank=2 --set train.steps=2";
+    online(&sandbox, "main", &format!("{train} --stop-after 1"));
+    sandbox.succeeds(train);
+    let settings = fs::read(sandbox.path("runs/hub/adapter/adapter_config.json")).unwrap();
+    let settings: serde_json::Value = serde_json::from_slice(&settings).unwrap();
+    assert_eq!(
+        [&settings["base_model_name_or_path"], &settings["revision"]],
+        ["owner/tiny", COMMIT]
+    );
+    sandbox.succeeds("generate runs/hub/adapter --prompt a --max-tokens 2");
+
+    fs::remove_file(sandbox.path("runs/hub/adapter/paceline.json")).unwrap();
+    let path = sandbox.path("runs/hub/adapter/adapter_config.json");
+    fs::write(path, settings.to_string().replace("owner/tiny", "owner/tiny-chat")).unwrap();
+    let continuing = "train hub.toml --set run.dir=next --set lora.from=runs/hub/adapter";
+    sandbox.refuses(continuing, &["another model", "owner/tiny-chat", "base_model_name_or_path"]);
+
+    fs::remove_dir_all(sandbox.path("home")).unwrap();
+    sandbox.refuses("export runs/hub out", &["owner/tiny cannot be read", "--base"]);
+}
+
+#[test]
+fn an_adapter_on_the_hub_is_a_model_and_can_be_continued() {
+    let sandbox = with_model();
+    fs::rename(sandbox.path("runs/tiny/model"), sandbox.path("base")).unwrap();
+    let train = "train hub.toml --set model.from=base --set data.tokenizer=base";
+    sandbox.succeeds(&format!("{train} --set lora.rank=2 --set optimizer.learning_rate=0.1"));
+    fs::rename(sandbox.path("runs/hub/adapter"), sandbox.path("runs/tiny/model")).unwrap();
+    online(&sandbox, "main", "export owner/adapter merged");
+    let weights = |folder: &str| fs::read(sandbox.path(folder).join("model.safetensors")).unwrap();
+    assert!(weights("merged") == weights("runs/hub/model") && weights("merged") != weights("base"));
+    let log =
+        sandbox.succeeds(&format!("{train} --set run.dir=next --set lora.from=owner/adapter"));
+    assert!(log.stderr.contains("with rank 2"), "{}", log.stderr);
+}
+
+#[test]
 fn a_revision_needs_a_model_on_the_hub() {
     let sandbox = with_run_file();
     let refuses = |sets: &str, part: &str| {

@@ -7,6 +7,7 @@ mod checkpoint;
 mod doctor;
 mod dpo;
 mod gpu;
+mod half_precision;
 mod hub;
 mod packing;
 mod plan;

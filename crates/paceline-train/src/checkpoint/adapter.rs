@@ -25,11 +25,11 @@ impl Record {
         if !path.exists() {
             return Ok(None);
         }
-        let record = serde_json::from_value(read_object(&path)?.into()).map_err(|cause| {
-            let advice = "remove the file to use the adapter with no check of its base model";
-            Error::reading(&path, format!("{cause}; {advice}"))
-        });
-        record.map(Some)
+        let parse = |json: Json| {
+            serde_json::from_value(json.into()).map_err(|it| Error::reading(&path, it))
+        };
+        let advice = "Without this file the adapter is used as one that PEFT saved.";
+        read_object(&path).and_then(parse).map(Some).map_err(|error| error.followed_by(advice))
     }
 }
 

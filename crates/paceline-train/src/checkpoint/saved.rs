@@ -28,7 +28,7 @@ pub struct SavedModel {
 
 enum Form {
     Whole(hub::Model),
-    Adapter { files: hub::Model, adapter: Adapter, base: Source },
+    Adapter { files: hub::Model, adapter: Box<Adapter>, base: Source },
     Checkpoint(Box<Checkpoint>),
 }
 
@@ -121,7 +121,8 @@ impl SavedModel {
         let fine_tuning = FineTuning { lora: Some(adapter.lora(&config)?), freeze: Vec::new() };
         let config = config.tuned(&fine_tuning);
         let config = config.map_err(|problem| Error::reading(adapter.folder(), problem.message))?;
-        Ok(Self { config, form: Form::Adapter { files, adapter, base: source }, base })
+        let form = Form::Adapter { files, adapter: Box::new(adapter), base: source };
+        Ok(Self { config, form, base })
     }
 
     /// The model, with its adapters if it has any.

@@ -22,6 +22,9 @@ struct Case {
     tolerance: f32,
 }
 
+/// Token ids, and their logits `[length, vocabulary]`.
+type Text = (Vec<u32>, Vec<f32>);
+
 impl Case {
     fn new(name: &'static str, device: &Device, dtype: DType, tolerance: f32) -> Result<Self> {
         let config = ModelConfig::open(&fixtures::path(name))?;
@@ -34,8 +37,8 @@ impl Case {
         Ok(Self { name, model, length, vocabulary: architecture.vocabulary, tolerance })
     }
 
-    /// A text of the full length, and its logits `[length, vocabulary]` by the training kernels.
-    fn text(&self, id_at: impl Fn(usize) -> usize) -> Result<(Vec<u32>, Vec<f32>)> {
+    /// A text of the full length, and its logits by the training kernels.
+    fn text(&self, id_at: impl Fn(usize) -> usize) -> Result<Text> {
         let ids: Vec<u32> =
             (0..self.length).map(|at| (id_at(at) % self.vocabulary) as u32).collect();
         let inputs: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
@@ -51,7 +54,7 @@ impl Case {
     }
 
     /// Brings each sequence to the first `len` tokens of its text, all in one batch.
-    fn check(&self, batch: Vec<(&mut Sequence, &(Vec<u32>, Vec<f32>), usize)>) -> Result<()> {
+    fn check(&self, batch: Vec<(&mut Sequence, &Text, usize)>) -> Result<()> {
         let expected: Vec<_> = (batch.iter())
             .map(|&(_, (_, logits), len)| {
                 (len, &logits[(len - 1) * self.vocabulary..len * self.vocabulary])

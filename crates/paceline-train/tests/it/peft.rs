@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::fixtures::{self, Step};
 use crate::transformers::assert_close;
 
-const CASES: [&str; 8] = [
+const CASES: [&str; 11] = [
     "chats",
     "chats-packed",
     "completions",
@@ -23,6 +23,9 @@ const CASES: [&str; 8] = [
     "lora-new",
     "lora-layers",
     "lora-gpt2",
+    "dpo",
+    "dpo-lora",
+    "dpo-lora-packed",
 ];
 
 /// The token after each turn of a chat, which no model of the fixtures stops at.
@@ -36,10 +39,18 @@ struct Expected {
     sets: Vec<String>,
     trained_parameters: usize,
     steps: Vec<Step>,
+    /// For DPO, those of each step.
+    rewards: Vec<Rewards>,
     /// After those steps, over all examples.
     trained_loss: f64,
     prompt: Vec<u32>,
     trained_logits: Vec<f32>,
+}
+
+#[derive(Deserialize)]
+struct Rewards {
+    margin: f64,
+    accuracy: f64,
 }
 
 fn path(name: &str) -> PathBuf {
@@ -84,6 +95,14 @@ fn trains_as_they_do(case: &str, more: &[&str]) {
         assert_close(&format!("{place}: loss"), ours.loss, theirs.loss, 2e-5);
         assert_close(&format!("{place}: gradient norm"), ours.grad_norm, theirs.grad_norm, 1e-4);
     }
+    let rewards: Vec<_> = steps.iter().filter_map(|step| step.rewards).collect();
+    assert_eq!(rewards.len(), expected.rewards.len(), "{case}");
+    for (step, (ours, theirs)) in (1..).zip(rewards.iter().zip(&expected.rewards)) {
+        let (margin, place) = (theirs.margin, format!("{case}, step {step}: {ours:?}"));
+        assert!((ours.margin - margin).abs() < 2e-5, "{place}, and not {margin}");
+        // Before the first update every margin is zero, and rounding decides its sign.
+        assert!(step == 1 || (ours.accuracy - theirs.accuracy).abs() < 1e-9, "{place}");
+    }
     assert_close(case, validation.into_inner().unwrap(), expected.trained_loss, 2e-5);
 
     let logits = trainer::logits(&folder.path().join("model"), &expected.prompt).unwrap();
@@ -97,7 +116,7 @@ fn trains_as_they_do(case: &str, more: &[&str]) {
         let config = fs::read(folder.path().join(file)).unwrap();
         let ends = &serde_json::from_slice::<Value>(&config).unwrap()["eos_token_id"];
         let stops = ends.as_array().is_some_and(|ends| ends.contains(&END_OF_TURN.into()));
-        assert_eq!(stops, expected.data == "chats.jsonl", "{case}: {file} has {ends}");
+        assert_eq!(stops, expected.data.starts_with("chat"), "{case}: {file} has {ends}");
     }
     if adapter.exists() {
         assert_eq!(factors(&folder.path().join("adapter")), factors(&adapter), "{case}");

@@ -77,6 +77,21 @@ fn eval_scores_any_model_that_is_named_and_needs_nothing_of_the_run_files_own() 
 }
 
 #[test]
+fn generate_gives_the_merged_models_text_from_any_form() {
+    let sandbox = with_adapter();
+    let text = |model: &str| {
+        sandbox
+            .succeeds(&format!("generate {model} --prompt 12 --max-tokens 12 --temperature 0"))
+            .stdout
+    };
+    let merged = text("run/model");
+    assert_ne!(text("base"), merged);
+    for model in ["run", "run/checkpoints/step-00000015", "run/adapter", "peft"] {
+        assert_eq!(text(model), merged, "{model}");
+    }
+}
+
+#[test]
 fn an_export_has_both_whatever_it_is_made_from() {
     let sandbox = with_adapter();
     let [model, adapter] = ["run/model", "run/adapter"].map(|it| files(&sandbox.path(it)));

@@ -83,8 +83,11 @@ impl Call<'_> {
                     .try_for_each(|sequence| self.execute(sequence, kv_head))?,
             }
         }
+        let (Some(documents), Operands { forward, gradients }) = (documents, self.operands) else {
+            return Ok(());
+        };
         // SAFETY: the caller vouches for the operands, and a layout exists only for 16 bits.
-        documents.map_or(Ok(()), |it| unsafe { single_tokens::launch(self.gpu, self.operands, it) })
+        unsafe { single_tokens::launch(self.gpu, forward, gradients, documents) }
     }
 
     /// cuDNN's log-sum-exps are by token or by document here. They are kept by head, as on every

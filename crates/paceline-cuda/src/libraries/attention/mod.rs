@@ -96,7 +96,7 @@ impl FusedAttention {
 pub(crate) fn is_generation_step(call: &Attention<'_>) -> bool {
     let Heads { batch, sequence, .. } = call.heads;
     let work = call.heads.out_width() as f64 * (sequence as f64).powi(2);
-    batch == 1 && sequence % 64 != 0 && work < 2e9
+    batch == 1 && !sequence.is_multiple_of(64) && work < 2e9
 }
 
 fn entries(call: &Attention<'_>, pass: Pass, architecture: u32, version: usize) -> Entries {

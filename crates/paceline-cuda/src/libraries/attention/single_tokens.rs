@@ -1,9 +1,8 @@
 //! Attention within documents of one token. Padding is a run of those, and would cost cuDNN many calls.
 
 use paceline_device::kernel::{Attention, Documents, Heads};
-use paceline_device::{DType, Result};
+use paceline_device::{Buffer, DType, Result};
 
-use super::Operands;
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu, arguments};
 use crate::kernels::COMMON;
@@ -12,24 +11,26 @@ use crate::kernels::cuts::THREADS;
 pub(super) const SOURCE: Source = source!("single_tokens.cu", COMMON);
 const DEFINES: [&str; 0] = [];
 
-/// Enqueues the pass for those of the `documents` that have one token.
+/// Enqueues the pass for those of the `documents` that have one token. Backward has the `gradients`
+/// of the output and of the merged buffer.
 ///
 /// # Safety
 /// The device must have checked the operands, and their elements must have 16 bits.
 pub(super) unsafe fn launch(
     gpu: &Gpu,
-    operands: Operands<'_>,
+    forward: &Attention<'_>,
+    gradients: Option<[&Buffer; 2]>,
     Documents { positions, lengths }: Documents<'_>,
 ) -> Result<()> {
     if !lengths.contains(&1) {
         return Ok(());
     }
-    let Attention { heads: whole, qkv, out, log_sum_exp, .. } = *operands.forward;
+    let Attention { heads: whole, qkv, out, log_sum_exp, .. } = *forward;
     let Heads { sequence, heads, kv_heads, head_dim, .. } = whole;
     let is_bf16 = usize::from(qkv.dtype() == DType::BF16);
     let shape = [whole.tokens(), sequence, heads, kv_heads, head_dim, is_bf16];
     let shape = Argument::of(shape.map(|size| size as u32));
-    let (name, arguments): (_, &[Argument]) = match operands.gradients {
+    let (name, arguments): (_, &[Argument]) = match gradients {
         None => ("forward", &arguments![positions, shape, qkv, out, log_sum_exp]),
         Some([gradient, out]) => ("backward", &arguments![positions, shape, gradient, out]),
     };
