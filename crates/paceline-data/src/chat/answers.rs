@@ -149,9 +149,12 @@ impl Finder<'_> {
     fn past_question(&self, index: usize, start: usize) -> usize {
         let Rendering { whole, marked, .. } = self.rendering;
         let end = self.through_tag(start).filter(|_| self.tags.is_reasoning(&whole.text[start..]));
-        let reached = ["user", "system"].into_iter().filter_map(|role| {
-            let next = value_of(&json!({"role": role, "content": "?"}));
-            let other = self.rendering.render(&[&marked[..index], &[next]].concat(), false).ok()?;
+        // DeepSeek's templates close a question only before an answer or a reminder.
+        let sequels = [&["user"][..], &["system"], &["latest_reminder", "user"]];
+        let reached = sequels.into_iter().filter_map(|roles| {
+            let next = roles.iter().map(|role| value_of(&json!({"role": role, "content": "?"})));
+            let messages: Vec<_> = marked[..index].iter().cloned().chain(next).collect();
+            let other = self.rendering.render(&messages, false).ok()?;
             let (at, text, rest) = self.align(&other);
             Some(at + self.tags.shared_start(text, rest))
         });

@@ -111,6 +111,16 @@ fn answers_are_found_where_a_shorter_chat_is_no_beginning_of_the_whole() {
             ),
             "<user>q<bot></think>«<b><end>»<user>r<bot></think>«c<end>»",
         ),
+        (
+            turns(
+                "{% if m.role == 'user' %}<user>{{ m.content }}\
+                 {% if loop.last %}{{ '<bot><think>' if add_generation_prompt }}\
+                 {% elif loop.nextitem.role in ['assistant', 'latest_reminder'] %}<bot></think>{% endif %}\
+                 {% else %}{{ m.content }}<end>{% endif %}",
+                "",
+            ),
+            "<user>q<bot></think>«<b><end>»<user>r<bot></think>«c<end>»",
+        ),
         // The generation prompt allows no reasoning.
         (
             turns(
