@@ -61,7 +61,7 @@ impl Progress {
     }
 
     /// Shows a task that is measured in bytes.
-    fn bytes(&mut self, name: &str, done: u64, total: u64) {
+    pub fn bytes(&mut self, name: &str, done: u64, total: u64) {
         self.advance(
             name,
             done,

@@ -65,6 +65,9 @@ impl Reporter {
             Event::Download(download) => progress.download(download),
             Event::Data(data) => progress.data(data),
             Event::Note(text) => progress.note(text),
+            Event::Pinning { done, total } => {
+                progress.bytes("pinning host memory:", done as u64, total as u64);
+            }
             Event::Reference { done, total } => {
                 let detail = format_args!("{done} of {total} batches");
                 progress.advance("scoring pairs with the reference model:", done, total, detail);

@@ -2,7 +2,7 @@
 
 use crate::ALIGNMENT;
 use crate::kernel::Kernel;
-use crate::{Address, Backend, Buffer, Info, Result};
+use crate::{Address, Backend, Buffer, Direction, Finish, Info, Result};
 
 /// A back end's [`Backend::workspace_bytes`], in a form that needs no open device.
 pub type WorkspaceRule = fn(&Kernel<'_>, &Info) -> usize;
@@ -42,6 +42,10 @@ impl Backend for Dry {
     fn read(&self, _: &Buffer, bytes: &mut [u8]) -> Result<()> {
         bytes.fill(0);
         Ok(())
+    }
+
+    unsafe fn start_copy(&self, _: Direction, _: Address, _: &Buffer) -> Result<Finish> {
+        Ok(Box::new(|| Ok(())))
     }
 
     fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {

@@ -7,6 +7,7 @@
 
 mod architecture;
 mod decoder;
+mod memory;
 mod name;
 mod objective;
 mod rotary;
@@ -19,14 +20,17 @@ mod weights;
 
 use std::collections::HashMap;
 
+use paceline::internal::{Loader, Managed, Offloader, Residence, deferred};
 use paceline::nn::{BlockRecompute, Head, Init, Module, Storage};
 use paceline::pipeline::{Rank, Stage};
 use paceline::{
-    Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
+    Axis, Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
 };
+use paceline_device::random;
 
 pub use self::architecture::{Architecture, LayerDescription, Tuning};
 use self::decoder::Output;
+pub use self::memory::MemoryPolicy;
 pub use self::name::TensorName;
 pub use self::objective::{Dpo, NextToken, Objective, PairScore, Preference};
 pub use self::rotary::{Rotary, RotaryScaling};
@@ -74,6 +78,8 @@ pub struct Model {
     dtype: DType,
     slice: Slice,
     held: Vec<Held>,
+    loader: Option<Loader>,
+    offloads_activations: bool,
 }
 
 /// The tokens of one micro-batch, each `[sequences, sequence length]`.
@@ -126,8 +132,22 @@ impl Model {
         device: &Device,
         mesh: &Mesh,
     ) -> paceline_files::Result<Self> {
+        Self::with_memory(structure, arithmetic, (storage, &MemoryPolicy::default()), device, mesh)
+    }
+
+    /// The same under a `policy`. A pass through such a model must be announced to its
+    /// [loader](Self::loader), and all data ranks must then take the same passes.
+    pub fn with_memory(
+        structure: &Structure,
+        arithmetic: Arithmetic,
+        (storage, policy): (Storage, &MemoryPolicy),
+        device: &Device,
+        mesh: &Mesh,
+    ) -> paceline_files::Result<Self> {
         let (Arithmetic { dtype, fp8 }, model) = (arithmetic, &structure.architecture);
         let init = Init::new(device, 0).dtype(dtype).fp8(fp8).uninitialized();
+        let is_plain = policy.matrices == Residence::default();
+        let init = if is_plain { init } else { deferred(init) };
         let init = match structure.sequence_parallel {
             true => init.sequence_parallel(mesh.tensor()),
             false => init.tensor_parallel(mesh.tensor()),
@@ -150,7 +170,33 @@ impl Model {
         let mut held =
             slice.named_parameters().into_iter().map(find).collect::<Result<Vec<_>>>()?;
         held.sort_by_key(|held| held.slot);
-        Ok(Self { padding_row: model.padding_row, device: device.clone(), dtype, slice, held })
+        if !is_plain {
+            policy.settle(&held, mesh.data())?;
+        }
+        Ok(Self {
+            padding_row: model.padding_row,
+            device: device.clone(),
+            dtype,
+            loader: (!is_plain).then(|| Loader::new(&memory::units(&slice, model.layers.len()))),
+            offloads_activations: policy.offloads_activations,
+            slice,
+            held,
+        })
+    }
+
+    /// What brings its weights to the device, if any are kept elsewhere or in another form.
+    pub fn loader(&self) -> Option<&Loader> {
+        self.loader.as_ref()
+    }
+
+    /// Makes the random roundings of compact state those of `step` in a run with `seed`.
+    pub fn round_for(&self, seed: u64, step: u64) {
+        let key = random::derive(random::derive_named(seed, "rounding"), step);
+        for Held { parameter, slot, .. } in self.trained() {
+            let is_tied = parameter.replicated_over().contains(&Axis::Pipeline);
+            let is_copy = is_tied && self.slice.input.is_none();
+            parameter.round_with(random::derive(key, *slot as u64), is_copy);
+        }
     }
 
     /// The device that holds it.
@@ -193,16 +239,18 @@ impl Model {
             None => context.clone(),
         };
         let blocks = self.slice.stages.get(&stage).ok_or_else(|| elsewhere("stage"))?;
+        let mut offloader = Offloader::default();
         for (index, (layer, block)) in blocks.iter().enumerate() {
             let policy = pass.recompute.get(index).copied().unwrap_or_default();
             let mut cheap = BlockRecompute::default();
             (cheap.norms, cheap.activation) = (policy.norms, policy.activation);
             let context = &mut context.fork(1 + *layer as u64).advance().recomputing(cheap);
             let input = pass.entering(x, || block.parameters())?;
+            let input = if self.offloads_activations { offloader.offload(input)? } else { input };
             let mut run = || block.forward(&input, context);
             x = if policy.block { recompute(run) } else { run() }?;
         }
-        Ok(x)
+        offloader.finish().map(|()| x)
     }
 
     /// The last hidden states: the final norm of the residual stream `x`.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use paceline::Parameter;
+use paceline::internal::Managed;
 use paceline::nn::Start;
 use paceline_device::random;
 use paceline_files::Result;
@@ -33,7 +34,8 @@ impl Model {
     /// Like [`Self::load`], for the `chosen` tensors only.
     pub fn load_some(&self, source: &dyn WeightSource, chosen: Chosen<'_>) -> Result<()> {
         for Held { tensor, parameter, .. } in self.held.iter().filter(|it| chosen(&it.tensor)) {
-            let values = parameter.placement().gather(|rows| source.read(&tensor.name, rows))?;
+            let values =
+                parameter.source_placement().gather(|rows| source.read(&tensor.name, rows))?;
             parameter.load(&values)?;
         }
         Ok(())

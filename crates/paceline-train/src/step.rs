@@ -1,19 +1,21 @@
 //! One rank's work in a training step or a validation. The planner runs this same code on the dry
 //! back end, and checkpoints read its state, so it knows of neither.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use paceline::internal::{Boundary, Stages, execute};
+use paceline::internal::{Boundary, Stages, execute, tiling_mlp};
 use paceline::nn::Storage;
 use paceline::pipeline::{Recompute, Stage};
 use paceline::{Context, DType, Device, Mesh, Optimizer, Tensor};
-use paceline_schedule::{Action, MicroBatch, Program};
+use paceline_schedule::{Action, MicroBatch, Program, Rank};
 
 use crate::data::{Batch, Holds};
 use crate::model::{
     Dpo, LayerPolicy, Model, NextToken, Objective, PairScore, Pass, Structure, Tokens,
 };
 use crate::pairs::{self, PairSums, Reference};
+use crate::ranks::from_all;
 use crate::run_file::{RecomputeMicroBatches, Run};
 use crate::{Error, Result};
 
@@ -53,7 +55,13 @@ impl<'a> Runner<'a> {
         mesh: &'a Mesh,
     ) -> Result<Self> {
         let arithmetic = run.train.precision.arithmetic(device)?;
-        let model = Model::new(structure, arithmetic, storage, device, mesh)?;
+        let model = Model::with_memory(
+            structure,
+            arithmetic,
+            (storage, &run.memory_policy()),
+            device,
+            mesh,
+        )?;
         Ok(Self { run, structure, mesh, model, reference: Reference::new() })
     }
 
@@ -94,8 +102,10 @@ impl<'a> Runner<'a> {
         context: Context,
         training: Option<Training<'_>>,
     ) -> Result<Passed> {
+        let batch = &*self.evened(batch, training.is_some())?;
         let (targets, work) = (&batch.targets, |objective: &mut dyn Objective| {
-            Work { runner: self, batch, objective, context, training }.run()
+            Work { runner: self, batch, objective, context, training, actions: Vec::new(), done: 0 }
+                .run()
         });
         if self.run.holds() != Holds::Pairs {
             return Ok(Passed { losses: work(&mut NextToken { targets })?, scores: Vec::new() });
@@ -104,6 +114,31 @@ impl<'a> Runner<'a> {
         let mut dpo = Dpo { beta, targets, pairs, scores: Vec::new() };
         let losses = work(&mut dpo)?;
         Ok(Passed { losses, scores: if self.counts() { dpo.scores } else { Vec::new() } })
+    }
+
+    /// Ranks that share weights must take as many micro-batches. One that would take fewer, which is
+    /// at most one fewer, gets a sample without targets.
+    fn evened<'b>(&self, batch: &'b Batch, is_training: bool) -> Result<Cow<'b, Batch>> {
+        let Self { run, structure, mesh, .. } = self;
+        if !run.parallel.shards_weights() {
+            return Ok(Cow::Borrowed(batch));
+        }
+        let (length, size) = (structure.sequence_length, run.micro_batch_size());
+        let own = batch.inputs.len() / run.sequences(length);
+        let most = match is_training {
+            true => run.train.batch_size.div_ceil(mesh.data().size()),
+            false => from_all(mesh.data(), &own)?.into_iter().fold(own, usize::max),
+        };
+        if own.div_ceil(size) == most.div_ceil(size) {
+            return Ok(Cow::Borrowed(batch));
+        }
+        let (mut batch, tokens) = (batch.clone(), run.sequences(length) * (own + 1));
+        batch.inputs.resize(tokens, 0);
+        batch.targets.resize(tokens, -1);
+        if let Some(positions) = &mut batch.positions {
+            positions.extend((0..length as i32).cycle().take(run.sequences(length)));
+        }
+        Ok(Cow::Owned(batch))
     }
 
     /// Tensor ranks all find the same losses, so only the first of them counts those.
@@ -188,7 +223,9 @@ impl<'a> Trainer<'a> {
         // The reductions can only start within the schedule if all replicas run the same one.
         let micro_batches =
             |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
-        let overlaps = ranks > 1 && micro_batches(0) == micro_batches(ranks - 1);
+        let is_even = run.parallel.shards_weights() || micro_batches(0) == micro_batches(ranks - 1);
+        let overlaps = ranks > 1 && is_even;
+        model.round_for(run.run.seed, step);
         let terms = self.runner.terms(batch);
         let training = Training {
             gradient_scale: self.optimizer.scaled_gradient((terms.max(1) as f64).recip()),
@@ -233,6 +270,9 @@ struct Work<'a, 'b> {
     objective: &'a mut dyn Objective,
     context: Context,
     training: Option<Training<'b>>,
+    /// The rank's actions, and how many of them are done.
+    actions: Vec<Action>,
+    done: usize,
 }
 
 impl Work<'_, '_> {
@@ -244,7 +284,19 @@ impl Work<'_, '_> {
             (count, Some(_)) => Program::new(run.parallel.schedule, structure.stage_map, count),
             (count, None) => Program::forward_only(structure.stage_map, count),
         };
-        Ok(execute(&program.map_err(Error::input)?, mesh.pipeline(), model.device(), &mut self)?)
+        let program = program.map_err(Error::input)?;
+        self.actions = program.actions(Rank(mesh.pipeline().rank())).collect();
+        self.announce()?;
+        Ok(execute(&program, mesh.pipeline(), model.device(), &mut self)?)
+    }
+
+    /// Tells the model's loader of the next action and the one after it, or that there is none.
+    fn announce(&self) -> paceline::Result<()> {
+        let Some(loader) = self.runner.model.loader() else { return Ok(()) };
+        match &self.actions[self.done..self.actions.len().min(self.done + 2)] {
+            [] => loader.finish(),
+            next => loader.expect(&self.runner.structure.itinerary(next)),
+        }
     }
 
     fn length(&self) -> usize {
@@ -301,7 +353,8 @@ impl Stages for Work<'_, '_> {
             inputs: &self.batch.inputs[span.clone()],
             positions: self.batch.positions.as_ref().map(|positions| &positions[span.clone()]),
         };
-        let mut context = self.context.starting_at(sequences.start);
+        let tile = self.runner.run.mlp_tile(model.device().raw().info().target);
+        let mut context = tiling_mlp(self.context.starting_at(sequences.start), tile);
         if structure.sequence_parallel {
             context = context.sequence_parallel(mesh.tensor(), sequences.len(), length);
         }
@@ -320,6 +373,8 @@ impl Stages for Work<'_, '_> {
     }
 
     fn finished(&mut self, action: Action) -> paceline::Result<()> {
+        self.done += 1;
+        self.announce()?;
         self.training.as_mut().map_or(Ok(()), |training| (training.watcher)(action))
     }
 

@@ -91,6 +91,8 @@ pub struct Context {
     first_sample: u64,
     pub(crate) recompute: BlockRecompute,
     /// How sequence parallelism has split the tokens of this pass, if it has.
+    /// The positions that an MLP takes at once, if not all.
+    pub(crate) mlp_tile: Option<usize>,
     pub(crate) split: Option<TokenSplit>,
     pub(crate) documents: Option<Documents>,
     /// The caches of the sequences that this pass continues, if it does.
@@ -107,6 +109,7 @@ impl Context {
             draws: 0,
             first_sample: 0,
             recompute: BlockRecompute::default(),
+            mlp_tile: None,
             split: None,
             documents: None,
             extension: None,
@@ -266,4 +269,10 @@ impl Context {
             self.first_sample.wrapping_mul(sample_len as u64).wrapping_add(offset as u64);
         (self.training && probability != 0.0).then_some(Mask { key, first_index, probability })
     }
+}
+
+/// A `context` in which a [`FeedForward`](crate::nn::FeedForward) works through
+/// `[batch, sequence, width]` in tiles of so many `positions`, if it can.
+pub fn tiling_mlp(context: Context, positions: Option<usize>) -> Context {
+    Context { mlp_tile: positions, ..context }
 }

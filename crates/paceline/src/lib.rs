@@ -71,8 +71,12 @@ pub use tensor::{Fp8Tensor, Tensor};
 /// actions, the optimizer's own buffers, a launch's alarm, and the decoding of stored floats.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::context::tiling_mlp;
     pub use crate::mesh::alarm_of;
-    pub use crate::optim::{LossScale, ShardState, Shards};
+    pub use crate::nn::init::deferred;
+    pub use crate::ops::Offloader;
+    pub use crate::optim::{LossScale, ShardState, ShardValues, Shards};
+    pub use crate::parameter::{Itinerary, Loader, Managed, Residence};
     pub use crate::pipeline::boundary::Boundary;
     pub use crate::pipeline::executor::{Stages, execute};
     pub use crate::state_dict::decode_floats;

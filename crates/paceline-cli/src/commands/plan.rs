@@ -24,7 +24,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 pub struct Arguments {
     #[command(flatten)]
     run_file: RunFile,
-    /// Plan for H100, H200, A100 or a profile file, and not for this machine
+    /// Plan for H100, H200, A100, B200, L40S, RTX4090, RTX5090 or a profile file, and not for this machine
     #[arg(long, value_name = "CARD")]
     on: Option<String>,
     /// Find the fastest setting that fits on these cards, such as 8xH100. A count alone means the
@@ -34,6 +34,9 @@ pub struct Arguments {
     /// Take each card to have this many GiB, the reserve included
     #[arg(long, value_name = "GIB", value_parser = gibibytes)]
     memory: Option<f64>,
+    /// Take each node to have this many GiB of host memory, for offloading
+    #[arg(long, value_name = "GIB", value_parser = gibibytes)]
+    host_memory: Option<f64>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -111,6 +114,7 @@ impl Arguments {
                 Machine::here(run, &launch::single_device(&settings, &|line| reporter.note(line))?)?
             }
         };
+        let machine = self.host_memory.into_iter().try_fold(machine, Machine::with_host_memory)?;
         self.memory.into_iter().try_fold(machine, Machine::with_memory)
     }
 

@@ -74,6 +74,8 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
         ("train.lr=1", "`optimizer.learning_rate`?"),
         ("train.warmup_ratio=0.1", "multiply the share by train.steps"),
         ("train.gradient_checkpointing=true", "`recompute.blocks`?"),
+        ("model.qlora=true", "`memory.frozen_weights`?"),
+        ("train.offload_optimizer=true", "`memory.offload`?"),
         ("train.bf16=true", "`precision`?"),
         ("train.output_dir=out", "`run.dir`?"),
         ("train.data=a.txt", "`data.train`?"),
@@ -98,7 +100,6 @@ fn a_feature_that_is_lacking_is_named_and_leads_to_no_other_key() {
     for (set, part) in [
         ("run.max_hours=2", "no time limit"),
         ("lora.use_dora=true", "plain LoRA only"),
-        ("model.qlora=true", "cannot offload or quantize"),
         ("parallel.context=2", "no context parallelism"),
     ] {
         let text = refusal(&sandbox, set);

@@ -83,7 +83,7 @@ fn a_bad_profile_is_refused_at_its_line() {
         fs::write(sandbox.path("card.toml"), text).unwrap();
         sandbox.refuses("plan tiny.toml --on card.toml", &[message]);
     };
-    refuses("base = \"B200\"", "line 1: base: must be H100, H200 or A100");
+    refuses("base = \"V100\"", "line 1: base: must be H100, H200, A100, B200");
     refuses("memory_gib = 24", "card.toml: kind: is missing");
     for (line, message) in [
         ("memory_gb = 24", "memory_gb: unknown key; did you mean `memory_gib`?"),
@@ -105,7 +105,7 @@ fn a_bad_profile_is_refused_at_its_line() {
 fn bad_arguments_are_refused() {
     let sandbox = with_run_file();
     for (arguments, message) in [
-        ("--on H10", "use H100, H200 or A100"),
+        ("--on H10", "use H100, H200, A100, B200, L40S, RTX4090 or RTX5090"),
         ("--on .", "error: .:"),
         ("--fit H100", "such as 8xH100"),
         ("--fit 8x", "such as 8xH100"),

@@ -10,13 +10,17 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
 use paceline_device::kernel::Kernel;
-use paceline_device::{Address, Backend, Buffer, Device, Error, Info, Result, Target};
+use paceline_device::{
+    Address, Backend, Buffer, Device, Direction, Error, Finish, Info, Result, Target,
+};
 use parking_lot::Mutex;
 
 use self::background::{Compiling, Starting};
 pub use self::workspace::workspace_bytes;
 use crate::compiler::Nvrtc;
-use crate::driver::{self, Card, Context, Event, GRANULE, Hardware, Range, Staging, Status};
+use crate::driver::{
+    self, Card, Context, Event, GRANULE, Hardware, Range, Staging, Status, Stream,
+};
 use crate::gpu::Gpu;
 use crate::hopper::attention::{backward, forward};
 use crate::hopper::{self, gated, low_rank};
@@ -37,6 +41,8 @@ pub(crate) struct Cuda {
     info: Info,
     range: Mutex<Range>,
     staging: Mutex<Staging>,
+    /// For copies beside the kernels, by [`Direction`].
+    copy_streams: [Stream; 2],
     timestamps: Mutex<Vec<Event>>,
     warnings: Mutex<Warnings>,
     _compiling: Compiling,
@@ -69,6 +75,7 @@ pub fn open(ordinal: usize, deterministic: bool) -> Result<Device> {
         info: Info { label, name: card.name, target: Target::Cuda, capacity, deterministic, fp8 },
         range: Mutex::new(Range::reserve(&context, capacity)?),
         staging: Mutex::new(Staging::new(&context)?),
+        copy_streams: [Stream::new(&context)?, Stream::new(&context)?],
         gpu: Gpu::new(context, card.architecture)?,
         timestamps: Mutex::default(),
         warnings: Mutex::new(warnings),
@@ -152,6 +159,46 @@ impl Backend for Cuda {
     fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: `Buffer::read_into` has checked that the sizes are equal.
         unsafe { self.staging.lock().read(&self.bound()?.stream, buffer.address(), bytes) }
+    }
+
+    unsafe fn pin(&self, start: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller keeps the memory mapped.
+        unsafe { self.bound()?.context.driver.cuMemHostRegister_v2(start as *mut u8, bytes, 0) }
+            .check("lock host memory")
+    }
+
+    unsafe fn unpin(&self, start: Address) {
+        let _ = self.synchronize();
+        // SAFETY: the caller vouches for the memory, and every copy has joined the kernels' stream.
+        let _ = unsafe { self.gpu.context.driver.cuMemHostUnregister(start as *mut u8) };
+    }
+
+    unsafe fn start_copy(
+        &self,
+        direction: Direction,
+        host: Address,
+        buffer: &Buffer,
+    ) -> Result<Finish> {
+        let (gpu, stream) = (self.bound()?, &self.copy_streams[direction as usize]);
+        let (ready, done) = (Event::new(&gpu.context)?, Event::new(&gpu.context)?);
+        // An upload waits too: earlier kernels may still use the memory under its buffer.
+        gpu.stream.record(&ready)?;
+        stream.wait(&ready)?;
+        let (driver, host, card, bytes) =
+            (gpu.context.driver, host as *mut u8, buffer.address(), buffer.bytes());
+        // SAFETY: the caller vouches for both sides.
+        unsafe {
+            match direction {
+                Direction::Upload => driver.cuMemcpyHtoDAsync_v2(card, host, bytes, stream.raw()),
+                Direction::Download => driver.cuMemcpyDtoHAsync_v2(host, card, bytes, stream.raw()),
+            }
+        }
+        .check("copy offloaded state")?;
+        stream.record(&done)?;
+        let device = buffer.device().clone();
+        Ok(Box::new(move || {
+            device.backend_as::<Self>().map_or(Ok(()), |cuda| cuda.bound()?.stream.wait(&done))
+        }))
     }
 
     fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {

@@ -70,6 +70,10 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         | Kernel::AbsMax(_)
         | Kernel::Quantize(_)
         | Kernel::Dequantize(_)
+        | Kernel::QuantizeBlocks(_)
+        | Kernel::DequantizeBlocks(_)
+        | Kernel::AddRounded(_)
+        | Kernel::CompactAdam(_)
         | Kernel::Adam(_)
         | Kernel::Sgd(_) => 0,
     }

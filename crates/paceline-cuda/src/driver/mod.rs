@@ -86,6 +86,8 @@ api! {
     fn cuMemAllocAsync(address: *mut Address, bytes: usize, stream: CUstream) -> Status;
     fn cuMemFreeAsync(address: Address, stream: CUstream) -> Status;
     fn cuMemHostAlloc(pointer: *mut *mut u8, bytes: usize, flags: c_uint) -> Status;
+    fn cuMemHostRegister_v2(pointer: *mut u8, bytes: usize, flags: c_uint) -> Status;
+    fn cuMemHostUnregister(pointer: *mut u8) -> Status;
     fn cuMemFreeHost(pointer: *mut u8) -> Status;
     fn cuMemAddressReserve(start: *mut Address, bytes: usize, alignment: usize, at: Address, flags: u64) -> Status;
     fn cuMemAddressFree(start: Address, bytes: usize) -> Status;

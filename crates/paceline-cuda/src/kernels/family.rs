@@ -14,9 +14,11 @@ const TILES: Source = source!("tiles.cuh", COMMON);
 /// all rows are whole numbers of aligned 16-byte runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Module {
+    Compact,
     Copy,
     Matmul,
     Optimizer,
+    Blocks(DType),
     Elementwise(DType),
     Fp8(DType),
     Gather(DType),
@@ -43,10 +45,11 @@ pub(super) fn slices(dtype: DType) -> &'static [usize] {
 
 impl Module {
     fn all() -> Vec<Self> {
-        let mut all = vec![Self::Copy, Self::Matmul, Self::Optimizer];
+        let mut all = vec![Self::Compact, Self::Copy, Self::Matmul, Self::Optimizer];
         for dtype in [DType::BF16, DType::F32, DType::F16] {
             all.extend(
                 [
+                    Self::Blocks,
                     Self::Elementwise,
                     Self::Fp8,
                     Self::Gather,
@@ -99,6 +102,8 @@ impl Module {
 
     pub fn source(self) -> Source {
         match self {
+            Self::Compact => source!("compact.cu", PHILOX),
+            Self::Blocks(_) => source!("blocks.cu", COMMON),
             Self::Copy => source!("copy.cu", COMMON),
             Self::Matmul => source!("matmul.cu", COMMON),
             Self::Optimizer => source!("optimizer.cu", COMMON),
@@ -124,8 +129,9 @@ impl Module {
         let element = |dtype: DType| format!("T={dtype}");
         let flag = |name: &str, on: bool| format!("{name}={on}");
         match self {
-            Self::Copy | Self::Matmul | Self::Optimizer => Vec::new(),
-            Self::Elementwise(dtype)
+            Self::Compact | Self::Copy | Self::Matmul | Self::Optimizer => Vec::new(),
+            Self::Blocks(dtype)
+            | Self::Elementwise(dtype)
             | Self::Fp8(dtype)
             | Self::Gather(dtype)
             | Self::Map(dtype)

@@ -3,6 +3,7 @@
 //! A `#[repr(C)]` struct here mirrors the struct of the same name in the file that it is passed to.
 
 mod attention;
+mod blocks;
 pub(crate) mod cached_attention;
 pub(crate) mod cuts;
 mod elementwise;
@@ -90,6 +91,10 @@ fn add_steps(
         Kernel::AbsMax(kernel) => fp8::abs_max(plan, kernel),
         Kernel::Quantize(kernel) => fp8::quantize(plan, kernel),
         Kernel::Dequantize(kernel) => fp8::dequantize(plan, kernel),
+        Kernel::QuantizeBlocks(kernel) => blocks::quantize(plan, kernel),
+        Kernel::DequantizeBlocks(kernel) => blocks::dequantize(plan, kernel),
+        Kernel::AddRounded(kernel) => optimizer::add_rounded(plan, kernel),
+        Kernel::CompactAdam(kernel) => optimizer::compact_adam(plan, kernel),
         Kernel::SumSquares(kernel) => optimizer::sum_squares(plan, kernel, workspace)?,
         Kernel::Adam(kernel) => optimizer::adam(plan, kernel),
         Kernel::Sgd(kernel) => optimizer::sgd(plan, kernel),

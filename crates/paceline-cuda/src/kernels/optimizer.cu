@@ -4,8 +4,8 @@
 constexpr int N = 4;
 
 // Each block sums every `gridDim.x`-th tile into its element of `out`.
-KERNEL(THREADS) sum_squares(const float* input, float* out, u64 len, float scale) {
-    follow_previous_kernel();
+template <class Element>
+DEVICE void sum_squares(const Element* input, float* out, u64 len, float scale) {
     constexpr int RUNS = 4;
     Floats<N> sums = {};
     const auto read = [&](Run<N> run) { return run.load(input); };
@@ -17,6 +17,16 @@ KERNEL(THREADS) sum_squares(const float* input, float* out, u64 len, float scale
     }
     const float sum = reduce((sums[0] + sums[1]) + (sums[2] + sums[3]), THREADS, Add{});
     if (threadIdx.x == 0) out[blockIdx.x] = sum;
+}
+
+KERNEL(THREADS) sum_squares_f32(const float* input, float* out, u64 len, float scale) {
+    follow_previous_kernel();
+    sum_squares(input, out, len, scale);
+}
+
+KERNEL(THREADS) sum_squares_bf16(const bf16* input, float* out, u64 len, float scale) {
+    follow_previous_kernel();
+    sum_squares(input, out, len, scale);
 }
 
 struct Update {

@@ -6,7 +6,9 @@
 //! which is why the bits do not depend on the threads.
 
 mod attention;
+mod blocks;
 mod cached_attention;
+mod compact;
 mod elementwise;
 mod embedding;
 mod fp8;
@@ -44,7 +46,7 @@ use self::workers::Workers;
 pub use self::workspace::workspace_bytes;
 use crate::ALIGNMENT;
 use crate::kernel::Kernel;
-use crate::{Address, Backend, Buffer, Device, Error, Info, Result, Target};
+use crate::{Address, Backend, Buffer, Device, Direction, Error, Finish, Info, Result, Target};
 
 const LABEL: &str = "cpu";
 
@@ -116,6 +118,25 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    /// The bytes move as late as they may, so that a missing wait shows here as it would on a GPU.
+    unsafe fn start_copy(
+        &self,
+        direction: Direction,
+        host: Address,
+        buffer: &Buffer,
+    ) -> Result<Finish> {
+        let bytes = buffer.bytes();
+        let (from, to) = match direction {
+            Direction::Upload => (host, buffer.address()),
+            Direction::Download => (buffer.address(), host),
+        };
+        Ok(Box::new(move || {
+            // SAFETY: the caller vouches for both sides, which lie in different mappings.
+            unsafe { (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes) };
+            Ok(())
+        }))
+    }
+
     fn workspace_bytes(&self, kernel: &Kernel<'_>) -> usize {
         workspace_bytes(kernel, &self.info)
     }
@@ -164,6 +185,10 @@ impl Backend for Cpu {
             Kernel::AbsMax(kernel) => reduce::abs_max(workers, kernel),
             Kernel::Quantize(kernel) => fp8::quantize(workers, kernel),
             Kernel::Dequantize(kernel) => fp8::dequantize(workers, kernel),
+            Kernel::QuantizeBlocks(kernel) => blocks::quantize(workers, kernel),
+            Kernel::DequantizeBlocks(kernel) => blocks::dequantize(workers, kernel),
+            Kernel::AddRounded(kernel) => compact::add_rounded(workers, kernel),
+            Kernel::CompactAdam(kernel) => compact::adam(workers, kernel),
             Kernel::SumSquares(kernel) => reduce::sum_squares(workers, kernel),
             Kernel::Adam(kernel) => optimizer::adam(workers, kernel),
             Kernel::Sgd(kernel) => optimizer::sgd(workers, kernel),

@@ -10,12 +10,15 @@ use crate::kernel::{Adam, Sgd, Update};
 /// Moves a piece of the weights, given its range and its finished gradient.
 type Rule<'a> = &'a (dyn Fn(Range<usize>, &mut [f32], &mut [f32]) + Sync);
 
-fn step(workers: &Workers, update: &Update<'_>, rule: Rule<'_>) {
+/// What clips and unscales the gradient, unless the step is skipped.
+pub(super) fn gradient_factor(update: &Update<'_>) -> Option<f32> {
     let sum_squares = scalar(update.sum_squares);
-    if !sum_squares.is_finite() {
-        return;
-    }
-    let factor = update.gradient_scale * (update.clip_norm / (sum_squares.sqrt() + 1e-6)).min(1.0);
+    let clipping = (update.clip_norm / (sum_squares.sqrt() + 1e-6)).min(1.0);
+    sum_squares.is_finite().then_some(update.gradient_scale * clipping)
+}
+
+fn step(workers: &Workers, update: &Update<'_>, rule: Rule<'_>) {
+    let Some(factor) = gradient_factor(update) else { return };
     let (master, gradient, l2) = (View::new(update.master), View::new(update.gradient), update.l2);
     workers.pieces(update.master.len(), &|range| {
         let weights = &mut *master.read(range.clone());

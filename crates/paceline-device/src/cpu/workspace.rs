@@ -51,6 +51,10 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         | Kernel::AbsMax(_)
         | Kernel::Quantize(_)
         | Kernel::Dequantize(_)
+        | Kernel::QuantizeBlocks(_)
+        | Kernel::DequantizeBlocks(_)
+        | Kernel::AddRounded(_)
+        | Kernel::CompactAdam(_)
         | Kernel::SumSquares(_)
         | Kernel::Adam(_)
         | Kernel::Sgd(_) => 0,

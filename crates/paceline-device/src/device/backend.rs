@@ -17,6 +17,18 @@ pub enum Target {
     Cuda,
 }
 
+/// Which way a copy between the host's memory and a device's goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// To the device.
+    Upload,
+    /// To the host.
+    Download,
+}
+
+/// Orders all later work of a device after a copy that has been started.
+pub type Finish = Box<dyn FnOnce() -> Result<()> + Send>;
+
 /// What is fixed about a device once it is open.
 #[derive(Clone, Debug)]
 pub struct Info {
@@ -79,6 +91,32 @@ pub trait Backend: Any + Send + Sync {
 
     /// Copies `buffer` into `bytes`, which waits for earlier work.
     fn read(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()>;
+
+    /// Makes `bytes` of the host's memory from `start` on fit for [`Self::start_copy`].
+    ///
+    /// # Safety
+    /// They must stay mapped until they are unpinned.
+    unsafe fn pin(&self, _start: Address, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes [`Self::pin`], after the work enqueued so far.
+    ///
+    /// # Safety
+    /// `start` must be that of pinned memory, which no copy uses afterwards.
+    unsafe fn unpin(&self, _start: Address) {}
+
+    /// Starts a copy between `buffer` and `host`, after the work enqueued so far and beside what
+    /// follows.
+    ///
+    /// # Safety
+    /// As many bytes must be pinned at `host`, and both sides must live until the result is called.
+    unsafe fn start_copy(
+        &self,
+        direction: Direction,
+        host: Address,
+        buffer: &Buffer,
+    ) -> Result<Finish>;
 
     /// The scratch memory that `kernel` needs. It must follow from shapes and [`Self::info`] alone,
     /// never from data, threads or a library's answer, so that a dry run knows it on any machine.

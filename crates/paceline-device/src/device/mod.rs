@@ -6,7 +6,9 @@
 mod arena;
 mod backend;
 mod buffer;
+mod host;
 pub mod kernel;
+mod stored;
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
@@ -15,10 +17,13 @@ use parking_lot::Mutex;
 
 pub use self::arena::ALIGNMENT;
 use self::arena::Arena;
-pub use self::backend::{Address, Backend, Info, Target};
+pub use self::backend::{Address, Backend, Direction, Finish, Info, Target};
 use self::buffer::Block;
 pub use self::buffer::Buffer;
+use self::host::HostPool;
+pub use self::host::{Copying, HostBuffer};
 use self::kernel::{Cost, Kernel, KernelKind};
+pub use self::stored::{Loan, Stored};
 use crate::{DType, Error, Result};
 
 /// Set to anything, it gives each buffer an allocation of its own, filled with NaN, so that memory
@@ -43,9 +48,16 @@ pub struct Launch {
 struct Shared {
     backend: Box<dyn Backend>,
     arena: Mutex<Arena>,
+    host: Mutex<HostPool>,
     checking: bool,
     failure: OnceLock<Error>,
     trace: Mutex<Option<Vec<Launch>>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.host.get_mut().close(&*self.backend);
+    }
 }
 
 /// A handle to a back end and its arena. Clones share both.
@@ -58,6 +70,7 @@ impl Device {
         Self(Arc::new(Shared {
             backend: Box::new(backend),
             arena: Mutex::default(),
+            host: Mutex::default(),
             checking: std::env::var_os(CHECK_MEMORY).is_some(),
             failure: OnceLock::new(),
             trace: Mutex::default(),

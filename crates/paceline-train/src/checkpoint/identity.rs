@@ -216,6 +216,9 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
     ];
     let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();
     settings.extend(base(run));
+    if run.freezes() {
+        settings.insert("memory.frozen_weights".into(), json!(run.memory.frozen_weights));
+    }
     if let Some(lora) = &run.lora {
         settings.insert("lora.dropout".into(), json!(lora.dropout));
         settings.insert("lora.from".into(), json!(lora.from.as_ref().map(plain)));

@@ -1,7 +1,8 @@
 //! Finding the newest checkpoint that verifies, and putting its state back.
 
 use paceline::Group;
-use paceline::internal::{LossScale, Shards};
+use paceline::internal::{LossScale, ShardValues, Shards};
+use paceline_device::compact;
 
 use super::manifest::Fault;
 use super::piece::{Kind, Rectangle};
@@ -107,14 +108,23 @@ impl Checkpoint {
         let (stored, mut updates) = (manifest.state.list(), manifest.updates);
         for (held, shard) in trainer.runner.model.trained().zip(trainer.optimizer.shard_states()?) {
             let rectangles = Rectangle::covering(held.parameter.placement(), &shard.range);
-            for (name, buffer) in &shard.state {
-                match stored.contains(name) {
-                    true => buffer.write(&self.rectangles(
-                        Kind::State(name),
-                        &held.tensor.name,
-                        &rectangles,
-                    )?)?,
-                    false => updates = 0,
+            if !shard.state_names.iter().all(|name| stored.contains(name)) {
+                updates = 0;
+                continue;
+            }
+            let read = |kind| self.rectangles(kind, &held.tensor.name, &rectangles);
+            let all = shard.state_names.iter().map(|name| read(Kind::State(name)));
+            match &shard.values {
+                ShardValues::Floats { state, .. } => {
+                    state
+                        .iter()
+                        .zip(all)
+                        .try_for_each(|(it, values)| Ok::<_, Error>(it.write(&values?)?))?;
+                }
+                ShardValues::Compact { codes, .. } => {
+                    let moments = all.collect::<Result<Vec<_>>>()?;
+                    let moments = moments.first_chunk().map(|[first, second]| [&first[..], second]);
+                    codes.write(&compact::pack(&read(Kind::Weights)?, moments))?;
                 }
             }
         }

@@ -35,6 +35,8 @@ pub(crate) struct Saver<'a> {
     snapshot: Arc<Mutex<Snapshot>>,
     /// The size of this rank's file.
     own_bytes: usize,
+    /// Whether some rank writes its file from offloaded state itself.
+    borrows_state: bool,
     /// Faults the snapshot's pages in, during the first steps.
     preparation: Job<()>,
     pending: Option<Save>,
@@ -85,6 +87,7 @@ impl<'a> Saver<'a> {
         });
         thread_pool::start()?;
         let snapshot = Snapshot::of(trainer)?;
+        let borrows_state = on_any_rank(&world, snapshot.borrows_state())?;
         let (own_bytes, snapshot) = (snapshot.bytes(), Arc::new(Mutex::new(snapshot)));
         let shared = Arc::clone(&snapshot);
         let preparation = Job::start(move || {
@@ -100,6 +103,7 @@ impl<'a> Saver<'a> {
             publisher,
             snapshot,
             own_bytes,
+            borrows_state,
             preparation,
             pending: None,
             newest: 0,
@@ -199,6 +203,11 @@ impl<'a> Saver<'a> {
         Ok(())
     }
 
+    /// Whether a save must be [finished](Self::finish) before the next step, since it has no copy.
+    pub fn holds_training_up(&self) -> bool {
+        self.borrows_state
+    }
+
     /// Advances the save in progress, without blocking.
     pub fn poll(&mut self) -> Result<()> {
         self.advance(Duration::ZERO)
@@ -259,11 +268,12 @@ impl<'a> Saver<'a> {
             }
             Stage::Publishing(job, bytes, held_up) => {
                 let Some(warnings) = job.agreed(&self.world, patience)? else { return Ok(false) };
+                let took = save.began.elapsed();
                 (self.note)(&format!(
                     "Saved {} ({bytes}) in {:.1} s; it held training up for {:.2} s.",
                     self.publisher.store.folder(save.step).display(),
-                    save.began.elapsed().as_secs_f64(),
-                    held_up.as_secs_f64(),
+                    took.as_secs_f64(),
+                    if self.borrows_state { took } else { *held_up }.as_secs_f64(),
                 ));
                 warnings.iter().flatten().for_each(|it| (self.note)(&format!("warning: {it}")));
                 self.newest = save.step;

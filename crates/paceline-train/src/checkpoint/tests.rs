@@ -66,8 +66,10 @@ fn state(trainer: &Trainer<'_>, corpus: &Corpus, mut position: Position) -> Resu
         let rows = placement.rows.iter().cloned().flatten();
         let places =
             rows.flat_map(|row| placement.columns.clone().map(move |column| (row, column)));
-        let buffers =
-            [&shard.master].into_iter().chain(shard.state.iter().map(|(_, buffer)| buffer));
+        let paceline::internal::ShardValues::Floats { master, state } = &shard.values else {
+            unreachable!("the run's state is not compact")
+        };
+        let buffers = [master].into_iter().chain(state);
         let bits = buffers.map(|it| it.read::<u32>()).collect::<Result<Vec<_>, _>>()?;
         for (index, (row, column)) in
             places.take(shard.range.end).skip(shard.range.start).enumerate()

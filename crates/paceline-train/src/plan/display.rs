@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use paceline_device::Bytes;
 
+use super::fit::ARITHMETIC_NOTE;
 use super::{Fit, Plan, RankPlan, Setting};
 
 /// Longer lists of ranks or layers are cut short. `--json` has them whole.
@@ -68,7 +69,11 @@ impl Setting {
         let axes = [
             ("tensor", parallel.tensor, sequence),
             ("pipeline", parallel.pipeline, &schedule),
-            ("data", parallel.data, ""),
+            (
+                "data",
+                parallel.data,
+                if parallel.shards_weights() { " (sharded weights)" } else { "" },
+            ),
         ];
         let used = axes.iter().filter(|(_, degree, _)| *degree > 1);
         let names: Vec<String> =
@@ -104,6 +109,21 @@ impl Plan {
             text += &format!(", with a copy of {} for saving", Bytes(self.saving_bytes));
         }
         text
+    }
+
+    /// A line on the host's memory, if anything is offloaded.
+    fn write_host(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let offloaded = self.ranks.iter().map(|rank| rank.memory.offloaded_bytes).max();
+        let Some(offloaded) = offloaded.filter(|&bytes| bytes > 0).map(Bytes) else {
+            return Ok(());
+        };
+        let (needed, memory) = (at_least(self.host_bytes), Bytes(self.host_memory_bytes));
+        let verdict =
+            if self.host_bytes <= self.host_memory_bytes { "fits" } else { "DOES NOT FIT" };
+        writeln!(
+            f,
+            "Host        needs {needed} of {memory}, with {offloaded} that a rank offloads: {verdict}"
+        )
     }
 
     /// A row for each set of ranks with the same layers and bytes.
@@ -161,10 +181,11 @@ impl fmt::Display for Plan {
         self.write_ranks(f)?;
         write!(f, "\nMemory      {}", self.need())?;
         let difference = Bytes(needed_bytes.abs_diff(*memory_bytes));
-        match self.fits {
+        match needed_bytes <= memory_bytes {
             true => writeln!(f, ": fits, with {difference} to spare")?,
             false => writeln!(f, ": DOES NOT FIT, by {difference}")?,
         }
+        self.write_host(f)?;
         writeln!(f, "Checkpoint  {}", Bytes(self.checkpoint_bytes))?;
         let (step, speed) = (duration(self.step_seconds), self.tokens_per_second);
         let idle = 100.0 * self.idle_share;
@@ -188,6 +209,8 @@ impl fmt::Display for Fit {
         let heading =
             ["layout", "recomputes", "micro-batch", "needs", "idle", "tokens/s", "of best"];
         write_table(f, heading, 2, rows)?;
-        write!(f, "\n{}\n\n# The keys for the run file\n{}", self.best, self.best.setting)
+        let note =
+            if self.changes_arithmetic { format!("\n# {ARITHMETIC_NOTE}") } else { String::new() };
+        write!(f, "\n{}\n\n# The keys for the run file{note}\n{}", self.best, self.best.setting)
     }
 }

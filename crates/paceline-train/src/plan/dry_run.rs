@@ -1,6 +1,6 @@
 //! One rank's real step, taken on the dry back end: the source of every byte count in a plan.
 
-use paceline::internal::Shards;
+use paceline::internal::{Loader, Shards};
 use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::transport::{Movements, Operation};
@@ -9,7 +9,9 @@ use paceline_schedule::Action;
 use serde::Serialize;
 
 use super::Machine;
+use super::host::HostNeeds;
 use crate::Result;
+use crate::checkpoint::host_copy_bytes;
 use crate::data::Batch;
 use crate::model::Structure;
 use crate::run_file::Run;
@@ -74,11 +76,11 @@ pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
 pub struct Memory {
     /// The working copy, any FP8 copies, and the table of rotary angles.
     pub weights_bytes: usize,
-    /// The `f32` accumulators.
+    /// The accumulators.
     pub gradients_bytes: usize,
     /// This rank's shard of the master weights and of the moments.
     pub optimizer_bytes: usize,
-    /// Activations, their gradients, logits and transfers in flight.
+    /// Activations, their gradients, logits, and all that is in flight or loaded for a block.
     pub activations_bytes: usize,
     /// The workspace of the kernel that runs at that moment.
     pub workspace_bytes: usize,
@@ -86,6 +88,8 @@ pub struct Memory {
     pub gaps_bytes: usize,
     /// The arena's high-water mark.
     pub peak_bytes: usize,
+    /// What is pinned in host memory, beside the arena.
+    pub offloaded_bytes: usize,
 }
 
 impl Memory {
@@ -98,7 +102,8 @@ impl Memory {
 /// One action of the schedule, or all that follows the last.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Stretch {
-    /// The time of its kernels, and of the collectives that they wait for.
+    /// The time of its kernels and the collectives that they wait for, or that of the loader's copies
+    /// and collectives beside them if that is longer.
     pub seconds: f64,
     /// Of the transfer that it starts.
     pub send_seconds: f64,
@@ -106,6 +111,8 @@ pub(super) struct Stretch {
     pub reductions: Vec<f64>,
     /// Live bytes at its end.
     pub live_bytes: usize,
+    /// What the loader holds of those.
+    pub loader_bytes: usize,
     /// The peak of live bytes in each of several equal intervals of its time.
     pub curve: Vec<usize>,
 }
@@ -114,6 +121,7 @@ pub(super) struct Stretch {
 #[derive(Clone, Debug)]
 pub(super) struct Trace {
     pub memory: Memory,
+    pub host: HostNeeds,
     pub actions: Vec<(Action, Stretch)>,
     /// The optimizer's step.
     pub update: Stretch,
@@ -141,15 +149,27 @@ impl Trace {
                 let mut trainer = Trainer::new(runner)?;
                 let memory = lasting(&trainer)?;
 
-                let mut meter =
-                    Meter { machine, rank, slowdown, device, movements, points, memory };
+                let mut meter = Meter {
+                    machine,
+                    rank,
+                    slowdown,
+                    copied: device.copied_bytes(),
+                    device,
+                    loader: trainer.runner.model.loader().cloned(),
+                    is_sharded: run.parallel.shards_weights(),
+                    movements,
+                    points,
+                    memory,
+                };
                 meter.device.start_trace();
                 let mut actions = Vec::new();
                 let watcher =
                     &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
                 trainer.step_watched(1, &batch, watcher)?;
                 let update = meter.read()?;
-                Ok(Self { memory: meter.finish(), actions, update })
+                let host = HostNeeds::of(&trainer.runner, host_copy_bytes(&trainer)?);
+                let memory = Memory { offloaded_bytes: host.pinned.iter().sum(), ..meter.finish() };
+                Ok(Self { memory, host, actions, update })
             },
         )
     }
@@ -170,6 +190,10 @@ struct Meter<'a> {
     rank: usize,
     slowdown: f64,
     device: paceline_device::Device,
+    /// The bytes that had crossed the host's link in each direction at the last reading.
+    copied: [usize; 2],
+    loader: Option<Loader>,
+    is_sharded: bool,
     movements: &'a Movements,
     /// In the curve of each stretch.
     points: usize,
@@ -183,6 +207,7 @@ impl Meter<'_> {
         let (profile, mut launches) = (&self.machine.profile, self.device.take_trace()?);
         self.device.start_trace();
         let mut stretch = Stretch { live_bytes: self.device.live_bytes(), ..Stretch::default() };
+        stretch.loader_bytes = self.loader.as_ref().map_or(0, Loader::live_bytes);
         for launch in &mut launches {
             launch.seconds = self.slowdown * profile.kernel_seconds(launch);
             stretch.seconds += launch.seconds;
@@ -201,16 +226,21 @@ impl Meter<'_> {
             covered.iter_mut().for_each(|most| *most = launch.live_bytes.max(*most));
             clock += launch.seconds;
         }
+        let mut sharing = 0.0;
         for movement in self.movements.take() {
             let seconds = profile.movement_seconds(&movement, self.rank);
             match movement.operation {
                 Operation::SendTo(_) => stretch.send_seconds += seconds,
                 Operation::ReceiveFrom(_) => {}
+                _ if movement.overlaps && self.is_sharded => sharing += seconds,
                 _ if movement.overlaps => stretch.reductions.push(seconds),
                 _ => stretch.seconds += seconds,
             }
         }
-        Ok(stretch)
+        let [up, down] = std::mem::replace(&mut self.copied, self.device.copied_bytes());
+        let crossed = (self.copied[0] - up).max(self.copied[1] - down);
+        let copying = crossed as f64 / (profile.host_gb_per_second * 1e9);
+        Ok(Stretch { seconds: stretch.seconds.max(sharing).max(copying), ..stretch })
     }
 
     fn finish(self) -> Memory {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use paceline::internal::Shards;
+use paceline::internal::{Managed, Shards};
 use paceline::nn::Storage;
 use paceline::{Axis, Layout};
 use paceline_device::Info;
@@ -19,8 +19,8 @@ use crate::step::Trainer;
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Signature {
     samples: usize,
-    /// Each parameter's shape on this rank.
-    shapes: Vec<Vec<usize>>,
+    /// Each parameter's shape on this rank, and the columns that it keeps: whole blocks, if it is quantized.
+    shapes: Vec<(Vec<usize>, usize)>,
     /// The length of the shard of each that trains.
     shards: Vec<usize>,
     /// Of the tensor ranks whose outputs are summed, the first adds the bias.
@@ -94,7 +94,10 @@ fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Resu
             (runner.share(run.train.batch_size).len(), &structure.architecture.layers);
         let has_biases = layers.iter().any(|layer| layer.attention.out_bias || layer.mlp.bias);
         let adds_biases = has_biases && runner.mesh.tensor().rank() == 0;
-        let shapes = runner.model.held().iter().map(|it| it.parameter.shape().to_vec()).collect();
+        let parameters = runner.model.held().iter().map(|it| &it.parameter);
+        let shapes = parameters
+            .map(|it| (it.shape().to_vec(), it.source_placement().columns.len()))
+            .collect();
         let states = Trainer::new(runner)?.optimizer.shard_states()?;
         let shards = states.iter().map(|state| state.range.len()).collect();
         Ok(Signature { samples, shapes, shards, adds_biases })

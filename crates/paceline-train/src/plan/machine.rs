@@ -12,12 +12,23 @@ use crate::{Error, Result};
 
 pub(super) const GIB: f64 = (1u64 << 30) as f64;
 
+fn bytes_of(gib: f64) -> Result<usize> {
+    if !AMOUNTS.contains(&gib) {
+        let (least, most) = AMOUNTS.into_inner();
+        let message = format!("the memory must be from {least} to {most} GiB, but is {gib}");
+        return Err(Error::input(message));
+    }
+    Ok((gib * GIB) as usize)
+}
+
 /// Any number of equal cards, or of hosts whose CPU ranks share their memory and cores.
 #[derive(Clone, Debug)]
 pub struct Machine {
     pub(super) profile: Profile,
     /// Of one card, or of one host.
-    pub(super) memory_bytes: usize,
+    memory_bytes: usize,
+    /// Of one node, where that is known. Otherwise the profile gives each card's share.
+    host_bytes: Option<usize>,
     /// What each rank takes of that beside its arena.
     pub(crate) reserve_bytes: usize,
     /// The part of the profile's rates that one rank can use at most.
@@ -62,7 +73,9 @@ impl Machine {
         }
         let machine = Self::of_profile(profile);
         // A device's capacity is what is left of its memory once the reserve is taken.
-        Ok(Self { memory_bytes: info.capacity + machine.reserve_bytes, ..machine })
+        let (memory_bytes, host_bytes) =
+            (info.capacity + machine.reserve_bytes, Some(paceline_device::cpu::available_bytes()));
+        Ok(Self { memory_bytes, host_bytes, ..machine })
     }
 
     fn of_profile(profile: Profile) -> Self {
@@ -70,6 +83,7 @@ impl Machine {
         Self {
             memory_bytes: (profile.memory_gib * GIB) as usize,
             reserve_bytes: (profile.context_mib * GIB / 1024.0) as usize + libraries,
+            host_bytes: None,
             most_share: 1.0,
             profile,
         }
@@ -77,12 +91,46 @@ impl Machine {
 
     /// The same machine with `gib` of memory on each card, the reserve included.
     pub fn with_memory(self, gib: f64) -> Result<Self> {
-        if !AMOUNTS.contains(&gib) {
-            let (least, most) = AMOUNTS.into_inner();
-            let message = format!("the memory must be from {least} to {most} GiB, but is {gib}");
-            return Err(Error::input(message));
+        Ok(Self { memory_bytes: bytes_of(gib)?, ..self })
+    }
+
+    /// The same machine with `gib` of host memory on each node.
+    pub fn with_host_memory(self, gib: f64) -> Result<Self> {
+        Ok(Self { host_bytes: Some(bytes_of(gib)?), ..self })
+    }
+
+    /// What `run` may use of a card, or of a host on which it [computes](Self::is_one_memory).
+    pub(super) fn memory_for(&self, run: &Run) -> usize {
+        self.memory_bytes.min(run.memory.limit_bytes().unwrap_or(usize::MAX))
+    }
+
+    /// The memory of a node that has some of so many `ranks`.
+    pub(super) fn host_memory(&self, ranks: usize) -> usize {
+        let cards = ranks.min(self.profile.cards_per_node);
+        let typical = (self.profile.host_gib * GIB) as usize;
+        if self.is_cpu() {
+            self.memory_bytes
+        } else {
+            self.host_bytes.unwrap_or(typical.saturating_mul(cards))
         }
-        Ok(Self { memory_bytes: (gib * GIB) as usize, ..self })
+    }
+
+    /// The largest sum over one node's ranks of `amounts`, which has one for each rank.
+    pub(super) fn fullest_node(&self, amounts: &[usize]) -> usize {
+        let sum = |node: &[usize]| node.iter().copied().fold(0, usize::saturating_add);
+        amounts.chunks(self.profile.cards_per_node).map(sum).max().unwrap_or(0)
+    }
+
+    /// Whether arenas, offloaded state and the copy for saving all draw on one memory. A limit makes
+    /// each CPU rank a card of its own.
+    pub(super) fn is_one_memory(&self, run: &Run) -> bool {
+        self.is_cpu() && run.memory.limit_gib.is_none()
+    }
+
+    /// What the arena of one of `ranks` may span, unless offloading would not spare its memory.
+    pub(crate) fn arena_bytes(&self, run: &Run, ranks: usize) -> Option<usize> {
+        let share = self.memory_for(run) / self.sharers(run, ranks);
+        (!self.is_one_memory(run)).then(|| share.saturating_sub(self.reserve_bytes))
     }
 
     pub(super) fn is_cpu(&self) -> bool {
@@ -104,7 +152,8 @@ impl Machine {
     /// The node and the card of `rank`. Ranks in one place draw on the same memory.
     fn place(&self, run: &Run, rank: usize) -> (usize, usize) {
         match &run.run.gpus[..] {
-            _ if self.is_cpu() => (rank / self.profile.cards_per_node, 0),
+            _ if self.is_one_memory(run) => (rank / self.profile.cards_per_node, 0),
+            _ if self.is_cpu() => (0, rank),
             [] => (0, rank),
             gpus => (rank / gpus.len(), gpus[rank % gpus.len()]),
         }
@@ -124,7 +173,7 @@ impl Machine {
     /// compute in. Beside a GPU it lies in the host's.
     pub(super) fn saving_bytes(&self, run: &Run, ranks: usize, checkpoint_bytes: usize) -> usize {
         let hosts = ranks.div_ceil(self.profile.cards_per_node);
-        if self.is_cpu() && run.run.save { checkpoint_bytes.div_ceil(hosts) } else { 0 }
+        if self.is_one_memory(run) && run.run.save { checkpoint_bytes.div_ceil(hosts) } else { 0 }
     }
 
     /// How many of `ranks` share a card or a host, at most.
@@ -134,6 +183,8 @@ impl Machine {
 
     /// How many times as long a kernel takes on each of `ranks` as the profile says.
     pub(super) fn slowdown(&self, run: &Run, ranks: usize) -> f64 {
-        (self.sharers(run, ranks) as f64).max(self.most_share.recip())
+        let on_node = ranks.min(self.profile.cards_per_node);
+        (if self.is_cpu() { on_node } else { self.sharers(run, ranks) } as f64)
+            .max(self.most_share.recip())
     }
 }

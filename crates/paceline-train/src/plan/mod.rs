@@ -8,9 +8,11 @@ mod ceilings;
 mod display;
 mod dry_run;
 mod fit;
+mod host;
 mod kinds;
 mod limits;
 mod machine;
+mod needs;
 mod price;
 mod profile;
 mod setting;
@@ -28,10 +30,11 @@ pub(crate) use self::ceilings::{copy_rate, product_rate};
 pub(crate) use self::display::at_least;
 pub use self::dry_run::Memory;
 use self::dry_run::Trace;
-pub(crate) use self::dry_run::{blank_batch, rehearse};
 pub use self::fit::{Fit, cheapest_change, fit};
+pub(crate) use self::host::HostNeeds;
 pub(crate) use self::limits::check_step;
 pub use self::machine::Machine;
+pub(crate) use self::needs::{Task, filling, needs};
 pub use self::setting::Setting;
 use self::timing::Timing;
 use crate::hf::ModelConfig;
@@ -60,7 +63,11 @@ pub struct Plan {
     pub needed_bytes: usize,
     /// What a card or host has.
     pub memory_bytes: usize,
-    /// Whether that is enough.
+    /// What the fullest node's host holds: offloaded state, and the copy for checkpoints.
+    pub host_bytes: usize,
+    /// What such a host has, or is taken to have.
+    pub host_memory_bytes: usize,
+    /// Whether the cards' memory is enough, and the hosts' if the run offloads.
     pub fits: bool,
     /// The trained weights and the optimizer's state in one checkpoint.
     pub checkpoint_bytes: usize,
@@ -95,19 +102,24 @@ impl Plan {
         thread_pool::start()?;
         let structure = run.structure(config.architecture())?;
         let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
-        Self::of_kinds(run, &structure, machine, &firsts)
+        let arena = machine.arena_bytes(run, run.parallel.ranks());
+        Self::of_kinds(run, &structure, (machine, arena), &firsts)
     }
 
     /// Plans from dry runs of some ranks only: `firsts` gives each world rank's representative.
+    /// Offloaded state stays on a card as far as its `arena` has room.
     fn of_kinds(
         run: &Run,
         structure: &Structure,
-        machine: &Machine,
+        (machine, arena): (&Machine, Option<usize>),
         firsts: &[usize],
     ) -> Result<Self> {
         let parallel = &run.parallel;
         let slowdown = machine.slowdown(run, parallel.ranks());
-        let trace = |&rank| Ok((rank, Trace::of(run, structure, (machine, rank), slowdown)?));
+        let trace = |&rank| {
+            let run = &filling(run, structure, Task::Train, (&machine.info(run), rank), arena)?;
+            Ok((rank, Trace::of(run, structure, (machine, rank), slowdown)?))
+        };
         let traces = BTreeSet::from_iter(firsts).into_par_iter().map(trace);
         let traces: HashMap<usize, Trace> = traces.collect::<Result<_>>()?;
 
@@ -122,9 +134,29 @@ impl Plan {
         let ranks: Vec<RankPlan> = firsts.iter().enumerate().map(rank_plan).collect();
         let peak_bytes: Vec<usize> = ranks.iter().map(|rank| rank.memory.peak_bytes).collect();
         let checkpoint_bytes = checkpoint_bytes(run, structure.trained_parameters());
-        let saving_bytes = machine.saving_bytes(run, parallel.ranks(), checkpoint_bytes);
+        let on_node = |bytes: &dyn Fn(&Trace) -> usize| {
+            machine
+                .fullest_node(&firsts.iter().map(|first| bytes(&traces[first])).collect::<Vec<_>>())
+        };
+        // A rank stands for others that save less, since it is the first of those with its weights.
+        let most_saved = if run.run.save { checkpoint_bytes } else { 0 };
+        let saved = on_node(&|trace| trace.host.saving).min(most_saved);
+        let offloaded = on_node(&|trace| trace.host.offloading());
         let taken = peak_bytes.iter().map(|peak| peak + machine.reserve_bytes);
-        let needed_bytes = machine.fullest(run, taken).saturating_add(saving_bytes);
+        let (saving_bytes, beside) = match machine.is_one_memory(run) {
+            true => (
+                saved.min(machine.saving_bytes(run, parallel.ranks(), checkpoint_bytes)),
+                offloaded,
+            ),
+            false => (0, 0),
+        };
+        let needed_bytes = machine.fullest(run, taken).saturating_add(saving_bytes + beside);
+        let arenas = if machine.is_cpu() { machine.fullest_node(&peak_bytes) } else { 0 };
+        let host_bytes = saved.saturating_add(offloaded).saturating_add(arenas);
+        let (memory_bytes, host_memory_bytes) =
+            (machine.memory_for(run), machine.host_memory(parallel.ranks()));
+        let fits_host =
+            offloaded == 0 || machine.is_one_memory(run) || host_bytes <= host_memory_bytes;
 
         // The first replica has the most samples.
         let pipeline: Vec<&Trace> = firsts
@@ -146,8 +178,10 @@ impl Plan {
             reserve_bytes: machine.reserve_bytes,
             saving_bytes,
             needed_bytes,
-            memory_bytes: machine.memory_bytes,
-            fits: needed_bytes <= machine.memory_bytes,
+            memory_bytes,
+            host_bytes,
+            host_memory_bytes,
+            fits: needed_bytes <= memory_bytes && fits_host,
             checkpoint_bytes,
             step_seconds: timing.step_seconds,
             tokens_per_second: tokens / timing.step_seconds,

@@ -11,11 +11,18 @@ use crate::run_file::{MOST_RANKS, document};
 use crate::text::read_text;
 use crate::{Error, Result};
 
-const CARDS: [(&str, &str); 3] = [
+const CARDS: [(&str, &str); 7] = [
     ("H100", include_str!("profiles/h100.toml")),
     ("H200", include_str!("profiles/h200.toml")),
     ("A100", include_str!("profiles/a100.toml")),
+    ("B200", include_str!("profiles/b200.toml")),
+    ("L40S", include_str!("profiles/l40s.toml")),
+    ("RTX4090", include_str!("profiles/rtx4090.toml")),
+    ("RTX5090", include_str!("profiles/rtx5090.toml")),
 ];
+
+/// What a profile without a base may leave out, as those for release 0.1.0 do.
+const DEFAULTS: [(&str, f64); 2] = [("host_gb_per_second", 22.0), ("host_gib", 60.0)];
 
 /// Every rate and size of a profile lies within these, so that no time overflows.
 pub(super) const AMOUNTS: std::ops::RangeInclusive<f64> = 1e-6..=1e9;
@@ -54,6 +61,8 @@ pub(super) struct Profile {
     pub tiles_per_wave: usize,
     pub ramp: f64,
     pub attention: Vec<AttentionRates>,
+    pub host_gb_per_second: f64,
+    pub host_gib: f64,
     pub cards_per_node: usize,
     pub link_gb_per_second: f64,
     pub link_microseconds: f64,
@@ -62,7 +71,8 @@ pub(super) struct Profile {
 }
 
 fn card(name: &str) -> Option<&'static str> {
-    CARDS.iter().find(|(card, _)| card.eq_ignore_ascii_case(name)).map(|(_, text)| *text)
+    let name = name.replace([' ', '-', '_'], "");
+    CARDS.iter().find(|(card, _)| card.eq_ignore_ascii_case(&name)).map(|(_, text)| *text)
 }
 
 fn card_names() -> String {
@@ -85,9 +95,11 @@ impl Profile {
 
     /// The built-in card that a product such as `NVIDIA H100 80GB HBM3` is, if any.
     pub fn of_product(product: &str) -> Option<Self> {
-        // These are slower than the SXM cards that the profiles describe.
+        let product = product.replace("RTX ", "RTX");
+        // These are slower than the cards that the profiles describe.
         let words = || product.split([' ', '-']);
-        let is_other = words().any(|word| ["PCIe", "PCIE", "NVL", "MIG"].contains(&word));
+        let is_other =
+            words().any(|word| ["PCIe", "PCIE", "NVL", "MIG", "Laptop", "D"].contains(&word));
         Self::open(words().find(|word| !is_other && card(word).is_some())?).ok()
     }
 
@@ -110,7 +122,8 @@ impl Profile {
     }
 
     fn parse(path: &Path, text: &str) -> Result<Self> {
-        let (keys, origins) = keys_with_base(path, text)?;
+        let (mut keys, origins) = keys_with_base(path, text)?;
+        DEFAULTS.into_iter().for_each(|(key, value)| _ = keys.entry(key).or_insert(value.into()));
         let read = || {
             let known = field_names::<Self>();
             if let Some(key) = keys.keys().find(|key| !known.contains(&key.as_str())) {
@@ -134,6 +147,8 @@ impl Profile {
             ("memory_gb_per_second", self.memory_gb_per_second),
             ("f32_tflops", self.f32_tflops),
             ("bf16_tflops", self.bf16_tflops),
+            ("host_gb_per_second", self.host_gb_per_second),
+            ("host_gib", self.host_gib),
             ("link_gb_per_second", self.link_gb_per_second),
             ("network_gb_per_second", self.network_gb_per_second),
         ];
@@ -201,7 +216,10 @@ mod tests {
         assert_eq!(name("NVIDIA H100 80GB HBM3").as_deref(), Some("H100"));
         assert_eq!(name("NVIDIA A100-SXM4-80GB").as_deref(), Some("A100"));
         assert_eq!(name("NVIDIA H200").as_deref(), Some("H200"));
-        for other in ["NVIDIA H100 PCIe", "NVIDIA RTX A1000", "NVIDIA GeForce RTX 4090"] {
+        assert_eq!(name("NVIDIA GeForce RTX 4090").as_deref(), Some("RTX4090"));
+        assert!(CARDS.iter().all(|(card, _)| name(card).as_deref() == Some(card)));
+        for other in ["NVIDIA H100 PCIe", "NVIDIA RTX A1000", "NVIDIA GeForce RTX 4090 Laptop GPU"]
+        {
             assert_eq!(name(other), None);
         }
     }

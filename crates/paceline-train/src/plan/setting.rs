@@ -1,4 +1,4 @@
-//! The keys of a run file that decide its memory and speed, and not what it learns.
+//! The keys of a run file that decide its memory and speed.
 
 use std::fmt;
 
@@ -6,10 +6,10 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::model::Structure;
-use crate::run_file::{ParallelSettings, RecomputeSettings, Run};
+use crate::run_file::{MemorySettings, ParallelSettings, Precision, RecomputeSettings, Run, State};
 
-/// A layout with its micro-batch size and recomputation. It displays as TOML, and serializes as
-/// a map from dotted keys to their values.
+/// A layout with its micro-batch size, recomputation and memory. It displays as TOML, and serializes
+/// as a map from dotted keys to their values.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
     /// `train.micro_batch_size`.
@@ -18,6 +18,8 @@ pub struct Setting {
     pub parallel: ParallelSettings,
     /// `[recompute]`.
     pub recompute: RecomputeSettings,
+    /// `[memory]`.
+    pub memory: MemorySettings,
 }
 
 impl Setting {
@@ -32,6 +34,7 @@ impl Setting {
             micro_batch_size: run.micro_batch_size(),
             parallel,
             recompute: run.recompute.clone(),
+            memory: run.memory.clone(),
         }
     }
 
@@ -39,6 +42,10 @@ impl Setting {
         let mut run = run.clone();
         run.train.micro_batch_size = Some(self.micro_batch_size);
         (run.parallel, run.recompute) = (self.parallel.clone(), self.recompute.clone());
+        run.memory = self.memory.clone();
+        if self.memory.state == State::Compact && run.train.precision == Precision::Auto {
+            run.train.precision = Precision::Bf16;
+        }
         run
     }
 
@@ -48,12 +55,20 @@ impl Setting {
             ("train", json!({ "micro_batch_size": self.micro_batch_size })),
             ("parallel", json!(self.parallel)),
             ("recompute", json!(self.recompute)),
+            ("memory", json!(self.memory)),
         ];
         let entries = sections.into_iter().flat_map(|(section, table)| {
             let keys = table.as_object().cloned().into_iter().flatten();
             keys.map(move |(key, value)| (section, key, value))
         });
         entries.collect()
+    }
+
+    /// Those of them that a run file needs: `[memory]` is left out where it has its defaults.
+    fn stated(&self) -> Vec<(&'static str, String, Value)> {
+        let (mut entries, defaults) = (self.entries(), json!(MemorySettings::default()));
+        entries.retain(|(section, key, value)| *section != "memory" || defaults[key] != *value);
+        entries
     }
 
     /// `key = value` for each key that differs from `earlier`.
@@ -70,7 +85,7 @@ fn toml(value: &Value) -> String {
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entries = self.entries();
+        let entries = self.stated();
         let sections = entries.chunk_by(|a, b| a.0 == b.0).map(|keys| {
             let lines = keys.iter().map(|(_, key, value)| format!("{key} = {}", toml(value)));
             format!("[{}]\n{}", keys[0].0, lines.collect::<Vec<_>>().join("\n"))
@@ -81,7 +96,7 @@ impl fmt::Display for Setting {
 
 impl Serialize for Setting {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let entries = self.entries().into_iter();
+        let entries = self.stated().into_iter();
         serializer
             .collect_map(entries.map(|(section, key, value)| (format!("{section}.{key}"), value)))
     }

@@ -6,6 +6,7 @@
 pub(crate) mod document;
 mod epochs;
 mod lora;
+mod memory;
 mod optimizer;
 mod other_names;
 mod parallel;
@@ -22,9 +23,10 @@ use serde_json::Value;
 
 use self::document::Origins;
 pub use self::lora::LoraSettings;
+pub use self::memory::{FrozenWeights, MemorySettings, Offload, State};
 pub use self::optimizer::{Decay, OptimizerKind, OptimizerSettings};
 pub(crate) use self::parallel::MOST_RANKS;
-pub use self::parallel::ParallelSettings;
+pub use self::parallel::{ParallelSettings, Shard};
 pub use self::recompute::{LayerCount, RecomputeMicroBatches, RecomputeSettings};
 pub use self::sections::{
     CheckpointSettings, DeviceChoice, DpoSettings, ModelSettings, OnNonFinite, Precision,
@@ -55,10 +57,15 @@ pub struct Run {
     #[serde(default)]
     pub dpo: DpoSettings,
     pub recompute: RecomputeSettings,
+    #[serde(default)]
+    pub memory: MemorySettings,
     pub parallel: ParallelSettings,
     pub checkpoint: CheckpointSettings,
     #[serde(skip)]
     origins: Origins,
+    /// See [`Self::with_room`].
+    #[serde(skip)]
+    room: usize,
     /// The model of `model.from`. Clones of the run share it, and with it the commit.
     #[serde(skip)]
     base: Arc<OnceLock<hub::Model>>,
@@ -98,9 +105,11 @@ impl Run {
             optimizer: section(tables, "optimizer")?,
             dpo: section(tables, "dpo")?,
             recompute: section(tables, "recompute")?,
+            memory: section(tables, "memory")?,
             parallel: section(tables, "parallel")?,
             checkpoint: section(tables, "checkpoint")?,
             origins: Origins::default(),
+            room: 0,
             base: Arc::default(),
             adapter_source: Arc::default(),
             data_rules: Arc::default(),
@@ -111,6 +120,7 @@ impl Run {
         }
         epochs::check_one_length(tables)?;
         run.check()?;
+        run.settle_memory()?;
         Ok(run)
     }
 

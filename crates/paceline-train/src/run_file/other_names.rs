@@ -122,9 +122,9 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
      Similar("parallel.stages_per_rank", "It counts each rank's stages, with schedule = \"interleaved\"")),
     ("world_size num_gpus nproc_per_node num_processes",
      NoKey("the run has parallel.pipeline times parallel.tensor times parallel.data ranks, one for each GPU")),
-    ("fsdp* deepspeed zero zero_stage use_distributed_optimizer data_parallel_shard_degree shard",
-     NoKey("parallel.data always shards the optimizer's state, as ZeRO-1 does. Weights are not sharded over it \
-            yet: parallel.tensor and parallel.pipeline split them")),
+    ("fsdp* deepspeed zero zero_stage use_distributed_optimizer data_parallel_shard_degree",
+     Similar("parallel.shard", "It is \"optimizer\", as in ZeRO-1, or \"weights\", as in ZeRO-3 and FSDP, over the \
+              ranks of parallel.data")),
 
     ("save_steps save_interval save_every save_freq save_strategy checkpoint_interval checkpoint.interval \
       checkpoint.steps",
@@ -160,9 +160,11 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
             no other method of preference or reinforcement learning")),
     ("ref_model* precompute_ref_log_probs",
      NoKey("DPO's reference is the model that the run starts from, which scores all pairs before step 1")),
-    ("offload* cpu_offload enable_cpu_offload qlora load_in_4bit load_in_8bit quantization* memory",
-     NoKey("Paceline cannot offload or quantize yet. [recompute] and [parallel] save memory, and \
-            `paceline plan --fit` chooses them")),
+    ("offload_* cpu_offload enable_cpu_offload activation_offloading optimizer_cpu_offload",
+     Similar("memory.offload", "It lists any of \"optimizer\", \"gradients\", \"weights\" and \"activations\"")),
+    ("qlora load_in_4bit load_in_8bit quantization* bnb_4bit_*",
+     Similar("memory.frozen_weights", "It is \"nf4\", as in QLoRA, or \"fp8\"")),
+    ("max_memory gpu_memory_limit", Similar("memory.limit_gib", "It is a number of GiB for each card")),
     ("cp context_parallel* parallel.context", NoKey("Paceline has no context parallelism yet")),
     ("ep expert_parallel* expert_model_parallel_size parallel.expert",
      NoKey("Paceline has no expert parallelism yet")),

@@ -21,6 +21,8 @@ pub struct ParallelSettings {
     pub tensor: usize,
     /// Ranks that share the batch, and the optimizer's state.
     pub data: usize,
+    /// What the data ranks share out.
+    pub shard: Shard,
     /// Whether norms and residuals are split by token over the tensor ranks.
     pub sequence: bool,
     /// The pipeline's order of work.
@@ -32,12 +34,23 @@ pub struct ParallelSettings {
     pub balance: Option<Vec<usize>>,
 }
 
+/// The value of `parallel.shard`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Shard {
+    /// The master weights and the optimizer's state, as in ZeRO-1.
+    Optimizer,
+    /// The working weights and the gradients too, as in ZeRO-3 and FSDP.
+    Weights,
+}
+
 impl Default for ParallelSettings {
     fn default() -> Self {
         Self {
             pipeline: 1,
             tensor: 1,
             data: 1,
+            shard: Shard::Optimizer,
             sequence: false,
             schedule: Schedule::default(),
             stages_per_rank: None,
@@ -50,6 +63,11 @@ impl ParallelSettings {
     /// All ranks of the run.
     pub fn ranks(&self) -> usize {
         self.layout().ranks()
+    }
+
+    /// Whether a rank keeps only a part of the weights that it computes with.
+    pub fn shards_weights(&self) -> bool {
+        self.shard == Shard::Weights && self.data > 1
     }
 
     /// The three degrees, as a mesh takes them.

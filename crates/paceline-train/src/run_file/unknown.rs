@@ -2,15 +2,16 @@
 
 use super::other_names::{self, Advice};
 use super::{
-    CheckpointSettings, DpoSettings, LoraSettings, ModelSettings, OptimizerSettings,
-    ParallelSettings, RecomputeSettings, RunSettings, TrainSettings,
+    CheckpointSettings, DpoSettings, LoraSettings, MemorySettings, ModelSettings,
+    OptimizerSettings, ParallelSettings, RecomputeSettings, RunSettings, TrainSettings,
 };
 use crate::data;
 use crate::hf::Json;
 use crate::keys::{Checked, Problem, did_you_mean, field_names, misspelt, near, plain};
 
 /// Keys whose name takes its meaning from its section: `data.format` is no `checkpoint.format`.
-const AT_HOME_ONLY: [&str; 18] = [
+const AT_HOME_ONLY: [&str; 19] = [
+    "state",
     "rank",
     "alpha",
     "dropout",
@@ -33,7 +34,7 @@ const AT_HOME_ONLY: [&str; 18] = [
 
 type Section = (&'static str, &'static [&'static str]);
 
-fn sections() -> [Section; 10] {
+fn sections() -> [Section; 11] {
     [
         ("run", field_names::<RunSettings>()),
         ("model", field_names::<ModelSettings>()),
@@ -43,6 +44,7 @@ fn sections() -> [Section; 10] {
         ("optimizer", field_names::<OptimizerSettings>()),
         ("dpo", field_names::<DpoSettings>()),
         ("recompute", field_names::<RecomputeSettings>()),
+        ("memory", field_names::<MemorySettings>()),
         ("parallel", field_names::<ParallelSettings>()),
         ("checkpoint", field_names::<CheckpointSettings>()),
     ]

@@ -7,7 +7,6 @@ use paceline::{Device, Mesh};
 use paceline::nn::Storage;
 
 use super::basis::Basis;
-use super::memory::Task;
 use super::reference::Wanted;
 use super::setup::{Inputs, Setup};
 use super::validation::{Evaluation, validate};
@@ -15,6 +14,7 @@ use super::{Event, Report, Runner};
 use crate::checkpoint::{self, Checkpoint, SavedModel, Store};
 use crate::data::{Corpus, Holds, Position};
 use crate::pairs::Reference;
+use crate::plan::Task;
 use crate::run_file::Run;
 use crate::{Error, Result};
 
@@ -102,11 +102,13 @@ impl<'a> Evaluator<'a> {
         let note = &|line: &str| report(Event::Note(line));
         let checkpoint =
             checkpoint::newest(&Store::of(&run.run.dir), mesh.world(), note)?.checkpoint;
-        let Inputs { basis, corpus, .. } = setup.open(checkpoint.as_ref(), device, mesh)?;
+        let Inputs { basis, corpus, room, .. } = setup.open(checkpoint.as_ref(), device, mesh)?;
+        let run = &run.with_room(room);
         let scored = Scored::of(run, checkpoint.as_ref());
         note(&scored.announcement(run));
         let wanted = || Wanted::new(run, &corpus, Position::default(), 0);
-        let reference = setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh)?;
+        let reference =
+            setup.reference(wanted, (&basis, room), checkpoint.is_some(), device, mesh)?;
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         setup.load(checkpoint.as_ref(), &basis.config, &runner.model, mesh)?;
         Ok((scored, score(&Runner { reference, ..runner }, &corpus)?))
@@ -119,7 +121,8 @@ impl<'a> Evaluator<'a> {
         mesh: &Mesh,
     ) -> Result<(Scored, Evaluation)> {
         let (setup, run, report) = (&self.setup, self.setup.run, self.setup.report_of(mesh));
-        let corpus = setup.open_for(basis, device, mesh)?;
+        let (corpus, room) = setup.open_for(basis, device, mesh)?;
+        let run = &run.with_room(room);
         let (scored, shown) = match saved.checkpoint() {
             Some(checkpoint) => {
                 (Scored::of(run, Some(checkpoint)), checkpoint.folder().display().to_string())
@@ -131,8 +134,13 @@ impl<'a> Evaluator<'a> {
         let mut reference = Reference::new();
         if run.holds() == Holds::Pairs {
             let wanted = || Wanted::new(run, &corpus, Position::default(), 0);
-            reference =
-                setup.reference(wanted, &Basis::new(run, None, report)?, false, device, mesh)?;
+            reference = setup.reference(
+                wanted,
+                (&Basis::new(run, None, report)?, room),
+                false,
+                device,
+                mesh,
+            )?;
         }
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         runner.model.load(&weights)?;

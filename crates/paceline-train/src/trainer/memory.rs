@@ -1,27 +1,20 @@
-//! Refuses a run that would not fit, before it allocates anything.
+//! Refuses a run that would not fit, before it allocates anything, and pins its host memory.
 
 use std::collections::BTreeMap;
 
-use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::{Bytes, Info, Target};
 use serde::{Deserialize, Serialize};
 
-use super::Trainer;
-use crate::checkpoint::host_copy_bytes;
+use super::{Event, Report};
 use crate::hf::ModelConfig;
 use crate::model::Structure;
-use crate::plan::{Machine, at_least, blank_batch, cheapest_change, check_step, rehearse};
+use crate::plan::{
+    HostNeeds, Machine, Task, at_least, cheapest_change, check_step, filling, needs,
+};
 use crate::ranks::from_all;
 use crate::run_file::Run;
-use crate::{Error, Result};
-
-/// What a rank is about to do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Task {
-    Train,
-    Evaluate,
-}
+use crate::{Error, Result, thread_pool};
 
 /// What one rank wants of one memory.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,9 +22,12 @@ struct Claim {
     /// The same for all ranks that draw on this memory.
     memory: String,
     capacity: usize,
+    /// Whether that is `memory.limit_gib`. The arena then counts with its reserve.
+    is_limit: bool,
     arena: usize,
     /// For the copy from which checkpoints are written.
     saving: usize,
+    offloading: usize,
 }
 
 /// All claims on one memory together.
@@ -42,7 +38,7 @@ struct Place {
 
 impl Place {
     fn needed(&self) -> usize {
-        self.sum.arena.saturating_add(self.sum.saving)
+        self.sum.arena.saturating_add(self.sum.saving).saturating_add(self.sum.offloading)
     }
 }
 
@@ -54,46 +50,40 @@ fn oversized_activation(run: &Run, structure: &Structure, info: &Info) -> Option
     (bytes > info.capacity as f64).then_some(bytes as usize)
 }
 
-/// The arena's peak and the host's copy for saving, from the task's first step on the dry back end.
-fn needs(
-    run: &Run,
-    structure: &Structure,
-    task: Task,
-    info: &Info,
-    rank: usize,
-) -> Result<[usize; 2]> {
-    check_step(run, &structure.architecture)?;
-    if let Some(bytes) = oversized_activation(run, structure, info) {
-        return Ok([bytes, 0]);
-    }
-    let storage = if task == Task::Evaluate { Storage::Frozen } else { Storage::Trainable };
-    rehearse(run, structure, (info, rank), storage, |runner, _| {
-        let (batch, device) = (blank_batch(&runner)?, runner.model.device().clone());
-        if task == Task::Evaluate {
-            return runner.evaluate(&batch).map(|_| [device.peak_bytes(), 0]);
-        }
-        let mut trainer = Trainer::new(runner)?;
-        trainer.step(1, &batch)?;
-        // A frozen stage keeps nothing for backward, so a validation can span more than a step.
-        if structure.architecture.is_tuned() && run.data.has_validation() {
-            trainer.runner.evaluate(&batch)?;
-        }
-        Ok([device.peak_bytes(), host_copy_bytes(&trainer)?])
-    })
-}
-
-/// A rank's claims on its device's memory and on its host's, which on a CPU are one.
-fn claims(run: &Run, info: &Info, [arena, saving]: [usize; 2]) -> Vec<Claim> {
+/// A rank's claims on its device's memory, on the run's limit, and on its host's memory. On a CPU the
+/// first and the last are one.
+fn claims(run: &Run, info: &Info, arena: usize, needs: &HostNeeds) -> Vec<Claim> {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    let on_host = |capacity, arena| Claim { memory: host.clone(), capacity, arena, saving };
-    if info.target == Target::Cpu {
-        return vec![on_host(info.capacity, arena)];
-    }
+    let (saving, offloading) = (needs.saving, needs.offloading());
+    let on_host = |capacity, arena| Claim {
+        memory: host.clone(),
+        capacity,
+        is_limit: false,
+        arena,
+        saving,
+        offloading,
+    };
     // A launcher may show each rank its own GPU as number 0; only `run.gpus` makes ranks share one.
-    let owner = if run.run.gpus.is_empty() { std::process::id() } else { 0 };
+    let owner = match info.target {
+        Target::Cpu => format!("{} {:?}", std::process::id(), std::thread::current().id()),
+        Target::Cuda if run.run.gpus.is_empty() => std::process::id().to_string(),
+        Target::Cuda => String::new(),
+    };
     let memory = format!("{host} {} {owner}", info.label);
-    let on_card = Claim { memory, capacity: info.capacity, arena, saving: 0 };
-    vec![on_card, on_host(paceline_device::cpu::available_bytes(), 0)]
+    let on_card = Claim { memory, saving: 0, offloading: 0, ..on_host(info.capacity, arena) };
+    let limit = run.memory.limit_bytes().map(|capacity| Claim {
+        memory: format!("{} limit", on_card.memory),
+        capacity,
+        is_limit: true,
+        arena: arena
+            .saturating_add(Machine::of_device(info, None).map_or(0, |it| it.reserve_bytes)),
+        ..on_card
+    });
+    let others = match info.target {
+        Target::Cpu => vec![on_host(info.capacity, arena)],
+        Target::Cuda => vec![on_card, on_host(paceline_device::cpu::available_bytes(), 0)],
+    };
+    limit.into_iter().chain(others).collect()
 }
 
 /// The memory with the largest shortfall, if any has one. `claims` has each rank's needs.
@@ -101,12 +91,15 @@ fn overfull(claims: Vec<Vec<Claim>>) -> Option<Place> {
     let mut places = BTreeMap::<String, Place>::new();
     for (rank, claims) in claims.into_iter().enumerate() {
         for claim in claims {
-            let empty =
-                Place { ranks: Vec::new(), sum: Claim { arena: 0, saving: 0, ..claim.clone() } };
+            let empty = Place {
+                ranks: Vec::new(),
+                sum: Claim { arena: 0, saving: 0, offloading: 0, ..claim.clone() },
+            };
             let Place { ranks, sum } = places.entry(claim.memory).or_insert(empty);
             ranks.push(rank);
             sum.arena = sum.arena.saturating_add(claim.arena);
             sum.saving = sum.saving.saturating_add(claim.saving);
+            sum.offloading = sum.offloading.saturating_add(claim.offloading);
         }
     }
     let lack = |place: &Place| place.needed().saturating_sub(place.sum.capacity);
@@ -115,21 +108,56 @@ fn overfull(claims: Vec<Vec<Claim>>) -> Option<Place> {
 
 /// Refuses a run that would not fit, counting together the ranks that share a memory. All ranks
 /// give the same refusal, which one of them words.
-pub(super) fn check(
+///
+/// Otherwise it pins the host memory that the rank will use, and returns the [room](Run::with_room)
+/// on its device.
+pub(super) fn prepare(
     run: &Run,
-    config: &ModelConfig,
-    structure: &Structure,
+    (config, structure): (&ModelConfig, &Structure),
     task: Task,
-    device: &Device,
-    mesh: &Mesh,
-) -> Result<()> {
+    (device, mesh): (&Device, &Mesh),
+    report: Report<'_>,
+) -> Result<usize> {
     let (info, world) = (device.raw().info(), mesh.world());
-    let own = claims(run, info, needs(run, structure, task, info, world.rank())?);
-    let Some(place) = overfull(from_all(world, &own)?) else { return Ok(()) };
+    check_step(run, &structure.architecture)?;
+    let capacity = from_all(world, &info.capacity)?.into_iter().fold(info.capacity, usize::min);
+    let smallest = &Info { capacity, ..info.clone() };
+    let (filled, (arena, host)) = match oversized_activation(run, structure, smallest) {
+        Some(bytes) => (run.clone(), (bytes, HostNeeds::default())),
+        None => {
+            let (place, machine) = ((info, world.rank()), Machine::of_device(smallest, None)?);
+            let filled =
+                filling(run, structure, task, place, machine.arena_bytes(run, world.size()))?;
+            let needs = needs(&filled, structure, task, place)?;
+            (filled, needs)
+        }
+    };
+    let Some(place) = overfull(from_all(world, &claims(run, info, arena, &host))?) else {
+        return pin(device, &host.pinned, report).map(|()| filled.room());
+    };
     let speaks = world.rank() == place.ranks[0];
     let words =
         if speaks { refusal(run, config, structure, task, info, &place) } else { String::new() };
     Err(Error::input(from_all(world, &words)?.concat()))
+}
+
+/// Pins `blocks` of host memory, so that a limit on locked memory shows before the first step.
+fn pin(device: &Device, blocks: &[usize], report: Report<'_>) -> Result<()> {
+    let (device, total) = (device.raw(), blocks.iter().sum::<usize>());
+    if total == 0 {
+        return Ok(());
+    }
+    thread_pool::start()?;
+    let pinning = device.pin_ahead(blocks, &|done| report(Event::Pinning { done, total }));
+    pinning.map_err(|cause| {
+        let (total, done) = (at_least(total), Bytes(device.host_blocks().iter().sum()));
+        Error::input(format!(
+            "memory.offload needs {total} of locked host memory, and only {done} could be locked: \
+             {cause}\nRaise the limit, with `ulimit -l unlimited` or a container's `--ulimit \
+             memlock=-1`, or offload less: memory.state = \"compact\" needs under half as much, and \
+             changes the arithmetic"
+        ))
+    })
 }
 
 fn refusal(
@@ -145,17 +173,34 @@ fn refusal(
         [rank] => format!("rank {rank} needs"),
         _ => format!("{} ranks of this run need", place.ranks.len()),
     };
-    let Claim { capacity, arena, saving, .. } = place.sum;
-    if arena == 0 {
+    let Claim { capacity, is_limit, arena, saving, offloading, .. } = place.sum;
+    if arena == 0 && offloading == 0 {
         let (needed, free) = (at_least(saving), Bytes(capacity));
         return format!(
             "{who} {needed} of the host's memory for the copy that checkpoints are written from, and \
              {free} are free. Give the job more memory or more hosts"
         );
     }
-    // Both figures count the reserve, as those of a plan do.
-    let machine = Machine::of_device(info, Some(place.ranks.len())).ok();
+    let machine = Machine::of_device(info, (!is_limit).then_some(place.ranks.len())).ok();
     let reserve = machine.as_ref().map_or(0, |machine| machine.reserve_bytes);
+    let search = |machine| cheapest_change(run, config, &machine).ok();
+    let advice = machine.filter(|_| task == Task::Train).and_then(search);
+    let advice = advice.unwrap_or_else(|| general_advice(run, info).to_owned());
+    let Info { label, name, .. } = info;
+    let (needed, free) = (at_least(place.needed()), Bytes(capacity));
+    if is_limit {
+        return format!(
+            "{who} {needed} of memory on {label}, and memory.limit_gib allows {free}.\n{advice}"
+        );
+    }
+    if offloading > 0 {
+        let (offloading, saving) = (Bytes(offloading), Bytes(saving));
+        return format!(
+            "{who} {needed} of the host's memory, and {free} are free. Of that need, {offloading} is \
+             for memory.offload, and {saving} a copy for saving.\n{advice}"
+        );
+    }
+    // Both figures count the reserve, as those of a plan do.
     let needed = at_least(place.needed().saturating_add(reserve * place.ranks.len()));
     let free = Bytes(capacity + reserve);
     let bound =
@@ -165,10 +210,6 @@ fn refusal(
         (0, _) => format!(" Of that need, {} is a copy for saving.", Bytes(saving)),
         _ => format!(" That counts a rank's reserve of {} for CUDA and NCCL.", Bytes(reserve)),
     };
-    let search = |machine| cheapest_change(run, config, &machine).ok();
-    let advice = machine.filter(|_| task == Task::Train).and_then(search);
-    let advice = advice.unwrap_or_else(|| general_advice(run, info).to_owned());
-    let Info { label, name, .. } = info;
     format!(
         "{who} {bound}{needed} of memory on {label} ({name}), which has {free} free.{share}\n{advice}"
     )
@@ -212,9 +253,9 @@ mod tests {
         let (label, name) = ("device".to_owned(), "test".to_owned());
         let mut info =
             Info { label, name, target, capacity: 1 << 40, deterministic: true, fp8: true };
-        let needs = [0, 1].map(|rank| needs(&run, &structure, Task::Train, &info, rank).unwrap());
-        let free = free(needs[0][0] + needs[1][0], 12 * structure.parameters());
-        let mut all = needs.map(|needs| claims(&run, &info, needs));
+        let needs = [0, 1].map(|rank| needs(&run, &structure, Task::Train, (&info, rank)).unwrap());
+        let free = free(needs[0].0 + needs[1].0, 12 * structure.parameters());
+        let mut all = needs.map(|(arena, host)| claims(&run, &info, arena, &host));
         all.iter_mut().for_each(|claims| claims.last_mut().unwrap().capacity = free);
         info.capacity = all[0][0].capacity;
         overfull(all.into())
@@ -238,8 +279,8 @@ mod tests {
         let structure = run.parallel.structure(config.architecture(), 8).unwrap();
         let (label, name, target) = ("device".to_owned(), "test".to_owned(), Target::Cuda);
         let info = Info { label, name, target, capacity: 5 << 30, deterministic: false, fp8: true };
-        let [arena, _] = needs(&run, &structure, Task::Train, &info, 0).unwrap();
-        let place = overfull(vec![claims(&run, &info, [arena, 0])]).unwrap();
+        let (arena, _) = needs(&run, &structure, Task::Train, (&info, 0)).unwrap();
+        let place = overfull(vec![claims(&run, &info, arena, &HostNeeds::default())]).unwrap();
         let message = refusal(&run, &config, &structure, Task::Train, &info, &place);
 
         let machine = Machine::of_device(&info, None).unwrap();
@@ -247,6 +288,15 @@ mod tests {
         let needed = format!("this run needs {}", at_least(plan.needed_bytes));
         let free = format!("has {} free", Bytes(plan.memory_bytes));
         assert!(message.contains(&needed) && message.contains(&free), "{message}\n{plan}");
+    }
+
+    #[test]
+    fn offloaded_state_counts_against_the_host_and_is_not_copied_for_saving() {
+        let set = "memory.offload=['optimizer']";
+        let message = refusal_with(Target::Cuda, set, |_, copy| copy).unwrap();
+        assert!(message.contains("is for memory.offload"), "{message}");
+        let saving = message.split_once(", and ").unwrap().1.split_once(", and ").unwrap().1;
+        assert!(saving.contains("KiB a copy for saving"), "{message}");
     }
 
     #[test]

@@ -38,6 +38,13 @@ pub enum Event<'a> {
     Data(data::Progress<'a>),
     /// A line for the log.
     Note(&'a str),
+    /// Host memory is being pinned, for `memory.offload`.
+    Pinning {
+        /// Bytes so far.
+        done: usize,
+        /// Bytes in all.
+        total: usize,
+    },
     /// DPO's reference model is scoring the pairs.
     Reference {
         /// Batches so far.

@@ -1,10 +1,10 @@
 //! What a step of a run would be given, found without weights or a device.
 
 use super::basis::Basis;
-use super::memory::Task;
 use super::setup::open_corpus;
 use super::{Report, summary};
 use crate::data::{Batch, Corpus, Holds, Position, SampleId, Tokenizer};
+use crate::plan::Task;
 use crate::run_file::Run;
 use crate::{Error, Result};
 

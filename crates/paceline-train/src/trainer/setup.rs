@@ -6,7 +6,7 @@ use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 
 use super::basis::Basis;
-use super::memory::{self, Task};
+use super::memory;
 use super::reference::{self, Wanted};
 use super::{Event, Report, Runner};
 use crate::Result;
@@ -16,6 +16,7 @@ use crate::hf::{ModelConfig, Weights};
 use crate::hub::Download;
 use crate::model::{LogicalTensor, Model};
 use crate::pairs::Reference;
+use crate::plan::Task;
 use crate::run_file::Run;
 
 /// What the ranks of one process share. The first rank to need a part makes it, so progress is
@@ -37,6 +38,8 @@ pub(super) struct Inputs {
     pub corpus: Arc<Corpus>,
     /// The hub's commit of `model.from`.
     pub commit: Option<String>,
+    /// The rank's [room](Run::with_room).
+    pub room: usize,
 }
 
 impl<'a> Setup<'a> {
@@ -67,14 +70,22 @@ impl<'a> Setup<'a> {
         let basis = self.basis.get(|| Basis::new(run, checkpoint, report))?;
         // Checked before the data, whose error would give advice that does not work for a resume.
         checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.config))?;
-        Ok(Inputs { corpus: self.open_for(&basis, device, mesh)?, basis, commit })
+        let (corpus, room) = self.open_for(&basis, device, mesh)?;
+        Ok(Inputs { corpus, basis, commit, room })
     }
 
-    /// Checks that the model of `basis` fits in memory, and opens the data. All ranks call this.
-    pub fn open_for(&self, basis: &Basis, device: &Device, mesh: &Mesh) -> Result<Arc<Corpus>> {
+    /// Checks that the model of `basis` fits in memory, and opens the data. It also returns the
+    /// rank's [room](Run::with_room). All ranks call this.
+    pub fn open_for(
+        &self,
+        basis: &Basis,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> Result<(Arc<Corpus>, usize)> {
         let Self { run, task, report, .. } = *self;
-        memory::check(run, &basis.config, &basis.structure, task, device, mesh)?;
-        self.corpus.get(|| open_corpus(run, basis, task, report))
+        let model = (&basis.config, &basis.structure);
+        let room = memory::prepare(run, model, task, (device, mesh), self.report_of(mesh))?;
+        Ok((self.corpus.get(|| open_corpus(run, basis, task, report))?, room))
     }
 
     /// Has all ranks take `model.from` from one commit: the checkpoint's, or else the first rank's.
@@ -161,12 +172,12 @@ impl<'a> Setup<'a> {
     pub fn reference<'b>(
         &self,
         wanted: impl FnOnce() -> Wanted<'b>,
-        Basis { config, structure, .. }: &Basis,
+        (Basis { config, structure, .. }, room): (&Basis, usize),
         has_checkpoint: bool,
         device: &Device,
         mesh: &Mesh,
     ) -> Result<Reference> {
-        let run = self.run;
+        let run = &self.run.with_room(room);
         if run.holds() != Holds::Pairs {
             return Ok(Reference::new());
         }

@@ -2,7 +2,7 @@
 
 use crate::data::{Corpus, Position, counted};
 use crate::hf::{ALL_TARGETS, FineTuning, LoraConfig, ModelConfig};
-use crate::run_file::Run;
+use crate::run_file::{FrozenWeights, Run, State};
 
 /// A longer list of adapted matrices is only counted.
 const MOST_TARGETS: usize = 10;
@@ -38,6 +38,7 @@ pub(super) fn lines(
     [model]
         .into_iter()
         .chain(fine_tuning(run, config))
+        .chain(rounding(run).map(|it| format!("  with {it}")))
         .chain(sources.iter().map(|source| format!("  {source}")))
         .collect()
 }
@@ -56,4 +57,14 @@ fn fine_tuning(run: &Run, config: &ModelConfig) -> impl Iterator<Item = String> 
     });
     let frozen = (!freeze.is_empty()).then(|| format!("  with {} frozen", freeze.join(", ")));
     adapters.into_iter().chain(frozen)
+}
+
+/// What `[memory]` changes of the arithmetic.
+fn rounding(run: &Run) -> impl Iterator<Item = &'static str> {
+    let frozen = match run.memory.frozen_weights {
+        FrozenWeights::Auto => None,
+        FrozenWeights::Fp8 => Some("the frozen matrices in FP8"),
+        FrozenWeights::Nf4 => Some("the frozen matrices in NF4"),
+    };
+    frozen.into_iter().chain((run.memory.state == State::Compact).then_some("compact state"))
 }

@@ -3,7 +3,6 @@
 use paceline::{Device, Mesh};
 
 use super::basis::Basis;
-use super::memory::Task;
 use super::rank::{Rank, Start};
 use super::reference::Wanted;
 use super::setup::{Inputs, Setup};
@@ -12,6 +11,7 @@ use crate::Result;
 use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
 use crate::data::Tokenizer;
 use crate::model::Arithmetic;
+use crate::plan::Task;
 use crate::ranks::on_any_rank;
 use crate::run_file::Run;
 
@@ -49,8 +49,9 @@ impl<'a> Training<'a> {
         let note = &|line: &str| report(Event::Note(line));
         let store = Store::of(&run.run.dir);
         let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
-        let Inputs { basis, corpus, commit } = setup.open(checkpoint.as_ref(), device, mesh)?;
-        let run = &run.with_steps(&corpus)?;
+        let Inputs { basis, corpus, commit, room } =
+            setup.open(checkpoint.as_ref(), device, mesh)?;
+        let run = &run.with_steps(&corpus)?.with_room(room);
         let Basis { config, structure, tokenizer, rules, .. } = &*basis;
         let contents = Contents {
             config,
@@ -73,7 +74,8 @@ impl<'a> Training<'a> {
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let start = checkpoint.as_ref().map(Checkpoint::position).cloned().unwrap_or_default();
         let wanted = || Wanted::new(run, &corpus, start, run.train.steps.saturating_sub(done));
-        let reference = || setup.reference(wanted, &basis, checkpoint.is_some(), device, mesh);
+        let reference =
+            || setup.reference(wanted, (&basis, room), checkpoint.is_some(), device, mesh);
         let reference = device.raw().outside_peak(reference)?;
         let runner = Runner { reference, ..Runner::new(run, structure, device, mesh)? };
         // A fresh start and a resume allocate in the same order, so they have the same `peak_bytes`.

@@ -55,6 +55,17 @@ impl FeedForward {
         Ok(Self { up, kind, down: Linear::row(init, inner_width, width)?.biased(bias) })
     }
 
+    fn at_once(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
+        self.up.renew_masks(context);
+        if self.kind == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
+            let gated = self.up.gate(input, context)?;
+            self.down.renew_masks(context);
+            return Ok(Branch::gated(&self.down, gated));
+        }
+        let wide = self.up.project(input, None, context)?;
+        self.down.branch(self.activate(wide, context)?, context)
+    }
+
     fn activate(&self, wide: Tensor, context: &mut Context) -> Result<Tensor> {
         match self.kind {
             Mlp::Plain(function) => function.forward(&wide, context),
@@ -78,13 +89,19 @@ impl Layer for FeedForward {
     }
 
     fn branch(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
-        self.up.renew_masks(context);
-        if self.kind == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
-            let gated = self.up.gate(input, context)?;
-            self.down.renew_masks(context);
-            return Ok(Branch::gated(&self.down, gated));
-        }
-        let wide = self.up.project(input, None, context)?;
-        self.down.branch(self.activate(wide, context)?, context)
+        // Masks, and the shares of sequence parallelism, are those of whole sequences.
+        let can_tile =
+            context.split.is_none() && !self.up.has_dropout() && !self.down.has_dropout();
+        let (Some(tile), &[_, length, _]) = (context.mlp_tile.filter(|_| can_tile), input.shape())
+        else {
+            return self.at_once(input, context);
+        };
+        // Backward then recomputes one tile's wide tensors at a time.
+        let of_tile = |start: usize| {
+            let cut = || input.narrow(1, start..length.min(start + tile));
+            self.at_once(dropping_if(input.is_dropped(), cut)?, context)?.into_tensor(context)
+        };
+        let tiles = (0..length).step_by(tile).map(of_tile).collect::<Result<Vec<_>>>()?;
+        Tensor::concatenate(&tiles, 1).map(Branch::from)
     }
 }

@@ -6,7 +6,7 @@ use paceline_device::random;
 use paceline_schedule::StageMap;
 
 use crate::ops::TensorSplit;
-use crate::parameter::{Placement, Start, Storage};
+use crate::parameter::{Phase, Placement, Start, Storage};
 use crate::{Axis, DType, Device, Error, Group, Parameter, Result};
 
 /// Where and how layers make their parameters. They draw them as PyTorch's layers do.
@@ -18,6 +18,7 @@ pub struct Init {
     device: Device,
     dtype: DType,
     storage: Storage,
+    phase: Phase,
     pub(super) fp8: bool,
     pub(super) split: Option<TensorSplit>,
     tied_across_stages: bool,
@@ -34,6 +35,7 @@ impl Init {
             device: device.clone(),
             dtype: DType::F32,
             storage: Storage::default(),
+            phase: Phase::Immediate,
             fp8: false,
             split: None,
             tied_across_stages: false,
@@ -151,7 +153,8 @@ impl Init {
         };
         let replicated_over = Axis::ALL.into_iter().filter(is_replicated).collect();
         let placement = Placement { ranks, replicated_over, ..placement };
-        let parameter = Parameter::empty(&self.device, self.dtype, placement, self.storage, fp8)?;
+        let storage = (self.storage, self.phase);
+        let parameter = Parameter::empty(&self.device, self.dtype, placement, storage, fp8)?;
         if self.draws {
             parameter.draw(random::derive(self.key, self.turn), start, None)?;
         }
@@ -190,4 +193,10 @@ impl Init {
         let cut = |rank: usize| (count as u128 * rank as u128 / ranks as u128) as usize;
         Ok(cut(rank)..cut(rank + 1))
     }
+}
+
+/// An `init` that gives parameters no memory and no weights. Each must be
+/// [settled](crate::internal::Managed::settle) before its first use.
+pub fn deferred(init: Init) -> Init {
+    Init { phase: Phase::Deferred, ..init.uninitialized() }
 }

@@ -149,9 +149,13 @@ impl Linear {
     /// Advances the stream if the adapter has dropout, so that each call has masks of its own. The
     /// product itself only reads the stream, since a [`Branch`](super::Branch) runs it later.
     pub(super) fn renew_masks(&self, context: &mut Context) {
-        if self.adapter.as_ref().is_some_and(Adapter::has_dropout) {
+        if self.has_dropout() {
             context.advance();
         }
+    }
+
+    pub(super) fn has_dropout(&self) -> bool {
+        self.adapter.as_ref().is_some_and(Adapter::has_dropout)
     }
 
     pub(super) fn project(
@@ -167,7 +171,7 @@ impl Linear {
     /// Whether this layer and `second` can take the SwiGLU between them into their products.
     pub(super) fn gates_in_products(&self, second: &Self) -> bool {
         // A mask lies between the two parts of the activation's gradient.
-        if second.adapter.as_ref().is_some_and(Adapter::has_dropout) {
+        if second.has_dropout() {
             return false;
         }
         let (first, second) = (&self.weight, &second.weight);

@@ -9,7 +9,7 @@ mod branch;
 mod embedding;
 mod feed_forward;
 mod head;
-mod init;
+pub(crate) mod init;
 mod key_value_cache;
 mod layer;
 mod linear;

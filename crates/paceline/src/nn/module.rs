@@ -139,10 +139,7 @@ pub trait Module: DynClone + Send + Sync {
             if old.is_trainable() || !chosen(name) {
                 return Ok(old.original());
             }
-            let (placement, storage) = (old.placement().clone(), Storage::Trainable);
-            let new =
-                Parameter::empty(old.device(), old.dtype(), placement, storage, old.is_fp8())?;
-            new.set(&old.weights()?).map(|()| new)
+            old.copied_as(Storage::Trainable, old.device(), old.dtype())
         })
     }
 }

@@ -1,6 +1,6 @@
 //! Looking rows up by id.
 
-use paceline_device::kernel;
+use paceline_device::{Buffer, kernel};
 
 use crate::tensor::tape::{Backward, Op, unpack};
 use crate::{Parameter, Result, Tensor};
@@ -47,21 +47,20 @@ impl Op for Lookup {
         let (rows, width, first_id) = extent(&table);
         let gap =
             self.padding_row.and_then(|row| row.checked_sub(first_id)).unwrap_or(rows).min(rows);
-        pass.defer(move || {
-            let all = table.gradient_or_zeros()?;
-            [0..gap, gap + 1..rows].into_iter().filter(|part| !part.is_empty()).try_for_each(
-                |part| {
-                    all.device().launch(kernel::EmbeddingBackward {
-                        gradient: &gradient.buffer,
-                        ids: &ids.buffer,
-                        out: &all.slice(part.start * width..part.end * width)?,
-                        rows: part.len(),
-                        width,
-                        first_id: first_id + part.start,
-                    })
-                },
-            )
-        });
+        let add = move |all: &Buffer| {
+            let mut parts = [0..gap, gap + 1..rows].into_iter().filter(|part| !part.is_empty());
+            parts.try_for_each(|part| {
+                all.device().launch(kernel::EmbeddingBackward {
+                    gradient: &gradient.buffer,
+                    ids: &ids.buffer,
+                    out: &all.slice(part.start * width..part.end * width)?,
+                    rows: part.len(),
+                    width,
+                    first_id: first_id + part.start,
+                })
+            })
+        };
+        pass.defer(move || table.contribute_by_adding(add));
         Ok(())
     }
 }

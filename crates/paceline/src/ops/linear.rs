@@ -223,7 +223,7 @@ impl Project {
         let x = Fp8Input::take(pass, x)?;
         pass.defer(move || {
             let x = x.read()?;
-            weight.contribute(|out, present| {
+            weight.contribute_product(|out, present| {
                 let product =
                     Matmul::new([outputs, inputs, rows], gradient.columns()?, x.columns()?, out);
                 fp8_product(Matmul { addend: present.then_some(out), ..product }, None)
@@ -341,7 +341,7 @@ impl Op for Project {
     }
 }
 
-/// Adds `gradient^T x`, summed over `rows`, straight into the weight's `f32` gradient.
+/// Adds `gradient^T x`, summed over `rows`, straight into the weight's gradient.
 pub(super) fn add_weight_gradient(
     weight: &Parameter,
     gradient: Operand<'_>,
@@ -349,7 +349,7 @@ pub(super) fn add_weight_gradient(
     rows: usize,
 ) -> Result<()> {
     let (outputs, inputs) = (weight.shape()[0], weight.shape()[1]);
-    weight.contribute(|out, present| {
+    weight.contribute_product(|out, present| {
         let product =
             Matmul::new([outputs, inputs, rows], gradient, Operand::outer(x, inputs), out);
         out.device().launch(Matmul { addend: present.then_some(out), ..product })

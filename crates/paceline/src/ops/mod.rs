@@ -13,6 +13,7 @@ mod lora;
 mod loss;
 mod matmul;
 mod norm;
+mod offload;
 mod reduce;
 mod softmax;
 
@@ -27,3 +28,4 @@ pub(crate) use linear::Project;
 pub(crate) use lora::{InputDropout, LowRank};
 pub use loss::Reduce;
 pub(crate) use norm::{Normalize, NormalizeHeads};
+pub use offload::Offloader;

@@ -83,7 +83,7 @@ impl Normalize {
         let gradient_of = |parameter: Option<&Parameter>| {
             parameter
                 .filter(|parameter| parameter.is_trainable())
-                .map(Parameter::gradient_or_zeros)
+                .map(Parameter::vector_gradient)
                 .transpose()
         };
         out.device().launch(kernel::NormBackward {

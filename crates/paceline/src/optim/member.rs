@@ -76,7 +76,7 @@ pub(super) fn check_ties(members: &[Member], mesh: &Mesh) -> Result<()> {
             return Err(Error::invalid("optimizer", reason));
         }
         digest.write_usize(parameter.len());
-        let weights = parameter.hold()?;
+        let weights = parameter.fetch()?;
         digest.write(&weights.slice(0..weights.len().min(COMPARED_WEIGHTS))?.read::<u8>()?);
     }
     // The ends' own group would have to connect for this, even in a model without ties.

@@ -9,6 +9,7 @@ mod reduce;
 mod rule;
 mod shards;
 mod state;
+mod update;
 
 use std::collections::HashSet;
 use std::slice;
@@ -21,7 +22,8 @@ use norm::{SquaredNorm, Stages};
 use paceline_device::transport::Collectives;
 use reduce::Reducer;
 use rule::{Rule, Scaling, State};
-pub use shards::{ShardState, Shards};
+pub use shards::{ShardState, ShardValues, Shards};
+use update::Update;
 
 use crate::ops::after_backward;
 use crate::{DType, Device, Error, Mesh, Parameter, Result, Tensor, no_grad};
@@ -135,11 +137,7 @@ impl Optimizer {
         // step finds the arena as the first did.
         let state = |Member { parameter, group, .. }: &Member| {
             parameter.handles().try_for_each(|handle| handle.gradient_room().map(drop))?;
-            let (device, len) = (parameter.device(), parameter.shard()?.range.len());
-            let zeros =
-                |_| Tensor::filled(device, DType::F32, &[len], 0.0).map(|zeros| zeros.buffer);
-            let buffers = rules[*group].state_names().iter().map(zeros).collect::<Result<_>>()?;
-            Ok(State { buffers, updates: 0 })
+            rules[*group].new_state(parameter)
         };
         Ok(Self {
             states: members.iter().map(state).collect::<Result<_>>()?,
@@ -242,7 +240,8 @@ impl Optimizer {
             .iter()
             .filter(|member| member.is_incomplete() && member.parameter.is_trainable())
         {
-            reduce::complete(member, &member.parameter.gradient_or_zeros()?, &self.mesh)?;
+            let gradient = member.parameter.gradient_or_zeros()?;
+            gradient.edit(|gradient| reduce::complete(member, gradient, &self.mesh))?;
         }
         self.reducer.finish()?;
 
@@ -253,15 +252,13 @@ impl Optimizer {
             self.members.iter().filter(|member| is_active(member)).collect();
         let factor = self.loss_scale().recip();
         let norm = no_grad(|| SquaredNorm::of(self, &counted, losses, factor))?;
-        for ((member, state), &active) in self.members.iter().zip(&self.states).zip(&active) {
-            let Member { parameter, group, .. } = member;
-            if active {
-                let squared_norm = norm.on(parameter.device());
-                let scaling = Scaling { factor, squared_norm, clip_norm: self.clip_norm };
-                self.rules[*group].apply(parameter, state, scaling)?;
-            }
-            parameter.clear_gradient();
-        }
+        let updated = self.members.iter().zip(&self.states).filter(|(member, _)| is_active(member));
+        update::apply(updated.map(|(Member { parameter, group, .. }, state)| {
+            let squared_norm = norm.on(parameter.device());
+            let scaling = Scaling { factor, squared_norm, clip_norm: self.clip_norm };
+            Update { rule: &self.rules[*group], parameter, state, scaling }
+        }))?;
+        self.members.iter().for_each(|member| member.parameter.clear_gradient());
         self.reducer.gather_weights()?;
 
         let gradient_norm = self.stages.share(norm.read()?)?;

@@ -117,9 +117,9 @@ impl SquaredNorm {
 /// A copy that this rank has computed by itself is given whole with a factor of 0. It thus adds
 /// nothing, unless it is infinite or NaN, which has to stop the step on all ranks.
 fn counted(member: &Member, mesh: &Mesh) -> Result<(Buffer, f32)> {
-    let gradient = member.parameter.gradient_room()?;
+    let gradient = member.parameter.own_gradient()?;
     if member.is_copy(mesh) && !member.is_incomplete() {
-        return Ok((gradient.slice(member.parameter.shard()?.range)?, 0.0));
+        return Ok((gradient.fetch()?, 0.0));
     }
-    Ok((gradient.slice(member.owned(mesh)?)?, 1.0))
+    Ok((gradient.slice(0..member.owned(mesh)?.len())?.fetch()?, 1.0))
 }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::slice;
 use std::sync::Arc;
 
-use paceline_device::Buffer;
 use paceline_device::kernel::{Binary, Convert, Fill, Operator};
 use paceline_device::transport::{Collectives, Operation, Pending};
+use paceline_device::{Buffer, Stored};
 use parking_lot::Mutex;
 
 use super::member::{Member, is_tied_across_stages};
@@ -16,10 +16,11 @@ use crate::{DType, Group, Mesh, Parameter, Result};
 /// most buckets are under way before backward ends.
 const BUCKET_ELEMENTS: usize = 1 << 24;
 
-/// Makes `gradient`, which is `member`'s or a copy of it, complete on this data-parallel rank.
+/// Makes `gradient` complete on this data-parallel rank. It is what the rank keeps of `member`'s, or
+/// a copy of that.
 pub(super) fn complete(member: &Member, gradient: &Buffer, mesh: &Mesh) -> Result<()> {
     if let Some(twin) = member.parameter.existing_twin() {
-        let right = &twin.gradient_or_zeros()?;
+        let right = &twin.gradient_or_zeros()?.fetch()?;
         let sum = Binary { operator: Operator::Add, left: gradient, right, out: gradient };
         gradient.device().launch(sum)?;
     }
@@ -38,13 +39,16 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
     }
     let (device, width) = (gradient.device(), placement.columns.len());
     let sums = device.allocate(DType::F32, section.len() * width)?;
-    let mut pairs = Vec::new();
+    let (mut pairs, held) = (Vec::new(), parameter.held());
     for part in placement.runs().filter(|part| section.contains(&part.rows.start)) {
-        let start = (part.rows.start - section.start) * width;
-        pairs.push((
-            sums.slice(start..start + part.elements.len())?,
-            gradient.slice(part.elements)?,
-        ));
+        let (first, end) = (part.elements.start.max(held.start), part.elements.end.min(held.end));
+        if first < end {
+            let start = (part.rows.start - section.start) * width + first - part.elements.start;
+            pairs.push((
+                sums.slice(start..start + end - first)?,
+                gradient.slice(first - held.start..end - held.start)?,
+            ));
+        }
     }
     device.launch(Fill { out: &sums, value: 0.0 })?;
     pairs.iter().try_for_each(|(sum, own)| device.launch(Convert { input: own, out: sum }))?;
@@ -53,7 +57,7 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
 }
 
 /// Reduce-scatters gradients over the data-parallel ranks, in buckets that every rank forms and
-/// starts in the same order. Clones share it.
+/// starts in the same order. Sharded parameters are left to their loader. Clones share it.
 #[derive(Clone)]
 pub(super) struct Reducer(Arc<Mutex<Buckets>>);
 
@@ -64,6 +68,8 @@ struct Buckets {
     /// How many of the first may start before the step. The others hold gradients that must
     /// first be [completed](complete).
     early: usize,
+    /// Those with weights or a gradient on the host, which take their turns in the step.
+    offloaded: Vec<Parameter>,
     finished: HashSet<u64>,
     started: Vec<Pending>,
 }
@@ -85,12 +91,26 @@ fn buckets<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<Parameter>>
 
 impl Reducer {
     pub(super) fn new(members: &[Member], data: &Group) -> Self {
-        let members = members.iter().rev().filter(|_| data.size() > 1);
+        let is_replicated = |it: &&Member| data.size() > 1 && !it.parameter.residence().is_sharded;
+        let (offloaded, resident): (Vec<_>, Vec<_>) = (members.iter().rev().filter(is_replicated))
+            .partition(|it| {
+                it.parameter.residence().moves_weights()
+                    || it.parameter.residence().moves_gradient()
+            });
+        let offloaded = offloaded.into_iter().map(|member| member.parameter.clone()).collect();
+        let members = resident.into_iter();
         let mut all = buckets(members.clone().filter(|member| !member.is_incomplete()));
         let early = all.len();
         all.extend(buckets(members.filter(|member| member.is_incomplete())));
         let (data, finished, started) = (data.clone(), HashSet::new(), Vec::new());
-        Self(Arc::new(Mutex::new(Buckets { data, buckets: all, early, finished, started })))
+        Self(Arc::new(Mutex::new(Buckets {
+            data,
+            buckets: all,
+            early,
+            offloaded,
+            finished,
+            started,
+        })))
     }
 
     /// Notes that this step will add no more to these gradients, and starts the buckets that are
@@ -112,26 +132,34 @@ impl Reducer {
         state.start_up_to(all)?;
         state.finished.clear();
         state.buckets.iter().flatten().for_each(|parameter| parameter.seal_gradient(false));
-        state.started.drain(..).try_for_each(Pending::wait)
+        state.started.drain(..).try_for_each(Pending::wait)?;
+        state.offloaded.iter().try_for_each(|parameter| {
+            padded_gradient(parameter)?.edit(|all| state.data.reduce_scatter(slice::from_ref(all)))
+        })
     }
 
     /// Gives every rank the working weights that the others have updated.
     pub(super) fn gather_weights(&self) -> Result<()> {
         let state = self.0.lock();
         state.buckets.iter().rev().try_for_each(|bucket| {
-            let working = bucket.iter().map(|parameter| Ok(parameter.shard()?.working));
+            let working = bucket.iter().map(|parameter| parameter.working_room().fetch());
             state.data.all_gather(&working.collect::<Result<Vec<_>>>()?)
+        })?;
+        state.offloaded.iter().try_for_each(|parameter| {
+            parameter.working_room().edit(|all| state.data.all_gather(slice::from_ref(all)))
         })
     }
+}
+
+/// A rank that had no sample has no gradient, and adds zeros.
+fn padded_gradient(parameter: &Parameter) -> Result<Stored> {
+    parameter.gradient_or_zeros().and_then(|_| parameter.gradient_room())
 }
 
 impl Buckets {
     fn start_up_to(&mut self, end: usize) -> Result<()> {
         for bucket in self.buckets.iter().take(end).skip(self.started.len()) {
-            // A rank that had no sample has no gradient, and adds zeros.
-            let padded = |parameter: &Parameter| {
-                parameter.gradient_or_zeros().and_then(|_| parameter.gradient_room())
-            };
+            let padded = |parameter| padded_gradient(parameter)?.fetch();
             let gradients = bucket.iter().map(padded).collect::<Result<Vec<_>>>()?;
             self.started.push(self.data.start(Operation::ReduceScatter, &gradients)?);
             bucket.iter().for_each(|parameter| parameter.seal_gradient(true));

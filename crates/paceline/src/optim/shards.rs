@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use paceline_device::Buffer;
+use paceline_device::Stored;
 
 use super::{LossScale, Member, Optimizer, State};
+use crate::parameter::Shard;
 use crate::{DType, Result};
 
-/// What one rank updates of one parameter. The buffers are the optimizer's own, and all `f32`.
+/// What one rank updates of one parameter.
 #[derive(Debug)]
 pub struct ShardState {
     /// Its place among the elements that the rank holds.
@@ -15,15 +16,34 @@ pub struct ShardState {
     /// The start of `range` that no earlier rank updates too. Over all ranks, these ranges hold
     /// each weight of the model once.
     pub owned: Range<usize>,
-    /// The master weights, to be read only: [`Parameter::load`](crate::Parameter::load) sets them
-    /// together with the working copy.
-    pub master: Buffer,
-    /// What the parameter's update rule keeps, by name.
-    pub state: Vec<(&'static str, Buffer)>,
-    /// The size of `state`, and of `master` unless that is a view of the working copy.
+    /// What the parameter's update rule keeps.
+    pub state_names: &'static [&'static str],
+    /// The optimizer's own memory, and no copy.
+    pub values: ShardValues,
+    /// What the state takes of the arena, with the master weights unless they are the working copy.
     pub optimizer_bytes: usize,
-    /// The size of the gradient's accumulators.
+    /// What the gradient's accumulators take of the arena.
     pub gradient_bytes: usize,
+}
+
+/// A shard's master weights and state. The weights are only to be read:
+/// [`Parameter::load`](crate::Parameter::load) sets them together with the working copy.
+#[derive(Debug)]
+pub enum ShardValues {
+    /// In `f32`.
+    Floats {
+        /// The master weights.
+        master: Stored,
+        /// The values for each of the state's names.
+        state: Vec<Stored>,
+    },
+    /// In [compact](paceline_device::compact) form.
+    Compact {
+        /// The working weights.
+        working: Stored,
+        /// The words of their codes.
+        codes: Stored,
+    },
 }
 
 /// What a checkpoint reads from an [`Optimizer`], and gives back to one.
@@ -44,17 +64,20 @@ pub trait Shards {
 impl Shards for Optimizer {
     fn shard_states(&self) -> Result<Vec<ShardState>> {
         let shard_state = |(member, State { buffers, .. }): (&Member, &State)| {
-            let (parameter, shard) = (&member.parameter, member.parameter.shard()?);
-            let names = self.rules[member.group].state_names().iter().copied();
-            let master = (parameter.dtype() != DType::F32).then_some(&shard.master);
-            let accumulators = parameter.handles().map(|it| Ok(it.gradient_room()?.bytes()));
+            let parameter = &member.parameter;
+            let Shard { range, master, working } = parameter.shard()?;
+            let apart = (parameter.dtype() != DType::F32).then_some(&master);
+            let accumulators = parameter.handles().map(|it| Ok(it.gradient_room()?.device_bytes()));
             Ok(ShardState {
-                optimizer_bytes: buffers.iter().chain(master).map(Buffer::bytes).sum(),
+                optimizer_bytes: buffers.iter().chain(apart).map(Stored::device_bytes).sum(),
                 gradient_bytes: accumulators.sum::<Result<_>>()?,
                 owned: member.owned(&self.mesh)?,
-                state: names.zip(buffers.iter().cloned()).collect(),
-                range: shard.range,
-                master: shard.master,
+                state_names: self.rules[member.group].state_names(),
+                values: match parameter.residence().is_compact {
+                    true => ShardValues::Compact { working, codes: master },
+                    false => ShardValues::Floats { master, state: buffers.clone() },
+                },
+                range,
             })
         };
         self.members.iter().zip(&self.states).map(shard_state).collect()

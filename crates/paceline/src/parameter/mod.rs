@@ -1,21 +1,30 @@
 //! Trainable weights. They live outside the tape, in flat buffers that kernels update in place.
 
+mod accumulation;
 mod gradient;
+mod loader;
+mod managed;
 mod placement;
+mod residence;
 mod storage;
+mod writing;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use gradient::Gradient;
-use paceline_device::Buffer;
-use paceline_device::kernel::{Distribution, Fill, Random, Sum};
-use parking_lot::{Mutex, MutexGuard};
+use loader::WeakLoader;
+pub use loader::{Itinerary, Loader};
+pub use managed::Managed;
+use paceline_device::kernel::{Distribution, Fill, Random};
+use paceline_device::{Buffer, Stored, random};
+use parking_lot::Mutex;
 pub use placement::{Placement, RowRun};
-pub(crate) use storage::Shard;
+pub use residence::Residence;
 pub use storage::Storage;
 use storage::{Hold, Weights};
+pub(crate) use storage::{Phase, Shard};
 
 use crate::tensor::tape::{Backward, Call, Op, Stamp};
 use crate::tensor::{Quantized, elements};
@@ -43,6 +52,9 @@ struct Shared {
     gradient: Mutex<Gradient>,
     /// The second accumulator, once there is a [twin](Parameter::twin).
     twin_gradient: OnceLock<Mutex<Gradient>>,
+    /// For the handle that is no twin, and for the twin.
+    units: [OnceLock<(WeakLoader, usize)>; 2],
+    rounding_key: AtomicU64,
 }
 
 /// How new weights are drawn.
@@ -63,7 +75,7 @@ impl Parameter {
         device: &Device,
         dtype: DType,
         placement: Placement,
-        storage: Storage,
+        (storage, phase): (Storage, Phase),
         fp8: bool,
     ) -> Result<Self> {
         if !dtype.is_float() {
@@ -75,7 +87,7 @@ impl Parameter {
             device.0.info().expect_fp8()?;
         }
         let shape = placement.local_shape();
-        let weights = Mutex::new(Weights::new(device, dtype, &shape, storage, fp8)?);
+        let weights = Mutex::new(Weights::new(device, dtype, &shape, (storage, phase), fp8)?);
         static NEXT_IDENTITY: AtomicU64 = AtomicU64::new(0);
         let shared = Arc::new(Shared {
             identity: NEXT_IDENTITY.fetch_add(1, Ordering::Relaxed),
@@ -87,6 +99,8 @@ impl Parameter {
             weights,
             gradient: Mutex::default(),
             twin_gradient: OnceLock::new(),
+            units: Default::default(),
+            rounding_key: AtomicU64::default(),
         });
         Ok(Self { shared, is_twin: false })
     }
@@ -131,7 +145,10 @@ impl Parameter {
     /// A copy of the weights in `f32`, as exact as they are stored. Under data parallelism the
     /// master weights are sharded, and all its ranks must call this together.
     pub fn weights(&self) -> Result<Tensor> {
-        Ok(Tensor::from_buffer(self.shared.weights.lock().gathered()?, self.shape()))
+        Ok(Tensor::from_buffer(
+            self.shared.weights.lock().gathered(self.placement())?,
+            self.shape(),
+        ))
     }
 
     /// Overwrites the weights with a float tensor of the same shape, from any device.
@@ -141,7 +158,7 @@ impl Parameter {
             return Err(Error::invalid("parameter", reason));
         }
         let values = values.detach().to_device(self.device())?;
-        self.shared.weights.lock().assign(&values.buffer)
+        self.shared.weights.lock().assign(self.placement(), &values.buffer)
     }
 
     /// A copy of the gradient that this rank has collected. It is absent, which is not zero, until a backward has reached it.
@@ -158,7 +175,7 @@ impl Parameter {
 
     /// Makes the gradient absent.
     pub fn clear_gradient(&self) {
-        self.handles().for_each(|handle| handle.accumulator().clear());
+        self.handles().for_each(|handle| handle.accumulator().is_present = false);
     }
 
     /// Which part of the whole parameter this rank holds.
@@ -168,43 +185,53 @@ impl Parameter {
 
     /// Overwrites the weights from the host. Unlike [`Self::set`] it needs no tensor beside them.
     pub fn load(&self, values: &[f32]) -> Result<()> {
-        if values.len() != self.len() {
+        if values.len() != elements(&self.source_placement().local_shape()) {
             let reason =
                 format!("{} values do not fill the shape {:?}", values.len(), self.shape());
             return Err(Error::invalid("parameter", reason));
         }
-        self.shared.weights.lock().load(values)
+        self.shared.weights.lock().load(self.placement(), values)
     }
 
     /// Draws new weights. Each is a function of `key` and of its index in the whole parameter, so
     /// the split over ranks changes none. Row `zero_row` of the whole parameter is zeros instead.
     pub fn draw(&self, key: u64, start: Start, zero_row: Option<usize>) -> Result<()> {
-        let (device, placement) = (&self.device().0, self.placement());
-        self.shared.weights.lock().rewrite(|master| {
+        let (device, placement) = (&self.device().0, self.source_placement());
+        let (width, row_len) = (placement.columns.len(), placement.row_len());
+        self.shared.weights.lock().rewrite(self.placement(), &|RowRun { rows, .. }, out| {
             let distribution = match start {
-                Start::Constant(value) => return device.launch(Fill { out: master, value }),
+                Start::Constant(value) => return device.launch(Fill { out, value }),
                 Start::Normal(deviation) => Distribution::Normal(deviation),
                 Start::Uniform(bound) => Distribution::Uniform(bound),
             };
-            placement.runs().try_for_each(|part| {
-                let (out, width) = (&master.slice(part.elements)?, placement.columns.len());
-                device.launch(Random {
-                    out,
-                    rows: part.rows.len(),
-                    columns: width,
-                    key,
-                    first_index: (part.rows.start * placement.row_len() + placement.columns.start)
-                        as u64,
-                    index_stride: placement.row_len() as u64,
-                    distribution,
-                })?;
-                let Some(row) = zero_row.filter(|row| part.rows.contains(row)) else {
-                    return Ok(());
-                };
-                let start = (row - part.rows.start) * width;
-                device.launch(Fill { out: &out.slice(start..start + width)?, value: 0.0 })
-            })
+            device.launch(Random {
+                out,
+                rows: rows.len(),
+                columns: width,
+                key,
+                first_index: (rows.start * row_len + placement.columns.start) as u64,
+                index_stride: row_len as u64,
+                distribution,
+            })?;
+            let Some(row) = zero_row.filter(|row| rows.contains(row)) else { return Ok(()) };
+            let start = (row - rows.start) * width;
+            device.launch(Fill { out: &out.slice(start..start + width)?, value: 0.0 })
         })
+    }
+
+    /// The stream from which its update's roundings are drawn.
+    pub(crate) fn update_key(&self) -> u64 {
+        random::derive(self.shared.rounding_key.load(Ordering::Relaxed), 0)
+    }
+
+    pub(crate) fn residence(&self) -> Residence {
+        self.shared.weights.lock().residence
+    }
+
+    /// The loader that brings its weights and takes its gradient, with this handle's unit there.
+    fn loader(&self) -> Option<(Loader, usize)> {
+        let (loader, unit) = self.shared.units[usize::from(self.is_twin)].get()?;
+        Some((loader.upgrade()?, *unit))
     }
 
     /// The same weights with a gradient of their own. A tied embedding and head collect theirs
@@ -234,23 +261,28 @@ impl Parameter {
         if other.is_twin { self.twin() } else { self.original() }
     }
 
-    fn accumulator(&self) -> MutexGuard<'_, Gradient> {
-        let twin = self.shared.twin_gradient.get().filter(|_| self.is_twin);
-        twin.unwrap_or(&self.shared.gradient).lock()
-    }
-
-    /// A copy of what this handle's accumulator holds.
-    pub(crate) fn accumulated(&self) -> Result<Option<Tensor>> {
-        let Some(buffer) = self.accumulator().present() else { return Ok(None) };
-        Tensor::from_buffer(buffer.slice(0..self.len())?, self.shape()).copied(DType::F32).map(Some)
-    }
-
     /// A parameter of its own with the same weights, and no gradient.
     pub(crate) fn copied(&self, device: &Device, dtype: DType) -> Result<Self> {
         let storage = self.shared.weights.lock().storage();
-        let copy = Self::empty(device, dtype, self.placement().clone(), storage, self.is_fp8())?;
-        copy.set(&self.weights()?)?;
+        let copy = self.copied_as(storage, device, dtype)?;
         copy.set_trainable(self.is_trainable());
+        Ok(copy)
+    }
+
+    /// The same with another storage. The copy of a deferred parameter is deferred too.
+    pub(crate) fn copied_as(
+        &self,
+        storage: Storage,
+        device: &Device,
+        dtype: DType,
+    ) -> Result<Self> {
+        let is_deferred = self.shared.weights.lock().phase == Phase::Deferred;
+        let phase = if is_deferred { Phase::Deferred } else { Phase::Immediate };
+        let copy =
+            Self::empty(device, dtype, self.placement().clone(), (storage, phase), self.is_fp8())?;
+        if !is_deferred {
+            copy.set(&self.weights()?)?;
+        }
         Ok(copy)
     }
 
@@ -274,28 +306,41 @@ impl Parameter {
         elements(self.shape())
     }
 
+    /// Whether its products are in FP8.
     pub(crate) fn is_fp8(&self) -> bool {
-        self.shared.weights.lock().is_fp8()
+        self.shared.weights.lock().is_fp8
     }
 
     /// Holds the working copy, for kernels to read.
     pub(crate) fn hold(&self) -> Result<Hold<'_, Buffer>> {
-        self.shared.weights.lock().working().map(Hold::new)
+        let loaded = self.loader().map_or(Ok(None), |(loader, unit)| loader.working(unit, self))?;
+        loaded.map_or_else(|| self.shared.weights.lock().resident(), Ok).map(Hold::new)
     }
 
     /// Holds the working copy in E4M3, which is quantized at most once for each change.
     pub(crate) fn hold_fp8(&self) -> Result<Hold<'_, Quantized>> {
-        self.shared.weights.lock().quantized(self.shape()).map(Hold::new)
+        let loaded = self.loader().map_or(Ok(None), |(loader, unit)| loader.fp8(unit, self))?;
+        loaded.map_or_else(|| self.shared.weights.lock().quantized(self.shape()), Ok).map(Hold::new)
+    }
+
+    /// The working copy outside a pass, wherever it is kept. All data ranks call it together.
+    pub(crate) fn fetch(&self) -> Result<Buffer> {
+        self.shared.weights.lock().fetch(self.placement())
+    }
+
+    /// What this rank keeps of the working copy, with its padding.
+    pub(crate) fn working_room(&self) -> Stored {
+        self.shared.weights.lock().working.clone()
     }
 
     /// Keeps only this rank's share of the master weights.
     pub(crate) fn shard_over(&self, data: &Group) -> Result<()> {
-        self.shared.weights.lock().shard_over(data)
+        self.shared.weights.lock().shard_over(self.placement(), data)
     }
 
     /// A copy of all of something of which each data rank holds the `shard` that it updates.
-    pub(crate) fn gather(&self, shard: &Buffer) -> Result<Tensor> {
-        Ok(Tensor::from_buffer(self.shared.weights.lock().gather(shard)?, self.shape()))
+    pub(crate) fn gather(&self, shard: &Stored) -> Result<Tensor> {
+        Ok(Tensor::from_buffer(self.shared.weights.lock().gather(&shard.fetch()?)?, self.shape()))
     }
 
     /// What this rank updates.
@@ -306,47 +351,6 @@ impl Parameter {
     /// Notes that a kernel has written the [`Shard`].
     pub(crate) fn touch(&self) {
         self.shared.weights.lock().version.advance();
-    }
-
-    pub(crate) fn has_gradient(&self) -> bool {
-        self.handles().any(|handle| handle.accumulator().present().is_some())
-    }
-
-    /// The gradient's memory, padded like the working copy, whether or not it holds a gradient.
-    pub(crate) fn gradient_room(&self) -> Result<Buffer> {
-        let padded = {
-            let weights = self.shared.weights.lock();
-            weights.master().map(|_| weights.padded_len())?
-        };
-        self.accumulator().room(self.device(), self.len(), padded)
-    }
-
-    /// Lets `write` contribute to the gradient: it must add to the buffer if it is told that the
-    /// gradient is present, and otherwise overwrite it. That spares a pass of zeroing.
-    pub(crate) fn contribute(&self, write: impl FnOnce(&Buffer, bool) -> Result<()>) -> Result<()> {
-        let buffer = self.gradient_room()?.slice(0..self.len())?;
-        self.accumulator().contribute(|present| write(&buffer, present))
-    }
-
-    /// While it is sealed, other ranks are summing the gradient, and adding to it is an error.
-    pub(crate) fn seal_gradient(&self, sealed: bool) {
-        self.accumulator().sealed = sealed;
-    }
-
-    /// The gradient for a kernel that can only add to it: zeros if it was absent.
-    pub(crate) fn gradient_or_zeros(&self) -> Result<Buffer> {
-        self.contribute(|out, present| {
-            if present { Ok(()) } else { self.device().0.launch(Fill { out, value: 0.0 }) }
-        })?;
-        self.gradient_room()?.slice(0..self.len())
-    }
-
-    /// Adds to the gradient each run of [`Self::len`] elements in `rows`.
-    pub(crate) fn add_gradient(&self, rows: &Buffer) -> Result<()> {
-        let shape = [1, rows.len().checked_div(self.len()).unwrap_or(0), self.len()];
-        self.contribute(|out, accumulate| {
-            self.device().0.launch(Sum { input: rows, out, shape, scale: 1.0, accumulate })
-        })
     }
 }
 

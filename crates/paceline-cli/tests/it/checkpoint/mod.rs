@@ -11,6 +11,7 @@ mod failures;
 mod fine_tuning;
 mod folder;
 mod interruptions;
+mod memory;
 mod skips;
 
 use std::collections::BTreeMap;

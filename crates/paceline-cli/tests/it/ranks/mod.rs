@@ -141,6 +141,20 @@ impl Project {
         assert!(found.weights == expected.weights, "the weights differ with {sets}");
     }
 
+    /// Three data ranks with sharded weights must train as one rank does, but for rounding. They have
+    /// unequal counts of micro-batches, and in the validation's last batch one has no sample.
+    #[track_caller]
+    fn assert_sharded_weights_agree(&self, launcher: &[String], common: &str) {
+        let common =
+            format!("{common} train.precision=f32 train.batch_size=7 train.validation_samples=9");
+        let sets = format!("{common} parallel.data=3 parallel.shard=weights");
+        let (whole, sharded) = (self.train(&[], &common), self.train(launcher, &sets));
+        for (found, expected) in sharded.metrics.concat().iter().zip(whole.metrics.concat()) {
+            let [found, expected] = [found, &expected].map(|it| it.as_f64().unwrap_or(0.0));
+            assert!((found - expected).abs() <= 1e-4 * expected, "{found} against {expected}");
+        }
+    }
+
     /// Starts a run that would take hours, and returns once it has made a step.
     fn start_endless(&self, launcher: &[String], sets: &str) -> Running {
         let mut running = self.start(self.command(

@@ -117,3 +117,8 @@ fn a_batch_that_one_rank_cannot_read_makes_all_save() {
     project.start(project.command(&mpirun(2), "run", sets)).exits(2, &["999", "Step 3 is saved"]);
     assert!(project.path("run/checkpoints/step-00000003").exists());
 }
+
+#[test]
+fn sharded_weights_train_as_one_rank_does() {
+    Project::new(GPT2).assert_sharded_weights_agree(&mpirun(3), "");
+}

@@ -112,3 +112,9 @@ fn a_request_to_stop_reaches_the_ranks_and_they_save() {
 fn a_signal_to_one_rank_makes_all_save_a_checkpoint_and_stop() {
     assert_a_signal_saves_the_run(&[], "run.device=cuda run.gpus=[0,0] parallel.data=2", "RANK");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sharded_weights_train_as_one_rank_does() {
+    Project::new(LLAMA).assert_sharded_weights_agree(&[], "run.device=cuda run.gpus=[0,0,0]");
+}

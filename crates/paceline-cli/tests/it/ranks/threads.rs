@@ -131,3 +131,8 @@ fn a_rank_that_fails_stops_the_others_at_once() {
     );
     assert!(began.elapsed() < Duration::from_secs(60));
 }
+
+#[test]
+fn sharded_weights_train_as_one_rank_does() {
+    Project::new(LLAMA).assert_sharded_weights_agree(&[], "");
+}

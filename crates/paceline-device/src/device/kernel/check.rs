@@ -133,6 +133,12 @@ impl<'a> Checker<'a> {
         self.exact(name, buffer, DType::F32, 1)
     }
 
+    /// `buffer` has exactly `len` elements in a type of gradients, `f32` or `bf16`.
+    pub fn gradient(&mut self, name: &str, buffer: &Buffer, len: usize) -> Result<()> {
+        let dtype = if buffer.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
+        self.exact(name, buffer, dtype, len)
+    }
+
     /// All the buffers are floats of the first one's type and length.
     pub fn alike(&mut self, buffers: &[(&str, &Buffer)]) -> Result<()> {
         let (dtype, len) = (self.float(buffers[0].1)?, buffers[0].1.len());

@@ -12,8 +12,10 @@
 //!   it. The FP8 product that follows takes its scale from that.
 
 mod attention;
+mod blocks;
 mod cached_attention;
 mod check;
+mod compact;
 mod elementwise;
 mod fp8;
 mod gated;
@@ -28,9 +30,11 @@ mod softmax;
 use std::fmt;
 
 pub use attention::*;
+pub use blocks::*;
 pub use cached_attention::*;
 pub use check::Cost;
 use check::{Check, Checker};
+pub use compact::*;
 pub use elementwise::*;
 pub use fp8::*;
 pub use gated::*;
@@ -133,6 +137,10 @@ catalogue! {
     AbsMax => "abs_max",
     Quantize => "quantize",
     Dequantize => "dequantize",
+    QuantizeBlocks => "quantize_blocks",
+    DequantizeBlocks => "dequantize_blocks",
+    AddRounded => "add_rounded",
+    CompactAdam => "compact_adam",
     SumSquares => "sum_squares",
     Adam => "adam",
     Sgd => "sgd",

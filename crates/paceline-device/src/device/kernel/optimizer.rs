@@ -6,7 +6,7 @@ use crate::{Buffer, DType, Result};
 /// The sum of `(input * scale)^2`, in an order that the length fixes.
 #[derive(Clone, Copy, Debug)]
 pub struct SumSquares<'a> {
-    /// `f32`, of any length.
+    /// `f32` or `bf16`, of any length.
     pub input: &'a Buffer,
     /// Undoes the loss scale.
     pub scale: f32,
@@ -16,7 +16,7 @@ pub struct SumSquares<'a> {
 
 impl Check for SumSquares<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
-        checker.exact("input", self.input, DType::F32, self.input.len())?;
+        checker.gradient("input", self.input, self.input.len())?;
         checker.scalar("out", self.out)
     }
 }

@@ -2,7 +2,9 @@
 //! differences, or from formulas other than the back ends'.
 
 mod attention;
+mod blocks;
 mod cached_attention;
+mod compact;
 mod elementwise;
 mod gated;
 mod gather;
@@ -60,6 +62,10 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
             let scale = read(kernel.scale)[0];
             vec![read(kernel.input).iter().map(|value| value * scale).collect()]
         }
+        Kernel::QuantizeBlocks(kernel) => vec![blocks::quantize(kernel)],
+        Kernel::DequantizeBlocks(kernel) => vec![blocks::dequantize(kernel)],
+        Kernel::AddRounded(kernel) => vec![compact::add_rounded(kernel)],
+        Kernel::CompactAdam(kernel) => compact::adam(kernel),
         Kernel::SumSquares(kernel) => {
             let square = |value: &f64| (value * f64::from(kernel.scale)).powi(2);
             vec![vec![read(kernel.input).iter().map(square).sum()]]

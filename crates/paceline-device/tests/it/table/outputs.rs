@@ -164,6 +164,12 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             exact("scale", kernel.scale),
         ],
         Kernel::Dequantize(kernel) => vec![exact("out", kernel.out)],
+        Kernel::QuantizeBlocks(kernel) => vec![exact("out", kernel.out)],
+        Kernel::DequantizeBlocks(kernel) => vec![exact("out", kernel.out)],
+        Kernel::AddRounded(kernel) => vec![exact("out", kernel.out)],
+        Kernel::CompactAdam(kernel) => {
+            vec![exact("weights", kernel.update.master), exact("codes", kernel.codes)]
+        }
         Kernel::SumSquares(kernel) => vec![close("out", kernel.out)],
         Kernel::Adam(kernel) => {
             let state = [close("first", kernel.first), close("second", kernel.second)];

@@ -39,7 +39,7 @@ impl<'a> Search<'a> {
         .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
         let saving =
             machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.trained_parameters()));
-        let share = machine.memory_bytes.saturating_sub(saving) / machine.sharers(run, ranks);
+        let share = machine.memory_for(run).saturating_sub(saving) / machine.sharers(run, ranks);
         Self {
             run,
             config,

@@ -104,10 +104,11 @@ impl<'a> Estimator<'a> {
         let mut parallel = self.candidate.parallel.clone();
         let recompute = self.recompute(&balance, &counts);
         parallel.balance = Some(balance);
-        let micro_batch_size = self.candidate.micro_batch_size;
+        let (micro_batch_size, memory) =
+            (self.candidate.micro_batch_size, self.search.run.memory.clone());
         Ok(Estimate {
             candidate: self.candidate.clone(),
-            setting: Setting { micro_batch_size, parallel, recompute },
+            setting: Setting { micro_batch_size, parallel, recompute, memory },
             peaks: ranks.iter().map(|rank| rank.peak).collect(),
             excess: ranks.iter().map(|rank| rank.excess).fold(0.0, f64::max),
             seconds: self.seconds(&ranks, &loads)?,
@@ -189,7 +190,14 @@ impl<'a> Estimator<'a> {
             };
             loads.iter().zip(waiting).map(of_stage).sum()
         };
-        let state: f64 = loads.iter().map(|load| load.state(self.candidate.parallel.data)).sum();
+        let parallel = &self.candidate.parallel;
+        let mut state: f64 = loads.iter().map(|load| load.state(parallel)).sum();
+        if parallel.shards_weights() {
+            // A block is whole while it is in use, and so is the block or the head beside it.
+            let whole = |part: &Footprint| part.load.weights + part.load.gradients;
+            state +=
+                whole(&self.probe.plain) + whole(&self.probe.plain).max(whole(&self.probe.head));
+        }
         let held = self.fullest_moments[rank.0].iter().map(held).fold(0.0, f64::max);
         let overlap = BOUNDARIES_IN_FLIGHT * self.probe.boundary + PIPELINE_GAPS * held;
         let peak = state + held + transient + if self.map.ranks() > 1 { overlap } else { 0.0 };
@@ -270,6 +278,14 @@ impl<'a> Estimator<'a> {
         let further = self.candidate.micro_batches() - few as f64;
         let stride = parallel.layout().stride(Axis::Data);
         let replicas: Vec<usize> = (0..parallel.data).map(|rank| rank * stride).collect();
+        if parallel.shards_weights() {
+            // Each micro-batch gathers the weights twice and reduces the gradients, beside its work.
+            let sharing =
+                most(&|it| profile.ring_seconds(2.0 * it.weights + it.gradients, &replicas));
+            let waiting = self.candidate.micro_batches() * (sharing - each).max(0.0);
+            let update = most(&|load| load.update_seconds) / parallel.data as f64;
+            return Ok(played + further * each + waiting + update);
+        }
         let ending = |load: Load| {
             let backward = load.input_gradient_seconds + load.weight_gradient_seconds;
             let reduction = (profile.ring_seconds(load.gradients, &replicas) - backward).max(0.0);

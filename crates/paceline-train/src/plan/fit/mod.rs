@@ -1,6 +1,7 @@
 //! The fastest setting that fits, and what to do when none does.
 
 mod constraints;
+mod economies;
 mod estimate;
 mod probe;
 mod search;
@@ -29,10 +30,11 @@ const MOST_CARDS: usize = 1 << 14;
 /// Beyond this many, advice counts cards in whole nodes.
 const FEW_CARDS: usize = 8;
 
-const SEARCHED_KEYS: [&str; 12] = [
+const SEARCHED_KEYS: [&str; 16] = [
     "parallel.tensor",
     "parallel.pipeline",
     "parallel.data",
+    "parallel.shard",
     "parallel.sequence",
     "parallel.schedule",
     "parallel.stages_per_rank",
@@ -42,7 +44,14 @@ const SEARCHED_KEYS: [&str; 12] = [
     "recompute.norms",
     "recompute.activations",
     "recompute.micro_batches",
+    "memory.offload",
+    "memory.state",
+    "memory.frozen_weights",
 ];
+
+/// What goes with a proposal of compact state or of quantized weights.
+pub(super) const ARITHMETIC_NOTE: &str =
+    "Nothing fits that leaves the arithmetic as it is, so this changes the results a little.";
 
 /// What a search found. All its plans fit.
 #[derive(Clone, Debug, Serialize)]
@@ -52,6 +61,8 @@ pub struct Fit {
     pub best: Plan,
     /// The next best, with other degrees where there are any, the fastest first.
     pub alternatives: Vec<Plan>,
+    /// Whether they have compact state or quantized weights that the run file does not ask for.
+    pub changes_arithmetic: bool,
 }
 
 /// The fastest settings for `run` on `cards` of `machine`, among those that keep what it states.
@@ -72,9 +83,12 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
     let search = Search::new(run, config, (cards, machine), &keeps);
     let fewest = search.all_candidates().iter().map(Candidate::all_micro_batches).min();
     check_micro_batches(run, config.architecture(), fewest.unwrap_or(0))?;
-    let mut plans = search.fastest(SHOWN)?.into_iter();
-    if let Some(best) = plans.next() {
-        return Ok(Fit { best, alternatives: plans.collect() });
+    let ways = [Search::fastest_as_stated, Search::fastest_offloaded, Search::fastest_rounded];
+    for (way, changes_arithmetic) in ways.into_iter().zip([false, false, true]) {
+        let mut plans = way(&search, SHOWN)?.into_iter();
+        if let Some(best) = plans.next() {
+            return Ok(Fit { best, alternatives: plans.collect(), changes_arithmetic });
+        }
     }
     let stated: Vec<&str> = SEARCHED_KEYS.into_iter().filter(|key| keeps(key)).collect();
     let kept = match stated.is_empty() {
@@ -108,47 +122,63 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
 }
 
 /// A sentence on how `run`, which does not fit, can be made to: by its micro-batch size and
-/// recomputation if those are enough, else by another layout, else by more cards.
+/// recomputation if those are enough, else by another layout, else by offloading, else by other
+/// arithmetic or more cards.
 pub fn cheapest_change(run: &Run, config: &ModelConfig, machine: &Machine) -> Result<String> {
     thread_pool::start()?;
     let structure = run.structure(config.architecture())?;
     let changes = |plan: &Plan| plan.setting.changes_from(&Setting::of(run, &structure)).join("; ");
     let ranks = (run.parallel.ranks(), machine);
-    let same_layout = Search::new(run, config, ranks, &|key| key.starts_with("parallel."));
+    let is_layout = |key: &str| key.starts_with("parallel.") && ranks.0 > 1;
+    let same_layout = Search::new(run, config, ranks, &is_layout);
     let any_layout = Search::new(run, config, ranks, &|_| false);
     let has_few_cards = ranks.0 <= MOST_CARDS;
-    for search in [Some(&same_layout), has_few_cards.then_some(&any_layout)].into_iter().flatten() {
-        if let Some(plan) = search.fastest(COMPARED)?.first() {
-            return Ok(format!("The cheapest change that fits: {}", changes(plan)));
+    let searches = [&same_layout, &any_layout];
+    let searches = &searches[..if has_few_cards && ranks.0 > 1 { 2 } else { 1 }];
+    let cheapest = |way: fn(&Search<'_>, usize) -> Result<Vec<Plan>>| {
+        let found = searches.iter().map(|search| Ok(way(search, COMPARED)?.first().map(changes)));
+        found.filter_map(Result::<Option<String>>::transpose).next().transpose()
+    };
+    for way in [
+        |it: &Search<'_>, count| it.fastest_as_stated(count),
+        |it: &Search<'_>, count| it.fastest_offloaded(count),
+    ] {
+        if let Some(changes) = cheapest(way)? {
+            return Ok(format!("The cheapest change that fits: {changes}"));
         }
     }
+    let rounded = cheapest(|search, count| search.fastest_rounded(count))?;
+    let rounded = rounded
+        .map(|it| format!("\nIt also fits here with: {it}\n{ARITHMETIC_NOTE}"))
+        .unwrap_or_default();
     if !has_few_cards {
         let advice = "No train.micro_batch_size or recomputation is enough for this layout; raise \
                       parallel.tensor or parallel.pipeline";
-        return Ok(advice.to_owned());
+        return Ok(format!("{advice}{rounded}"));
     }
     let mut advice = "No layout, train.micro_batch_size or recomputation is enough".to_owned();
     if let Some(leanest) = any_layout.leanest()? {
         advice += &format!(": the leanest still {}", leanest.need());
     }
-    Ok(match fewest_cards(&any_layout)? {
+    let advice = match fewest_cards(&any_layout)? {
         Some(plan) => {
             format!("{advice}. It fits on {} cards: {}", plan.ranks.len(), changes(&plan))
         }
         None if !has_room(&any_layout) => format!("{advice}. No model fits beside the reserve"),
         None => format!("{advice}. Take a smaller model or a shorter data.sequence_length"),
-    })
+    };
+    Ok(advice + &rounded)
 }
 
 /// Whether a card's memory is more than its reserve.
-fn has_room(Search { machine, .. }: &Search<'_>) -> bool {
-    machine.memory_bytes > machine.reserve_bytes
+fn has_room(Search { machine, run, .. }: &Search<'_>) -> bool {
+    machine.memory_for(run) > machine.reserve_bytes
 }
 
 /// The fastest plan on the fewest cards, beyond those of `search`, that are found to be enough.
 fn fewest_cards(search: &Search<'_>) -> Result<Option<Plan>> {
     // More ranks on a host bring no more memory.
-    if search.machine.is_cpu() || !has_room(search) {
+    if search.machine.is_one_memory(search.run) || !has_room(search) {
         return Ok(None);
     }
     let on = |cards| Search::new(search.run, search.config, (cards, search.machine), search.keeps);

@@ -53,8 +53,9 @@ impl Load {
         self.forward_seconds + self.input_gradient_seconds + self.weight_gradient_seconds
     }
 
-    pub fn state(&self, data: usize) -> f64 {
-        self.weights + self.gradients + self.optimizer / data as f64
+    pub fn state(&self, parallel: &ParallelSettings) -> f64 {
+        let sharers = if parallel.shards_weights() { parallel.data } else { 1 };
+        (self.weights + self.gradients) / sharers as f64 + self.optimizer / parallel.data as f64
     }
 }
 
@@ -134,7 +135,8 @@ fn footprint(
     let (schedule, balance) = (Schedule::ZbH1, Some(vec![0, layers, 0]));
     let parallel =
         ParallelSettings { pipeline: 3, tensor, sequence, schedule, balance, ..Default::default() };
-    let setting = Setting { micro_batch_size, parallel, recompute: recompute.clone() };
+    let (recompute, memory) = (recompute.clone(), search.run.memory.clone());
+    let setting = Setting { micro_batch_size, parallel, recompute, memory };
     let mut run = setting.applied_to(search.run);
     run.train.batch_size = 2 * micro_batch_size;
     let structure = run.structure(&search.config.architecture().with_layers(layers))?;
@@ -147,7 +149,7 @@ fn footprint(
         actions.iter().find(|(action, _)| *action == wanted).map(|(_, stretch)| stretch)
     };
     let held = |work, micro_batch| {
-        let live = stretch(work, micro_batch).map_or(0, |stretch| stretch.live_bytes);
+        let live = stretch(work, micro_batch).map_or(0, |it| it.live_bytes - it.loader_bytes);
         live.saturating_sub(memory.state_bytes()) as f64
     };
     let seconds = |work| stretch(work, 1).map_or(0.0, |stretch| stretch.seconds);

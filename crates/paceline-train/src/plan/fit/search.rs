@@ -108,7 +108,7 @@ impl Search<'_> {
         let (layers, pipeline) =
             (self.config.architecture().layers.len() as f64, candidate.parallel.pipeline as f64);
         let least = Load::default().plus(&probe.block.load, layers / pipeline);
-        let bytes = least.state(candidate.parallel.data) + least.held_after_forward;
+        let bytes = least.state(&candidate.parallel) + least.held_after_forward;
         let whole = probe.head.load.plus(&probe.plain.load, layers);
         (bytes <= self.budget).then(|| candidate.micro_batches() * whole.work_seconds() / pipeline)
     }

@@ -85,7 +85,7 @@ fn short_plan(search: &Search<'_>, Estimate { candidate, setting, .. }: &Estimat
     let structure = run.structure(search.config.architecture())?;
     let stride = parallel.layout().stride(Axis::Pipeline);
     let firsts: Vec<usize> = (0..parallel.ranks()).map(|rank| rank - rank % stride).collect();
-    Plan::of_kinds(&run, &structure, search.machine, &firsts)
+    Plan::of_kinds(&run, &structure, (search.machine, None), &firsts)
 }
 
 /// Each pipeline rank's next budget: `aim`, less the amount by which its peak was underestimated.

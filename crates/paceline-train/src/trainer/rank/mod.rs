@@ -14,7 +14,7 @@ use paceline::internal::Shards;
 
 use super::validation::validate;
 use super::{Evaluation, Event, Options, Outcome, Profile, Report, Runner, Trainer};
-use crate::checkpoint::Skips;
+use crate::checkpoint::{Saver, Skips};
 use crate::data::{Batch, Corpus, Holds, Position};
 use crate::ranks::on_any_rank;
 use crate::record::{Recorder, StepMetrics};
@@ -170,7 +170,12 @@ impl Rank<'_> {
         self.record(Recorder::sync)?;
         self.saved = self.done;
         let mut saver = self.lookout.saver.iter_mut();
-        saver.try_for_each(|saver| saver.save(self.done, &self.trainer, &self.position))
+        saver.try_for_each(|saver| saver.save(self.done, &self.trainer, &self.position))?;
+        if self.lookout.saver.iter().any(Saver::holds_training_up) {
+            let saved = self.lookout.finish_save();
+            self.lookout.endure(saved)?;
+        }
+        Ok(())
     }
 
     fn is_validation_due(&self) -> bool {

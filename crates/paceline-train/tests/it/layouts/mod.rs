@@ -5,6 +5,7 @@ mod equivalence;
 mod evaluation;
 mod fine_tuning;
 mod memory;
+mod sparing;
 mod targets;
 
 use std::collections::BTreeMap;

@@ -43,7 +43,7 @@ fn a_search_fits_a_fine_tuning_where_the_whole_model_does_not_fit() {
         let run = run_file(LLAMA_1B, &format!("train.batch_size=4 {sets}"));
         fit(&run, &run.model_config(&mut |_| {}).unwrap(), cards, &machine)
     };
-    assert!(search("", 1).is_err());
+    assert!(search("memory.offload=[]", 1).is_err());
     for (sets, cards) in [
         ("lora.rank=16", 1),
         ("lora.rank=16 model.freeze=blocks.?.*", 2),
@@ -54,6 +54,7 @@ fn a_search_fits_a_fine_tuning_where_the_whole_model_does_not_fit() {
         let mut run = run_file(LLAMA_1B, &format!("train.batch_size=4 {sets}"));
         run.train.micro_batch_size = Some(best.setting.micro_batch_size);
         (run.parallel, run.recompute) = (best.setting.parallel, best.setting.recompute);
+        assert!(best.setting.memory.offload.is_empty(), "{sets}");
         let again = plan(&run, &machine);
         assert!(again.fits && again.peak_bytes == best.peak_bytes, "{sets}");
     }

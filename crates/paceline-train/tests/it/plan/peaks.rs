@@ -1,6 +1,7 @@
 //! The predicted `peak_bytes` of every rank is the one that training writes.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use paceline::pipeline::Schedule;
 use paceline_device::random;
@@ -81,6 +82,45 @@ fn fine_tuning_case(seed: u64) -> (String, String) {
     (text, format!("{sets} {} model.freeze={frozen}", own.join(" ")))
 }
 
+/// Either kind of case, with sharded, offloaded, compact or quantized weights. Under a limit, some
+/// of what is offloaded has room to stay.
+fn sparing_case(seed: u64) -> (String, String) {
+    let [kind, offload, form, limit] = random::block(seed, 2000).map(|it| it as usize);
+    let (text, mut sets) = if kind % 3 == 0 { fine_tuning_case(seed) } else { case(seed) };
+    let names =
+        ["'optimizer'", "'gradients'", "'weights'", "'activations'"].into_iter().enumerate();
+    let names: Vec<_> = names.filter(|(bit, _)| offload >> bit & 1 == 1).map(|it| it.1).collect();
+    sets += &format!(" memory.offload=[{}]", names.join(","));
+    sets += [" parallel.shard=weights", ""][kind / 3 % 2];
+    if form % 3 == 0 {
+        sets += " memory.state=compact optimizer.name=adamw train.precision=";
+        sets += ["bf16", "fp8"][form / 3 % 2];
+    }
+    if kind % 3 == 0 {
+        sets += &format!(" memory.frozen_weights={}", ["auto", "fp8", "nf4"][form / 6 % 3]);
+    }
+    if limit % 2 == 0 {
+        let least = format!("{sets} data.train=unused.bin data.validation=unused.bin");
+        let least = plan(&run_file(&text, &least), this_cpu());
+        let least = least.peak_bytes.into_iter().max().unwrap() as f64;
+        sets += &format!(" memory.limit_gib={}", 1.3 * least / f64::from(1 << 30));
+    }
+    (text, sets)
+}
+
+fn this_cpu() -> &'static Machine {
+    static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
+        Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &paceline::Device::cpu().unwrap())
+            .unwrap()
+    });
+    &MACHINE
+}
+
+#[test]
+fn so_do_runs_that_shard_offload_or_round() {
+    assert_exact_peaks(60, sparing_case);
+}
+
 #[test]
 fn real_runs_reach_exactly_the_predicted_peaks() {
     assert_exact_peaks(100, case);
@@ -101,9 +141,7 @@ fn assert_exact_peaks(seeds: u64, case: fn(u64) -> (String, String)) {
     };
     fs::write(&tokens, (0..13 * 11 + 1).map(token).flat_map(u16::to_le_bytes).collect::<Vec<_>>())
         .unwrap();
-    let machine =
-        Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &paceline::Device::cpu().unwrap())
-            .unwrap();
+    let machine = this_cpu();
 
     let mut wrong = Vec::new();
     for seed in 0..seeds {
@@ -113,7 +151,7 @@ fn assert_exact_peaks(seeds: u64, case: fn(u64) -> (String, String)) {
             &format!("{sets} data.train={0} data.validation={0}", tokens.display()),
         );
         run.run.dir = folder.path().join(seed.to_string());
-        let predicted = Value::from(plan(&run, &machine).peak_bytes);
+        let predicted = Value::from(plan(&run, machine).peak_bytes);
         crate::fixtures::train(&run, &|_| {});
         let metrics = fs::read_to_string(run.run.dir.join("metrics.jsonl")).unwrap();
         let lines = metrics.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());

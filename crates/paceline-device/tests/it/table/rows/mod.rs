@@ -2,7 +2,9 @@
 //! past one task of the CPU. Large ones have the widths of real models, and their neighbours.
 
 mod attention;
+mod blocks;
 mod cached_attention;
+mod compact;
 mod elementwise;
 mod fp8;
 mod gated;
@@ -47,6 +49,8 @@ pub(super) fn small(table: &mut Table) {
     loss::small(table);
     fp8::small(table);
     optimizer::small(table);
+    blocks::small(table);
+    compact::small(table);
 }
 
 pub(super) fn large(table: &mut Table) {
@@ -63,4 +67,6 @@ pub(super) fn large(table: &mut Table) {
     loss::large(table);
     fp8::large(table);
     optimizer::large(table);
+    blocks::large(table);
+    compact::large(table);
 }
