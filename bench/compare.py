@@ -4,11 +4,18 @@ A case is a workload and a mode: `llama-1b`, `llama-1b:fp8`, `llama-1b:recompute
 both), `llama-1b:selective` (Paceline recomputes norms and activations, the peer nothing),
 `llama-1b:documents` (packed, each attending only to itself), `llama-8b:lora` (rank 16 on every
 matrix of the blocks, with documents) or `llama-8b:lora-fp8` (the peer stays in bf16).
-Speed is the median of the steps after the second. Memory is the allocator's peak on a GPU, and
+
+For models that do not fit the plain way, the peer keeps everything in bf16 and recomputes every block:
+`llama-8b:compact`, `llama-8b:offload` (f32 state in host memory, at four times the batch) and
+`llama-8b:24-gib` (compact and offloaded, within that much of the card). The peer cannot run
+`llama-70b:nf4` (QLoRA) or `llama-8b:long` (LoRA on one sequence of 131,072 tokens).
+
+Speed is the median of the steps after the warm-up. Memory is the allocator's peak on a GPU, and
 the process's peak resident size on the CPU. The peer needs torch, and torchao for FP8.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -26,24 +33,65 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from driver import driver_readings
+
 BENCH = Path(__file__).resolve().parent
 WORKLOADS = sorted(path.stem for path in BENCH.glob("*.toml"))
-# In full, `llama-8b` does not fit one card.
-DEFAULT_CASES = [f"{workload}:lora" if workload == "llama-8b" else workload for workload in WORKLOADS]
+# The plain way, these do not fit one card.
+DEFAULT_MODES = {"llama-8b": ":lora", "llama-70b": ":nf4"}
+DEFAULT_CASES = [workload + DEFAULT_MODES.get(workload, "") for workload in WORKLOADS]
 WARM_UP_STEPS = 2
 
-# In order, so that each micro-batch has the documents of the peer's.
-DOCUMENTS = ["data.mask_documents=true", "data.shuffle=false"]
 
-# For each mode, Paceline's settings and the peer's flags.
-MODES: dict[str, tuple[list[str], list[str]]] = {
-    "": ([], []),
-    "fp8": (["train.precision=fp8"], ["--fp8"]),
-    "recompute": (["recompute.blocks=all"], ["--recompute"]),
-    "selective": (["recompute.norms=all", "recompute.activations=all"], []),
-    "documents": (DOCUMENTS, ["--documents=flex"]),
-    "lora": ([*DOCUMENTS, "lora.rank=16"], ["--documents=flex", "--lora=16"]),
-    "lora-fp8": ([*DOCUMENTS, "lora.rank=16", "train.precision=fp8"], ["--documents=flex", "--lora=16"]),
+@dataclass(frozen=True)
+class Mode:
+    # Those of Paceline's run file.
+    keys: dict[str, Any]
+    # None if the peer cannot run it.
+    peer_flags: list[str] | None
+
+
+FP8: dict[str, Any] = {"train.precision": "fp8"}
+RECOMPUTE: dict[str, Any] = {"recompute.blocks": "all"}
+# In order, so that each micro-batch has the documents of the peer's.
+DOCUMENTS: dict[str, Any] = {"data.mask_documents": True, "data.shuffle": False}
+LORA: dict[str, Any] = {"lora.rank": 16}
+COMPACT: dict[str, Any] = {"memory.state": "compact"}
+ALL_BF16 = ["--all-bf16", "--recompute"]
+LONG = 131072
+
+MODES = {
+    "": Mode({}, []),
+    "fp8": Mode(FP8, ["--fp8"]),
+    "recompute": Mode(RECOMPUTE, ["--recompute"]),
+    "selective": Mode({"recompute.norms": "all", "recompute.activations": "all"}, []),
+    "documents": Mode(DOCUMENTS, ["--documents=flex"]),
+    "lora": Mode(DOCUMENTS | LORA, ["--documents=flex", "--lora=16"]),
+    "lora-fp8": Mode(DOCUMENTS | LORA | FP8, ["--documents=flex", "--lora=16"]),
+    "compact": Mode(COMPACT | {"train.micro_batch_size": 1}, ALL_BF16),
+    "offload": Mode({"memory.offload": ["optimizer"], "train.batch_size": 64, "train.micro_batch_size": 1}, ALL_BF16),
+    "24-gib": Mode(
+        COMPACT
+        | RECOMPUTE
+        | {
+            "memory.limit_gib": 24,
+            "memory.offload": ["optimizer", "gradients", "weights", "activations"],
+            "train.micro_batch_size": 4,
+        },
+        ALL_BF16,
+    ),
+    "nf4": Mode(LORA | RECOMPUTE | {"memory.frozen_weights": "nf4"}, None),
+    "long": Mode(
+        LORA
+        | RECOMPUTE
+        | {
+            "model.config.max_position_embeddings": LONG,
+            "data.sequence_length": LONG,
+            "train.batch_size": 1,
+            "train.micro_batch_size": 1,
+        },
+        None,
+    ),
 }
 
 
@@ -95,8 +143,13 @@ def run(command: list[str], timeout: float, watched: Path | None = None) -> Fini
         return Finished(stdout.read(), usage.ru_maxrss / 2**20, seen or time.perf_counter() - began)
 
 
-def read_workload(workload: str) -> dict[str, Any]:
-    return tomllib.loads((BENCH / f"{workload}.toml").read_text())
+def read_workload(workload: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """The workload's run file, with `keys` changed."""
+    settings = tomllib.loads((BENCH / f"{workload}.toml").read_text())
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        functools.reduce(lambda table, section: table.setdefault(section, {}), sections, settings)[name] = value
+    return settings
 
 
 def document_lengths(micro_batch_tokens: int, micro_batches: int) -> Iterator[int]:
@@ -126,28 +179,34 @@ def write_tokens(settings: dict[str, Any], steps: int) -> None:
     path.with_suffix(".idx").write_bytes(header + index)
 
 
-def measure_paceline(workload: str, mode: str, arguments: argparse.Namespace) -> Figures:
-    settings = read_workload(workload)
-    write_tokens(settings, WARM_UP_STEPS + arguments.steps)
+def measure_paceline(workload: str, keys: dict[str, Any], arguments: argparse.Namespace) -> Figures:
+    settings, last = read_workload(workload, keys), arguments.warm_up + arguments.steps
+    write_tokens(settings, last)
     with tempfile.TemporaryDirectory() as folder:
-        sets = [f"run.dir={folder}", f"train.steps={WARM_UP_STEPS + arguments.steps}", *MODES[mode][0], *arguments.set]
-        command = [arguments.binary, "train", str(BENCH / f"{workload}.toml"), *(f"--set={one}" for one in sets)]
+        # A run that stops early takes no trial step at its end.
+        keys = keys | {"run.dir": folder, "train.steps": last + 1}
+        sets = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
+        run_file = [str(BENCH / f"{workload}.toml"), *sets, *(f"--set={one}" for one in arguments.set)]
+        command = [arguments.binary, "train", *run_file, f"--stop-after={last}", *["--profile"] * arguments.profile]
         metrics = Path(folder, "metrics.jsonl")
-        finished = run(command + ["--profile"] * arguments.profile, arguments.timeout, metrics)
+        with driver_readings(arguments.driver) as readings:
+            finished = run(command, arguments.timeout, metrics)
         if arguments.profile:
             print(finished.stdout, file=sys.stderr)
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    steps = [line for line in lines if "tokens_per_second" in line][WARM_UP_STEPS:]
+    steps = [line for line in lines if "tokens_per_second" in line][arguments.warm_up :]
     if not steps:
-        raise RunError(f"it needs more than {WARM_UP_STEPS} steps")
-    on_gpu = settings["run"]["device"] == "cuda"
-    peak = max(steps[-1]["peak_bytes"]) / 2**30 if on_gpu else finished.resident_gib
+        raise RunError(f"it needs more than {arguments.warm_up} steps")
+    peak_bytes = max(steps[-1]["peak_bytes"])
+    if readings:
+        print(f"The driver showed {max(readings) / 2**30:.2f} GiB, for an arena's peak of {peak_bytes} bytes.")
+    peak = peak_bytes / 2**30 if settings["run"]["device"] == "cuda" else finished.resident_gib
     return Figures(statistics.median(step["tokens_per_second"] for step in steps), peak, finished.seconds_to_file)
 
 
-def measure_peer(workload: str, mode: str, arguments: argparse.Namespace) -> Figures:
+def measure_peer(workload: str, flags: list[str], arguments: argparse.Namespace) -> Figures:
     command = [arguments.python, str(BENCH / "torch_train.py"), workload, f"--steps={arguments.steps}"]
-    finished = run(command + MODES[mode][1], arguments.timeout)
+    finished = run(command + flags, arguments.timeout)
     report = json.loads(finished.stdout.splitlines()[-1])
     peak = report["peak_gib"] or finished.resident_gib
     return Figures(report["tokens_per_second"], peak, report["seconds_to_first_step"])
@@ -160,14 +219,15 @@ def print_row(case: str, engine: str, *cells: str) -> None:
 def compare(case: str, arguments: argparse.Namespace, peers: dict[str, Figures]) -> dict[str, Figures | None]:
     """Measures and prints one case. `peers` keeps the peer's figures for cases that share them."""
     workload, _, mode = case.partition(":")
-    peer_case = " ".join([workload, *MODES[mode][1]])
+    has_peer, flags = MODES[mode].peer_flags is not None and not arguments.no_peer, MODES[mode].peer_flags or []
+    peer_case = " ".join([workload, *flags])
     results: dict[str, Figures | None] = {}
-    for engine in ["Paceline"] if arguments.no_peer else ["Paceline", "PyTorch"]:
+    for engine in ["Paceline", "PyTorch"] if has_peer else ["Paceline"]:
         try:
             if engine == "Paceline":
-                figures = measure_paceline(workload, mode, arguments)
+                figures = measure_paceline(workload, MODES[mode].keys, arguments)
             else:
-                figures = peers[peer_case] = peers.get(peer_case) or measure_peer(workload, mode, arguments)
+                figures = peers[peer_case] = peers.get(peer_case) or measure_peer(workload, flags, arguments)
         except RunError as error:
             print(f"{case:<26}{engine:<10}failed: {error}", flush=True)
             results[engine] = None
@@ -198,6 +258,8 @@ def main() -> int:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to Paceline")
     parser.add_argument("--profile", action="store_true", help="also print Paceline's kernels, which slows a step")
     parser.add_argument("--steps", type=int, default=8, help="timed steps (default: %(default)s)")
+    parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="Paceline's (default: %(default)s steps)")
+    parser.add_argument("--driver", metavar="CARD", help="also print the most that nvidia-smi shows in use on it")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each run (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also append the figures here, a line for each case")
     arguments = parser.parse_intermixed_args()

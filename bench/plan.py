@@ -7,22 +7,18 @@ so nothing else may use the card meanwhile. Time is the median of the steps afte
 """
 
 import argparse
-import functools
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from compare import BENCH, WARM_UP_STEPS, RunError, read_workload, run, write_tokens
+from driver import MIB, driver_readings
 
-MIB, GIB = 2**20, 2**30
+GIB = 2**30
 MOST_TIME_ERROR = 0.1
 SMALL_CARD_GIB = 32
 DOCUMENTS: dict[str, Any] = {"data.mask_documents": True}
@@ -67,34 +63,6 @@ class Real:
     driver_bytes: int | None
 
 
-def bytes_in_use(gpu: str) -> int | None:
-    query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    try:
-        return int(subprocess.run(query, capture_output=True, check=True, timeout=10).stdout) * MIB
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
-
-
-@contextmanager
-def driver_readings(gpu: str) -> Iterator[list[int]]:
-    """Gives a list that fills, while the block runs, with the bytes in use beyond those at its start."""
-    readings: list[int] = []
-    before, ended = bytes_in_use(gpu), threading.Event()
-
-    def watch() -> None:
-        while before is not None and not ended.wait(0.15):
-            if (now := bytes_in_use(gpu)) is not None:
-                readings.append(now - before)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield readings
-    finally:
-        ended.set()
-        watcher.join()
-
-
 def paceline(arguments: argparse.Namespace, command: str, workload: str, keys: dict[str, Any], *flags: str) -> str:
     sets = [f"{key}={json.dumps(value)}" for key, value in keys.items()] + arguments.set
     line = [arguments.binary, command, str(BENCH / f"{workload}.toml"), *flags, *(f"--set={one}" for one in sets)]
@@ -111,10 +79,7 @@ def plan(arguments: argparse.Namespace, workload: str, keys: dict[str, Any], *fl
 def train(arguments: argparse.Namespace, workload: str, keys: dict[str, Any], tokens_per_step: float) -> Real:
     with tempfile.TemporaryDirectory() as folder:
         # One step's tokens. Each epoch shuffles them anew.
-        settings = read_workload(workload)
-        for key, value in (keys | {"data.train": f"{folder}/tokens.bin"}).items():
-            *sections, name = key.split(".")
-            functools.reduce(lambda table, section: table.setdefault(section, {}), sections, settings)[name] = value
+        settings = read_workload(workload, keys | {"data.train": f"{folder}/tokens.bin"})
         write_tokens(settings, 1)
         own = {"run.dir": f"{folder}/run", "data.train": settings["data"]["train"], "train.steps": arguments.steps}
         with driver_readings(arguments.gpu) as readings:
