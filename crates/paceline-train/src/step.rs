@@ -290,10 +290,13 @@ impl Work<'_, '_> {
         Ok(execute(&program, mesh.pipeline(), model.device(), &mut self)?)
     }
 
-    /// Tells the model's loader of the next action and the one after it, or that there is none.
+    /// Tells the model's loader of the next action and the one after it, or that there is none. A
+    /// validation leaves out the second, or it would hold the head and the next embedding at once,
+    /// which can be more than a step holds.
     fn announce(&self) -> paceline::Result<()> {
         let Some(loader) = self.runner.model.loader() else { return Ok(()) };
-        match &self.actions[self.done..self.actions.len().min(self.done + 2)] {
+        let ahead = if self.training.is_some() { 2 } else { 1 };
+        match &self.actions[self.done..self.actions.len().min(self.done + ahead)] {
             [] => loader.finish(),
             next => loader.expect(&self.runner.structure.itinerary(next)),
         }

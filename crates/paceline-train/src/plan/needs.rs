@@ -42,7 +42,10 @@ pub(crate) fn needs(
         let mut trainer = Trainer::new(runner)?;
         trainer.step(1, &batch)?;
         // A frozen stage keeps nothing for backward, so a validation can span more than a step.
-        if structure.architecture.is_tuned() && run.data.has_validation() {
+        // A loader's buffers can leave other gaps in it, too.
+        let may_differ =
+            structure.architecture.is_tuned() || trainer.runner.model.loader().is_some();
+        if may_differ && run.data.has_validation() {
             trainer.runner.evaluate(&batch)?;
         }
         Ok((device.peak_bytes(), HostNeeds::of(&trainer.runner, host_copy_bytes(&trainer)?)))

@@ -300,6 +300,42 @@ mod tests {
     }
 
     #[test]
+    fn a_validation_with_offloaded_weights_takes_no_more_than_a_step() {
+        let text = r#"
+            run = { deterministic = true }
+            data = { train = "unused.bin", sequence_length = 256 }
+            train = { steps = 1, batch_size = 4, micro_batch_size = 2 }
+            recompute = { blocks = 2 }
+            memory = { offload = ["optimizer", "gradients", "weights", "activations"] }
+            [model.config]
+            model_type = "llama"
+            hidden_size = 512
+            intermediate_size = 2048
+            num_hidden_layers = 3
+            num_attention_heads = 8
+            vocab_size = 20000
+        "#;
+        let (label, name, target) = ("device".to_owned(), "test".to_owned(), Target::Cuda);
+        let info = Info { label, name, target, capacity: 5 << 30, deterministic: true, fp8: true };
+        let peak = |sets: &str| {
+            let sets: Vec<String> = sets.split(' ').map(str::to_owned).collect();
+            let run = Run::parse(Path::new("run.toml"), text, &sets).unwrap();
+            let config = run.model_config(&mut |_| {}).unwrap();
+            let structure = run.structure(config.architecture()).unwrap();
+            needs(&run, &structure, Task::Train, (&info, 0)).unwrap().0
+        };
+        for sets in [
+            "memory.offload=['weights']",
+            "memory.state=compact train.precision=fp8",
+            "parallel.data=2 parallel.shard=weights",
+            "lora.rank=16",
+            "lora.rank=16 memory.frozen_weights=nf4",
+        ] {
+            assert_eq!(peak(&format!("{sets} data.validation=unused.bin")), peak(sets), "{sets}");
+        }
+    }
+
+    #[test]
     fn beside_gpus_it_counts_against_the_host_alone() {
         assert_eq!(refusal_with(Target::Cuda, "run.save=true", |_, copy| copy), None);
         assert_eq!(refusal_with(Target::Cuda, "run.save=false", |_, _| 0), None);
