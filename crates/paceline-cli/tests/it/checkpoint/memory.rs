@@ -58,8 +58,14 @@ impl Sandbox {
     }
 }
 
-const CHOICES: [&str; 3] =
-    ["memory.offload=['optimizer']", ALL, "memory.offload=['gradients','weights']"];
+const CHOICES: [&str; 6] = [
+    "memory.offload=['optimizer']",
+    ALL,
+    "memory.offload=['gradients','weights']",
+    "memory.offload=['gradients']",
+    "memory.offload=['weights']",
+    "memory.offload=['activations']",
+];
 
 #[test]
 fn a_resume_may_offload_anything_and_keeps_its_bits() {
