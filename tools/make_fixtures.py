@@ -3,6 +3,7 @@
 Needs torch and transformers. The tests read only the output, which is committed.
 """
 
+import copy
 import json
 import shutil
 import tomllib
@@ -12,7 +13,7 @@ from typing import Any
 
 import reference
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 FIXTURES = Path(__file__).resolve().parent.parent / "crates/paceline-train/tests/fixtures/models"
 VOCABULARY = 37
@@ -63,6 +64,34 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+# The first pair is kept, the next two are blended, and the last is stretched.
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 16}
+YARN |= {"beta_fast": 2.0, "beta_slow": 0.25}
+BIASED = {"attention_bias": True, "mlp_bias": True, "pad_token_id": PADDING}
+PHI3 = GROUPED | {
+    "model_type": "phi3",
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "pad_token_id": PADDING,
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 50.0, "partial_rotary_factor": 0.75}
+    | {"short_factor": [1.0, 1.5, 2.0], "long_factor": [1.2, 3.0, 7.0]},
+}
+SLIDING = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"],
+    "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 20.0}},
+}
+GEMMA3 = GROUPED | SLIDING | {"query_pre_attn_scalar": 5, "pad_token_id": PADDING}
+QWEN3_5 = GROUPED | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 3,
+    "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0]},
+}
+TOWER = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
 MODELS: dict[str, dict[str, Any]] = {
     "llama-tied": GROUPED | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
     "llama-biased": GROUPED
@@ -79,7 +108,30 @@ MODELS: dict[str, dict[str, Any]] = {
     "qwen2": GROUPED | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
     "qwen3": GROUPED | {"model_type": "qwen3", "tie_word_embeddings": True},
     "mistral": GROUPED | {"model_type": "mistral", "sliding_window": 5},
+    "smollm3": GROUPED
+    | BIASED
+    | {"model_type": "smollm3", "no_rope_layers": [1, 0, 0, 1], "use_sliding_window": True, "sliding_window": 5}
+    | {"rope_parameters": YARN | {"truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    # The samples are longer than the first one's original length, and shorter than the second's.
+    "phi3-long": PHI3 | {"original_max_position_embeddings": 8, "tie_word_embeddings": True},
+    "phi3-short": PHI3 | {"original_max_position_embeddings": 16, "sliding_window": 7},
+    "olmo2": GROUPED | {"model_type": "olmo2", "attention_bias": True, "pad_token_id": PADDING},
+    "olmo3": GROUPED | SLIDING | {"model_type": "olmo3"},
+    "granite": GROUPED
+    | BIASED
+    | {"model_type": "granite", "embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+    | {"attention_multiplier": 0.2, "logits_scaling": 1.5},
+    "gemma3-text": GEMMA3 | {"model_type": "gemma3_text", "attention_bias": True, "tie_word_embeddings": False},
+    "gemma3": {"model_type": "gemma3", "text_config": GEMMA3, "mm_tokens_per_image": 1}
+    | {"vision_config": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 2}},
+    "qwen3_5-text": QWEN3_5 | {"model_type": "qwen3_5_text", "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN3_5}
+    | {"vision_config": TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 16, "num_position_embeddings": 4}},
 }
+
+
+def model_class(keys: dict[str, Any]) -> Any:
+    return AutoModelForImageTextToText if "vision_config" in keys else AutoModelForCausalLM
 
 
 def make_model(keys: dict[str, Any]) -> Any:
@@ -87,8 +139,7 @@ def make_model(keys: dict[str, Any]) -> Any:
 
     They are exact in bf16, so that the files are half the size.
     """
-    config = AutoConfig.for_model(**keys)
-    model = AutoModelForCausalLM.from_config(config)
+    model = model_class(keys).from_config(AutoConfig.for_model(**copy.deepcopy(keys)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_scale = parameter.ndim == 1 and name.endswith("weight")
@@ -103,15 +154,20 @@ def floats(values: torch.Tensor) -> list[float]:
 
 def make_fixture(folder: Path, keys: dict[str, Any], tokens: list[int]) -> None:
     make_model(keys).save_pretrained(folder)
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model: Any = model_class(keys).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     run = tomllib.loads(RUN_FILE)
     steps = [asdict(step) for step in reference.train(model, tokens, run)]
     rows = reference.samples(tokens, run["data"]["sequence_length"])
-    rotary = getattr(model.base_model, "rotary_emb", None)
+    # Those of the layers with full attention, and of a short text.
+    frequencies = [
+        buffer
+        for name, buffer in model.named_buffers()
+        if name.endswith("original_inv_freq") and "sliding" not in name and "visual" not in name
+    ]
     with torch.no_grad():
         expected = {
-            "parameters": model.num_parameters(),
-            "inverse_frequencies": floats(rotary.inv_freq) if rotary else [],
+            "parameters": sum(weight.numel() for weight in model.parameters() if weight.grad is not None),
+            "inverse_frequencies": floats(frequencies[0]) if frequencies else [],
             "steps": steps,
             "trained_loss": reference.mean_loss(model, rows).item(),
             "prompt": rows[0, :-1].tolist(),

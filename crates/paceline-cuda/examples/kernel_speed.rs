@@ -1,4 +1,4 @@
-//! Times Paceline's own GPU kernels at the shapes of three Llamas, against a plain copy.
+//! Times Paceline's own GPU kernels at the shapes of three Llamas and of other models, against a plain copy.
 //!
 //! `cargo run --release -p paceline-cuda --example kernel_speed`
 
@@ -120,13 +120,24 @@ impl Bench {
         let (bias, bias_sums) = (&self.random(BF16, width)?, &self.random(F32, width)?);
         let (biased, epsilon) = (kind == NormKind::Layer, 1e-5);
         let bias = biased.then_some(bias);
-        let plain =
-            Norm { kind, rows, epsilon, input, residual: None, weight, bias, out, amax: None };
+        let plain = Norm {
+            kind,
+            rows,
+            epsilon,
+            input,
+            residual: None,
+            weight,
+            bias,
+            sums: None,
+            out,
+            amax: None,
+        };
         self.time(&format!("{width}"), plain)?;
         let (residual, amax) = (Some((stream, stream)), &self.random(F32, 1)?);
         self.time(&format!("{width}, residual"), Norm { residual, ..plain })?;
         self.time(&format!("{width}, and amax"), Norm { residual, amax: Some(amax), ..plain })?;
         let backward = NormBackward {
+            sums: None,
             kind,
             rows,
             epsilon,
@@ -157,7 +168,10 @@ impl Bench {
     fn rope(&self, heads: Heads) -> Result<()> {
         let qkv = &self.random(BF16, heads.tokens() * heads.qkv_width())?;
         let table = &self.random(F32, heads.sequence * heads.head_dim)?;
-        self.time("", Rope { heads, qkv, table, positions: None, inverse: false })
+        self.time(
+            "",
+            Rope { heads, qkv, table, width: heads.head_dim, positions: None, inverse: false },
+        )
     }
 
     fn swiglu(&self, rows: usize, width: usize) -> Result<()> {
@@ -165,8 +179,19 @@ impl Bench {
             (&self.random(BF16, 2 * rows * width)?, &self.random(BF16, rows * width)?);
         let (gradient, scalar) = (&self.random(BF16, rows * width)?, &self.random(F32, 1)?);
         for (label, amax) in [("", None), ("amax", Some(scalar))] {
-            self.time(label, SwiGlu { input, out, rows, width, amax })?;
-            self.time(label, SwiGluBackward { input, gradient, out: input, rows, width, amax })?;
+            self.time(label, SwiGlu { gating: Gating::Silu, input, out, rows, width, amax })?;
+            self.time(
+                label,
+                SwiGluBackward {
+                    gating: Gating::Silu,
+                    input,
+                    gradient,
+                    out: input,
+                    rows,
+                    width,
+                    amax,
+                },
+            )?;
         }
         Ok(())
     }
@@ -255,12 +280,62 @@ impl Bench {
         self.attention_with_dropout(heads, mask)
     }
 
+    /// A layer of Qwen3.5-9B's gated DeltaNet.
+    fn delta_net(&self, batch: usize, sequence: usize) -> Result<()> {
+        let heads = DeltaHeads {
+            batch,
+            sequence,
+            key_heads: 16,
+            value_heads: 32,
+            key_dim: 128,
+            value_dim: 128,
+        };
+        let (tokens, channels) = (heads.tokens(), heads.qkv_width());
+        println!("qwen3.5-9b: {batch} x {sequence} tokens");
+        let random = |width: usize| self.random(BF16, tokens * width);
+        let (qkv, of_qkv, weight) =
+            (&random(channels)?, &random(channels)?, &self.random(BF16, 4 * channels)?);
+        let inputs = ConvolutionInputs {
+            shape: [batch, sequence, channels],
+            taps: 4,
+            positions: None,
+            input: qkv,
+            weight,
+        };
+        self.time("", Convolution { inputs, out: of_qkv })?;
+        let (gradient, weight_gradient) =
+            (&random(channels)?, Some(&self.random(F32, weight.len())?));
+        self.time("", ConvolutionBackward { inputs, gradient, out: of_qkv, weight_gradient })?;
+
+        let (gates, by_head) =
+            (&random(2 * heads.value_heads)?, &self.random(BF16, heads.value_heads)?);
+        let inputs =
+            DeltaInputs { heads, positions: None, qkv, gates, a_log: by_head, dt_bias: by_head };
+        let (out, sums) =
+            (&random(heads.out_width())?, Some(&self.random(F32, heads.value_heads)?));
+        self.time("", DeltaRule { inputs, state: None, out })?;
+        let (gates_gradient, a_log_gradient, dt_bias_gradient) =
+            (&random(2 * heads.value_heads)?, sums, sums);
+        self.time(
+            "",
+            DeltaRuleBackward {
+                inputs,
+                gradient: out,
+                qkv_gradient: of_qkv,
+                gates_gradient,
+                a_log_gradient,
+                dt_bias_gradient,
+            },
+        )
+    }
+
     fn attention_with_dropout(&self, heads: Heads, mask: Mask) -> Result<()> {
         let (merged, mixed) =
             (heads.tokens() * heads.qkv_width(), heads.tokens() * heads.out_width());
         let sample_stride = (heads.heads * heads.sequence * heads.sequence) as u64;
         let forward = Attention {
             heads,
+            scale: heads.usual_scale(),
             visibility: Visibility { causal: true, ..Visibility::default() },
             dropout: Some(WeightDropout { mask, sample_stride }),
             rotation: None,
@@ -280,6 +355,8 @@ fn run() -> Result<()> {
     println!("{}: a copy moves {:.0} GB/s", bench.device.info().name, bench.copy_rate / 1e9);
     WORKLOADS.iter().try_for_each(|workload| bench.llama(workload))?;
     bench.gpt2()?;
+    bench.delta_net(1, 8192)?;
+    bench.delta_net(4, 2048)?;
     println!("narrow and wide rows");
     [128, 16384]
         .into_iter()

@@ -131,6 +131,7 @@ impl Step {
         let (out, weight) = (self.activations(HIDDEN)?, &self.angles.slice(0..HIDDEN)?);
         let (kind, rows, epsilon) = (NormKind::Rms, Rows::dense(TOKENS, HIDDEN), 1e-5);
         self.launch(Norm {
+            sums: None,
             kind,
             rows,
             epsilon,
@@ -147,6 +148,7 @@ impl Step {
     /// Adds to the residual stream's gradient, `out`.
     fn norm_backward(&mut self, input: &Buffer, gradient: &Buffer, out: &Buffer) -> Result<()> {
         self.launch(NormBackward {
+            sums: None,
             kind: NormKind::Rms,
             rows: Rows::dense(TOKENS, HIDDEN),
             epsilon: 1e-5,
@@ -163,6 +165,7 @@ impl Step {
 
     fn rope(&mut self, qkv: &Buffer, inverse: bool) -> Result<()> {
         self.launch(Rope {
+            width: HEADS.head_dim,
             heads: HEADS,
             qkv,
             table: &self.angles.clone(),
@@ -181,7 +184,14 @@ impl Step {
         let normed = self.norm(&middle)?;
         let (third, gate_up) = self.linear(offset, normed, 2 * FFN, None)?;
         let gated = self.activations(FFN)?;
-        self.launch(SwiGlu { input: &gate_up, out: &gated, rows: TOKENS, width: FFN, amax: None })?;
+        self.launch(SwiGlu {
+            gating: Gating::Silu,
+            input: &gate_up,
+            out: &gated,
+            rows: TOKENS,
+            width: FFN,
+            amax: None,
+        })?;
         let (fourth, out) = self.linear(offset, gated, HIDDEN, Some(&middle))?;
         let linears = [first, second, third, fourth];
         Ok((Block { norm_inputs: [input, middle], linears, attention: saved, gate_up }, out))
@@ -191,6 +201,7 @@ impl Step {
         let ([first, second, third, fourth], input) = (block.linears, &block.gate_up);
         let gradient = &self.linear_backward(fourth, stream)?;
         self.launch(SwiGluBackward {
+            gating: Gating::Silu,
             input,
             gradient,
             out: input,

@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use crate::family::{self, Family};
 use crate::json::Keys;
 use crate::rotary::SCALING_KEYS;
-use crate::{ADAPTER_CONFIG_FILE, CONFIG_FILE, FineTuning, FloatType, GENERATION_FILE, Json};
-
-/// Marks a config, and so its folder, as written by Paceline.
-pub(crate) const WRITER_KEY: &str = "paceline_version";
+use crate::{
+    ADAPTER_CONFIG_FILE, CONFIG_FILE, FineTuning, FloatType, GENERATION_FILE, Json, STALE_KEYS,
+    WRITER_KEY, overrides, tower,
+};
 
 /// What is wrong with an adapter in the place of a model.
 pub(crate) const LONE_ADAPTER: &str = "only an adapter, and no whole model; name its base model in \
@@ -60,6 +60,8 @@ pub struct ModelConfig {
     pub(crate) family: &'static Family,
     /// The config as given, with every key that was read stated.
     pub(crate) json: Json,
+    /// With a vision tower `json` is the language model's part, and these are the other keys.
+    pub(crate) outer: Option<Json>,
     /// The keys that the run file set. With those of the sizes, a folder may hold more layers or a
     /// smaller vocabulary.
     pub(crate) overridden: Vec<String>,
@@ -108,29 +110,42 @@ impl ModelConfig {
 
     /// This config under `overrides`, without its fine-tuning.
     pub fn overridden(&self, overrides: &Json) -> Checked<Self> {
-        let config = Self::merge(self.json.clone(), overrides.clone())?;
+        let config = Self::merge(self.whole(self.json.clone()), overrides.clone())?;
         Ok(Self { generation: self.generation.clone(), ..config })
+    }
+
+    /// Its language model alone, for new weights, which have no vision tower.
+    pub fn without_tower(mut self) -> Self {
+        if let Some(tower) = self.family.tower {
+            self.json.insert("model_type".into(), tower.text.model_type.into());
+            (self.family, self.outer) = (tower.text, None);
+        }
+        self
+    }
+
+    /// Whether a vision tower stands beside the language model.
+    pub fn has_tower(&self) -> bool {
+        self.outer.is_some()
     }
 
     /// A stored config that knows again of the `overrides` that it was made with, so that it fits
     /// the base model's weights.
     pub fn made_with(&self, overrides: &Json) -> Self {
         let mut overrides = overrides.clone();
-        (self.family.normalize)(&mut overrides);
+        overrides::normalize(self.family, &mut overrides);
         Self { overridden: overrides.keys().cloned().collect(), ..self.clone() }
     }
 
     fn merge(mut json: Json, mut overrides: Json) -> Checked<Self> {
-        let family = family::named(overrides.get("model_type").or(json.get("model_type")))?;
+        let mut family = family::named(overrides.get("model_type").or(json.get("model_type")))?;
+        let outer = tower::unwrap(&mut json)?.filter(|_| family.tower.is_some());
+        if let (Some(tower), None) = (family.tower, &outer) {
+            family = tower.text;
+        }
         (family.normalize)(&mut json);
-        (family.normalize)(&mut overrides);
+        overrides::normalize(family, &mut overrides);
         let file_keys: Vec<String> = json.keys().cloned().collect();
-        if overrides.get("vocab_size").is_some_and(|size| json.get("vocab_size") != Some(size)) {
-            count_padding_from_the_start(&mut json);
-        }
-        for (key, value) in &overrides {
-            override_key(&mut json, key, value);
-        }
+        overrides::apply(family, &mut json, &overrides);
 
         let mut keys = Keys::new(&json);
         let read = read_keys(family, &mut keys);
@@ -149,6 +164,7 @@ impl ModelConfig {
             generation: Json::new(),
             family,
             json,
+            outer,
             overridden: overrides.keys().cloned().collect(),
         })
     }
@@ -181,11 +197,17 @@ impl ModelConfig {
 
     /// The `config.json` for weights stored as `float_type`, for transformers 4 and 5.
     pub fn config_json(&self, float_type: FloatType) -> Json {
+        let mut json = self.stated_keys(float_type);
+        (self.family.respell)(&mut json);
+        json = self.whole(json);
+        json.sort_keys();
+        json
+    }
+
+    /// The keys of that file's language model, as `[model.config]` spells them.
+    pub fn stated_keys(&self, float_type: FloatType) -> Json {
         let mut json = self.json.clone();
-        // These describe the folder that the config came from, and its custom code is not copied.
-        for stale in ["_name_or_path", "auto_map", "transformers_version"] {
-            json.shift_remove(stale);
-        }
+        json.retain(|key, _| !STALE_KEYS.contains(&key.as_str()));
         json.insert("architectures".into(), json!([self.family.class]));
         json.insert("dtype".into(), float_type.torch_name().into());
         json.insert("torch_dtype".into(), float_type.torch_name().into());
@@ -193,6 +215,14 @@ impl ModelConfig {
         json.insert(WRITER_KEY.into(), env!("CARGO_PKG_VERSION").into());
         json.sort_keys();
         json
+    }
+
+    /// The whole config around the language model's `keys`.
+    fn whole(&self, keys: Json) -> Json {
+        match self.family.tower.zip(self.outer.as_ref()) {
+            Some((tower, outer)) => tower::wrap(keys, tower.text, outer),
+            None => keys,
+        }
     }
 }
 
@@ -260,28 +290,6 @@ fn read_folder(folder: &Path) -> Result<(PathBuf, Json, Json)> {
     let generation = folder.join(GENERATION_FILE);
     let generation = if generation.exists() { read_object(&generation)? } else { Json::new() };
     Ok((path, config, generation))
-}
-
-/// A table that names no type changes only the keys that it has, so that a scaling factor can be
-/// set alone. TOML has no null, so the string "null" stands for it.
-fn override_key(json: &mut Json, key: &str, value: &Value) {
-    match (json.get_mut(key), value) {
-        (Some(Value::Object(old)), Value::Object(new)) if !new.contains_key("rope_type") => {
-            old.extend(new.clone());
-        }
-        _ => {
-            let value = if value == "null" { Value::Null } else { value.clone() };
-            json.insert(key.to_owned(), value);
-        }
-    }
-}
-
-/// A negative id counts from the vocabulary's end, and would become one of the rows that it gains.
-fn count_padding_from_the_start(json: &mut Json) {
-    let number = |key| json.get(key).and_then(Value::as_i64);
-    if let (Some(id @ ..0), Some(size)) = (number("pad_token_id"), number("vocab_size")) {
-        json.insert("pad_token_id".into(), size.saturating_add(id).into());
-    }
 }
 
 /// The keys that a family reads, found by reading its defaults, and those that are merely carried.

@@ -8,14 +8,14 @@ use half::f16;
 use paceline_files::json::read_object;
 use paceline_files::{Error, Result};
 use paceline_model::LogicalTensor;
+use safetensors::SafeTensors;
 use serde_json::json;
 
-use crate::config::WRITER_KEY;
 use crate::staging::Staging;
 use crate::tensors::{StoredTensor, transpose};
 use crate::{
     ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, CONFIG_FILE, FloatType, GENERATION_FILE, INDEX_FILE,
-    Json, ModelConfig, RECORD_FILE, WEIGHTS_FILE,
+    Json, ModelConfig, RECORD_FILE, WEIGHTS_FILE, WRITER_KEY,
 };
 
 /// What to do about a target folder that is not empty.
@@ -70,15 +70,17 @@ impl Export {
     }
 
     /// Writes the model. `source` is asked for each of [`ModelConfig::tensors`] once, in order.
-    /// `add_files` is given the folder before it is published, for the tokenizer's files.
+    /// `carried` becomes a shard; see [`Weights::carried`](crate::Weights::carried). `add_files` is
+    /// given the folder before it is published, for the tokenizer's files.
     pub fn write(
         &self,
         config: &ModelConfig,
         source: &mut Source,
+        carried: Option<&[u8]>,
         add_files: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
         self.publish(|folder| {
-            self.write_weights(folder, config, source)?;
+            self.write_weights(folder, config, source, carried)?;
             write_json(&folder.join(CONFIG_FILE), &config.config_json(self.float_type))?;
             write_json(&folder.join(GENERATION_FILE), &config.generation_json())?;
             add_files(folder)
@@ -164,19 +166,30 @@ impl Export {
         folder: &Path,
         config: &ModelConfig,
         source: &mut Source,
+        carried: Option<&[u8]>,
     ) -> Result<()> {
         let shards = self.shards(config);
-        if let [tensors] = shards.as_slice() {
+        if let ([tensors], None) = (shards.as_slice(), carried) {
             return self.write_shard(&folder.join(WEIGHTS_FILE), config, tensors, source);
         }
-        let mut weight_map = Json::new();
+        let (mut weight_map, count) = (Json::new(), shards.len() + usize::from(carried.is_some()));
+        let name = |number: usize| format!("model-{number:05}-of-{count:05}.safetensors");
         for (index, tensors) in shards.iter().enumerate() {
-            let file = format!("model-{:05}-of-{:05}.safetensors", index + 1, shards.len());
+            let file = name(index + 1);
             self.write_shard(&folder.join(&file), config, tensors, source)?;
             let stored = stored(config, tensors)?.into_iter();
             weight_map.extend(stored.map(|stored| (stored.name, json!(file))));
         }
-        let total_size = self.float_type.bytes(config.parameters());
+        let mut total_size = self.float_type.bytes(config.parameters());
+        if let Some(bytes) = carried {
+            let (path, (_, header)) = (
+                folder.join(name(count)),
+                SafeTensors::read_metadata(bytes).map_err(Error::failure)?,
+            );
+            fs::write(&path, bytes).map_err(|error| Error::writing(&path, error))?;
+            weight_map.extend(header.offset_keys().into_iter().map(|it| (it, json!(name(count)))));
+            total_size += header.data_len();
+        }
         let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
         write_json(&folder.join(INDEX_FILE), &index)
     }

@@ -60,6 +60,11 @@ impl<'a> Keys<'a> {
         Ok(value)
     }
 
+    /// A number above 0 that has no fixed default. It is recorded only if it is there.
+    pub fn stated_number(&mut self, key: &'static str) -> Checked<Option<f64>> {
+        self.inspect(key).map(|_| self.positive(key, 1.0)).transpose()
+    }
+
     /// A dropout rate. Null means none.
     pub fn probability(&mut self, key: &str, absent: f64) -> Checked<f32> {
         let value = self.get(key, Some(absent))?.unwrap_or(0.0);

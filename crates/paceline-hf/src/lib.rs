@@ -15,11 +15,13 @@ mod float_type;
 pub mod hub;
 mod json;
 mod lora_config;
+mod overrides;
 mod rotary;
 mod special_ids;
 mod staging;
 mod targets;
 mod tensors;
+mod tower;
 mod weights;
 
 pub use adapter::Adapter;
@@ -44,3 +46,8 @@ const ADAPTER_WEIGHTS_FILE: &str = "adapter_model.safetensors";
 const GENERATION_FILE: &str = "generation_config.json";
 const WEIGHTS_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// Marks a config, and so its folder, as written by Paceline.
+const WRITER_KEY: &str = "paceline_version";
+/// These describe the folder that a config came from, whose custom code is not copied.
+const STALE_KEYS: [&str; 3] = ["_name_or_path", "auto_map", "transformers_version"];

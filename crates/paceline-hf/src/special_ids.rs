@@ -1,5 +1,6 @@
 //! Updates a config's special token ids and maximum length to match the training.
 
+use paceline_model::RotaryScaling;
 use serde_json::{Value, json};
 
 use crate::config::{one_or_list, token_ids};
@@ -51,6 +52,15 @@ impl ModelConfig {
         let stated = self.max_positions();
         if length <= stated || self.architecture.learned_positions.is_some() {
             return None;
+        }
+        // LongRoPE's amplitude would follow the new length, unless it is stated.
+        let mut scalings = self.architecture.layers.iter().filter_map(|it| it.rotary.as_ref());
+        let amplitude = scalings.find_map(|rotary| match rotary.scaling {
+            RotaryScaling::LongRope { amplitude, .. } => Some(amplitude),
+            _ => None,
+        });
+        if let Some((amplitude, scaling)) = amplitude.zip(self.json.get_mut("rope_scaling")) {
+            scaling["attention_factor"] = amplitude.into();
         }
         self.json.insert(self.family.positions_key.into(), length.into());
         Some(stated)

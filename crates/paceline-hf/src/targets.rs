@@ -36,7 +36,7 @@ impl ModelConfig {
     /// Every matrix of the blocks, in order.
     pub(crate) fn matrices(&self) -> Vec<Matrix<'_>> {
         let mut matrices = Vec::new();
-        for weight in self.tensors().iter().filter(|it| it.shape.len() == 2) {
+        for weight in self.tensors().iter().filter(|it| it.is_matrix()) {
             let paths = self.family.paths(weight.place());
             let is_merged = paths.len() > 1;
             let own = paths.into_iter().enumerate().filter(|_| weight.place().layer.is_some());
@@ -51,7 +51,7 @@ impl ModelConfig {
 
     /// The paths of the embeddings and the head, which PEFT can adapt and Paceline cannot.
     pub(crate) fn tables(&self) -> Vec<String> {
-        let names = self.tensors().iter().filter(|it| it.shape.len() == 2).map(|it| it.place());
+        let names = self.tensors().iter().filter(|it| it.is_matrix()).map(|it| it.place());
         let head = TensorName { layer: None, module: TensorName::HEAD, ending: "weight" };
         let outside = names.filter(|name| name.layer.is_none()).chain([head]);
         outside.flat_map(|name| self.family.paths(name)).collect()
@@ -94,7 +94,8 @@ impl ModelConfig {
             let is_named = |it: &&Matrix<'_>| targets.iter().any(|target| names(target, &it.path));
             all.iter().filter(is_named).count() == paths.len()
         };
-        match [cut(1), cut(2)].into_iter().find(is_exact) {
+        // A short name could mean a module of the vision tower too.
+        match [cut(1), cut(2)].into_iter().find(is_exact).filter(|_| !self.has_tower()) {
             Some(targets) => targets.into_iter().map(str::to_owned).collect(),
             None => paths.iter().map(|&path| path.to_owned()).collect(),
         }

@@ -45,19 +45,35 @@ impl ModelConfig {
 impl Family {
     /// transformers' paths of the modules that are merged in the module of `name`, such as
     /// `model.layers.3.self_attn.q_proj`.
-    pub fn paths(&self, TensorName { layer, module, .. }: TensorName<'_>) -> Vec<String> {
-        let names = self.names;
-        let prefix = if module == TensorName::HEAD { "" } else { names.prefix };
+    pub fn paths(&self, name: TensorName<'_>) -> Vec<String> {
+        self.paths_after(
+            [self.tower.map_or(self.names.prefix, |_| "model.language_model."), ""],
+            name,
+        )
+    }
+
+    /// Those paths, with other `prefixes` for the head and for all else.
+    fn paths_after(
+        &self,
+        prefixes: [&str; 2],
+        TensorName { layer, module, .. }: TensorName<'_>,
+    ) -> Vec<String> {
+        let (names, prefix) = (self.names, prefixes[usize::from(module == TensorName::HEAD)]);
         let block = layer.map(|layer| format!("{}.{layer}.", names.blocks)).unwrap_or_default();
-        let modules = names.modules.iter().filter(|(ours, _)| *ours == module).flat_map(|it| it.1);
-        modules.map(|module| format!("{prefix}{block}{module}")).collect()
+        let entry = names.modules.iter().copied().flatten().find(|(ours, _)| *ours == module);
+        entry
+            .into_iter()
+            .flat_map(|it| it.1)
+            .map(|module| format!("{prefix}{block}{module}"))
+            .collect()
     }
 
     /// The tensors of a file that make up `tensor`, in the order of its rows. A parameter that the
     /// family has no name for is an error, since it would be neither loaded nor exported.
     pub fn stored(&self, tensor: &LogicalTensor) -> Result<Vec<StoredTensor>> {
         let place @ TensorName { layer, ending, .. } = tensor.place();
-        let paths = self.paths(place);
+        let prefixes = self.tower.map_or([self.names.prefix, ""], |tower| tower.stored_prefixes);
+        let paths = self.paths_after(prefixes, place);
         let sections = match paths.len() {
             1 => &tensor.shape[..1],
             count if count == tensor.sections.len() => &tensor.sections[..],
@@ -71,6 +87,10 @@ impl Family {
             let mut shape = [&[rows], &tensor.shape[1..]].concat();
             if transposed {
                 shape.reverse();
+            }
+            // PyTorch's convolution has an axis for the inputs of each channel, which is only itself.
+            if place.module == TensorName::CONVOLUTION {
+                shape.insert(1, 1);
             }
             StoredTensor { name: format!("{path}.{ending}"), rows, shape, transposed }
         };
@@ -95,7 +115,7 @@ mod tests {
         let config =
             ModelConfig::from_json(json!({"model_type": "gpt2"}).as_object().unwrap()).unwrap();
         let mut changed = config.architecture().clone();
-        changed.layers[3].attention.head_norm = Some(1e-6);
+        changed.attentions_mut().nth(3).unwrap().head_norm = Some(1e-6);
         let tensors = changed.tensors().unwrap();
         let unnamed: Vec<_> =
             tensors.iter().filter_map(|it| config.family.stored(it).err()).collect();

@@ -11,7 +11,7 @@ use paceline_device::fp8::{E4M3, E5M2};
 use paceline_files::json::read_object;
 use paceline_files::{Error, Result};
 use paceline_model::{LogicalTensor, TensorName, WeightSource};
-use safetensors::tensor::TensorInfo;
+use safetensors::tensor::{TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use crate::config::refuse_lone_adapter;
@@ -22,6 +22,8 @@ use crate::{ADAPTER_CONFIG_FILE, INDEX_FILE, ModelConfig, WEIGHTS_FILE};
 pub struct Weights {
     shards: Vec<Shard>,
     tensors: HashMap<String, (LogicalTensor, Vec<Section>)>,
+    /// Those that are no part of the language model, and that an export carries.
+    foreign: Vec<Entry>,
     notes: Vec<String>,
     mismatch: Mismatch,
 }
@@ -90,6 +92,13 @@ impl Weights {
             }
             weights.tensors.insert(tensor.name.clone(), (tensor.clone(), parts));
         }
+        let is_foreign = |name: &String, _: &mut Entry| {
+            config.family.foreign.iter().any(|start| name.starts_with(start))
+        };
+        let foreign = found.extract_if(.., is_foreign).map(|(_, entry)| entry);
+        weights.foreign = foreign.collect();
+        // A config without a tower has no place for them in transformers either.
+        weights.foreign.retain(|_| config.has_tower());
         weights.unless_left_over(folder, config, &found)
     }
 
@@ -120,7 +129,16 @@ impl Weights {
             }
             shards.push(shard);
         }
-        Ok((Self { shards, tensors: HashMap::new(), notes: Vec::new(), mismatch }, found))
+        Ok((
+            Self {
+                shards,
+                tensors: HashMap::new(),
+                foreign: Vec::new(),
+                notes: Vec::new(),
+                mismatch,
+            },
+            found,
+        ))
     }
 
     fn unless_left_over(self, path: &Path, config: &ModelConfig, found: &Found) -> Result<Self> {
@@ -135,6 +153,21 @@ impl Weights {
     /// What the user should know about these weights, one line each.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// A safetensors file of the tensors that are no part of the language model, as they are, if
+    /// there are any.
+    pub fn carried(&self) -> Result<Option<Vec<u8>>> {
+        let view = |Entry { name, shard, info }: &Entry| {
+            let Shard { map, data_start, .. } = &self.shards[*shard];
+            let bytes = &map[data_start + info.data_offsets.0..data_start + info.data_offsets.1];
+            TensorView::new(info.dtype, info.shape.clone(), bytes).map(|view| (name.clone(), view))
+        };
+        let write = || {
+            let views = self.foreign.iter().map(view).collect::<Result<Vec<_>, _>>()?;
+            safetensors::serialize(views, Some([("format".into(), "pt".into())].into()))
+        };
+        (!self.foreign.is_empty()).then(write).transpose().map_err(Error::failure)
     }
 
     /// Rows of the logical tensor `name`, as `[rows.len(), columns]`; of a vector, its elements.
@@ -341,7 +374,7 @@ impl Mismatch {
 
 /// A name without what wrappers have added, and without the family's prefix.
 fn bare_name(config: &ModelConfig, name: &str) -> String {
-    let prefixes = ["model", config.family.names.prefix.trim_end_matches('.')];
+    let prefixes = ["model", "language_model", config.family.names.prefix.trim_end_matches('.')];
     let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
     parts.skip_while(|part| prefixes.contains(part)).collect::<Vec<_>>().join(".")
 }

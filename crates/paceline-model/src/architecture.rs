@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use paceline::nn::{AttentionConfig, FeedForwardConfig, Lora, NormKind};
+use paceline::nn::{AttentionConfig, DeltaNetConfig, FeedForwardConfig, Lora, NormKind};
 
 use crate::Rotary;
 
@@ -24,6 +24,10 @@ pub struct Architecture {
     pub norm: NormKind,
     /// Added to the variance in each of them.
     pub norm_epsilon: f32,
+    /// Where a block has them.
+    pub norm_placement: NormPlacement,
+    /// Constant factors, which most models lack.
+    pub multipliers: Multipliers,
     /// Each block, in order.
     pub layers: Vec<LayerDescription>,
     /// Whether the head's weight is the embedding.
@@ -36,16 +40,53 @@ pub struct Architecture {
     pub tuning: Tuning,
 }
 
+/// Where the norms stand around each of a block's two branches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormPlacement {
+    /// On its input.
+    Before,
+    /// On its output.
+    After,
+    /// On both.
+    Both,
+}
+
+/// Constant factors. By default each is 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Multipliers {
+    /// On the token embeddings.
+    pub embedding: f32,
+    /// On each branch, before it joins the residual stream.
+    pub residual: f32,
+    /// On the logits.
+    pub logits: f32,
+}
+
+impl Default for Multipliers {
+    fn default() -> Self {
+        Self { embedding: 1.0, residual: 1.0, logits: 1.0 }
+    }
+}
+
+/// What mixes a block's tokens.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mixer {
+    /// Attention, without the table of rotary angles, which lives on a device.
+    Attention(AttentionConfig),
+    /// Gated DeltaNet.
+    Delta(DeltaNetConfig),
+}
+
 /// What one block computes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayerDescription {
-    /// Its attention, without the table of rotary angles, which lives on a device.
-    pub attention: AttentionConfig,
-    /// What that table is made from, if queries and keys are rotated.
+    /// What mixes its tokens.
+    pub mixer: Mixer,
+    /// The rotary positions of its attention, if it has any.
     pub rotary: Option<Rotary>,
     /// Its MLP.
     pub mlp: FeedForwardConfig,
-    /// The dropout on the outputs of attention and the MLP, before they join the residual stream.
+    /// The dropout on the outputs of the mixer and the MLP, before they join the residual stream.
     pub dropout: f32,
     /// What is frozen in it, and its adapters.
     pub tuning: Tuning,
@@ -62,13 +103,60 @@ pub struct Tuning {
     pub adapters: BTreeMap<String, Lora>,
 }
 
-impl LayerDescription {
+impl Architecture {
+    /// The attention of each layer that has one.
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionConfig> {
+        self.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::Delta(_) => None,
+        })
+    }
+}
+
+impl Mixer {
+    /// Its settings, if it is attention.
+    pub fn attention(&self) -> Option<&AttentionConfig> {
+        match self {
+            Self::Attention(attention) => Some(attention),
+            Self::Delta(_) => None,
+        }
+    }
+
+    /// Its query heads, its value heads, and the size of a query.
+    pub fn heads(&self) -> [usize; 3] {
+        match self {
+            Self::Attention(it) => [it.heads, it.kv_heads, it.head_dim],
+            Self::Delta(it) => [it.key_heads, it.value_heads, it.key_dim],
+        }
+    }
+
+    /// The heads that this many tensor ranks cannot share out, in words, if there are any.
+    pub fn unsplittable(&self, ranks: usize) -> Option<String> {
+        match self {
+            Self::Attention(it) if it.splits_over(ranks) => None,
+            Self::Attention(it) if it.heads.is_multiple_of(ranks) => {
+                Some(format!("{} key and value heads", it.kv_heads))
+            }
+            Self::Attention(it) => Some(format!("{} attention heads", it.heads)),
+            Self::Delta(it) if it.splits_over(ranks) => None,
+            Self::Delta(it) => Some(format!("{} key heads of linear attention", it.key_heads)),
+        }
+    }
+
     /// The operations of forward for one token that are no products with weights, in sequences of
     /// `length`. Causal attention counts only the keys that it sees.
-    pub(crate) fn mixing_flops(&self, length: usize) -> f64 {
-        let AttentionConfig { heads, head_dim, window, .. } = self.attention;
-        let (length, reach) = (length as f64, window.map_or(length, |it| it.min(length)) as f64);
-        let mean_keys = reach * (1.0 - reach / length / 2.0);
-        4.0 * mean_keys * (heads * head_dim) as f64
+    pub(crate) fn flops(&self, length: usize) -> f64 {
+        match *self {
+            Self::Attention(AttentionConfig { heads, head_dim, window, .. }) => {
+                let (length, reach) =
+                    (length as f64, window.map_or(length, |it| it.min(length)) as f64);
+                let mean_keys = reach * (1.0 - reach / length / 2.0);
+                4.0 * mean_keys * (heads * head_dim) as f64
+            }
+            // A token reads each head's state twice, and writes it once.
+            Self::Delta(DeltaNetConfig { value_heads, key_dim, value_dim, .. }) => {
+                6.0 * (value_heads * value_dim) as f64 * key_dim as f64
+            }
+        }
     }
 }

@@ -28,7 +28,9 @@ use paceline::{
 };
 use paceline_device::random;
 
-pub use self::architecture::{Architecture, LayerDescription, Tuning};
+pub use self::architecture::{
+    Architecture, LayerDescription, Mixer, Multipliers, NormPlacement, Tuning,
+};
 use self::decoder::Output;
 pub use self::memory::MemoryPolicy;
 pub use self::name::TensorName;

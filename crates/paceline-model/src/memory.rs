@@ -47,7 +47,7 @@ impl MemoryPolicy {
     }
 
     fn leanest(&self, Held { tensor, parameter, .. }: &Held, data: &Group) -> Residence {
-        if tensor.shape.len() < 2 {
+        if !tensor.is_matrix() {
             return Residence::default();
         }
         let (all, place, trains) = (self.matrices, tensor.place(), parameter.is_trainable());

@@ -16,6 +16,8 @@ impl<'a> TensorName<'a> {
     pub const EMBEDDING: &'static str = "embedding";
     /// The module of a head that has weights of its own.
     pub const HEAD: &'static str = "head";
+    /// The module of DeltaNet's convolution, whose weight has two axes and is no matrix.
+    pub const CONVOLUTION: &'static str = "delta.convolution";
     /// The ending of an adapter's first factor: `[rank, inputs]` for each of its pairs, stacked.
     pub const LORA_A: &'static str = "lora_a";
     /// The ending of its second factor: `[outputs, rank]` for each pair, stacked.

@@ -78,7 +78,8 @@ impl Slice {
         for stage in cut.stages.stages_of(rank) {
             let blocks = cut.layers(stage).map(|index| {
                 let layer = &model.layers[index];
-                let rotary = layer.rotary.map(|it| angles.table(it, layer.attention.head_dim));
+                let rotary = layer.rotary.as_ref().zip(layer.mixer.attention());
+                let rotary = rotary.map(|(it, attention)| angles.table(it, attention.head_dim));
                 Ok((index, Block::new(init, model, layer, rotary.transpose()?)?))
             });
             stages.insert(stage, blocks.collect::<Result<_>>()?);
@@ -112,14 +113,13 @@ struct Angles<'a> {
 }
 
 impl Angles<'_> {
-    fn table(&mut self, rotary: Rotary, head_dim: usize) -> Result<nn::Rotary> {
-        if let Some((.., table)) = self.tables.iter().find(|it| (it.0, it.1) == (rotary, head_dim))
+    fn table(&mut self, rotary: &Rotary, head_dim: usize) -> Result<nn::Rotary> {
+        if let Some((.., table)) = self.tables.iter().find(|it| (&it.0, it.1) == (rotary, head_dim))
         {
             return Ok(table.clone());
         }
-        let table =
-            nn::Rotary::new(self.device, &rotary.inverse_frequencies(head_dim), self.length)?;
-        self.tables.push((rotary, head_dim, table.clone()));
+        let table = rotary.frequencies(head_dim).table(self.device, self.length)?;
+        self.tables.push((rotary.clone(), head_dim, table.clone()));
         Ok(table)
     }
 }

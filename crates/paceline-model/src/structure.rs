@@ -102,10 +102,10 @@ impl Structure {
         let has_backward = |layer: usize| first_trained <= Some(layer);
         let mixing = |(index, layer): (usize, &LayerDescription)| {
             let passes = if has_backward(index) { 3.0 } else { 1.0 };
-            passes * lengths.iter().map(|&it| it as f64 * layer.mixing_flops(it)).sum::<f64>()
+            passes * lengths.iter().map(|&it| it as f64 * layer.mixer.flops(it)).sum::<f64>()
         };
         let mut flops: Vec<f64> = self.architecture.layers.iter().enumerate().map(mixing).collect();
-        for matrix in self.tensors.iter().filter(|tensor| tensor.shape.len() > 1) {
+        for matrix in self.tensors.iter().filter(|tensor| tensor.is_matrix()) {
             if let Some(layer) = matrix.place().layer {
                 flops[layer] += tokens * product_flops(matrix, has_backward(layer));
             }

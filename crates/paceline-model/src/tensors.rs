@@ -1,6 +1,6 @@
 //! A model's parameters, found by building the model on a device that has no storage.
 
-use paceline::nn::{Init, Module, Start, Storage};
+use paceline::nn::{Init, Module, NormKind, Start, Storage};
 use paceline::pipeline::{Rank, Schedule};
 use paceline::{DType, Device, Parameter};
 use paceline_device::{Dry, Info, Target};
@@ -32,6 +32,11 @@ impl LogicalTensor {
     /// Its name without the ending, such as `blocks.3.attention.qkv`.
     pub fn path(&self) -> &str {
         self.name.rsplit_once('.').map_or("", |(path, _)| path)
+    }
+
+    /// Whether it is the weight of a linear layer, of an adapter or of an embedding.
+    pub fn is_matrix(&self) -> bool {
+        self.shape.len() == 2 && self.place().module != TensorName::CONVOLUTION
     }
 
     /// The number of values.
@@ -80,8 +85,13 @@ impl Architecture {
         match (name.module, name.ending, shape) {
             (_, "bias" | TensorName::LORA_B, _) => Start::Constant(0.0),
             (_, TensorName::LORA_A, &[_, inputs]) => Start::Uniform((inputs as f32).sqrt().recip()),
+            (_, "A_log", _) => Start::LogOfUniform(0.01, 16.0),
+            (_, "dt_bias", _) | ("delta.norm", ..) => Start::Constant(1.0),
+            (_, _, [_]) if self.norm == NormKind::ZeroCenteredRms => Start::Constant(0.0),
             (_, _, [_]) => Start::Constant(1.0),
-            ("attention.out" | "mlp.down", ..) => Start::Normal(self.initial_residual_deviation),
+            ("attention.out" | "delta.out" | "mlp.down", ..) => {
+                Start::Normal(self.initial_residual_deviation)
+            }
             _ => Start::Normal(self.initial_deviation),
         }
     }

@@ -26,10 +26,15 @@ impl Architecture {
         model
     }
 
-    /// A model of `count` equal layers, to measure one on. They are the last that trains the most.
+    /// A model of `count` equal layers, to measure one on. They are the last of the commonest
+    /// kind that trains the most.
     pub fn with_layers(&self, count: usize) -> Self {
+        let attends = |layer: &LayerDescription| layer.mixer.attention().is_some();
+        let most_attend =
+            2 * self.layers.iter().filter(|it| attends(it)).count() > self.layers.len();
         let trains = |layer: &&LayerDescription| {
-            (std::cmp::Reverse(layer.tuning.frozen.len()), layer.tuning.adapters.len())
+            let Tuning { frozen, adapters } = &layer.tuning;
+            (attends(layer) == most_attend, std::cmp::Reverse(frozen.len()), adapters.len())
         };
         let layer = self.layers.iter().max_by_key(trains);
         Self { layers: layer.into_iter().cycle().take(count).cloned().collect(), ..self.clone() }

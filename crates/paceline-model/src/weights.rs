@@ -81,6 +81,7 @@ impl Architecture {
         let Draw { key, start, zero_row } = Draw::of(tensor, self.padding_row, seed);
         let spread = match start {
             Start::Normal(spread) | Start::Uniform(spread) => spread,
+            Start::LogOfUniform(_, high) => high,
             _ => return 0,
         };
         let key = random::derive(key, spread.to_bits().into());

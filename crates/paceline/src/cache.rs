@@ -10,6 +10,8 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub struct Cache {
     len: usize,
+    /// The length that [`expect_text`] has announced.
+    text_len: usize,
     /// One for each layer that keeps something, in the order in which a pass calls them.
     states: Vec<Box<dyn LayerState>>,
 }
@@ -19,6 +21,29 @@ pub(crate) trait LayerState: Any + Send {
     /// Whether it can go on from its first `len` tokens, as if it had seen no others. Keys and
     /// values always can, and a recurrent state cannot.
     fn rewinds_to(&self, len: usize) -> bool;
+
+    /// Whether it would be the same in a text of `len` tokens.
+    fn suits_text_of(&self, _len: usize) -> bool {
+        true
+    }
+}
+
+/// How far one sequence has come.
+#[derive(Clone, Copy)]
+pub(crate) struct Progress {
+    /// The tokens before this pass.
+    pub past: usize,
+    /// The length of its text, as far as that is known.
+    pub text_len: usize,
+}
+
+/// Tells `cache` that the next passes bring it to `len` tokens. LongRoPE turns all the tokens of a
+/// long text by other angles than those of a short one, so a cache that crosses over is emptied.
+pub fn expect_text(cache: &mut Cache, len: usize) {
+    if !cache.states.iter().all(|state| state.suits_text_of(len)) {
+        *cache = Cache::default();
+    }
+    cache.text_len = len;
 }
 
 impl Cache {
@@ -66,11 +91,11 @@ impl Extension {
     }
 
     /// The next layer's turn, with an input of `[batch, tokens]`. For each sequence it gets the
-    /// number of earlier tokens and its state, to which it must add the new ones.
+    /// progress and its state, to which it must add the new ones.
     pub fn next_layer<S: LayerState + Default>(
         &mut self,
         [batch, tokens]: [usize; 2],
-    ) -> Result<Vec<(usize, &mut S)>> {
+    ) -> Result<Vec<(Progress, &mut S)>> {
         let (layer, sequences) = (self.layers, self.caches.len());
         let expected = [sequences, if layer == 0 { tokens } else { self.tokens }];
         if [batch, tokens] != expected {
@@ -79,13 +104,14 @@ impl Extension {
             return Err(Error::invalid("cache", reason));
         }
         (self.layers, self.tokens) = (layer + 1, tokens);
-        let states = self.caches.iter_mut().map(|Cache { len, states }| {
+        let states = self.caches.iter_mut().map(|Cache { len, text_len, states }| {
             if *len == 0 && states.len() == layer {
                 states.push(Box::new(S::default()));
             }
             let state =
                 states.get_mut(layer).and_then(|it| (&mut **it as &mut dyn Any).downcast_mut());
-            Ok((*len, state.ok_or_else(of_another_model)?))
+            let progress = Progress { past: *len, text_len: (*len + tokens).max(*text_len) };
+            Ok((progress, state.ok_or_else(of_another_model)?))
         });
         states.collect()
     }

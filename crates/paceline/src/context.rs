@@ -203,6 +203,16 @@ impl Context {
         self.documents.as_ref().map(|documents| &documents.positions)
     }
 
+    /// Checks that any documents are those of `x`, which is `[batch, sequence, width]`.
+    pub(crate) fn expect_documents_of(&self, op: &str, x: &Tensor) -> Result<()> {
+        let Some(positions) = self.positions() else { return Ok(()) };
+        let (found, wanted) = (positions.shape(), &x.shape()[..2]);
+        if found == wanted {
+            return positions.expect_on(op, &x.device());
+        }
+        Err(Error::invalid(op, format!("documents of {found:?} do not fit tokens of {wanted:?}")))
+    }
+
     /// Runs `pass` on the next tokens of some sequences, with one of `caches` for each row of its
     /// batch. [`Attention`](crate::nn::Attention) then also sees the earlier tokens, counts its
     /// rotary positions on from them, and adds the new ones to the caches, which may differ in length.

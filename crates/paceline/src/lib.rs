@@ -71,9 +71,11 @@ pub use tensor::{Fp8Tensor, Tensor};
 /// actions, the optimizer's own buffers, a launch's alarm, and the decoding of stored floats.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::cache::expect_text;
     pub use crate::context::tiling_mlp;
     pub use crate::mesh::alarm_of;
     pub use crate::nn::init::deferred;
+    pub use crate::nn::rotary::RotaryFrequencies;
     pub use crate::ops::Offloader;
     pub use crate::optim::{LossScale, ShardState, ShardValues, Shards};
     pub use crate::parameter::{Itinerary, Loader, Managed, Residence};

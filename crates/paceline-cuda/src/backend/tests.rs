@@ -37,7 +37,8 @@ fn attend(device: &Device, heads: Heads, window: Option<usize>, packed: bool) ->
     positions.write(&vec![0_i32; heads.tokens()])?;
     let documents = packed.then_some(Documents { positions, lengths });
     let visibility = Visibility { causal: true, window, documents, bias: None };
-    let rotation = Some(Rotation { table, positions: packed.then_some(positions) });
+    let rotation =
+        Some(Rotation { table, width: heads.head_dim, positions: packed.then_some(positions) });
     let forward = Attention { rotation, ..Attention::new(heads, visibility, [qkv, out, sums]) };
     device.launch(forward)?;
     let (gradient, out) =
@@ -58,7 +59,16 @@ fn gate(device: &Device, shape: [usize; 3], fp8: bool, adapted: bool) -> Result<
     let factor =
         Factor { buffer: &zeros(BF16, width * 32)?, transposed: false, rank: 16, sections };
     let term = adapted.then_some(LowRankTerm { low, factor });
-    device.launch(GatedMatmul { shape, input, weight, gate_up, out, scaling, term })?;
+    device.launch(GatedMatmul {
+        gating: Gating::Silu,
+        shape,
+        input,
+        weight,
+        gate_up,
+        out,
+        scaling,
+        term,
+    })?;
     if adapted {
         let gradient = FactorGradient { low, out: &zeros(F32, width * 32)?, accumulate: true };
         device.launch(LowRankMatmul {
@@ -76,6 +86,7 @@ fn gate(device: &Device, shape: [usize; 3], fp8: bool, adapted: bool) -> Result<
     let (gradient, weight) =
         (&zeros(gradients, tokens * hidden)?, &zeros(operands, width * hidden)?);
     device.launch(GatedMatmulBackward {
+        gating: Gating::Silu,
         shape,
         gradient,
         weight,

@@ -4,8 +4,8 @@ use paceline_device::Info;
 use paceline_device::kernel::Kernel;
 
 use crate::hopper::{self, low_rank};
-use crate::kernels::cached_attention;
 use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
+use crate::kernels::{cached_attention, convolution, delta};
 use crate::libraries::attention::{self, Pass};
 use crate::libraries::matmul;
 
@@ -35,6 +35,9 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
             in_cudnn.max(on_hopper).max(floats(call.forward.log_sum_exp.len()))
         }
         Kernel::CachedAttention(call) => floats(cached_attention::workspace_floats(call)),
+        Kernel::ConvolutionBackward(call) => floats(convolution::workspace_floats(&call.inputs)),
+        Kernel::DeltaRule(call) => delta::forward_workspace_bytes(&call.inputs),
+        Kernel::DeltaRuleBackward(call) => delta::backward_workspace_bytes(&call.inputs),
         Kernel::Sum(call) => floats(SumCut::new(call.shape).partials),
         Kernel::SumSquares(call) => match square_parts(call.input.len()) {
             1 => 0,
@@ -61,7 +64,9 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         | Kernel::Softmax(_)
         | Kernel::SoftmaxBackward(_)
         | Kernel::Norm(_)
+        | Kernel::NormSums(_)
         | Kernel::Rope(_)
+        | Kernel::Convolution(_)
         | Kernel::Embedding(_)
         | Kernel::Gather(_)
         | Kernel::GatherBackward(_)

@@ -22,24 +22,28 @@ struct Shape {
     tokens: usize,
     sequence: usize,
     token_width: usize,
+    table_rows: usize,
     heads: u32,
+    head_dim: u32,
     half: u32,
 }
 
 /// Rotates each token's heads from number `first` on.
 pub(super) fn rope(plan: &mut Plan, kernel: &Rope<'_>, first: usize) -> Result<()> {
-    let Rope { heads, qkv, table, positions, inverse } = *kernel;
+    let Rope { heads, qkv, table, width, positions, inverse } = *kernel;
     let (tokens, token_width) = (heads.tokens(), heads.qkv_width());
     plan.axis("a token's width", token_width)?;
-    let (rotated, half) = (heads.heads + heads.kv_heads - first, heads.head_dim / 2);
+    let (rotated, half) = (heads.heads + heads.kv_heads - first, width / 2);
     let shape = Shape {
         tokens,
         sequence: heads.sequence,
         token_width,
+        table_rows: kernel.rows(),
         heads: rotated as u32,
+        head_dim: heads.head_dim as u32,
         half: half as u32,
     };
-    let whole = is_whole(qkv.dtype(), &[qkv, table].map(address), &[half]);
+    let whole = is_whole(qkv.dtype(), &[qkv, table].map(address), &[half, heads.head_dim]);
     let geometry =
         covering(tokens * rotated.div_ceil(HEADS_PER_THREAD) * half, run_len(qkv.dtype(), whole));
     let direction: f32 = if inverse { -1.0 } else { 1.0 };
@@ -91,7 +95,7 @@ fn problem(plan: &Plan, kernel: &Attention<'_>, gradients: &[Address]) -> Result
         kv_heads: kv_heads as i32,
         head_dim: head_dim as i32,
         window: window.unwrap_or(sequence).min(sequence) as i32,
-        scale: (head_dim as f64).sqrt().recip() as f32,
+        scale: kernel.scale,
         causal,
         whole: is_whole(kernel.qkv.dtype(), &[&[qkv, out], gradients].concat(), &[head_dim]),
     }))

@@ -79,7 +79,7 @@ pub(super) fn forward(
         head_dim: head_dim as i32,
         window: kernel.reach() as i32,
         splits: splits as i32,
-        scale: (head_dim as f64).sqrt().recip() as f32,
+        scale: kernel.scale,
         whole: is_whole(dtype, &buffers, &[head_dim]),
     })];
     // The smallest that takes the whole head, or else the largest.

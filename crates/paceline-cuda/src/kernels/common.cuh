@@ -330,16 +330,35 @@ DEVICE float sigmoid(float x) {
 // The slope of `x * sigmoid(x)`.
 DEVICE float silu_slope(float x, float sigmoid) { return sigmoid * fmaf(x, 1.0f - sigmoid, 1.0f); }
 
-// SwiGLU and its two gradients, for all the kernels that must agree on their bits.
+// GELU by tanh is `x * tanh_gate(x)`, since `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`. Here
+// `2 * u = x * (LINEAR + CUBIC * x^2)`.
+constexpr float LINEAR = 1.59576912160573071f, CUBIC = LINEAR * 0.044715f;
+
 template <class Element>
-DEVICE float gated(float gate, float up) { return gate * sigmoid<Element>(gate) * up; }
+DEVICE float tanh_gate(float x) { return sigmoid<Element>(x * fmaf(CUBIC, x * x, LINEAR)); }
+
+// Its slope, where `gate` is `tanh_gate(x)`.
+DEVICE float gelu_tanh_slope(float x, float gate) {
+    // Beyond this the slope is 0 or 1, and the cube could overflow.
+    if (fabsf(x) > 20.0f) x = copysignf(20.0f, x);
+    return fmaf(x * gate * (1.0f - gate), fmaf(3.0f * CUBIC, x * x, LINEAR), gate);
+}
+
+// SwiGLU, or with `GELU` GeGLU, and its two gradients, for all the kernels that must agree on their
+// bits.
+template <class Element, bool GELU>
+DEVICE float opening(float gate) { return GELU ? tanh_gate<Element>(gate) : sigmoid<Element>(gate); }
+
+template <class Element, bool GELU>
+DEVICE float gated(float gate, float up) { return gate * opening<Element, GELU>(gate) * up; }
 
 struct GatedGradients { float of_gate, of_up; };
 
-template <class Element>
+template <class Element, bool GELU>
 DEVICE GatedGradients gated_gradients(float gate, float up, float gradient) {
-    const float opening = sigmoid<Element>(gate);
-    return {gradient * up * silu_slope(gate, opening), gradient * (gate * opening)};
+    const float open = opening<Element, GELU>(gate);
+    const float slope = GELU ? gelu_tanh_slope(gate, open) : silu_slope(gate, open);
+    return {gradient * up * slope, gradient * (gate * open)};
 }
 
 // The same element of a head's two halves, turned by an angle.

@@ -1,7 +1,7 @@
 //! Launches of the kernels that fill and map elements.
 
 use paceline_device::kernel::{
-    self, Binary, Distribution, Dropout, Fill, Map, MapBackward, Operator, Random, SwiGlu,
+    self, Binary, Distribution, Dropout, Fill, Gating, Map, MapBackward, Operator, Random, SwiGlu,
     SwiGluBackward,
 };
 use paceline_device::{Buffer, DType};
@@ -106,21 +106,24 @@ pub(super) fn binary(plan: &mut Plan, &Binary { operator, left, right, out }: &B
 }
 
 /// `narrow` is the `[rows, width]` buffer, and `wide` are those of twice that width.
-fn gated(narrow: &Buffer, wide: [&Buffer; 2], width: usize) -> (Module, Geometry) {
+fn gated(gating: Gating, narrow: &Buffer, wide: [&Buffer; 2], width: usize) -> (Module, Geometry) {
     let dtype = narrow.dtype();
     let whole = is_whole(dtype, &[narrow, wide[0], wide[1]].map(address), &[width]);
-    (Module::SwiGlu(dtype, whole), covering(narrow.len(), 2 * run_len(dtype, whole)))
+    (Module::SwiGlu(dtype, whole, gating), covering(narrow.len(), 2 * run_len(dtype, whole)))
 }
 
-pub(super) fn swiglu(plan: &mut Plan, &SwiGlu { input, out, width, amax, .. }: &SwiGlu<'_>) {
-    let (module, geometry) = gated(out, [input; 2], width);
+pub(super) fn swiglu(
+    plan: &mut Plan,
+    &SwiGlu { gating, input, out, width, amax, .. }: &SwiGlu<'_>,
+) {
+    let (module, geometry) = gated(gating, out, [input; 2], width);
     plan.zero(amax);
     plan.run(module, "swiglu", geometry, &arguments![input, out, out.len(), width, amax]);
 }
 
 pub(super) fn swiglu_backward(plan: &mut Plan, kernel: &SwiGluBackward<'_>) {
-    let SwiGluBackward { input, gradient, out, width, amax, .. } = *kernel;
-    let (module, geometry) = gated(gradient, [input, out], width);
+    let SwiGluBackward { gating, input, gradient, out, width, amax, .. } = *kernel;
+    let (module, geometry) = gated(gating, gradient, [input, out], width);
     plan.zero(amax);
     let arguments = arguments![input, gradient, out, gradient.len(), width, amax];
     plan.run(module, "swiglu_backward", geometry, &arguments);

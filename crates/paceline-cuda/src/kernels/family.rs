@@ -1,14 +1,20 @@
 //! The `.cu` files, and the macros that each is compiled with.
 
 use paceline_device::DType;
-use paceline_device::kernel::NormKind;
+use paceline_device::kernel::{ConvolutionInputs, Gating, NormKind};
 
+use super::delta_phase::{FACTORS_BYTES, Phase};
 use crate::compiler::{Source, Variant, source};
 
 /// The header that every kernel of ours builds on.
 pub(crate) const COMMON: Source = source!("common.cuh", source!("ptx.cuh"));
 const PHILOX: Source = source!("philox.cuh", COMMON);
-const TILES: Source = source!("tiles.cuh", COMMON);
+const FRAGMENT: Source = source!("fragment.cuh", COMMON);
+const TILES: Source = source!("tiles.cuh", FRAGMENT);
+const DELTA: Source = source!("delta.cuh", source!("matrices.cuh", FRAGMENT));
+
+/// The numbers of taps that the convolution is compiled for.
+pub(super) const WINDOWS: [usize; 2] = [4, ConvolutionInputs::MOST_TAPS];
 
 /// One file with its macros. A `DType` is the element type `T`, and a `bool` is `WHOLE`: whether
 /// all rows are whole numbers of aligned 16-byte runs.
@@ -30,12 +36,15 @@ pub(super) enum Module {
     Quantize(DType, bool),
     Rope(DType, bool),
     Sum(DType, bool),
-    SwiGlu(DType, bool),
+    SwiGlu(DType, bool, Gating),
     Norm(DType, bool, NormKind),
     /// With the elements of a head that a block takes at once: one of [`slices`].
     Attention(DType, usize),
     /// Likewise.
     CachedAttention(DType, usize),
+    /// With one of [`WINDOWS`].
+    Convolution(DType, usize),
+    Delta(DType, Phase),
 }
 
 /// The sizes that attention is compiled for. A block's tiles must fit 99 KiB on every card.
@@ -63,16 +72,14 @@ impl Module {
                 all.extend(
                     [NormKind::Rms, NormKind::Layer].map(|kind| Self::Norm(dtype, whole, kind)),
                 );
-                let files = [
-                    Self::Embedding,
-                    Self::Loss,
-                    Self::Quantize,
-                    Self::Rope,
-                    Self::Sum,
-                    Self::SwiGlu,
-                ];
+                let files = [Self::Embedding, Self::Loss, Self::Quantize, Self::Rope, Self::Sum];
+                all.extend(
+                    [Gating::Silu, Gating::GeluTanh].map(|it| Self::SwiGlu(dtype, whole, it)),
+                );
                 all.extend(files.map(|of| of(dtype, whole)));
             }
+            all.extend(WINDOWS.map(|taps| Self::Convolution(dtype, taps)));
+            all.extend(Phase::ALL.map(|phase| Self::Delta(dtype, phase)));
             for &slice in slices(dtype) {
                 all.extend([Self::Attention(dtype, slice), Self::CachedAttention(dtype, slice)]);
             }
@@ -95,7 +102,7 @@ impl Module {
                 | Self::Quantize(BF16, true)
                 | Self::Rope(BF16, true)
                 | Self::Sum(F32, _)
-                | Self::SwiGlu(BF16, true)
+                | Self::SwiGlu(BF16, true, Gating::Silu)
                 | Self::Norm(BF16, true, NormKind::Rms)
         )
     }
@@ -122,6 +129,10 @@ impl Module {
             Self::Norm(..) => source!("norm.cu", COMMON),
             Self::Attention(..) => source!("attention.cu", PHILOX, TILES),
             Self::CachedAttention(..) => source!("cached_attention.cu", TILES),
+            Self::Convolution(..) => source!("convolution.cu", COMMON),
+            Self::Delta(_, Phase::Prepare) => source!("delta_prepare.cu", DELTA),
+            Self::Delta(_, Phase::Scan) => source!("delta_scan.cu", DELTA),
+            Self::Delta(_, Phase::Gradients) => source!("delta_gradients.cu", DELTA),
         }
     }
 
@@ -143,14 +154,26 @@ impl Module {
             | Self::Loss(dtype, whole)
             | Self::Quantize(dtype, whole)
             | Self::Rope(dtype, whole)
-            | Self::Sum(dtype, whole)
-            | Self::SwiGlu(dtype, whole) => vec![element(dtype), flag("WHOLE", whole)],
+            | Self::Sum(dtype, whole) => vec![element(dtype), flag("WHOLE", whole)],
+            Self::SwiGlu(dtype, whole, gating) => {
+                vec![
+                    element(dtype),
+                    flag("WHOLE", whole),
+                    flag("GEGLU", gating == Gating::GeluTanh),
+                ]
+            }
             Self::Norm(dtype, whole, kind) => {
                 vec![element(dtype), flag("WHOLE", whole), flag("LAYER", kind == NormKind::Layer)]
             }
             Self::Attention(dtype, slice) | Self::CachedAttention(dtype, slice) => {
                 vec![element(dtype), format!("SLICE={slice}")]
             }
+            Self::Convolution(dtype, taps) => vec![element(dtype), format!("TAPS={taps}")],
+            Self::Delta(dtype, phase) => vec![
+                element(dtype),
+                format!("MEMORY_BYTES={}", phase.memory_bytes(dtype)),
+                format!("FACTORS_BYTES={FACTORS_BYTES}"),
+            ],
         }
     }
 }

@@ -10,18 +10,6 @@ struct Function {
     float scale, shift;
 };
 
-// `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`, and here `2 * u = x * (LINEAR + CUBIC * x^2)`.
-constexpr float LINEAR = 1.59576912160573071f, CUBIC = LINEAR * 0.044715f;
-
-DEVICE float tanh_gate(float x) { return sigmoid<T>(x * fmaf(CUBIC, x * x, LINEAR)); }
-
-DEVICE float gelu_tanh_slope(float x) {
-    // Beyond this the slope is 0 or 1, and the cube could overflow.
-    if (fabsf(x) > 20.0f) x = copysignf(20.0f, x);
-    const float gate = tanh_gate(x);
-    return fmaf(x * gate * (1.0f - gate), fmaf(3.0f * CUBIC, x * x, LINEAR), gate);
-}
-
 DEVICE float normal_share(float x) { return fmaf(0.5f, erff(x * 0.707106781186547524f), 0.5f); }
 DEVICE float normal_density(float x) { return 0.398942280401432678f * expf(-0.5f * x * x); }
 
@@ -47,7 +35,7 @@ DEVICE Packed<T> apply(Function function, Packed<T> input) {
         case AFFINE: return each([&](float x) { return fmaf(x, function.scale, function.shift); });
         case RELU: return each([](float x) { return max_or_nan(x, 0.0f); });
         case GELU: return each([](float x) { return x * normal_share(x); });
-        case GELU_TANH: return each([](float x) { return x * tanh_gate(x); });
+        case GELU_TANH: return each([](float x) { return x * tanh_gate<T>(x); });
         case SILU: return each([](float x) { return x * sigmoid<T>(x); });
         case SIGMOID: return each([](float x) { return sigmoid<T>(x); });
         case TANH: return each([](float x) { return tanhf(x); });
@@ -65,7 +53,7 @@ DEVICE Packed<T> apply_slope(Function function, Packed<T> input, Packed<T> gradi
         case AFFINE: return each([&](float) { return function.scale; });
         case RELU: return generate<T>([&](int i) { return relu_gradient(input[i], gradient[i]); });
         case GELU: return each([](float x) { return fmaf(x, normal_density(x), normal_share(x)); });
-        case GELU_TANH: return each([](float x) { return gelu_tanh_slope(x); });
+        case GELU_TANH: return each([](float x) { return gelu_tanh_slope(x, tanh_gate<T>(x)); });
         case SILU: return each([](float x) { return silu_slope(x, sigmoid<T>(x)); });
         case SIGMOID: return each([](float x) { return sigmoid_slope(x); });
         case TANH: return each([](float x) { return tanh_slope(x); });

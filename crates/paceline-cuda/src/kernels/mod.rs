@@ -5,7 +5,10 @@
 mod attention;
 mod blocks;
 pub(crate) mod cached_attention;
+pub(crate) mod convolution;
 pub(crate) mod cuts;
+pub(crate) mod delta;
+mod delta_phase;
 mod elementwise;
 mod embedding;
 mod family;
@@ -70,6 +73,7 @@ fn add_steps(
         Kernel::SoftmaxBackward(kernel) => softmax::backward(plan, kernel)?,
         Kernel::Norm(kernel) => norm::forward(plan, kernel)?,
         Kernel::NormBackward(kernel) => norm::backward(plan, kernel, workspace)?,
+        Kernel::NormSums(kernel) => norm::sums(plan, kernel)?,
         Kernel::Matmul(kernel) => matmul::matmul(plan, kernel),
         Kernel::BatchedMatmul(kernel) => matmul::batched(plan, kernel),
         Kernel::GatedMatmul(_)
@@ -82,6 +86,12 @@ fn add_steps(
         Kernel::Attention(kernel) => attention::forward(plan, kernel)?,
         Kernel::AttentionBackward(kernel) => attention::backward(plan, kernel, workspace)?,
         Kernel::CachedAttention(kernel) => cached_attention::forward(plan, kernel, workspace)?,
+        Kernel::Convolution(kernel) => convolution::forward(plan, kernel)?,
+        Kernel::ConvolutionBackward(kernel) => convolution::backward(plan, kernel, workspace)?,
+        Kernel::DeltaRule(kernel) => delta::forward(plan, kernel, (workspace, shared_bytes_limit))?,
+        Kernel::DeltaRuleBackward(kernel) => {
+            delta::backward(plan, kernel, (workspace, shared_bytes_limit))?
+        }
         Kernel::Embedding(kernel) => embedding::forward(plan, kernel),
         Kernel::EmbeddingBackward(kernel) => embedding::backward(plan, kernel, workspace)?,
         Kernel::Gather(kernel) => gather::forward(plan, kernel),

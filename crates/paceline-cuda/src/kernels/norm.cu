@@ -13,7 +13,7 @@ constexpr int MAX_THREADS = 512;
 struct Shape {
     u64 rows, groups, stride;
     int width, lanes;
-    float epsilon;
+    float epsilon, weight_offset;
 
     DEVICE int teams() const { return blockDim.x / lanes; }
     DEVICE int runs() const { return (width - 1) / (lanes * N) + 1; }
@@ -96,6 +96,8 @@ struct Forward {
     T* sum;
     const T *weight, *bias;
     T* out;
+    // `[rows, 2]` to use in place of the rows' own, or null.
+    const float* sums;
     float* amax;
 };
 
@@ -128,14 +130,17 @@ KERNEL(MAX_THREADS, 2) norm_forward(Forward buffers, Shape shape) {
             squares = fmaf(centered(x, i, run, mean), centered(x, i, run, mean), squares);
         }
     });
-    const float inverse = inverse_deviation(reduce(squares, shape.lanes, Add{}), shape);
+    squares = reduce(squares, shape.lanes, Add{});
+    if (buffers.sums && index < shape.rows) squares = buffers.sums[2 * index];
+    const float inverse = inverse_deviation(squares, shape);
 
     Amax<T> amax;
     share.for_each_present([&](int r, Run<N> run) {
         const Packed<T> x = row(r, run), weight = weights(r, run);
         const Packed<T> bias = buffers.bias ? run.load(buffers.bias) : Packed<T>{};
         run.store(buffers.out + offset, generate<T>([&](int i) {
-            return amax.note(fmaf(centered(x, i, run, mean) * inverse, weight[i], bias[i]));
+            const float factor = weight[i] + shape.weight_offset;
+            return amax.note(fmaf(centered(x, i, run, mean) * inverse, factor, bias[i]));
         }));
     });
     amax.publish(buffers.amax);
@@ -148,6 +153,7 @@ struct Backward {
     float *weight_partials, *bias_partials;
     // Without `WHOLE`: `[2, runs, threads in the grid]`.
     Floats<N>* scratch;
+    const float* sums;
     float* amax;
 };
 
@@ -193,7 +199,8 @@ struct Statistics {
     float mean, inverse, mean_gradient, projection;
 };
 
-DEVICE Statistics statistics_of(Row& row, Row& gradients, const T* weights,
+// The row's two sums are `given`, unless that is null.
+DEVICE Statistics statistics_of(Row& row, Row& gradients, const T* weights, const float* given,
                                 const Share& share, const Shape& shape) {
     const float mean = mean_of(row, share, shape);
     constexpr int LAST = LAYER ? 2 : 1;
@@ -201,13 +208,15 @@ DEVICE Statistics statistics_of(Row& row, Row& gradients, const T* weights,
     share.for_each_present([&](int r, Run<N> run) {
         const Packed<T> x = row(r, run), gradient = gradients(r, run), weight = run.load(weights);
         UNROLL for (int i = 0; i < N; ++i) {
-            const float c = centered(x, i, run, mean), g = gradient[i] * weight[i];
+            const float c = centered(x, i, run, mean);
+            const float g = gradient[i] * (weight[i] + shape.weight_offset);
             sums[0] = fmaf(c, c, sums[0]);
             sums[1] = fmaf(g, c, sums[1]);
             if (LAYER) sums[LAST] += g;
         }
     });
     sums = reduce(sums, shape.lanes, Add{});
+    if (given) sums[0] = given[0], sums[1] = given[1];
     const float inverse = inverse_deviation(sums[0], shape);
     const float mean_gradient = LAYER ? sums[LAST] / shape.width : 0.0f;
     return {mean, inverse, mean_gradient, sums[1] / shape.width * inverse};
@@ -226,7 +235,9 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
         const Share share(shape, present);
         Row row(share, buffers.input + offset), gradients(share, buffers.gradient + offset);
         Row addends(Share(shape, present && buffers.addend), buffers.addend + offset);
-        const Statistics of_row = statistics_of(row, gradients, buffers.weight, share, shape);
+        const float* sums =
+            present && buffers.sums ? buffers.sums + 2 * (shape.rows - 1 - first - team) : nullptr;
+        const Statistics of_row = statistics_of(row, gradients, buffers.weight, sums, share, shape);
 
         share.for_each_present([&](int r, Run<N> run) {
             const Packed<T> x = row(r, run), gradient = gradients(r, run);
@@ -234,7 +245,8 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
             Floats<N> out;
             UNROLL for (int i = 0; i < N; ++i) {
                 const float normalized = centered(x, i, run, of_row.mean) * of_row.inverse;
-                const float g = fmaf(gradient[i], weight[i], -of_row.mean_gradient);
+                const float factor = weight[i] + shape.weight_offset;
+                const float g = fmaf(gradient[i], factor, -of_row.mean_gradient);
                 const float across = fmaf(-normalized, of_row.projection, g);
                 out[i] = run.has(i) ? of_row.inverse * across : 0.0f;
                 weight_sums[r][i] = fmaf(gradient[i], normalized, weight_sums[r][i]);
@@ -251,4 +263,24 @@ KERNEL(MAX_THREADS, 1) norm_backward(Backward buffers, Shape shape) {
     weight_sums.publish(shape, buffers.weight_partials);
     if (BIAS) bias_sums.publish(shape, buffers.bias_partials);
     amax.publish(buffers.amax);
+}
+
+// A warp takes a row. `gradient` and `weight` may be null.
+KERNEL(THREADS) norm_sums(const T* input, const T* gradient, const T* weight, float* out,
+                          Shape shape, float scale) {
+    follow_previous_kernel();
+    const u64 row = thread_in_grid() / 32;
+    if (row >= shape.rows) return;
+    const u64 offset = shape.offset(row);
+    Floats<2> sums = {};
+    for (int column = threadIdx.x % 32 * N; column < shape.width; column += 32 * N) {
+        const Run<N> run = {(u64)column, shape.width - column, WHOLE};
+        const Packed<T> x = run.load(input + offset);
+        UNROLL for (int i = 0; i < N; ++i) sums[0] = fmaf(x[i], x[i], sums[0]);
+        if (!gradient) continue;
+        const Packed<T> g = run.load(gradient + offset), w = run.load(weight);
+        UNROLL for (int i = 0; i < N; ++i) sums[1] = fmaf(g[i] * w[i], x[i], sums[1]);
+    }
+    sums = reduce(sums, 32, Add{});
+    if (threadIdx.x % 32 == 0) out[2 * row] = sums[0] * scale, out[2 * row + 1] = sums[1] * scale;
 }

@@ -6,9 +6,9 @@ constexpr int N = WHOLE ? VECTOR<T> : 1;
 constexpr int HEADS_PER_THREAD = 4;
 
 struct Shape {
-    u64 tokens, sequence, token_width;
-    // The heads to turn, and half of their size.
-    u32 heads, half;
+    u64 tokens, sequence, token_width, table_rows;
+    // The heads to turn, their size, and half of the elements that are turned in each.
+    u32 heads, head_dim, half;
 };
 
 // `direction` is 1, or -1 for the inverse.
@@ -21,15 +21,15 @@ KERNEL(THREADS, 3) rope(T* qkv, const float* table, const int* positions, Shape 
     if (token >= shape.tokens) return;
     const u32 in_token = thread - token * (runs * teams);
     const u32 team = in_token / runs, column = in_token % runs * N;
-    const u64 position =
-        positions ? min((u64)max(positions[token], 0), shape.sequence - 1) : token % shape.sequence;
+    const u64 position = positions ? min((u64)max(positions[token], 0), shape.table_rows - 1)
+                                   : token % shape.sequence;
 
     Run<N> lows[HEADS_PER_THREAD];
     Packed<T, N> x[HEADS_PER_THREAD], y[HEADS_PER_THREAD];
     qkv += token * shape.token_width + column;
     UNROLL for (int h = 0; h < HEADS_PER_THREAD; ++h) {
         const u32 head = team + h * teams;
-        lows[h] = {head * 2 * shape.half, head < shape.heads ? N : 0, true};
+        lows[h] = {head * shape.head_dim, head < shape.heads ? N : 0, true};
         x[h] = lows[h].load(qkv);
         y[h] = lows[h].load(qkv + shape.half);
     }

@@ -1,4 +1,4 @@
-// The gated activation and its gradient. `len` is `rows * width`.
+// SwiGLU, or with `GEGLU` GeGLU, and its gradient. `len` is `rows * width`.
 #include "common.cuh"
 
 constexpr int N = WHOLE ? VECTOR<T> : 1, RUNS = 2;
@@ -27,7 +27,7 @@ KERNEL(THREADS) swiglu(const T* input, T* out, u64 len, u64 width, float* amax_o
     Amax<T> amax;
     UNROLL for (int r = 0; r < RUNS; ++r) {
         places[r].flat.store(out, generate<T, N>([&](int i) {
-            return amax.note(gated<T>(gates[r][i], ups[r][i]));
+            return amax.note(gated<T, GEGLU>(gates[r][i], ups[r][i]));
         }));
     }
     amax.publish(amax_out);
@@ -48,7 +48,8 @@ KERNEL(THREADS, 4) swiglu_backward(const T* input, const T* gradient, T* out, u6
     UNROLL for (int r = 0; r < RUNS; ++r) {
         Floats<N> of_gate, of_up;
         UNROLL for (int i = 0; i < N; ++i) {
-            const GatedGradients both = gated_gradients<T>(gates[r][i], ups[r][i], gradients[r][i]);
+            const GatedGradients both =
+                gated_gradients<T, GEGLU>(gates[r][i], ups[r][i], gradients[r][i]);
             of_gate[i] = amax.note(both.of_gate);
             of_up[i] = amax.note(both.of_up);
         }

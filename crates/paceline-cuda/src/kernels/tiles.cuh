@@ -1,37 +1,18 @@
 // Tiles of `TILE` tokens by `SLICE` elements of a head, a warp's products of them, and its softmax.
 //
-// Each of a block's four warps owns 16 rows of a product, in the tensor cores' layout: a lane has
-// two rows, 8 apart, and in each group of 8 columns two neighbours. `f32` keeps that layout and
+// Each of a block's four warps owns 16 rows of a product. `f32` keeps the tensor cores' layout, and
 // multiplies on the ordinary cores.
 #pragma once
-#include "common.cuh"
+#include "fragment.cuh"
 
 constexpr int TILE = 64, TILE_THREADS = 128;
 constexpr int N = VECTOR<T>;
 // One more run in each row spreads the rows over the banks.
 constexpr int PITCH = SLICE + N;
 
-DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp_row() { return threadIdx.x / 32 * 16; }
-// The lane's first or second row in the tile, and its first column in each group.
-DEVICE int own_row(int half) { return warp_row() + lane() / 4 + 8 * half; }
-DEVICE int own_column() { return lane() % 4 * 2; }
-
-// A lane's part of 16 rows.
-template <int COLUMNS>
-struct Fragment {
-    float values[COLUMNS / 8][4] = {};
-
-    // Calls `body(value, half, column)`, where `column` counts from `own_column()`.
-    template <class Body>
-    DEVICE void for_each(Body body) {
-        UNROLL for (int group = 0; group < COLUMNS / 8; ++group) {
-            UNROLL for (int i = 0; i < 4; ++i) body(values[group][i], i / 2, group * 8 + i % 2);
-        }
-    }
-
-    DEVICE float& at(int half, int column) { return values[column / 8][half * 2 + column % 2]; }
-};
+// The lane's first or second row in the tile.
+DEVICE int own_row(int half) { return warp_row() + lane_row(half); }
 
 // One head's elements for all tokens of a sequence.
 struct Head {

@@ -182,7 +182,7 @@ fn attend_rotated(device: &Device, heads: Heads, joined: bool) -> Result<[Buffer
 
     let causal = Visibility { causal: true, ..Visibility::default() };
     let forward = Attention {
-        rotation: Some(Rotation { table, positions: None }),
+        rotation: Some(Rotation { table, width: heads.head_dim, positions: None }),
         amax: Some(&amaxes[0]),
         ..Attention::new(heads, causal, [qkv, out, log_sum_exp])
     };

@@ -17,7 +17,16 @@ const ADDED_TOKENS: &str = "added_tokens.json";
 pub(super) const NAMED_TEMPLATES: &str = "additional_chat_templates";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
-const COMPANIONS: [&str; 4] = [TEMPLATE, PROCESSOR_TEMPLATE, SPECIAL_TOKENS, ADDED_TOKENS];
+/// The last three say how a model with a vision tower reads images.
+const COMPANIONS: [&str; 7] = [
+    TEMPLATE,
+    PROCESSOR_TEMPLATE,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+];
 /// How the files begin that hold a vocabulary in another form than `tokenizer.json`.
 const OTHER_VOCABULARIES: [&str; 6] =
     ["tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt"];

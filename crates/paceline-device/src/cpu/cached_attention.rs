@@ -89,7 +89,7 @@ impl Queries<'_> {
         for (row, query) in self.rows.clone().zip(queries.chunks_exact_mut(heads.head_dim)) {
             qkv.load(self.start(row, heads.qkv_width()), query);
         }
-        scale(&mut queries, (heads.head_dim as f64).sqrt().recip() as f32);
+        scale(&mut queries, self.kernel.scale);
         queries
     }
 

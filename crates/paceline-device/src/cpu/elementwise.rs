@@ -4,7 +4,7 @@ use super::math::{combine, exp, normal, sigmoids, tanh, update, vectorized};
 use super::reduce::Amax;
 use super::view::View;
 use super::workers::Workers;
-use crate::kernel::{Binary, Function, Map, MapBackward, Operator, SwiGlu, SwiGluBackward};
+use crate::kernel::{Binary, Function, Gating, Map, MapBackward, Operator, SwiGlu, SwiGluBackward};
 
 /// `2 * sqrt(2 / pi)` and the cube's weight: GELU by tanh is `x * sigmoid(GAIN * (x + CUBE * x^3))`.
 const GAIN: f32 = 1.595_769;
@@ -23,6 +23,12 @@ fn gelu_tanh_slope(x: f32) -> f32 {
     sigmoid * (x * rest).mul_add((x * x).mul_add(3.0 * GAIN * CUBE, GAIN), 1.0)
 }
 
+/// The value and the slope of GELU by tanh.
+#[inline(always)]
+fn gelu_tanh(x: f32) -> (f32, f32) {
+    (x * gelu_tanh_sigmoids(x).0, gelu_tanh_slope(x))
+}
+
 #[inline(always)]
 fn gelu_slope(x: f32) -> f32 {
     let (probability, density) = normal(x);
@@ -31,7 +37,7 @@ fn gelu_slope(x: f32) -> f32 {
 
 /// SiLU's value and slope.
 #[inline(always)]
-fn silu(x: f32) -> (f32, f32) {
+pub(super) fn silu(x: f32) -> (f32, f32) {
     let (sigmoid, rest) = sigmoids(x);
     (x * sigmoid, sigmoid * x.mul_add(rest, 1.0))
 }
@@ -70,7 +76,7 @@ pub(super) fn map(workers: &Workers, &Map { function, input, out }: &Map<'_>) {
             Function::GeluTanh => update(
                 values,
                 #[inline(always)]
-                |x| x * gelu_tanh_sigmoids(x).0
+                |x| gelu_tanh(x).0
             ),
             Function::Silu => update(
                 values,
@@ -170,17 +176,34 @@ pub(super) fn swiglu(workers: &Workers, kernel: &SwiGlu<'_>) {
         for row in rows {
             let mut both = input.read(2 * row * width..2 * (row + 1) * width);
             let (gates, ups) = both.split_at_mut(width);
-            vectorized!(combine(
-                gates,
-                ups,
-                #[inline(always)]
-                |gate, up| silu(gate).0 * up
-            ));
+            vectorized!(match kernel.gating {
+                Gating::Silu => combine(
+                    gates,
+                    ups,
+                    #[inline(always)]
+                    |gate, up| silu(gate).0 * up
+                ),
+                Gating::GeluTanh => combine(
+                    gates,
+                    ups,
+                    #[inline(always)]
+                    |gate, up| gelu_tanh(gate).0 * up
+                ),
+            });
             amax.observe(gates);
             out.store(row * width, gates);
         }
     });
     amax.finish(out);
+}
+
+/// Replaces the gates and the ups with their gradients.
+#[inline(always)]
+fn gate_gradients<const GELU: bool>(gates: &mut [f32], ups: &mut [f32], gradients: &[f32]) {
+    for ((gate, up), &gradient) in gates.iter_mut().zip(ups).zip(gradients) {
+        let (value, slope) = if GELU { gelu_tanh(*gate) } else { silu(*gate) };
+        (*gate, *up) = (gradient * *up * slope, gradient * value);
+    }
 }
 
 pub(super) fn swiglu_backward(workers: &Workers, kernel: &SwiGluBackward<'_>) {
@@ -191,9 +214,9 @@ pub(super) fn swiglu_backward(workers: &Workers, kernel: &SwiGluBackward<'_>) {
             let mut both = input.read(2 * row * width..2 * (row + 1) * width);
             let gradients = &*gradient.read(row * width..(row + 1) * width);
             let (gates, ups) = both.split_at_mut(width);
-            vectorized!(for ((gate, up), &gradient) in gates.iter_mut().zip(ups).zip(gradients) {
-                let (value, slope) = silu(*gate);
-                (*gate, *up) = (gradient * *up * slope, gradient * value);
+            vectorized!(match kernel.gating {
+                Gating::Silu => gate_gradients::<false>(gates, ups, gradients),
+                Gating::GeluTanh => gate_gradients::<true>(gates, ups, gradients),
             });
             amax.observe(&both);
             out.store(2 * row * width, &both);

@@ -48,6 +48,13 @@ pub(super) fn add(values: &mut [f32], others: &[f32]) {
     vectorized!(combine(values, others, |value, other| value + other));
 }
 
+/// `sums += left * right`.
+pub(super) fn add_products(sums: &mut [f32], left: &[f32], right: &[f32]) {
+    vectorized!(for ((sum, left), &right) in sums.iter_mut().zip(left).zip(right) {
+        *sum = left.mul_add(right, *sum);
+    });
+}
+
 /// `values *= others`.
 pub(super) fn multiply(values: &mut [f32], others: &[f32]) {
     vectorized!(combine(values, others, |value, other| value * other));

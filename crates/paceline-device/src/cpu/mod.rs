@@ -9,6 +9,8 @@ mod attention;
 mod blocks;
 mod cached_attention;
 mod compact;
+mod convolution;
+mod delta;
 mod elementwise;
 mod embedding;
 mod fp8;
@@ -160,6 +162,7 @@ impl Backend for Cpu {
             Kernel::SoftmaxBackward(kernel) => softmax::backward(workers, kernel),
             Kernel::Norm(kernel) => norm::forward(workers, kernel),
             Kernel::NormBackward(kernel) => norm::backward(workers, kernel, workspace),
+            Kernel::NormSums(kernel) => norm::sums(workers, kernel),
             #[cfg(target_arch = "x86_64")]
             Kernel::Matmul(kernel) if one_row::takes(kernel) => one_row::matmul(workers, kernel),
             Kernel::Matmul(kernel) => matmul::matmul(workers, kernel),
@@ -176,6 +179,12 @@ impl Backend for Cpu {
             }
             Kernel::AttentionBackward(kernel) => attention::backward(workers, kernel, workspace),
             Kernel::CachedAttention(kernel) => cached_attention::forward(workers, kernel),
+            Kernel::Convolution(kernel) => convolution::forward(workers, kernel),
+            Kernel::ConvolutionBackward(kernel) => {
+                convolution::backward(workers, kernel, workspace)
+            }
+            Kernel::DeltaRule(kernel) => delta::forward(workers, kernel),
+            Kernel::DeltaRuleBackward(kernel) => delta::backward(workers, kernel, workspace),
             Kernel::Embedding(kernel) => embedding::forward(workers, kernel),
             Kernel::EmbeddingBackward(kernel) => embedding::backward(workers, kernel),
             Kernel::Gather(kernel) => gather::forward(workers, kernel),

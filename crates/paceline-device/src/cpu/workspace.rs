@@ -6,6 +6,9 @@ use crate::kernel::{Kernel, Rows};
 /// Rows whose share of a norm's weight gradient one task sums.
 pub(super) const NORM_ROWS: usize = 64;
 
+/// Tokens whose share of a convolution's weight gradient one task sums.
+pub(super) const CONVOLUTION_TOKENS: usize = 64;
+
 /// The tasks of a norm's backward.
 pub(super) fn norm_parts(rows: Rows) -> usize {
     rows.tokens.saturating_mul(rows.groups).div_ceil(NORM_ROWS)
@@ -20,6 +23,14 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         Kernel::AttentionBackward(kernel) => 2 * kernel.gradient.len(),
         // The result of its product.
         Kernel::GatedMatmulBackward(kernel) => kernel.product_bytes() / size_of::<f32>(),
+        Kernel::ConvolutionBackward(kernel) => {
+            let [batch, sequence, _] = kernel.inputs.shape;
+            batch.saturating_mul(sequence).div_ceil(CONVOLUTION_TOKENS) * kernel.inputs.weight.len()
+        }
+        // Each sequence's share of the two parameters' gradients.
+        Kernel::DeltaRuleBackward(kernel) => {
+            2 * kernel.inputs.heads.batch * kernel.inputs.a_log.len()
+        }
         Kernel::Fill(_)
         | Kernel::Random(_)
         | Kernel::Convert(_)
@@ -34,6 +45,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         | Kernel::Softmax(_)
         | Kernel::SoftmaxBackward(_)
         | Kernel::Norm(_)
+        | Kernel::NormSums(_)
         | Kernel::Matmul(_)
         | Kernel::BatchedMatmul(_)
         | Kernel::GatedMatmul(_)
@@ -42,6 +54,8 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         | Kernel::Rope(_)
         | Kernel::Attention(_)
         | Kernel::CachedAttention(_)
+        | Kernel::Convolution(_)
+        | Kernel::DeltaRule(_)
         | Kernel::Embedding(_)
         | Kernel::EmbeddingBackward(_)
         | Kernel::Gather(_)

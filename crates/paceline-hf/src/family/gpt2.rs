@@ -2,7 +2,7 @@
 
 use paceline::nn::{Activation, AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use paceline_files::keys::{Checked, Problem};
-use paceline_model::{Architecture, LayerDescription, Tuning};
+use paceline_model::{Architecture, LayerDescription, Mixer, Multipliers, NormPlacement, Tuning};
 use serde_json::json;
 
 use super::llama::even_share;
@@ -16,11 +16,15 @@ pub(super) static GPT2: Family = Family {
     layers_key: "n_layer",
     positions_key: "n_positions",
     normalize,
+    respell: |_| {},
+    lists: &[],
     read,
+    foreign: &[],
+    tower: None,
     names: &Names {
         prefix: "transformer.",
         blocks: "h",
-        modules: &[
+        modules: &[&[
             ("embedding", &["wte"]),
             ("positions", &["wpe"]),
             ("attention_norm", &["ln_1"]),
@@ -31,7 +35,7 @@ pub(super) static GPT2: Family = Family {
             ("mlp.down", &["mlp.c_proj"]),
             ("final_norm", &["ln_f"]),
             ("head", &["lm_head"]),
-        ],
+        ]],
         transposed: true,
         buffers: &[".attn.bias", ".attn.masked_bias"],
     },
@@ -78,9 +82,11 @@ fn read(keys: &mut Keys) -> Checked<Architecture> {
         embedding_dropout,
         norm: NormKind::Layer,
         norm_epsilon,
+        norm_placement: NormPlacement::Before,
+        multipliers: Multipliers::default(),
         layers: vec![
             LayerDescription {
-                attention,
+                mixer: Mixer::Attention(attention),
                 rotary: None,
                 mlp,
                 dropout,

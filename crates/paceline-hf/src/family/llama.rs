@@ -2,30 +2,32 @@
 
 use paceline::nn::{AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use paceline_files::keys::{Checked, require};
-use paceline_model::{Architecture, LayerDescription, Tuning};
+use paceline_model::{Architecture, LayerDescription, Mixer, Multipliers, NormPlacement, Tuning};
 
-use super::{Family, Names};
+use super::{Family, Modules, Names};
 use crate::json::{Keys, layer_count};
 use crate::rotary;
 
 pub(super) static LLAMA: Family = derived("llama", "LlamaForCausalLM", read);
 
-static NAMES: Names = Names {
+pub(super) const MODULES: Modules = &[
+    ("embedding", &["embed_tokens"]),
+    ("attention_norm", &["input_layernorm"]),
+    ("attention.qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+    ("attention.query_norm", &["self_attn.q_norm"]),
+    ("attention.key_norm", &["self_attn.k_norm"]),
+    ("attention.out", &["self_attn.o_proj"]),
+    ("mlp_norm", &["post_attention_layernorm"]),
+    ("mlp.up", &["mlp.gate_proj", "mlp.up_proj"]),
+    ("mlp.down", &["mlp.down_proj"]),
+    ("final_norm", &["norm"]),
+    ("head", &["lm_head"]),
+];
+
+pub(super) const NAMES: Names = Names {
     prefix: "model.",
     blocks: "layers",
-    modules: &[
-        ("embedding", &["embed_tokens"]),
-        ("attention_norm", &["input_layernorm"]),
-        ("attention.qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
-        ("attention.query_norm", &["self_attn.q_norm"]),
-        ("attention.key_norm", &["self_attn.k_norm"]),
-        ("attention.out", &["self_attn.o_proj"]),
-        ("mlp_norm", &["post_attention_layernorm"]),
-        ("mlp.up", &["mlp.gate_proj", "mlp.up_proj"]),
-        ("mlp.down", &["mlp.down_proj"]),
-        ("final_norm", &["norm"]),
-        ("head", &["lm_head"]),
-    ],
+    modules: &[MODULES],
     transposed: false,
     buffers: &["rotary_emb.inv_freq"],
 };
@@ -39,86 +41,118 @@ pub(super) const fn derived(
     Family {
         model_type,
         class,
-        layers_key: "num_hidden_layers",
-        positions_key: "max_position_embeddings",
+        layers_key: LAYERS_KEY,
+        positions_key: POSITIONS_KEY,
         normalize: rotary::to_top_level,
+        respell: |_| {},
+        lists: &[],
         read,
         names: &NAMES,
+        foreign: &[],
+        tower: None,
     }
 }
+
+const LAYERS_KEY: &str = "num_hidden_layers";
+const POSITIONS_KEY: &str = "max_position_embeddings";
 
 /// The defaults in which the derived families differ. `None` follows from the other keys.
 pub(super) struct Defaults {
     pub vocabulary: usize,
+    pub hidden: usize,
+    pub layers: usize,
     pub ffn: usize,
+    pub heads: usize,
     pub kv_heads: Option<usize>,
     pub head_dim: Option<usize>,
     pub max_positions: usize,
+    pub epsilon: f64,
+    pub tied: bool,
+    pub padding_row: Option<usize>,
+    pub rotary: rotary::Defaults,
+    /// The key that names the MLP's activation function, and the names that mean `mlp`.
+    pub activation: (&'static str, &'static [&'static str]),
+    pub mlp: Mlp,
 }
 
+pub(super) const DEFAULTS: Defaults = Defaults {
+    vocabulary: 32_000,
+    hidden: 4096,
+    layers: 32,
+    ffn: 11_008,
+    heads: 32,
+    kv_heads: None,
+    head_dim: None,
+    max_positions: 2048,
+    epsilon: 1e-6,
+    tied: false,
+    padding_row: None,
+    rotary: rotary::Defaults::with_theta(10_000.0),
+    activation: ("hidden_act", &["silu", "swish"]),
+    mlp: Mlp::SwiGlu,
+};
+
 fn read(keys: &mut Keys) -> Checked<Architecture> {
-    let defaults = Defaults {
-        vocabulary: 32_000,
-        ffn: 11_008,
-        kv_heads: None,
-        head_dim: None,
-        max_positions: 2048,
-    };
-    let mut model = read_shared(&LLAMA, keys, &defaults)?;
+    let mut model = read_shared(keys, &DEFAULTS)?;
     // transformers 5 refuses a Llama without this, even where `head_dim` is given.
-    even_share(model.hidden, model.layers[0].attention.heads, "num_attention_heads")?;
-    let (attention_bias, mlp_bias) =
-        (keys.get("attention_bias", false)?, keys.get("mlp_bias", false)?);
-    for LayerDescription { attention, mlp, .. } in &mut model.layers {
-        (attention.qkv_bias, attention.out_bias, mlp.bias) =
-            (attention_bias, attention_bias, mlp_bias);
-    }
-    Ok(model)
+    even_share(model.hidden, model.layers[0].mixer.heads()[0], "num_attention_heads")?;
+    read_attention_bias(keys, &mut model)?;
+    read_mlp_bias(keys, &mut model).map(|()| model)
+}
+
+pub(super) fn read_attention_bias(keys: &mut Keys, model: &mut Architecture) -> Checked {
+    let bias = keys.get("attention_bias", false)?;
+    model.attentions_mut().for_each(|it| (it.qkv_bias, it.out_bias) = (bias, bias));
+    Ok(())
+}
+
+pub(super) fn read_mlp_bias(keys: &mut Keys, model: &mut Architecture) -> Checked {
+    let bias = keys.get("mlp_bias", false)?;
+    model.layers.iter_mut().for_each(|layer| layer.mlp.bias = bias);
+    Ok(())
+}
+
+/// Gives the queries and the keys the model's kind of norm.
+pub(super) fn add_head_norms(model: &mut Architecture) {
+    let norm = (model.norm, Some(model.norm_epsilon));
+    model.attentions_mut().for_each(|it| (it.head_norm_kind, it.head_norm) = norm);
 }
 
 /// A model with no biases and no windows.
-pub(super) fn read_shared(
-    family: &Family,
-    keys: &mut Keys,
-    defaults: &Defaults,
-) -> Checked<Architecture> {
+pub(super) fn read_shared(keys: &mut Keys, defaults: &Defaults) -> Checked<Architecture> {
     let vocabulary = keys.size("vocab_size", defaults.vocabulary)?;
-    let hidden = keys.size("hidden_size", 4096)?;
-    let layers = layer_count(keys, family.layers_key, 32)?;
+    let hidden = keys.size("hidden_size", defaults.hidden)?;
+    let layers = layer_count(keys, LAYERS_KEY, defaults.layers)?;
     let mut attention = read_heads(keys, hidden, defaults)?;
-    let max_positions = keys.size(family.positions_key, defaults.max_positions)?;
-    let activation = keys.get("hidden_act", "silu".to_owned())?;
+    let max_positions = keys.size(POSITIONS_KEY, defaults.max_positions)?;
+    let (key, names) = defaults.activation;
+    let activation = keys.get(key, names[0].to_owned())?;
     require!(
-        matches!(activation.as_str(), "silu" | "swish"),
-        "hidden_act",
-        "\"{activation}\" is not supported; only \"silu\" is"
+        names.contains(&activation.as_str()),
+        key,
+        "\"{activation}\" is not supported; only \"{}\" is",
+        names[0]
     );
     attention.dropout = keys.probability("attention_dropout", 0.0)?;
     let mut mlp =
-        FeedForwardConfig::new(hidden, keys.size("intermediate_size", defaults.ffn)?, Mlp::SwiGlu);
+        FeedForwardConfig::new(hidden, keys.size("intermediate_size", defaults.ffn)?, defaults.mlp);
     (attention.qkv_bias, attention.out_bias, mlp.bias) = (false, false, false);
-    let norm_epsilon = keys.positive("rms_norm_eps", 1e-6)? as f32;
-    let rotary = Some(rotary::read(keys, max_positions)?);
-    let tied = keys.get("tie_word_embeddings", false)?;
+    let norm_epsilon = keys.positive("rms_norm_eps", defaults.epsilon)? as f32;
+    let rotary = Some(rotary::read(keys, defaults.rotary, [attention.head_dim, max_positions])?);
+    let tied = keys.get("tie_word_embeddings", defaults.tied)?;
     let initial_deviation = keys.positive("initializer_range", 0.02)? as f32;
+    let (mixer, tuning) = (Mixer::Attention(attention), Tuning::default());
     Ok(Architecture {
         vocabulary,
         hidden,
-        padding_row: read_padding_row(keys, vocabulary)?,
+        padding_row: read_padding_row(keys, vocabulary, defaults.padding_row)?,
         learned_positions: None,
         embedding_dropout: 0.0,
         norm: NormKind::Rms,
         norm_epsilon,
-        layers: vec![
-            LayerDescription {
-                attention,
-                rotary,
-                mlp,
-                dropout: 0.0,
-                tuning: Tuning::default()
-            };
-            layers
-        ],
+        norm_placement: NormPlacement::Before,
+        multipliers: Multipliers::default(),
+        layers: vec![LayerDescription { mixer, rotary, mlp, dropout: 0.0, tuning }; layers],
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation,
@@ -137,7 +171,7 @@ pub(super) fn even_share(hidden: usize, heads: usize, heads_key: &str) -> Checke
 }
 
 fn read_heads(keys: &mut Keys, hidden: usize, defaults: &Defaults) -> Checked<AttentionConfig> {
-    let heads = keys.size("num_attention_heads", 32)?;
+    let heads = keys.size("num_attention_heads", defaults.heads)?;
     let kv_heads = keys.optional_size("num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads);
     require!(
         heads.is_multiple_of(kv_heads),
@@ -160,9 +194,15 @@ fn read_heads(keys: &mut Keys, hidden: usize, defaults: &Defaults) -> Checked<At
     Ok(attention)
 }
 
-/// A negative id counts from the end, as in PyTorch; early Llama conversions have -1.
-fn read_padding_row(keys: &mut Keys, vocabulary: usize) -> Checked<Option<usize>> {
-    let Some(id) = keys.get("pad_token_id", None::<i64>)? else { return Ok(None) };
+/// A negative id counts from the end, as in PyTorch; early Llama conversions have -1. The
+/// family's `usual` id does not apply to a vocabulary that is too small for it.
+fn read_padding_row(
+    keys: &mut Keys,
+    vocabulary: usize,
+    usual: Option<usize>,
+) -> Checked<Option<usize>> {
+    let usual = usual.filter(|&id| id < vocabulary).map(|id| id as i64);
+    let Some(id) = keys.get("pad_token_id", usual)? else { return Ok(None) };
     let rows = vocabulary as i64;
     require!(
         (-rows..rows).contains(&id),

@@ -1,10 +1,17 @@
 //! The model families. Each maps its config keys to an [`Architecture`], and the model's names to
 //! those of its files.
 
+mod gemma;
 mod gpt2;
+mod granite;
+mod layer_types;
 mod llama;
 mod mistral;
+mod olmo;
+mod phi;
 mod qwen;
+mod qwen3_5;
+mod smollm;
 
 use std::fmt;
 
@@ -15,8 +22,22 @@ use serde_json::Value;
 use super::Json;
 use super::json::Keys;
 
-static FAMILIES: [&Family; 5] =
-    [&llama::LLAMA, &gpt2::GPT2, &qwen::QWEN2, &qwen::QWEN3, &mistral::MISTRAL];
+static FAMILIES: &[&Family] = &[
+    &llama::LLAMA,
+    &gpt2::GPT2,
+    &qwen::QWEN2,
+    &qwen::QWEN3,
+    &mistral::MISTRAL,
+    &smollm::SMOLLM3,
+    &phi::PHI3,
+    &olmo::OLMO2,
+    &olmo::OLMO3,
+    &granite::GRANITE,
+    &gemma::GEMMA3_TEXT,
+    &gemma::GEMMA3,
+    &qwen3_5::QWEN3_5_TEXT,
+    &qwen3_5::QWEN3_5,
+];
 
 /// All that differs between families.
 pub(super) struct Family {
@@ -28,10 +49,30 @@ pub(super) struct Family {
     pub positions_key: &'static str,
     /// Brings keys with several spellings to one, so that an override meets the key it means.
     pub normalize: fn(&mut Json),
+    /// Brings them to the spelling that an export needs, if that is another.
+    pub respell: fn(&mut Json),
+    /// The keys that have an entry for each layer, each with those that it follows from if absent.
+    pub lists: &'static [(&'static str, &'static [&'static str])],
     /// Reads the keys, with transformers' defaults for those that are absent.
     pub read: fn(&mut Keys) -> Checked<Architecture>,
     pub names: &'static Names,
+    /// The starts of the bare names of tensors that are no part of the language model.
+    pub foreign: &'static [&'static str],
+    /// What differs where a vision tower stands beside the language model.
+    pub tower: Option<Tower>,
 }
+
+/// A model with a vision tower, whose language model has its keys under `text_config`.
+#[derive(Clone, Copy)]
+pub(super) struct Tower {
+    /// The family of that language model alone.
+    pub text: &'static Family,
+    /// What the files put before the names of its tensors, and before that of its head.
+    pub stored_prefixes: [&'static str; 2],
+}
+
+/// For each module of the model, the files' module, or one for each matrix that is merged in it.
+pub(super) type Modules = &'static [(&'static str, &'static [&'static str])];
 
 /// How a family names and lays out its weights.
 pub(super) struct Names {
@@ -39,8 +80,8 @@ pub(super) struct Names {
     pub prefix: &'static str,
     /// The list of blocks, as in `layers.0.`.
     pub blocks: &'static str,
-    /// For each module of the model, the files' module, or one for each matrix that is merged in it.
-    pub modules: &'static [(&'static str, &'static [&'static str])],
+    /// The first of these tables that has a module names it.
+    pub modules: &'static [Modules],
     /// Whether the blocks' matrices are stored `[in, out]`.
     pub transposed: bool,
     /// The endings of stored buffers that are no weights.

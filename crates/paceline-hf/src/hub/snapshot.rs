@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// What may lie beside `tokenizer.json`.
-const TOKENIZER_COMPANIONS: [&str; 12] = [
+const TOKENIZER_COMPANIONS: [&str; 15] = [
     CONFIG_FILE,
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -32,6 +32,9 @@ const TOKENIZER_COMPANIONS: [&str; 12] = [
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
 ];
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// How often a file is downloaded before a wrong hash is final.

@@ -120,6 +120,14 @@ impl BaseWeights {
         }
     }
 
+    /// See [`Weights::carried`].
+    pub fn carried(&self) -> Result<Option<Vec<u8>>> {
+        match self {
+            Self::Files(weights) => weights.carried(),
+            Self::Drawn { .. } => Ok(None),
+        }
+    }
+
     /// The fingerprint of their values, whichever files and number type hold them. All ranks of
     /// `world` call this, and share the work.
     pub fn fingerprint(&self, config: &ModelConfig, world: &Group) -> Result<Fingerprint> {

@@ -50,8 +50,7 @@ impl Checkpoint {
     pub(crate) fn check_shape(&self, config: &ModelConfig) -> Result<()> {
         let shape = |config: &ModelConfig| {
             let tensors = config.tensors().iter().map(|it| (it.name.clone(), it.shape.clone()));
-            let attentions = config.architecture().layers.iter().map(|layer| &layer.attention);
-            let heads = attentions.map(|it| [it.heads, it.kv_heads, it.head_dim]);
+            let heads = config.architecture().layers.iter().map(|layer| layer.mixer.heads());
             (tensors.collect::<Vec<_>>(), heads.collect::<Vec<_>>())
         };
         if shape(config) == shape(self.config()) {
@@ -106,7 +105,7 @@ fn config_differences(earlier: &ModelConfig, now: &ModelConfig) -> Vec<String> {
     if computes(earlier) == computes(now) {
         return Vec::new();
     }
-    let [mut earlier, mut now] = [earlier, now].map(|config| config.config_json(FloatType::F32));
+    let [mut earlier, mut now] = [earlier, now].map(|config| config.stated_keys(FloatType::F32));
     for key in earlier.keys().chain(now.keys()).cloned().collect::<Vec<_>>() {
         earlier.entry(&key).or_insert(Value::Null);
         now.entry(key).or_insert(Value::Null);

@@ -51,7 +51,7 @@ impl SavedModel {
             }
         };
         let source = &mut |tensor: &LogicalTensor| weights.read(&tensor.name, 0..tensor.shape[0]);
-        target.write(self.config(), source, |folder| {
+        target.write(self.config(), source, self.carried(progress)?.as_deref(), |folder| {
             write_files(folder, &tokenizer_files).and_then(|()| add_files(folder))
         })
     }

@@ -38,3 +38,4 @@ pub(crate) use self::save::Saver;
 pub use self::saved::{SavedModel, SavedWeights};
 pub(crate) use self::snapshot::host_copy_bytes;
 pub(crate) use self::store::Store;
+pub(crate) use read::CARRIED_FILE;

@@ -28,7 +28,8 @@ pub(super) struct RankFile {
 /// What the first rank needs to turn the ranks' files into a checkpoint.
 pub(super) struct Publisher {
     pub store: Store,
-    pub tokenizer_files: Vec<(String, Vec<u8>)>,
+    /// The tokenizer's files and any carried tensors: paths from a checkpoint, with their content.
+    pub side_files: Vec<(String, Vec<u8>)>,
     /// How many values the ranks' files must hold together.
     pub values: usize,
     /// How many weights the exported model and its adapter have.
@@ -40,14 +41,14 @@ impl Publisher {
     /// `tensor_bytes` together.
     pub fn check_room(&self, run: &Run, done: u64, tensor_bytes: usize) -> Result<Warning> {
         let Some(free) = room::free_bytes(self.store.root()) else { return Ok(None) };
-        let tokenizer: usize = self.tokenizer_files.iter().map(|(_, bytes)| bytes.len()).sum();
+        let beside: usize = self.side_files.iter().map(|(_, bytes)| bytes.len()).sum();
         let needs = Needs {
             settings: &run.checkpoint,
             done,
             last: run.train.steps,
             existing: self.store.steps()?.len() as u64,
-            checkpoint_bytes: (tensor_bytes + tokenizer) as u64,
-            model_bytes: (self.parameters * size_of::<f32>() + tokenizer) as u64,
+            checkpoint_bytes: (tensor_bytes + beside) as u64,
+            model_bytes: (self.parameters * size_of::<f32>() + beside) as u64,
         };
         needs.check(&run.run.dir, free)
     }
@@ -74,13 +75,12 @@ impl Publisher {
             })?;
             manifest.files.insert(part_name(rank), part.seal);
         }
-        let seals =
-            self.tokenizer_files.iter().map(|(name, bytes)| (name.clone(), Seal::of(bytes)));
+        let seals = self.side_files.iter().map(|(name, bytes)| (name.clone(), Seal::of(bytes)));
         manifest.files.extend(seals);
         // The manifest is written first, so that a clean-up after a crash knows which files to
         // remove.
         SealedFile::holding(&folder.join(manifest::FILE), manifest.text().as_bytes())?;
-        for (name, bytes) in &self.tokenizer_files {
+        for (name, bytes) in &self.side_files {
             SealedFile::holding(&folder.join(name), bytes)?;
         }
         self.store.publish(&manifest)?;

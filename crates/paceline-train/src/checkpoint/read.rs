@@ -20,6 +20,9 @@ use crate::hf::ModelConfig;
 use crate::model::{LogicalTensor, WeightSource};
 use crate::{Error, Result, thread_pool};
 
+/// A vision tower's tensors, which a run only carries. With frozen weights, the base model has them.
+pub(crate) const CARRIED_FILE: &str = "carried.safetensors";
+
 /// How much of a file one thread checks at a time.
 const CHUNK_BYTES: u64 = 4 << 20;
 /// The limit of the safetensors format.
@@ -183,12 +186,21 @@ impl Checkpoint {
 
     /// The path from the folder and the content of each file that holds no tensors.
     pub(crate) fn tokenizer_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        self.whole_files(|name| !is_part(name) && name != CARRIED_FILE)
+    }
+
+    /// The content of its [`CARRIED_FILE`], if it has one.
+    pub(crate) fn carried(&self) -> Result<Option<Vec<u8>>> {
+        Ok(self.whole_files(|name| name == CARRIED_FILE)?.pop().map(|(_, bytes)| bytes))
+    }
+
+    fn whole_files(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Vec<u8>)>> {
         let read = |Stored { name, path, file, seal }: &Stored| {
             let mut bytes = vec![0; seal.bytes as usize];
             file.read_exact_at(&mut bytes, 0).map_err(|cause| Fault::reading(path, &cause))?;
             Ok((name.clone(), bytes))
         };
-        self.files.iter().filter(|it| !is_part(&it.name)).map(read).collect()
+        self.files.iter().filter(|it| is_wanted(&it.name)).map(read).collect()
     }
 }
 

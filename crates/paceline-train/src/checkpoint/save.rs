@@ -64,16 +64,16 @@ fn locked(snapshot: &Mutex<Snapshot>) -> MutexGuard<'_, Snapshot> {
 }
 
 impl<'a> Saver<'a> {
-    /// Each checkpoint will hold `tokenizer_files`: paths from its folder, with their content.
+    /// Each checkpoint will hold `side_files`: paths from its folder, with their content.
     pub fn new(
         trainer: &Trainer<'a>,
         identity: Identity,
-        tokenizer_files: Vec<(String, Vec<u8>)>,
+        side_files: Vec<(String, Vec<u8>)>,
         note: Note<'a>,
     ) -> Result<Self> {
         let (run, world) = (trainer.runner.run, trainer.runner.mesh.world().clone());
         let fits = |name| manifest::stays_inside(name) && !is_part(name) && name != manifest::FILE;
-        if let Some((name, _)) = tokenizer_files.iter().find(|(name, _)| !fits(name.as_str())) {
+        if let Some((name, _)) = side_files.iter().find(|(name, _)| !fits(name.as_str())) {
             return Err(Error::input(format!(
                 "a checkpoint cannot hold a tokenizer file with the name {name:?}; rename it"
             )));
@@ -81,7 +81,7 @@ impl<'a> Saver<'a> {
         let structure = trainer.runner.structure;
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
-            tokenizer_files: if world.rank() == 0 { tokenizer_files } else { Vec::new() },
+            side_files: if world.rank() == 0 { side_files } else { Vec::new() },
             values: run.optimizer.saved_values() * structure.trained_parameters(),
             parameters: structure.parameters(),
         });

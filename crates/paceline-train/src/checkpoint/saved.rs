@@ -188,6 +188,21 @@ impl SavedModel {
         Ok(SavedWeights { own, base: Some((base, frozen.collect())) })
     }
 
+    /// A safetensors file of its vision tower, if it has one.
+    pub(super) fn carried(&self, progress: Progress<'_>) -> Result<Option<Vec<u8>>> {
+        let (owner, files) = match &self.form {
+            _ if !self.config.has_tower() => return Ok(None),
+            Form::Whole(files) => return self.files(files, progress)?.carried(),
+            Form::Checkpoint(checkpoint) if self.base.is_none() => return checkpoint.carried(),
+            Form::Checkpoint(checkpoint) => (checkpoint.folder(), None),
+            Form::Adapter { adapter, base, .. } => (adapter.folder(), base.model()),
+        };
+        match (&self.base, files) {
+            (Some(base), _) => base.open(owner, &self.config, progress)?.carried(),
+            (None, files) => files.map_or(Ok(None), |it| self.files(&it, progress)?.carried()),
+        }
+    }
+
     fn files(&self, model: &hub::Model, progress: Progress<'_>) -> Result<Weights> {
         let weights = Weights::open(&model.folder(FileSet::Weights, progress)?, &self.config)?;
         weights.notes().iter().for_each(|line| progress(Download::Note(line)));

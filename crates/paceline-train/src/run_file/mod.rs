@@ -235,7 +235,7 @@ impl Run {
             ConfigError::Override(problem) => self.origins.blame(&problem.inside("model.config")),
         })?;
         self.check_model(&config)?;
-        Ok(config)
+        Ok(if self.model.fresh { config.without_tower() } else { config })
     }
 
     /// The weights to start from, unless they are to be drawn fresh.

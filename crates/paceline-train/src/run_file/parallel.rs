@@ -100,11 +100,11 @@ impl ParallelSettings {
         Ok(Structure { sequence_parallel: self.sequence, ..structure? })
     }
 
-    /// The tensor degrees that the attention of all a model's layers allows, in rising order.
+    /// The tensor degrees that the heads of all a model's layers allow, in rising order.
     pub fn tensor_degrees(model: &Architecture) -> impl Iterator<Item = usize> {
-        let attentions = || model.layers.iter().map(|layer| &layer.attention);
-        let most = attentions().map(|it| it.heads).fold(MOST_RANKS, usize::min);
-        (1..=most).filter(move |&degree| attentions().all(|it| it.splits_over(degree)))
+        let mixers = || model.layers.iter().map(|layer| &layer.mixer);
+        let most = mixers().map(|it| it.heads()[0]).fold(MOST_RANKS, usize::min);
+        (1..=most).filter(move |&degree| mixers().all(|it| it.unsplittable(degree).is_none()))
     }
 
     pub(super) fn check(&self, batch_size: usize) -> Checked {
@@ -138,16 +138,10 @@ impl ParallelSettings {
 
     pub(super) fn check_model(&self, model: &Architecture) -> Checked {
         let tensor = self.tensor;
-        let mut attentions = model.layers.iter().map(|layer| &layer.attention);
-        if let Some(attention) = attentions.find(|it| !it.splits_over(tensor)) {
-            let (count, kind) = match attention.heads.is_multiple_of(tensor) {
-                true => (attention.kv_heads, "key and value"),
-                false => (attention.heads, "attention"),
-            };
+        if let Some(heads) = model.layers.iter().find_map(|layer| layer.mixer.unsplittable(tensor))
+        {
             let degrees = alternatives(Self::tensor_degrees(model));
-            let message = format!(
-                "{count} {kind} heads cannot be split over tensor = {tensor}; use {degrees}"
-            );
+            let message = format!("{heads} cannot be split over tensor = {tensor}; use {degrees}");
             return Err(Problem::new("parallel.tensor", message));
         }
         let is_too_deep = self.stages_per_rank.is_none() || self.pipeline > model.layers.len();

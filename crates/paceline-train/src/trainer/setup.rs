@@ -154,6 +154,15 @@ impl<'a> Setup<'a> {
         }
     }
 
+    /// The tensors that the run only carries: those of its `checkpoint`, or else of `model.from`.
+    pub fn carried(
+        &self,
+        checkpoint: Option<&Checkpoint>,
+        config: &ModelConfig,
+    ) -> Result<Option<Vec<u8>>> {
+        checkpoint.map_or_else(|| self.named_weights(config)?.carried(), Checkpoint::carried)
+    }
+
     fn named_weights(&self, config: &ModelConfig) -> Result<Arc<BaseWeights>> {
         self.weights.get(|| {
             let weights = self.run.weights(config, &mut self.progress())?;

@@ -7,6 +7,8 @@ use crate::run_file::{FrozenWeights, Run, State};
 /// A longer list of adapted matrices is only counted.
 const MOST_TARGETS: usize = 10;
 
+const TOWER: &str = "  only its language model: the vision tower, and any other tensors, go into the export unchanged";
+
 /// The lines for a run that has taken `done` steps, which brought it to `position`.
 pub(super) fn lines(
     run: &Run,
@@ -37,6 +39,7 @@ pub(super) fn lines(
     let sources = corpus.summary(position, (steps - done) as f64 * batch_size as f64);
     [model]
         .into_iter()
+        .chain(config.has_tower().then(|| TOWER.to_owned()))
         .chain(fine_tuning(run, config))
         .chain(rounding(run).map(|it| format!("  with {it}")))
         .chain(sources.iter().map(|source| format!("  {source}")))

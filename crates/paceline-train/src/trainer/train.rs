@@ -8,7 +8,9 @@ use super::reference::Wanted;
 use super::setup::{Inputs, Setup};
 use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
-use crate::checkpoint::{self, Checkpoint, Contents, Identity, RunDir, Search, Store};
+use crate::checkpoint::{
+    self, CARRIED_FILE, Checkpoint, Contents, Identity, RunDir, Search, Store,
+};
 use crate::data::Tokenizer;
 use crate::model::Arithmetic;
 use crate::plan::Task;
@@ -81,10 +83,14 @@ impl<'a> Training<'a> {
         // A fresh start and a resume allocate in the same order, so they have the same `peak_bytes`.
         identity.base = setup.load(checkpoint.as_ref(), config, &runner.model, mesh)?;
         let mut trainer = Trainer::new(runner)?;
+        let holds_tower = run.run.save && identity.base.is_none() && mesh.world().rank() == 0;
+        let carried =
+            holds_tower.then(|| setup.carried(checkpoint.as_ref(), config)).transpose()?;
         let position =
             checkpoint.map(|it| it.restore(&mut trainer)).transpose()?.unwrap_or_default();
         let summary = summary::lines(run, config, &corpus, &position, done);
-        let tokenizer_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
+        let mut side_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
+        side_files.extend(carried.flatten().map(|bytes| (CARRIED_FILE.to_owned(), bytes)));
         let rank = Rank::new(Start {
             trainer,
             corpus: &corpus,
@@ -93,7 +99,7 @@ impl<'a> Training<'a> {
             skips,
             damaged,
             identity,
-            tokenizer_files,
+            side_files,
             options,
             report,
             note,

@@ -8,7 +8,43 @@ use paceline_train::run_file::{DeviceChoice, Run};
 use paceline_train::trainer::{Options, Report, Training};
 use serde::Deserialize;
 
-pub const MODELS: [&str; 6] = ["llama-tied", "llama-biased", "gpt2", "qwen2", "qwen3", "mistral"];
+pub const MODELS: [&str; 16] = [
+    "llama-tied",
+    "llama-biased",
+    "gpt2",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "smollm3",
+    "phi3-long",
+    "phi3-short",
+    "olmo2",
+    "olmo3",
+    "granite",
+    "gemma3-text",
+    "gemma3",
+    "qwen3_5-text",
+    "qwen3_5",
+];
+
+/// Settings that turn a small Llama, with four heads of 6, into each of the later families.
+pub const FAMILIES: [&str; 7] = [
+    "model_type=smollm3 no_rope_layer_interval=2 rope_scaling={rope_type='yarn',factor=4}",
+    "model_type=phi3 partial_rotary_factor=0.7 resid_pdrop=0.1 original_max_position_embeddings=4 \
+     rope_scaling={type='longrope',short_factor=[1,2],long_factor=[3,5]}",
+    "model_type=olmo2 attention_bias=true",
+    "model_type=olmo3 sliding_window=3 num_key_value_heads=4",
+    "model_type=granite embedding_multiplier=3 residual_multiplier=0.4 logits_scaling=2",
+    "model_type=gemma3_text sliding_window=3 sliding_window_pattern=2 query_pre_attn_scalar=5",
+    "model_type=qwen3_5_text partial_rotary_factor=0.7 full_attention_interval=3 \
+     linear_num_key_heads=4 linear_num_value_heads=8 linear_key_head_dim=5 linear_value_head_dim=3",
+];
+
+/// The `--set` arguments of one of those, in turn.
+pub fn family(turn: u64) -> Vec<String> {
+    let keys = FAMILIES[turn as usize % FAMILIES.len()].split_whitespace();
+    keys.map(|key| format!("model.config.{key}")).collect()
+}
 
 #[derive(Deserialize)]
 pub struct Expected {

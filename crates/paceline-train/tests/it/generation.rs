@@ -5,7 +5,7 @@ use paceline::pipeline::Stage;
 use paceline::{Context, DType, Device, Mesh, no_grad};
 use paceline_train::Result;
 use paceline_train::hf::{ModelConfig, Weights};
-use paceline_train::model::{Arithmetic, Model, Pass, Tokens};
+use paceline_train::model::{Arithmetic, Model, Pass, RotaryScaling, Tokens};
 use paceline_train::run_file::ParallelSettings;
 use paceline_train::trainer::Sequence;
 
@@ -17,6 +17,8 @@ struct Case {
     model: Model,
     /// The longest text. With rotary positions it takes two runs of a prompt, and the cache grows.
     length: usize,
+    /// The longest text that LongRoPE takes for a short one, or else 1.
+    short: usize,
     vocabulary: usize,
     /// As a share of the largest logit.
     tolerance: f32,
@@ -34,23 +36,32 @@ impl Case {
             (stages.structure(architecture, length)?, Arithmetic { dtype, fp8: false });
         let model = Model::new(&structure, arithmetic, Storage::Frozen, device, &Mesh::single())?;
         model.load(&Weights::open(&fixtures::path(name), &config)?)?;
-        Ok(Self { name, model, length, vocabulary: architecture.vocabulary, tolerance })
+        let short = match architecture.layers[0].rotary.as_ref().map(|it| &it.scaling) {
+            Some(&RotaryScaling::LongRope { original_positions, .. }) => original_positions,
+            _ => 1,
+        };
+        Ok(Self { name, model, length, short, vocabulary: architecture.vocabulary, tolerance })
     }
 
     /// A text of the full length, and its logits by the training kernels.
     fn text(&self, id_at: impl Fn(usize) -> usize) -> Result<Text> {
         let ids: Vec<u32> =
             (0..self.length).map(|at| (id_at(at) % self.vocabulary) as u32).collect();
+        let (mut logits, short) = (self.logits(&ids)?, self.logits(&ids[..self.short])?);
+        logits[..short.len()].copy_from_slice(&short);
+        Ok((ids, logits))
+    }
+
+    fn logits(&self, ids: &[u32]) -> Result<Vec<f32>> {
         let inputs: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
-        let tokens = Tokens { shape: [1, self.length], inputs: &inputs, positions: None };
+        let tokens = Tokens { shape: [1, ids.len()], inputs: &inputs, positions: None };
         let (model, context) = (&self.model, &Context::evaluation());
-        let logits = no_grad(|| {
+        Ok(no_grad(|| {
             let x = model.embed(tokens, context)?;
             model
                 .logits(&model.run_blocks(Stage(0), x, tokens, Pass::default(), context)?)?
                 .to_vec()
-        })?;
-        Ok((ids, logits))
+        })?)
     }
 
     /// Brings each sequence to the first `len` tokens of its text, all in one batch.
@@ -91,7 +102,7 @@ impl Case {
                 (&mut *other, first, end - 3 + step),
             ])?;
         }
-        Ok(())
+        self.check(vec![(one, first, self.short)])
     }
 }
 

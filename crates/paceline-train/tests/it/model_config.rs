@@ -31,9 +31,12 @@ fn sizes_and_frequencies_are_those_of_transformers() {
         let config = ModelConfig::open(&fixtures::path(model)).unwrap();
         let expected = fixtures::expected(model);
         assert_eq!(config.parameters(), expected.parameters, "{model}");
-        let LayerDescription { attention, rotary, .. } = &config.architecture().layers[0];
+        let layers = &config.architecture().layers;
+        let full = layers.iter().filter(|it| it.rotary.is_some());
+        let full = full.min_by_key(|it| it.mixer.attention().unwrap().window);
         let frequencies =
-            rotary.map_or(Vec::new(), |it| it.inverse_frequencies(attention.head_dim));
+            full.map(|it| it.rotary.as_ref().unwrap().frequencies(it.mixer.heads()[2]));
+        let frequencies = frequencies.map_or(Vec::new(), |it| it.frequencies);
         assert_eq!(frequencies, expected.inverse_frequencies, "{model}");
     }
 }
@@ -53,7 +56,7 @@ fn absent_and_null_keys_differ_by_family() {
     ] {
         let config = config(json.clone()).unwrap();
         let (model, attention) =
-            (config.architecture(), &config.architecture().layers[31].attention);
+            (config.architecture(), config.architecture().layers[31].mixer.attention().unwrap());
         let found = (attention.kv_heads, attention.head_dim, attention.window);
         assert_eq!(found, (kv_heads, head_dim, window), "{json}");
         assert!(!model.tied && model.norm_epsilon == 1e-6, "{json}");
@@ -63,7 +66,8 @@ fn absent_and_null_keys_differ_by_family() {
 #[test]
 fn gpt2_has_its_defaults_and_scaled_residual_projections() {
     let config = config(json!({"model_type": "gpt2", "n_inner": null, "n_layer": 8})).unwrap();
-    let LayerDescription { attention, mlp, dropout, .. } = &config.architecture().layers[7];
+    let LayerDescription { mixer, mlp, dropout, .. } = &config.architecture().layers[7];
+    let attention = mixer.attention().unwrap();
     assert_eq!((mlp.inner_width, config.architecture().tied, *dropout), (3072, true, 0.1));
     assert_eq!(mlp.kind, Mlp::Plain(Activation::GeluTanh));
     assert!(attention.qkv_bias && attention.out_bias && mlp.bias);
@@ -82,7 +86,7 @@ fn both_spellings_of_rotary_keys_are_read_and_the_older_is_written() {
         json!({"model_type": "llama", "rope_parameters": {"rope_theta": 5e2, "rope_type": "linear", "factor": 2.0}}),
     ] {
         let config = config(json).unwrap();
-        let rotary = Rotary { theta: 500.0, scaling: RotaryScaling::Linear(2.0) };
+        let rotary = Rotary { theta: 500.0, scaling: RotaryScaling::Linear(2.0), share: 1.0 };
         assert_eq!(config.architecture().layers[0].rotary, Some(rotary));
         let written = config.config_json(FloatType::Bf16);
         assert_eq!(written["rope_theta"], json!(500.0));
@@ -98,7 +102,34 @@ fn what_would_change_the_arithmetic_is_refused() {
         ("gemma", "vocab_size", json!(8), "\"gemma\" is not supported; it must be \"llama\""),
         ("llama", "partial_rotary_factor", json!(0.5), "0.5 is not supported"),
         ("llama", "rope_parameters", json!({"partial_rotary_factor": 0.5}), "0.5 is not"),
-        ("llama", "rope_scaling", json!({"type": "yarn", "factor": 4}), "\"yarn\" is not"),
+        ("llama", "rope_scaling", json!({"type": "dynamic", "factor": 4}), "\"dynamic\" is not"),
+        (
+            "llama",
+            "rope_scaling",
+            json!({"type": "longrope"}),
+            "has 0 numbers for 64 rotated pairs",
+        ),
+        ("llama", "rope_scaling", json!({"type": "yarn", "beta_fast": 0.5}), "below beta_slow"),
+        ("phi3", "partial_rotary_factor", json!(0.1), "0.1 of a head of 96 is 9 elements"),
+        ("phi3", "rope_scaling", json!({"type": "linear", "factor": 2}), "only with \"longrope\""),
+        ("smollm3", "no_rope_layers", json!([1, 0]), "2 entries for 36 layers"),
+        ("olmo3", "sliding_window", Value::Null, "sliding layers, which need a sliding_window"),
+        ("granite", "logits_scaling", json!(0), "must be above 0"),
+        ("gemma3_text", "final_logit_softcapping", json!(30), "final_logit_softcapping: is not"),
+        ("gemma3", "text_config", json!({"attn_logit_softcapping": 50}), "attn_logit_softcapping"),
+        ("gemma3_text", "use_bidirectional_attention", json!(true), "true is not supported"),
+        ("gemma3_text", "hidden_activation", json!("gelu"), "only \"gelu_pytorch_tanh\""),
+        (
+            "gemma3_text",
+            "rope_parameters",
+            json!({"sliding_attention": {"factor": 2}}),
+            "only the layers with full",
+        ),
+        ("qwen3_5_text", "attn_output_gate", json!(false), "false is not supported"),
+        ("qwen3_5_text", "output_gate_type", json!("sigmoid"), "\"sigmoid\" is not supported"),
+        ("qwen3_5_text", "linear_key_head_dim", json!(256), "above the limit of 128"),
+        ("qwen3_5_text", "linear_num_key_heads", json!(5), "do not divide the 32 value heads"),
+        ("qwen3_5_text", "layer_types", json!(vec!["sliding_attention"; 32]), "can hold only"),
         ("llama", "rope_scaling", json!({"rope_type": "llama3"}), "low_freq_factor: is missing"),
         ("llama", "rope_scaling", json!({"factor": 4}), "rope_type: is missing"),
         ("llama", "rope_theta", json!({"__float__": "NaN"}), "a finite number, but is NaN"),
@@ -122,18 +153,53 @@ fn what_would_change_the_arithmetic_is_refused() {
 #[test]
 fn an_override_meets_its_key_in_any_spelling() {
     let lines = "rope_theta = 7\nrope_scaling.factor = 3";
-    let rotary = Rotary { theta: 7.0, scaling: RotaryScaling::Linear(3.0) };
+    let rotary = Rotary { theta: 7.0, scaling: RotaryScaling::Linear(3.0), share: 1.0 };
     assert_eq!(
         overridden("llama-biased", lines).unwrap().architecture().layers[0].rotary,
         Some(rotary)
     );
     let windows = |model, lines| -> Vec<_> {
         let config = overridden(model, lines).unwrap();
-        config.architecture().layers.iter().map(|layer| layer.attention.window).collect()
+        config
+            .architecture()
+            .layers
+            .iter()
+            .map(|layer| layer.mixer.attention().unwrap().window)
+            .collect()
     };
     assert_eq!(windows("gpt2", "num_hidden_layers = 2"), [None; 2]);
     assert_eq!(windows("qwen2", "num_hidden_layers = 3"), [None, None, Some(4)]);
     assert_eq!(windows("mistral", "sliding_window = 'null'"), [None; 4]);
+    assert_eq!(windows("gemma3", "num_hidden_layers = 2"), [Some(4), None]);
+    assert_eq!(windows("gemma3", "text_config.sliding_window_pattern = 1"), [None; 4]);
+    assert_eq!(windows("olmo3", "num_hidden_layers = 5")[2..], [Some(4), None, Some(4)]);
+}
+
+#[test]
+fn a_context_is_extended_from_the_models_own_length_and_exported() {
+    let lines = "max_position_embeddings = 256\nrope_scaling = { rope_type = 'yarn', factor = 4 }";
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64});
+    let written = overridden("qwen3", lines).unwrap().config_json(FloatType::F32);
+    assert_eq!(
+        (&written["rope_scaling"], &written["max_position_embeddings"]),
+        (&yarn, &json!(256))
+    );
+
+    let written = overridden("qwen3_5", lines).unwrap().config_json(FloatType::F32);
+    let mut expected = yarn.as_object().unwrap().clone();
+    let own = json!({"mrope_section": [1, 1, 0], "rope_theta": 50.0, "partial_rotary_factor": 0.5});
+    expected.extend(own.as_object().unwrap().clone());
+    assert_eq!(written["text_config"]["rope_parameters"], json!(expected));
+}
+
+#[test]
+fn longer_sequences_than_stated_change_no_angle_of_the_exported_model() {
+    for model in MODELS {
+        let mut config = ModelConfig::open(&fixtures::path(model)).unwrap();
+        config.allow_length(1000);
+        let again = ModelConfig::from_json(&config.config_json(FloatType::F32)).unwrap();
+        assert_eq!(again.architecture(), config.architecture(), "{model}");
+    }
 }
 
 #[test]

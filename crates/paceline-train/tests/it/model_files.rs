@@ -33,14 +33,23 @@ fn all_values(folder: &Path) -> Vec<Vec<f32>> {
 
 fn export(model: &str, export: &Export) -> Result<()> {
     let (config, weights) = open(&fixtures::path(model))?;
-    export.write(&config, &mut |tensor| whole(&weights, tensor), |_| Ok(()))
+    export.write(
+        &config,
+        &mut |tensor| whole(&weights, tensor),
+        weights.carried()?.as_deref(),
+        |_| Ok(()),
+    )
 }
 
 fn stored(folder: &Path) -> Stored {
-    let bytes = fs::read(folder.join("model.safetensors")).unwrap();
-    let file = SafeTensors::deserialize(&bytes).unwrap();
-    let owned = |view: TensorView| (view.dtype(), view.shape().to_vec(), view.data().to_vec());
-    file.tensors().into_iter().map(|(name, view)| (name, owned(view))).collect()
+    let mut all = Stored::new();
+    for name in names_in(folder).iter().filter(|name| name.ends_with(".safetensors")) {
+        let bytes = fs::read(folder.join(name)).unwrap();
+        let owned = |view: TensorView| (view.dtype(), view.shape().to_vec(), view.data().to_vec());
+        let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        all.extend(tensors.into_iter().map(|(name, view)| (name, owned(view))));
+    }
+    all
 }
 
 /// A copy of a fixture whose stored tensors are changed.
@@ -246,11 +255,11 @@ fn a_failed_export_leaves_the_old_model_and_nothing_else() {
     export("gpt2", &target).unwrap();
     let (before, (config, weights)) = (all_values(&target.folder), open(&target.folder).unwrap());
     let too_large =
-        target.write(&config, &mut |tensor| Ok(vec![1e5; tensor.elements()]), |_| Ok(()));
+        target.write(&config, &mut |tensor| Ok(vec![1e5; tensor.elements()]), None, |_| Ok(()));
     assert_refused(too_large, &["embedding.weight", "beyond f16"]);
     let no_tokenizer = |_: &Path| Err(Error::input("no tokenizer"));
     assert_refused(
-        target.write(&config, &mut |t| whole(&weights, t), no_tokenizer),
+        target.write(&config, &mut |t| whole(&weights, t), None, no_tokenizer),
         &["tokenizer"],
     );
     assert_eq!(names_in(parent.path()), ["model"]);

@@ -88,6 +88,44 @@ fn mistral_with_a_short_window() {
 }
 
 #[test]
+fn smollm3_with_yarn_and_layers_without_positions() {
+    trains_as_transformers_does("smollm3");
+}
+
+#[test]
+fn phi3_with_a_partial_rotation_and_both_sides_of_long_rope() {
+    trains_as_transformers_does("phi3-long");
+    trains_as_transformers_does("phi3-short");
+}
+
+#[test]
+fn olmo2() {
+    trains_as_transformers_does("olmo2");
+}
+
+#[test]
+fn olmo3_with_yarn_in_its_full_layers() {
+    trains_as_transformers_does("olmo3");
+}
+
+#[test]
+fn granite() {
+    trains_as_transformers_does("granite");
+}
+
+#[test]
+fn gemma3_alone_and_beside_a_vision_tower() {
+    trains_as_transformers_does("gemma3-text");
+    trains_as_transformers_does("gemma3");
+}
+
+#[test]
+fn qwen3_5_alone_and_beside_a_vision_tower() {
+    trains_as_transformers_does("qwen3_5-text");
+    trains_as_transformers_does("qwen3_5");
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn every_family_on_a_gpu() {
     fixtures::MODELS.into_iter().for_each(|model| trains_on("cuda", model));

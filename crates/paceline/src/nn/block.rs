@@ -95,7 +95,7 @@ impl Block {
     }
 
     fn run(&self, input: &Tensor, mask: Option<&Tensor>, context: &mut Context) -> Result<Tensor> {
-        self.attention.norm().weight().expect_input("block", input)?;
+        self.attention.norm().map_or(Ok(()), |norm| norm.weight().expect_input("block", input))?;
         let context = &mut context.advance().recomputing(self.recompute);
         let h =
             self.attention.add_with(Residual::new(input), context, |attention, x, context| {

@@ -1,5 +1,7 @@
 //! The MLP of a transformer block.
 
+use paceline_device::kernel::Gating;
+
 use super::linear::OutputRows;
 use super::{Activation, Branch, Init, Layer, Linear, Module, Visitor};
 use crate::tensor::tape::dropping_if;
@@ -13,6 +15,18 @@ pub enum Mlp {
     Plain(Activation),
     /// `silu(gate) * up`. The first layer's rows are all of the gate, then all of up.
     SwiGlu,
+    /// The same with GELU by tanh in place of SiLU.
+    GeGlu,
+}
+
+impl Mlp {
+    fn gating(self) -> Option<Gating> {
+        match self {
+            Self::Plain(_) => None,
+            Self::SwiGlu => Some(Gating::Silu),
+            Self::GeGlu => Some(Gating::GeluTanh),
+        }
+    }
 }
 
 /// The shape and options of a [`FeedForward`]. Start from [`Self::new`], and set what differs.
@@ -48,7 +62,7 @@ impl FeedForward {
     /// A layer with new weights.
     pub fn new(init: &mut Init, config: &FeedForwardConfig) -> Result<Self> {
         let FeedForwardConfig { width, inner_width, kind, bias } = *config;
-        let sections = if kind == Mlp::SwiGlu { 2 } else { 1 };
+        let sections = if kind.gating().is_some() { 2 } else { 1 };
         let share = init.share("mlp", inner_width, "MLP units")?;
         let outputs = OutputRows::of_sections(sections, inner_width, share);
         let up = Linear::computing(init, width, &outputs)?.biased(bias);
@@ -57,8 +71,8 @@ impl FeedForward {
 
     fn at_once(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
         self.up.renew_masks(context);
-        if self.kind == Mlp::SwiGlu && self.up.gates_in_products(&self.down) {
-            let gated = self.up.gate(input, context)?;
+        if let Some(gating) = self.kind.gating().filter(|_| self.up.gates_in_products(&self.down)) {
+            let gated = self.up.gate(gating, input, context)?;
             self.down.renew_masks(context);
             return Ok(Branch::gated(&self.down, gated));
         }
@@ -67,12 +81,13 @@ impl FeedForward {
     }
 
     fn activate(&self, wide: Tensor, context: &mut Context) -> Result<Tensor> {
-        match self.kind {
-            Mlp::Plain(function) => function.forward(&wide, context),
-            Mlp::SwiGlu => dropping_if(context.recompute.activation, || {
-                ops::swiglu(wide, self.down.weight().is_fp8())
-            }),
-        }
+        let gating = match self.kind {
+            Mlp::Plain(function) => return function.forward(&wide, context),
+            Mlp::SwiGlu => Gating::Silu,
+            Mlp::GeGlu => Gating::GeluTanh,
+        };
+        let finds_amax = self.down.weight().is_fp8();
+        dropping_if(context.recompute.activation, || ops::swiglu(gating, wide, finds_amax))
     }
 }
 

@@ -162,6 +162,14 @@ impl Init {
         Ok(parameter)
     }
 
+    /// Makes layers that multiply in the type of their activations, whatever the others do.
+    pub(super) fn without_fp8<T>(&mut self, make: impl FnOnce(&mut Self) -> T) -> T {
+        let fp8 = std::mem::take(&mut self.fp8);
+        let made = make(self);
+        self.fp8 = fp8;
+        made
+    }
+
     /// `(rank, ranks)` of tensor parallelism.
     pub(super) fn place(&self) -> (usize, usize) {
         self.split.as_ref().map_or((0, 1), |split| (split.group.rank(), split.group.size()))

@@ -1,10 +1,13 @@
 //! What [`Attention`](super::Attention) keeps in a [`Cache`](crate::Cache), and how new tokens attend to it.
 
+use std::ops::RangeInclusive;
+
 use paceline_device::Buffer;
 use paceline_device::kernel::{Axis, CachedAttention, Convert, Heads, Rearrange, Rope};
 
 use crate::Result;
 use crate::cache::{LayerState, of_another_model};
+use crate::ops::Angles;
 
 /// The fewest tokens that room is made for.
 const LEAST_ROOM: usize = 256;
@@ -16,11 +19,17 @@ pub(super) struct KeysAndValues {
     buffer: Option<Buffer>,
     /// `2 * kv_heads * head_dim`.
     width: usize,
+    /// The lengths of the texts whose keys are rotated like these.
+    pub text_lengths: Option<RangeInclusive<usize>>,
 }
 
 impl LayerState for KeysAndValues {
     fn rewinds_to(&self, _: usize) -> bool {
         true
+    }
+
+    fn suits_text_of(&self, len: usize) -> bool {
+        self.text_lengths.as_ref().is_none_or(|lengths| lengths.contains(&len))
     }
 }
 
@@ -32,17 +41,18 @@ pub(super) struct NewTokens {
     pub past: usize,
     /// Their merged queries, keys and values, which are rotated in place.
     pub qkv: Buffer,
-    /// `[sequence, head_dim]`: the rotary angles of their positions.
-    pub angles: Option<Buffer>,
+    pub angles: Option<Angles>,
+    /// Multiplies their scores.
+    pub scale: f32,
 }
 
 impl KeysAndValues {
     /// Adds the keys and values of `new`, and writes its attention to all so far into `out`.
     pub fn attend(&mut self, new: NewTokens, window: Option<usize>, out: &Buffer) -> Result<()> {
-        let NewTokens { heads, past, ref qkv, angles } = new;
+        let NewTokens { heads, past, ref qkv, angles, scale } = new;
         let (device, width) = (qkv.device(), heads.qkv_width() - heads.out_width());
-        if let Some(table) = &angles {
-            device.launch(Rope { heads, qkv, table, positions: None, inverse: false })?;
+        if let Some(Angles { ref table, width, .. }) = angles {
+            device.launch(Rope { heads, qkv, table, width, positions: None, inverse: false })?;
         }
         let cache = &self.with_room(qkv, width, past, past + heads.sequence)?;
         let axes = &[
@@ -51,7 +61,7 @@ impl KeysAndValues {
         ];
         let (input, end) = (&qkv.skip(heads.out_width())?, &cache.skip(past * width)?);
         device.launch(Rearrange { input, out: end, axes })?;
-        device.launch(CachedAttention { heads, past, window, qkv, cache, out })
+        device.launch(CachedAttention { heads, scale, past, window, qkv, cache, out })
     }
 
     /// A view of `tokens` rows of `width`, of which the first `past` are those that it holds. It

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use paceline_device::kernel::Matmul;
+use paceline_device::kernel::{Gating, Matmul};
 
 use super::lora::Adapter;
 use super::{Init, Module, Start, Visitor};
@@ -52,8 +52,22 @@ impl OutputRows {
         }
     }
 
+    /// The `rank`th of `ranks` equal shares of each of the `sections`.
+    pub fn even_shares(sections: &[usize], rank: usize, ranks: usize) -> Self {
+        let share = |end: &mut usize, &len: &usize| {
+            let first = std::mem::replace(end, *end + len) + rank * (len / ranks);
+            Some(first..first + len / ranks)
+        };
+        Self {
+            sections: sections.to_vec(),
+            rows: sections.iter().scan(0, share).collect(),
+            owned_rows: sections.iter().sum::<usize>() / ranks,
+            partial: None,
+        }
+    }
+
     /// Of a parameter with a row of `row_shape` for each output.
-    fn placement(&self, row_shape: &[usize]) -> Placement {
+    pub fn placement(&self, row_shape: &[usize]) -> Placement {
         let Self { sections, rows, owned_rows, partial } = self;
         let all = sections.iter().copied().fold(0, usize::saturating_add);
         Placement {
@@ -164,7 +178,16 @@ impl Linear {
         residual: Option<Tensor>,
         context: &Context,
     ) -> Result<Tensor> {
-        let x = self.enter(x, context)?;
+        self.project_entered(self.enter(x, context)?, residual, context)
+    }
+
+    /// [`Self::project`] of what [`Self::enter`] gave, which layers that are split alike can share.
+    pub(super) fn project_entered(
+        &self,
+        x: Tensor,
+        residual: Option<Tensor>,
+        context: &Context,
+    ) -> Result<Tensor> {
         self.leave(self.op(&x, context).run(x, residual)?, context)
     }
 
@@ -182,9 +205,9 @@ impl Linear {
     }
 
     /// [`Self::project`] and SwiGLU, where [`Self::gates_in_products`] holds.
-    pub(super) fn gate(&self, x: Tensor, context: &Context) -> Result<Gated> {
+    pub(super) fn gate(&self, gating: Gating, x: Tensor, context: &Context) -> Result<Gated> {
         let x = self.enter(x, context)?;
-        Gated::new(self.op(&x, context), x, context.recompute.activation)
+        Gated::new(gating, self.op(&x, context), x, context.recompute.activation)
     }
 
     /// [`Self::project`] of what [`Self::gate`] made.
@@ -200,7 +223,7 @@ impl Linear {
     }
 
     /// `x` as this rank's product takes it.
-    fn enter(&self, x: Tensor, context: &Context) -> Result<Tensor> {
+    pub(super) fn enter(&self, x: Tensor, context: &Context) -> Result<Tensor> {
         self.weight.expect_input("linear", &x)?;
         let input = x.to_dtype(self.weight.dtype())?;
         drop(x);

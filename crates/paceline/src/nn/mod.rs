@@ -4,8 +4,10 @@
 //! parameters takes `f32` data as it is.
 
 mod attention;
+mod attention_config;
 mod block;
 mod branch;
+mod delta_net;
 mod embedding;
 mod feed_forward;
 mod head;
@@ -17,12 +19,15 @@ mod lora;
 mod module;
 mod norm;
 mod pointwise;
+pub(crate) mod rotary;
 mod sequential;
 mod sub_layer;
 
-pub use attention::{Attention, AttentionConfig, Rotary};
+pub use attention::Attention;
+pub use attention_config::AttentionConfig;
 pub use block::{Block, BlockConfig};
 pub use branch::Branch;
+pub use delta_net::{DeltaNet, DeltaNetConfig};
 pub use embedding::Embedding;
 pub use feed_forward::{FeedForward, FeedForwardConfig, Mlp};
 pub use head::Head;
@@ -33,6 +38,7 @@ pub use lora::Lora;
 pub use module::{Module, Visitor};
 pub use norm::{Norm, NormKind};
 pub use pointwise::{Activation, Dropout};
+pub use rotary::Rotary;
 pub use sequential::{Recomputed, Sequential};
 pub use sub_layer::{Residual, SubLayer};
 

@@ -16,6 +16,14 @@ pub enum NormKind {
     Layer,
     /// RMSNorm, with a weight.
     Rms,
+    /// RMSNorm that multiplies by `1 + weight`, whose weight starts at zero.
+    ZeroCenteredRms,
+}
+
+impl NormKind {
+    fn start(self) -> Start {
+        Start::Constant(if self == Self::ZeroCenteredRms { 0.0 } else { 1.0 })
+    }
 }
 
 /// LayerNorm or RMSNorm over the last axis.
@@ -54,12 +62,13 @@ impl Norm {
             let reason = format!("epsilon is {epsilon}, and must be finite and at least 0");
             return Err(Error::invalid("norm", reason));
         }
-        let weight = init.make(placement.clone(), Start::Constant(1.0), false)?;
+        let weight = init.make(placement.clone(), kind.start(), false)?;
         let (kind, bias) = match kind {
             NormKind::Layer => {
                 (kernel::NormKind::Layer, Some(init.make(placement, Start::Constant(0.0), false)?))
             }
             NormKind::Rms => (kernel::NormKind::Rms, None),
+            NormKind::ZeroCenteredRms => (kernel::NormKind::ZeroCenteredRms, None),
         };
         Ok(Self(Normalize { kind, epsilon, weight, bias, finds_amax: init.fp8 }))
     }

@@ -46,7 +46,8 @@ impl Residual {
     }
 }
 
-/// `x + dropout(mixer(norm(x)))`: one half of a transformer block.
+/// `x + dropout(mixer(norm(x)))`: one half of a transformer block. [`Self::with_norms`] makes one
+/// that has a norm after its mixer, as well or instead.
 ///
 /// The mixer is any [`Layer`] whose output has its input's shape, such as
 /// [`Attention`](super::Attention), [`FeedForward`](super::FeedForward) or one of your own. Fused
@@ -72,15 +73,21 @@ impl Residual {
 /// ```
 #[derive(Clone, Debug)]
 pub struct SubLayer<M> {
-    norm: Norm,
+    norm: Option<Norm>,
     mixer: M,
+    post_norm: Option<Norm>,
     dropout: Dropout,
 }
 
 impl<M: Layer> SubLayer<M> {
     /// A sub-layer without dropout.
     pub fn new(norm: Norm, mixer: M) -> Self {
-        Self { norm, mixer, dropout: Dropout::new(0.0) }
+        Self::with_norms(Some(norm), mixer, None)
+    }
+
+    /// `x + dropout(post_norm(mixer(norm(x))))`, without the norms that are not given.
+    pub fn with_norms(norm: Option<Norm>, mixer: M, post_norm: Option<Norm>) -> Self {
+        Self { norm, mixer, post_norm, dropout: Dropout::new(0.0) }
     }
 
     /// The same sub-layer, with [`Dropout`] on what it adds.
@@ -95,14 +102,16 @@ impl<M: Layer> SubLayer<M> {
         self.add_with(stream, context, M::branch)
     }
 
-    /// For a block's [`Module::visit`]: shows the norm as `NAME_norm`, and the mixer as `NAME`.
+    /// For a block's [`Module::visit`]: shows the mixer as `NAME`, and the norms as `NAME_norm` and
+    /// `NAME_post_norm`.
     pub fn visit_as(&mut self, name: &str, visitor: &mut Visitor<'_>) {
         visitor.module(format_args!("{name}_norm"), &mut self.norm);
         visitor.module(name, &mut self.mixer);
+        visitor.module(format_args!("{name}_post_norm"), &mut self.post_norm);
     }
 
-    pub(super) fn norm(&self) -> &Norm {
-        &self.norm
+    pub(super) fn norm(&self) -> Option<&Norm> {
+        self.norm.as_ref()
     }
 
     /// Like [`Self::add_to`], with `mix` in place of the mixer's [`Layer::branch`].
@@ -113,8 +122,14 @@ impl<M: Layer> SubLayer<M> {
         mix: impl FnOnce(&M, Tensor, &mut Context) -> Result<Branch>,
     ) -> Result<Residual> {
         Dropout::check(self.dropout.probability())?;
-        let (x, normed) = stream.normed(&self.norm, context)?;
-        let branch = mix(&self.mixer, normed, context)?;
+        let (x, normed) = match &self.norm {
+            Some(norm) => stream.normed(norm, context)?,
+            None => stream.into_tensor().map(|x| (x.clone(), x))?,
+        };
+        let mut branch = mix(&self.mixer, normed, context)?;
+        if let Some(norm) = &self.post_norm {
+            branch = norm.forward(&branch.into_tensor(context)?, context)?.into();
+        }
         if branch.adds_in_product(&x) && !self.dropout.is_active(context) {
             let x = branch.finish(Some(x), context)?;
             // Dropout would have advanced the stream, and later masks must not depend on the path.

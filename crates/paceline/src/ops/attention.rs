@@ -7,17 +7,27 @@ use crate::context::Documents;
 use crate::tensor::tape::{Backward, Op, Slot, unpack};
 use crate::{DType, Result, Tensor};
 
+/// The rotary angles of some tokens.
+pub(crate) struct Angles {
+    /// `[rows, width]`.
+    pub table: Buffer,
+    /// The elements of a head that turn.
+    pub width: usize,
+    /// Each token's row, unless that is its index in its sequence.
+    pub rows: Option<Buffer>,
+}
+
 /// Attention. Its second output is each softmax's log-sum-exp, for backward. With `angles` a third
 /// is the rotated input, which overwrites the input if nothing else holds that.
 pub(crate) struct Attend {
     pub heads: Heads,
+    pub scale: f32,
     pub causal: bool,
     pub window: Option<usize>,
     pub documents: Option<Documents>,
     pub mask: Option<Tensor>,
     pub dropout: Option<WeightDropout>,
-    /// `[sequence, head_dim]`: the table of rotary positions, which restart with each document.
-    pub angles: Option<Buffer>,
+    pub angles: Option<Angles>,
     /// Whether forward also finds the amax of its output, for an FP8 product that follows.
     pub finds_output_amax: bool,
     /// Likewise for backward and the gradient that it makes.
@@ -35,9 +45,14 @@ impl Attend {
             positions: &positions.buffer,
             lengths,
         };
-        let positions = self.documents.as_ref().map(|documents| &documents.positions.buffer);
+        let rotation = |Angles { table, width, rows }: &'a Angles| Rotation {
+            table,
+            width: *width,
+            positions: rows.as_ref(),
+        };
         kernel::Attention {
             heads: self.heads,
+            scale: self.scale,
             visibility: Visibility {
                 causal: self.causal,
                 window: self.window.filter(|&keys| keys < self.heads.sequence),
@@ -45,7 +60,7 @@ impl Attend {
                 bias: self.mask.as_ref().map(Tensor::buffer),
             },
             dropout: self.dropout,
-            rotation: self.angles.as_ref().map(|table| Rotation { table, positions }),
+            rotation: self.angles.as_ref().map(rotation),
             qkv: &qkv.buffer,
             out: &out.buffer,
             log_sum_exp: &log_sum_exp.buffer,

@@ -1,6 +1,6 @@
 //! Arithmetic, activation functions and dropout.
 
-use paceline_device::kernel::{self, Function, Mask, Operator};
+use paceline_device::kernel::{self, Function, Gating, Mask, Operator};
 
 use super::layout::broadcast;
 use crate::tensor::tape::{Backward, Call, Op, Slot, unpack};
@@ -222,18 +222,19 @@ impl Op for Dropout {
     }
 }
 
-/// `silu(gate) * up` of `[.., gate | up]`. With `finds_amax`, both passes also find their output's
+/// `gating(gate) * up` of `[.., gate | up]`. With `finds_amax`, both passes also find their output's
 /// amax, for the FP8 product that follows.
-pub(crate) fn swiglu(x: Tensor, finds_amax: bool) -> Result<Tensor> {
-    Call::new(SwiGlu { finds_amax }).run_one(vec![x])
+pub(crate) fn swiglu(gating: Gating, x: Tensor, finds_amax: bool) -> Result<Tensor> {
+    Call::new(SwiGlu { gating, finds_amax }).run_one(vec![x])
 }
 
 /// Records `out`, which a fused kernel has computed, as [`swiglu`] of `x`.
-pub(super) fn adopt_swiglu(x: Tensor, out: Tensor) -> Result<Tensor> {
-    Call::new(SwiGlu { finds_amax: out.amax.is_some() }).adopt(vec![x], out)
+pub(super) fn adopt_swiglu(gating: Gating, x: Tensor, out: Tensor) -> Result<Tensor> {
+    Call::new(SwiGlu { gating, finds_amax: out.amax.is_some() }).adopt(vec![x], out)
 }
 
 struct SwiGlu {
+    gating: Gating,
     finds_amax: bool,
 }
 
@@ -247,6 +248,7 @@ impl Op for SwiGlu {
         let [rows, both] = x.matrix();
         let out = x.sibling(&x.shape_ending(both / 2))?.with_amax(self.finds_amax)?;
         x.launch(kernel::SwiGlu {
+            gating: self.gating,
             input: &x.buffer,
             out: &out.buffer,
             rows,
@@ -260,6 +262,7 @@ impl Op for SwiGlu {
         let (gradient, x) = (pass.take_gradient()?, pass.take(Slot::Input(0))?.read()?);
         let ([rows, width], out) = (gradient.matrix(), x.reused()?.with_amax(self.finds_amax)?);
         x.launch(kernel::SwiGluBackward {
+            gating: self.gating,
             input: &x.buffer,
             gradient: &gradient.buffer,
             out: &out.buffer,

@@ -1,10 +1,10 @@
-//! The two linear layers around SwiGLU, whose products also compute SwiGLU and its backward.
+//! The two linear layers around SwiGLU or GeGLU, whose products also compute it and its backward.
 //!
 //! The activation between them carries no gradient: the second layer's backward goes straight to the
 //! gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Scaling};
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Gating, Scaling};
 
 use super::Project;
 use super::elementwise::adopt_swiglu;
@@ -14,6 +14,7 @@ use crate::{Result, Tensor};
 
 /// SwiGLU's input and output, on their way from the first layer to the second.
 pub(crate) struct Gated {
+    gating: Gating,
     gate_up: Tensor,
     pub activation: Tensor,
 }
@@ -21,27 +22,27 @@ pub(crate) struct Gated {
 impl Gated {
     /// Runs `first`, which has no bias, and SwiGLU. With `drops_activation`, that is made again
     /// from the gates and ups when backward needs it.
-    pub fn new(first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
-        let mut outputs = first.run_as(GateUpProjection, vec![x])?;
+    pub fn new(gating: Gating, first: Project, x: Tensor, drops_activation: bool) -> Result<Self> {
+        let mut outputs = first.run_as(|op| GateUpProjection(op, gating), vec![x])?;
         let mut activation = outputs.swap_remove(outputs.len() - 1).untracked();
         let gate_up = outputs.swap_remove(0);
         if drops_activation && !activation.is_dropped() {
             let source = gate_up.clone().untracked();
-            activation = dropping_if(true, || adopt_swiglu(source, activation))?;
+            activation = dropping_if(true, || adopt_swiglu(gating, source, activation))?;
         }
-        Ok(Self { gate_up, activation })
+        Ok(Self { gating, gate_up, activation })
     }
 
     /// Runs `second`, a layer of the same type and precision and without dropout, on the activation.
     pub fn project(self, second: Project, residual: Option<Tensor>) -> Result<Tensor> {
-        let Self { gate_up, activation } = self;
+        let Self { gating, gate_up, activation } = self;
         let inputs = [activation, gate_up].into_iter().chain(residual).collect();
-        Ok(second.run_as(DownProjection, inputs)?.swap_remove(0))
+        Ok(second.run_as(|op| DownProjection(op, gating), inputs)?.swap_remove(0))
     }
 }
 
 /// The first layer, with the activation as one more output after its own.
-struct GateUpProjection(Project);
+struct GateUpProjection(Project, Gating);
 
 impl Op for GateUpProjection {
     fn name(&self) -> &str {
@@ -59,7 +60,16 @@ impl Op for GateUpProjection {
         let launch = |input: &Buffer, weight: &Buffer, scaling: Option<Scaling<'_>>| {
             let (gate_up, out) = (&gate_up.buffer, &activation.buffer);
             self.0.with_term(shrunk.as_ref(), |term| {
-                x.launch(GatedMatmul { shape, input, weight, gate_up, out, scaling, term })
+                x.launch(GatedMatmul {
+                    gating: self.1,
+                    shape,
+                    input,
+                    weight,
+                    gate_up,
+                    out,
+                    scaling,
+                    term,
+                })
             })
         };
         // Only an FP8 layer's activation has an amax.
@@ -83,7 +93,7 @@ impl Op for GateUpProjection {
 }
 
 /// From `[activation, gate_up]`, and perhaps a residual, to the second layer's output.
-struct DownProjection(Project);
+struct DownProjection(Project, Gating);
 
 const GATE_UP: usize = 1;
 const RESIDUAL: usize = 2;
@@ -102,6 +112,7 @@ impl DownProjection {
             let (gate_up, out) = (&gate_up.buffer, &result.buffer);
             self.0.with_gradient_term(&prepared, |term| {
                 result.launch(GatedMatmulBackward {
+                    gating: self.1,
                     shape,
                     gradient,
                     weight,

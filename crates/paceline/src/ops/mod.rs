@@ -2,6 +2,7 @@
 
 mod attention;
 mod collective;
+mod delta;
 mod elementwise;
 mod embedding;
 mod gated;
@@ -14,11 +15,13 @@ mod loss;
 mod matmul;
 mod norm;
 mod offload;
+mod output_gate;
 mod reduce;
 mod softmax;
 
-pub(crate) use attention::Attend;
+pub(crate) use attention::{Angles, Attend};
 pub(crate) use collective::{TensorSplit, expect_tokens_of};
+pub(crate) use delta::{Convolve, DeltaRule};
 pub(crate) use elementwise::{dropout, swiglu};
 pub(crate) use embedding::Lookup;
 pub(crate) use gated::Gated;
@@ -29,3 +32,4 @@ pub(crate) use lora::{InputDropout, LowRank};
 pub use loss::Reduce;
 pub(crate) use norm::{Normalize, NormalizeHeads};
 pub use offload::Offloader;
+pub(crate) use output_gate::{gate, split_gates};

@@ -61,6 +61,11 @@ impl Parameter {
         self.gradient_or_zeros()?.on_device().cloned().ok_or_else(needs_loader)
     }
 
+    /// That, unless the parameter is frozen.
+    pub(crate) fn trained_gradient(&self) -> Result<Option<Buffer>> {
+        self.is_trainable().then(|| self.vector_gradient()).transpose()
+    }
+
     /// Lets `write` contribute to the gradient: it must add to the `f32` buffer if it is told that
     /// the gradient is present, and otherwise overwrite it. That spares a pass of zeroing.
     pub(crate) fn contribute(&self, write: impl FnOnce(&Buffer, bool) -> Result<()>) -> Result<()> {

@@ -17,7 +17,7 @@ use gradient::Gradient;
 use loader::WeakLoader;
 pub use loader::{Itinerary, Loader};
 pub use managed::Managed;
-use paceline_device::kernel::{Distribution, Fill, Random};
+use paceline_device::kernel::{Distribution, Fill, Function, Map, Random};
 use paceline_device::{Buffer, Stored, random};
 use parking_lot::Mutex;
 pub use placement::{Placement, RowRun};
@@ -67,6 +67,8 @@ pub enum Start {
     Normal(f32),
     /// Uniform between minus and plus this bound.
     Uniform(f32),
+    /// The logarithm of a number that is uniform between these two.
+    LogOfUniform(f32, f32),
 }
 
 impl Parameter {
@@ -203,6 +205,7 @@ impl Parameter {
                 Start::Constant(value) => return device.launch(Fill { out, value }),
                 Start::Normal(deviation) => Distribution::Normal(deviation),
                 Start::Uniform(bound) => Distribution::Uniform(bound),
+                Start::LogOfUniform(low, high) => Distribution::Uniform((high - low) / 2.0),
             };
             device.launch(Random {
                 out,
@@ -213,6 +216,12 @@ impl Parameter {
                 index_stride: row_len as u64,
                 distribution,
             })?;
+            if let Start::LogOfUniform(low, high) = start {
+                let centred = Function::Affine { scale: 1.0, shift: low.midpoint(high) };
+                for function in [centred, Function::Log] {
+                    device.launch(Map { function, input: out, out })?;
+                }
+            }
             let Some(row) = zero_row.filter(|row| rows.contains(row)) else { return Ok(()) };
             let start = (row - rows.start) * width;
             device.launch(Fill { out: &out.slice(start..start + width)?, value: 0.0 })

@@ -8,8 +8,6 @@ constexpr int WARPS = WARPGROUP / 32;
 constexpr int PANELS = HEAD_DIM / 64;
 constexpr u32 PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
 
-constexpr float SCALE = HEAD_DIM == 64 ? 0.125f : 0.0883883476483184406f;
-
 DEVICE void load_head(u32 tile, const TensorMap& map, u32 token, u32 column, Barrier loaded,
                       u32 panel_bytes = PANEL_BYTES) {
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {

@@ -58,9 +58,9 @@ pub(super) struct Form {
 }
 
 impl Form {
-    pub fn defines(self, head_dim: usize) -> Vec<String> {
+    pub fn defines(self, head: (usize, f32)) -> Vec<String> {
         let Self { masked, sharing, in_turn } = self;
-        super::defines(head_dim, &[("MASKED", masked), ("SHARING", sharing), ("IN_TURN", in_turn)])
+        super::defines(head, &[("MASKED", masked), ("SHARING", sharing), ("IN_TURN", in_turn)])
     }
 }
 
@@ -182,8 +182,10 @@ pub(crate) unsafe fn launch(
     let teams = Teams::filling(heads);
     let masked = Mask::of(&call.forward).hides_keys();
     let form = Form { masked, sharing: teams.sharers > 1, in_turn: repeatable };
-    let (problem, defines) =
-        (problem(gpu, call, teams, workspace, form), form.defines(heads.head_dim));
+    let (problem, defines) = (
+        problem(gpu, call, teams, workspace, form),
+        form.defines((heads.head_dim, call.forward.scale)),
+    );
     let function = |name| gpu.function(SOURCE, &defines, name);
     let map = |buffer, width| tensor_map(gpu, buffer, width, TILE);
     let problem = Argument::of(problem);

@@ -35,8 +35,8 @@ struct Problem {
     mask: Mask,
 }
 
-pub(super) fn defines(head_dim: usize, masked: bool) -> Vec<String> {
-    super::defines(head_dim, &[("MASKED", masked)])
+pub(super) fn defines(head: (usize, f32), masked: bool) -> Vec<String> {
+    super::defines(head, &[("MASKED", masked)])
 }
 
 /// Enqueues the forward. Its bits depend neither on timing nor on the card's size.
@@ -63,7 +63,7 @@ pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
         wave: (WAVE_BYTES / team_bytes).clamp(1, teams) as u32,
         mask: Mask::of(call),
     };
-    let defines = defines(heads.head_dim, problem.mask.hides_keys());
+    let defines = defines((heads.head_dim, call.scale), problem.mask.hides_keys());
     let map = |rows| tensor_map(gpu, qkv, heads.qkv_width(), rows);
     let arguments = [map(TILE)?, map(KEYS)?, Argument::of(problem)];
     let blocks = Geometry::new((teams * jobs).min(gpu.processors), (TAKERS + 1) * WARPS * 32);

@@ -50,23 +50,31 @@ impl Mask {
     }
 }
 
-/// The macros for heads of that size, with each of the `switches` as 0 or 1.
-fn defines(head_dim: usize, switches: &[(&str, bool)]) -> Vec<String> {
-    let sizes = [format!("HEAD_DIM={head_dim}"), format!("SHARED_BYTES={SHARED_BYTES}")];
+/// The macros for heads of that size and that scale of the scores, with each of the `switches` as
+/// 0 or 1.
+fn defines((head_dim, scale): (usize, f32), switches: &[(&str, bool)]) -> Vec<String> {
+    let sizes = [
+        format!("HEAD_DIM={head_dim}"),
+        format!("SCALE={scale:e}f"),
+        format!("SHARED_BYTES={SHARED_BYTES}"),
+    ];
     let switches = switches.iter().map(|&(name, is_on)| format!("{name}={}", u8::from(is_on)));
     sizes.into_iter().chain(switches).collect()
 }
 
+/// Those with the usual scale. Any other differs in that constant alone.
 pub(super) fn variants() -> Vec<Variant> {
     let variant =
         |source, defines, preload| Variant { source, defines, preload, oldest: ARCHITECTURE };
     let mut all = Vec::new();
     for (head_dim, masked) in HEAD_DIMS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let heads = Heads { batch: 1, sequence: KEYS, heads: 1, kv_heads: 1, head_dim };
+        let head = (head_dim, heads.usual_scale());
         for (sharing, in_turn) in [(false, false), (true, false), (false, true), (true, true)] {
-            let defines = backward::Form { masked, sharing, in_turn }.defines(head_dim);
+            let defines = backward::Form { masked, sharing, in_turn }.defines(head);
             all.push(variant(backward::SOURCE, defines, !sharing && !in_turn));
         }
-        all.push(variant(forward::SOURCE, forward::defines(head_dim, masked), true));
+        all.push(variant(forward::SOURCE, forward::defines(head, masked), true));
     }
     all
 }
@@ -89,9 +97,9 @@ fn is_aligned(buffer: &Buffer) -> bool {
 pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
     let Attention { heads, visibility, dropout, rotation, qkv, out, .. } = *call;
     let positions = visibility.documents.map(|documents| documents.positions);
-    // The kernels rotate by the same positions that they mask by.
-    let is_joined = |Rotation { table, positions: own }| {
-        address(own) == address(positions) && is_aligned(table)
+    // The kernels rotate whole heads, by the same positions that they mask by.
+    let is_joined = |Rotation { table, width, positions: own }| {
+        width == heads.head_dim && address(own) == address(positions) && is_aligned(table)
     };
     is_used(gpu.architecture, gpu.nvrtc)
         && qkv.dtype() == DType::BF16

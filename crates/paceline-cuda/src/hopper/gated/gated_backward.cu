@@ -90,8 +90,8 @@ struct Backward {
         load_matrices(up, up_place);
         UNROLL for (int i = 0; i < 4; ++i) {
             const auto of = [&](int half) {
-                return gated_gradients<bf16>(element(gate[i], half), element(up[i], half),
-                                             element(gradient[i], half));
+                return gated_gradients<bf16, GEGLU>(element(gate[i], half), element(up[i], half),
+                                                    element(gradient[i], half));
             };
             const GatedGradients low = of(0), high = of(1);
             gate[i] = pack_pair(bf16{}, low.of_gate, high.of_gate);

@@ -52,7 +52,7 @@ struct Forward {
             Fragment out;
             UNROLL for (int i = 0; i < 4; ++i) {
                 const auto of = [&](int half) {
-                    return gated<bf16>(element(gate[i], half), element(up[i], half));
+                    return gated<bf16, GEGLU>(element(gate[i], half), element(up[i], half));
                 };
                 out[i] = output == 0   ? gate[i]
                          : output == 1 ? up[i]

@@ -3,7 +3,7 @@
 mod adapted;
 mod tiling;
 
-use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, LowRankTerm, Scaling};
+use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Gating, LowRankTerm, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
 pub(crate) use self::adapted::Adapted;
@@ -19,24 +19,27 @@ use crate::gpu::{Argument, Geometry, Gpu};
 const FORWARD: Source = source!("gated_forward.cu", TILES);
 const BACKWARD: Source = source!("gated_backward.cu", TILES);
 
-fn defines(fp8: bool, adapted: bool) -> [String; 3] {
-    [format!("FP8={fp8}"), format!("ADAPTED={adapted}"), format!("SHARED_BYTES={SHARED_BYTES}")]
+fn defines(gating: Gating, fp8: bool, adapted: bool) -> [String; 4] {
+    [
+        format!("GEGLU={}", gating == Gating::GeluTanh),
+        format!("FP8={fp8}"),
+        format!("ADAPTED={adapted}"),
+        format!("SHARED_BYTES={SHARED_BYTES}"),
+    ]
 }
 
 pub(super) fn variants() -> impl Iterator<Item = Variant> {
-    [FORWARD, BACKWARD]
-        .into_iter()
-        .flat_map(|source| {
-            [(false, false), (true, false), (false, true), (true, true)].map(|(fp8, adapted)| {
-                Variant {
-                    source,
-                    defines: defines(fp8, adapted).into(),
-                    preload: !adapted,
-                    oldest: ARCHITECTURE,
-                }
-            })
-        })
-        .chain(adapted::variants())
+    let mut all = Vec::new();
+    for gating in [Gating::Silu, Gating::GeluTanh] {
+        for source in [FORWARD, BACKWARD] {
+            for (fp8, adapted) in [(false, false), (true, false), (false, true), (true, true)] {
+                let defines = defines(gating, fp8, adapted).into();
+                let preload = gating == Gating::Silu && !adapted;
+                all.push(Variant { source, defines, preload, oldest: ARCHITECTURE });
+            }
+        }
+    }
+    all.into_iter().chain(adapted::variants())
 }
 
 /// Mirrors the kernel's struct.
@@ -106,6 +109,7 @@ impl Adapter {
 /// A product that the kernels take.
 pub(crate) struct Product<'a> {
     source: Source,
+    gating: Gating,
     /// The kernel's parameters, each with the rows of its tiles.
     matrices: [(Matrix, u32); 6],
     tiling: Tiling,
@@ -136,7 +140,14 @@ impl<'a> Product<'a> {
             ups,
             (Matrix::dense(call.out, [tokens, width]), PATCH_ROWS),
         ];
-        let product = Self::new(gpu, FORWARD, matrices, call.shape, (tile_width, 2), call.scaling)?;
+        let product = Self::new(
+            gpu,
+            (FORWARD, call.gating),
+            matrices,
+            call.shape,
+            (tile_width, 2),
+            call.scaling,
+        )?;
         let Some(term) = &call.term else { return Some(product) };
         Some(Self { adapter: Some(Adapter::forward(term, [tokens, width])?), ..product })
     }
@@ -157,15 +168,21 @@ impl<'a> Product<'a> {
             gate_gradients,
             up_gradients,
         ];
-        let product =
-            Self::new(gpu, BACKWARD, matrices, call.shape, (tile_width, 1), call.scaling)?;
+        let product = Self::new(
+            gpu,
+            (BACKWARD, call.gating),
+            matrices,
+            call.shape,
+            (tile_width, 1),
+            call.scaling,
+        )?;
         let Some(term) = &call.term else { return Some(product) };
         Some(Self { adapter: Some(Adapter::backward(term, [tokens, width])?), ..product })
     }
 
     fn new(
         gpu: &Gpu,
-        source: Source,
+        (source, gating): (Source, Gating),
         matrices: [(Matrix, u32); 6],
         shape: [usize; 3],
         tile: (u32, usize),
@@ -177,7 +194,7 @@ impl<'a> Product<'a> {
             return None;
         }
         let (tiling, clusters) = Tiling::new(shape, tile, left.dtype, gpu.processors)?;
-        Some(Self { source, matrices, tiling, clusters, scaling, adapter: None })
+        Some(Self { source, gating, matrices, tiling, clusters, scaling, adapter: None })
     }
 
     /// Enqueues it.
@@ -202,7 +219,7 @@ impl<'a> Product<'a> {
             // SAFETY: the range is the buffer's.
             unsafe { gpu.memset(amax.address(), 0, amax.bytes()) }?;
         }
-        let defines = defines(self.scaling.is_some(), self.adapter.is_some());
+        let defines = defines(self.gating, self.scaling.is_some(), self.adapter.is_some());
         let function = gpu.function(self.source, &defines, "product")?;
         let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
         let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };

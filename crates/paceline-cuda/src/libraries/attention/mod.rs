@@ -144,6 +144,7 @@ fn pattern(call: &Attention<'_>, entries: Entries, pass: Pass, mut part: Heads) 
         whole,
         part,
         entries,
+        scale: call.scale.to_bits(),
         causal: visibility.causal,
         window,
     }

@@ -22,6 +22,8 @@ pub(super) struct Pattern {
     /// What one call takes of it.
     pub part: Heads,
     pub entries: Entries,
+    /// The bits of the `f32` that multiplies the scores.
+    pub scale: u32,
     pub causal: bool,
     pub window: Option<usize>,
 }
@@ -167,7 +169,7 @@ impl Builder {
     }
 
     fn scale(&mut self) -> Result<Tensor> {
-        self.graph.scalar((self.pattern.part.head_dim as f32).sqrt().recip())
+        self.graph.scalar(f32::from_bits(self.pattern.scale))
     }
 
     fn one_for_each_row(&mut self) -> Result<Tensor> {

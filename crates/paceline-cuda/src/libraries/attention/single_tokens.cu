@@ -35,7 +35,7 @@ struct Place {
 };
 
 KERNEL(THREADS) forward(const int* positions, Shape shape, const u16* qkv, u16* out,
-                        float* log_sum_exp) {
+                        float* log_sum_exp, float scale) {
     const Place place{shape};
     if (!place.is_single(positions)) return;
     for (u32 head = place.first_head; head < place.end_head; ++head) {
@@ -45,7 +45,7 @@ KERNEL(THREADS) forward(const int* positions, Shape shape, const u16* qkv, u16* 
             score = fmaf(query, shape.read(qkv[place.key() + i]), score);
             out[place.out(head) + i] = qkv[place.value() + i];
         }
-        score = reduce(score, 32, Add{}) / sqrtf(shape.head_dim);
+        score = reduce(score, 32, Add{}) * scale;
         const u64 row = place.token / shape.sequence * shape.heads + head;
         if (place.lane == 0) log_sum_exp[row * shape.sequence + place.token % shape.sequence] = score;
     }

@@ -25,13 +25,13 @@ pub(super) unsafe fn launch(
     if !lengths.contains(&1) {
         return Ok(());
     }
-    let Attention { heads: whole, qkv, out, log_sum_exp, .. } = *forward;
+    let Attention { heads: whole, scale, qkv, out, log_sum_exp, .. } = *forward;
     let Heads { sequence, heads, kv_heads, head_dim, .. } = whole;
     let is_bf16 = usize::from(qkv.dtype() == DType::BF16);
     let shape = [whole.tokens(), sequence, heads, kv_heads, head_dim, is_bf16];
     let shape = Argument::of(shape.map(|size| size as u32));
     let (name, arguments): (_, &[Argument]) = match gradients {
-        None => ("forward", &arguments![positions, shape, qkv, out, log_sum_exp]),
+        None => ("forward", &arguments![positions, shape, qkv, out, log_sum_exp, scale]),
         Some([gradient, out]) => ("backward", &arguments![positions, shape, gradient, out]),
     };
     let warps = Geometry::new((whole.tokens() * kv_heads * 32).div_ceil(THREADS), THREADS);

@@ -67,7 +67,9 @@ fn patterns(architecture: u32) -> Vec<(Pattern, usize)> {
                     _ => vec![layout.part],
                 };
                 for part in parts {
-                    let pattern = Pattern { pass, dtype, whole, part, entries, causal, window };
+                    let scale = whole.usual_scale().to_bits();
+                    let pattern =
+                        Pattern { pass, dtype, whole, part, entries, scale, causal, window };
                     patterns.push((pattern, layout.bytes - layout.library));
                 }
             }

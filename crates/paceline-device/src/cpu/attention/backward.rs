@@ -117,7 +117,7 @@ fn differentiate(kernel: &AttentionBackward<'_>, queries: &Queries<'_>, shares: 
         let (left, right) = (Matrix::outer(&key_rows, head_dim), Matrix::outer(&gradients, count));
         product(left, right, keys.len(), Sums::dense(&mut query_gradients, count), Write::Add);
     }
-    scale(&mut query_gradients, head.score_scale());
+    scale(&mut query_gradients, head.kernel.scale);
     let out = head.in_merged(View::new(kernel.out))[0];
     out.store(queries.tokens.start, &transposed(&query_gradients, count));
 }

@@ -86,10 +86,6 @@ impl<'a> Head<'a> {
         self.strip(view, self.kernel.heads.out_width(), self.head)
     }
 
-    fn score_scale(self) -> f32 {
-        (self.kernel.heads.head_dim as f64).sqrt().recip() as f32
-    }
-
     /// The keys that `query` may see, before the bias. Never none.
     fn reach(self, query: usize) -> Range<usize> {
         let (visibility, sequence) = (self.kernel.visibility, self.kernel.heads.sequence);
@@ -124,7 +120,7 @@ struct Queries<'a> {
 impl<'a> Queries<'a> {
     fn read(head: Head<'a>, tokens: Range<usize>) -> Self {
         let mut rows = head.in_merged(View::new(head.kernel.qkv))[0].read(&tokens);
-        scale(&mut rows, head.score_scale());
+        scale(&mut rows, head.kernel.scale);
         let columns = transposed(&rows, head.kernel.heads.head_dim);
         let (mut reach, mut shared) = (head.reach(tokens.start), head.reach(tokens.start));
         let mut first_keys = [0; QUERIES];

@@ -35,35 +35,51 @@ impl Heads {
     pub fn out_width(&self) -> usize {
         self.heads * self.head_dim
     }
+
+    /// What most models multiply their scores by: `1 / sqrt(head_dim)`.
+    pub fn usual_scale(&self) -> f32 {
+        (self.head_dim as f64).sqrt().recip() as f32
+    }
 }
 
-/// Rotates queries and keys in place: with `x` and `y` the same element of a head's two halves,
-/// `(x, y)` becomes `(x * cos - y * sin, y * cos + x * sin)`.
+/// Rotates the first `width` elements of each query and key head in place: with `x` and `y` the same
+/// element of their two halves, `(x, y)` becomes `(x * cos - y * sin, y * cos + x * sin)`.
 #[derive(Clone, Copy, Debug)]
 pub struct Rope<'a> {
     /// The shape of `qkv`.
     pub heads: Heads,
     /// The merged buffer.
     pub qkv: &'a Buffer,
-    /// `f32`, `[sequence, head_dim]`: for each position its cosines, then its sines.
+    /// `f32`, `[sequence or more, width]`: for each position its cosines, then its sines.
     pub table: &'a Buffer,
+    /// The rotated elements of a head.
+    pub width: usize,
     /// `i32`, `[tokens]`, clamped to the table. By default a token's index in its sequence.
     pub positions: Option<&'a Buffer>,
     /// Rotates the other way, which is the backward.
     pub inverse: bool,
 }
 
+impl Rope<'_> {
+    /// The positions in the table.
+    pub fn rows(&self) -> usize {
+        self.table.len().checked_div(self.width).unwrap_or(0)
+    }
+}
+
 impl Check for Rope<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
         let Heads { sequence, heads, kv_heads, head_dim, .. } = self.heads;
-        checker.require(head_dim % 2 == 0, format_args!("the head size {head_dim} is odd"))?;
-        let tokens = self.heads.tokens();
-        let (len, rotated) = (
-            dense(&[tokens, self.heads.qkv_width()]),
-            dense(&[tokens, heads + kv_heads, head_dim]),
-        );
+        let (tokens, width) = (self.heads.tokens(), self.width);
+        checker.require(
+            width % 2 == 0 && (1..=head_dim).contains(&width),
+            format_args!("cannot rotate {width} elements of a head of {head_dim} in pairs"),
+        )?;
+        let (len, rotated) =
+            (dense(&[tokens, self.heads.qkv_width()]), dense(&[tokens, heads + kv_heads, width]));
         checker.spanning("qkv", self.qkv, checker.float(self.qkv)?, len, dense(&[2, rotated]))?;
-        checker.exact("table", self.table, DType::F32, dense(&[sequence, head_dim]))?;
+        let angles = dense(&[sequence, width]);
+        checker.spanning("table", self.table, DType::F32, angles, angles)?;
         checker.exact("positions", self.positions, DType::I32, tokens)
     }
 }
@@ -114,15 +130,19 @@ pub struct Visibility<'a> {
 pub struct Rotation<'a> {
     /// See [`Rope::table`].
     pub table: &'a Buffer,
+    /// See [`Rope::width`].
+    pub width: usize,
     /// See [`Rope::positions`].
     pub positions: Option<&'a Buffer>,
 }
 
-/// `out = dropout(softmax(q k^T / sqrt(head_dim))) v`, without ever holding all scores.
+/// `out = dropout(softmax(scale * q k^T)) v`, without ever holding all scores.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
     /// The shape of `qkv`.
     pub heads: Heads,
+    /// Multiplies the scores. It is above zero.
+    pub scale: f32,
     /// Which keys a query sees.
     pub visibility: Visibility<'a>,
     /// Dropout on the weights.
@@ -141,19 +161,20 @@ pub struct Attention<'a> {
 }
 
 impl<'a> Attention<'a> {
-    /// Attention without dropout, a rotation or an amax.
+    /// Attention with the usual scale, and without dropout, a rotation or an amax.
     pub fn new(
         heads: Heads,
         visibility: Visibility<'a>,
         [qkv, out, log_sum_exp]: [&'a Buffer; 3],
     ) -> Self {
-        Self { heads, visibility, dropout: None, rotation: None, qkv, out, log_sum_exp, amax: None }
+        let (scale, dropout, rotation) = (heads.usual_scale(), None, None);
+        Self { heads, scale, visibility, dropout, rotation, qkv, out, log_sum_exp, amax: None }
     }
 
     /// Its rotation as a kernel of its own.
     pub fn rope(&self) -> Option<Rope<'a>> {
-        let Rotation { table, positions } = self.rotation?;
-        Some(Rope { heads: self.heads, qkv: self.qkv, table, positions, inverse: false })
+        let Rotation { table, width, positions } = self.rotation?;
+        Some(Rope { heads: self.heads, qkv: self.qkv, table, width, positions, inverse: false })
     }
 
     /// Whether a rotation or an amax is fused with it.
@@ -190,6 +211,7 @@ impl Check for Attention<'_> {
             window != Some(0) && (causal || (window.is_none() && documents.is_none())),
             "a window or documents need causal attention, and a window at least one key",
         )?;
+        checker.scale(self.scale)?;
         if let Some(dropout) = self.dropout {
             dropout.mask.check(checker)?;
         }

@@ -10,6 +10,8 @@ use crate::{Buffer, Result};
 pub struct CachedAttention<'a> {
     /// The shape of `qkv`: a batch of one, with the new tokens.
     pub heads: Heads,
+    /// Multiplies the scores. It is above zero.
+    pub scale: f32,
     /// Tokens before the new ones.
     pub past: usize,
     /// A query sees a key only if `past + q - k < window`.
@@ -42,6 +44,7 @@ impl Check for CachedAttention<'_> {
             heads > 0 && head_dim > 0 && heads.checked_rem(kv_heads) == Some(0),
             format_args!("{heads} heads of size {head_dim} cannot share {kv_heads} key heads"),
         )?;
+        checker.scale(self.scale)?;
         checker.require(self.window != Some(0), "a window needs at least one key")?;
         let (dtype, queries) = (checker.float(self.qkv)?, dense(&[sequence, heads, head_dim]));
         let merged = dense(&[sequence, self.heads.qkv_width()]);

@@ -42,6 +42,12 @@ impl<'a> Checker<'a> {
         if condition { Ok(()) } else { Err(Error::invalid(self.kernel, reason)) }
     }
 
+    /// `scale` can multiply attention's scores.
+    pub fn scale(&self, scale: f32) -> Result<()> {
+        let is_sound = scale.is_normal() && scale > 0.0;
+        self.require(is_sound, format_args!("the scale {scale} is not finite and above 0"))
+    }
+
     /// The type of `buffer`, which must be `f32`, `bf16` or `f16`.
     pub fn float(&self, buffer: &Buffer) -> Result<DType> {
         let dtype = buffer.dtype();

@@ -308,9 +308,20 @@ impl Check for Dropout<'_> {
     }
 }
 
-/// `out = silu(gate) * up`, rounded once.
+/// The activation function on the gates of a gated MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gating {
+    /// [`Function::Silu`], which makes SwiGLU.
+    Silu,
+    /// [`Function::GeluTanh`], which makes GeGLU.
+    GeluTanh,
+}
+
+/// SwiGLU or GeGLU: `out = gating(gate) * up`, rounded once.
 #[derive(Clone, Copy, Debug)]
 pub struct SwiGlu<'a> {
+    /// The function on the gates.
+    pub gating: Gating,
     /// `[rows, 2 * width]`: in each row the gate, then up.
     pub input: &'a Buffer,
     /// `[rows, width]`.
@@ -335,6 +346,8 @@ impl Check for SwiGlu<'_> {
 /// The gradient of [`SwiGlu`]'s input.
 #[derive(Clone, Copy, Debug)]
 pub struct SwiGluBackward<'a> {
+    /// The function on the gates.
+    pub gating: Gating,
     /// `[rows, 2 * width]`: the forward's input.
     pub input: &'a Buffer,
     /// `[rows, width]`: the gradient of the forward's output.
@@ -351,8 +364,8 @@ pub struct SwiGluBackward<'a> {
 
 impl Check for SwiGluBackward<'_> {
     fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
-        let Self { input, gradient, out, rows, width, amax } = *self;
-        SwiGlu { input, out: gradient, rows, width, amax }.check(checker)?;
+        let Self { gating, input, gradient, out, rows, width, amax } = *self;
+        SwiGlu { gating, input, out: gradient, rows, width, amax }.check(checker)?;
         checker.exact("out", out, input.dtype(), input.len())
     }
 }

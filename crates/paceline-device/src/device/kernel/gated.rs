@@ -1,13 +1,15 @@
 //! The two products beside SwiGLU, each fused with it so that a back end can save a pass over memory.
 
 use super::check::{Check, Checker, dense};
-use super::{AdaptedMatmul, Kernel, LowRankTerm, Matmul, Operand, SwiGlu, SwiGluBackward};
+use super::{AdaptedMatmul, Gating, Kernel, LowRankTerm, Matmul, Operand, SwiGlu, SwiGluBackward};
 use crate::{Buffer, DType, Result};
 
 /// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
 /// `out = swiglu(gate_up)` with the very bits of that kernel.
 #[derive(Clone, Copy, Debug)]
 pub struct GatedMatmul<'a> {
+    /// The function on the gates.
+    pub gating: Gating,
     /// `[tokens, width, hidden]`.
     pub shape: [usize; 3],
     /// `[tokens, hidden]`.
@@ -51,9 +53,9 @@ impl<'a> GatedMatmul<'a> {
         Matmul { fast_accumulation: scaling.is_some(), ..product }
     }
 
-    fn gating(&self) -> SwiGlu<'a> {
-        let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
-        SwiGlu { input, out, rows, width, amax: scaling.map(|all| all.amax) }
+    fn activation(&self) -> SwiGlu<'a> {
+        let Self { gating, shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
+        SwiGlu { gating, input, out, rows, width, amax: scaling.map(|all| all.amax) }
     }
 
     /// Runs it unfused: `launch` gets the product and SwiGLU as separate kernels.
@@ -63,7 +65,7 @@ impl<'a> GatedMatmul<'a> {
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
         launch(&with_term(self.product(), self.term), workspace)?;
-        launch(&self.gating().into(), workspace)
+        launch(&self.activation().into(), workspace)
     }
 }
 
@@ -74,7 +76,7 @@ impl Check for GatedMatmul<'_> {
         checker.require(suit, format_args!("needs operands of {dtype}"))?;
         self.product().check(checker)?;
         self.term.map_or(Ok(()), |term| term.check(checker, &self.product()))?;
-        self.gating().check(checker)?;
+        self.activation().check(checker)?;
         // The gates and ups need not be read back.
         checker.cost.bytes -= self.gate_up.bytes();
         Ok(())
@@ -85,6 +87,8 @@ impl Check for GatedMatmul<'_> {
 /// [`SwiGluBackward`] whose gradient is the [`Matmul`] `gradient weight`.
 #[derive(Clone, Copy, Debug)]
 pub struct GatedMatmulBackward<'a> {
+    /// The function on the gates.
+    pub gating: Gating,
     /// `[tokens, width, hidden]`.
     pub shape: [usize; 3],
     /// `[tokens, hidden]`: the gradient of that layer's output.
@@ -125,12 +129,12 @@ impl<'a> GatedMatmulBackward<'a> {
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        let Self { shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
+        let Self { gating, shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
         let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
         let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
         launch(&with_term(self.product(gradient), self.term), rest)?;
         let amax = scaling.map(|all| all.amax);
-        launch(&SwiGluBackward { input, gradient, out, rows, width, amax }.into(), rest)
+        launch(&SwiGluBackward { gating, input, gradient, out, rows, width, amax }.into(), rest)
     }
 }
 

@@ -16,6 +16,8 @@ mod blocks;
 mod cached_attention;
 mod check;
 mod compact;
+mod convolution;
+mod delta;
 mod elementwise;
 mod fp8;
 mod gated;
@@ -35,6 +37,8 @@ pub use cached_attention::*;
 pub use check::Cost;
 use check::{Check, Checker};
 pub use compact::*;
+pub use convolution::*;
+pub use delta::*;
 pub use elementwise::*;
 pub use fp8::*;
 pub use gated::*;
@@ -118,6 +122,7 @@ catalogue! {
     SoftmaxBackward => "softmax_backward",
     Norm => "norm",
     NormBackward => "norm_backward",
+    NormSums => "norm_sums",
     Matmul => "matmul",
     BatchedMatmul => "batched_matmul",
     GatedMatmul => "gated_matmul",
@@ -128,6 +133,10 @@ catalogue! {
     Attention => "attention",
     AttentionBackward => "attention_backward",
     CachedAttention => "cached_attention",
+    Convolution => "convolution",
+    ConvolutionBackward => "convolution_backward",
+    DeltaRule => "delta_rule",
+    DeltaRuleBackward => "delta_rule_backward",
     Embedding => "embedding",
     EmbeddingBackward => "embedding_backward",
     Gather => "gather",

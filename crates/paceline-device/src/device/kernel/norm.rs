@@ -10,6 +10,15 @@ pub enum NormKind {
     Layer,
     /// `x / sqrt(mean(x^2) + epsilon)`.
     Rms,
+    /// The same, but it is multiplied by `1 + weight`, which is not rounded to the weight's type.
+    ZeroCenteredRms,
+}
+
+impl NormKind {
+    /// What is added to the weight. Minus zero changes no bit of it.
+    pub fn weight_offset(self) -> f32 {
+        if self == Self::ZeroCenteredRms { 1.0 } else { -0.0 }
+    }
 }
 
 /// Where the rows to normalize lie: `groups` of them side by side for each token, as heads do.
@@ -30,6 +39,11 @@ impl Rows {
     /// The rows of a dense `[tokens, width]`.
     pub fn dense(tokens: usize, width: usize) -> Self {
         Self { tokens, groups: 1, width, stride: width }
+    }
+
+    /// The number of rows.
+    pub fn count(self) -> usize {
+        dense(&[self.tokens, self.groups])
     }
 
     fn extent(self) -> [usize; 3] {
@@ -55,6 +69,8 @@ pub struct Norm<'a> {
     pub weight: &'a Buffer,
     /// `[width]`.
     pub bias: Option<&'a Buffer>,
+    /// [`NormSums`] to use in place of the rows' own.
+    pub sums: Option<&'a Buffer>,
     /// The result.
     pub out: &'a Buffer,
     /// Receives the largest magnitude in `out`.
@@ -70,6 +86,7 @@ impl Check for Norm<'_> {
         checker.strided("sum", sum, dtype, extent)?;
         checker.exact("weight", self.weight, dtype, self.rows.width)?;
         checker.exact("bias", self.bias, dtype, self.rows.width)?;
+        check_sums(checker, self.kind, self.rows, self.sums)?;
         checker.strided("out", self.out, dtype, extent)?;
         checker.scalar("amax", self.amax)
     }
@@ -90,6 +107,8 @@ pub struct NormBackward<'a> {
     pub weight: &'a Buffer,
     /// The gradient of the forward's output.
     pub gradient: &'a Buffer,
+    /// [`NormSums`], with the gradient, to use in place of the rows' own.
+    pub sums: Option<&'a Buffer>,
     /// Added to the input's gradient, once that is rounded.
     pub addend: Option<&'a Buffer>,
     /// The input's gradient. May be `gradient` or `addend`.
@@ -108,10 +127,48 @@ impl Check for NormBackward<'_> {
         checker.strided("input", self.input, dtype, extent)?;
         checker.exact("weight", self.weight, dtype, self.rows.width)?;
         checker.strided("gradient", self.gradient, dtype, extent)?;
+        check_sums(checker, self.kind, self.rows, self.sums)?;
         checker.strided("addend", self.addend, dtype, extent)?;
         checker.strided("out", self.out, dtype, extent)?;
         checker.exact("weight_gradient", self.weight_gradient, DType::F32, self.rows.width)?;
         checker.exact("bias_gradient", self.bias_gradient, DType::F32, self.rows.width)?;
         checker.scalar("amax", self.amax)
     }
+}
+
+/// The sums that RMSNorm takes over each row, for rows of which several ranks each hold an equal
+/// part. With their mean over the ranks, a norm of a part gives that part of the whole row's norm.
+#[derive(Clone, Copy, Debug)]
+pub struct NormSums<'a> {
+    /// The layout of `input` and of the gradient.
+    pub rows: Rows,
+    /// The rows.
+    pub input: &'a Buffer,
+    /// `(gradient, weight)`, for backward.
+    pub backward: Option<(&'a Buffer, &'a Buffer)>,
+    /// Multiplies each sum.
+    pub scale: f32,
+    /// `f32`, `[rows, 2]`: the sum of `input^2`, and that of `input * gradient * weight` or zero.
+    pub out: &'a Buffer,
+}
+
+impl Check for NormSums<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let (dtype, extent) = (checker.float(self.input)?, self.rows.extent());
+        let (gradient, weight) = self.backward.unzip();
+        checker.strided("input", self.input, dtype, extent)?;
+        checker.strided("gradient", gradient, dtype, extent)?;
+        checker.exact("weight", weight, dtype, self.rows.width)?;
+        check_sums(checker, NormKind::Rms, self.rows, Some(self.out))
+    }
+}
+
+fn check_sums(
+    checker: &mut Checker<'_>,
+    kind: NormKind,
+    rows: Rows,
+    sums: Option<&Buffer>,
+) -> Result<()> {
+    checker.require(sums.is_none() || kind == NormKind::Rms, "only plain RMSNorm takes sums")?;
+    checker.exact("sums", sums, DType::F32, dense(&[rows.count(), 2]))
 }

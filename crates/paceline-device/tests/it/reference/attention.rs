@@ -12,10 +12,10 @@ pub fn rope(kernel: &Rope<'_>) -> Vec<f64> {
 fn rotated(kernel: &Rope<'_>, mut qkv: Vec<f64>) -> Vec<f64> {
     let Heads { sequence, heads, kv_heads, head_dim, .. } = kernel.heads;
     let (table, positions) = (read(kernel.table), kernel.positions.map(read));
-    let half = head_dim / 2;
+    let half = kernel.width / 2;
     for (token, row) in qkv.chunks_mut(kernel.heads.qkv_width()).enumerate() {
         let position = positions.as_ref().map_or(token % sequence, |all| all[token] as usize);
-        let angles = &table[position.min(sequence - 1) * head_dim..];
+        let angles = &table[position.min(table.len() / (2 * half) - 1) * 2 * half..];
         for head in row.chunks_mut(head_dim).take(heads + kv_heads) {
             for pair in 0..half {
                 let (cos, sin) =
@@ -57,7 +57,7 @@ fn each_query(kernel: &Attention<'_>, qkv: &[f64], mut visit: impl FnMut(usize, 
                 continue;
             }
             let key = start(sample * sequence + k, heads + head * kv_heads / heads);
-            let score = dot(&qkv[query..][..head_dim], &qkv[key..]) / (head_dim as f64).sqrt();
+            let score = dot(&qkv[query..][..head_dim], &qkv[key..]) * f64::from(kernel.scale);
             let dropout = kernel.dropout.map_or(1.0, |WeightDropout { mask, sample_stride }| {
                 kept(
                     mask,
@@ -101,7 +101,8 @@ pub fn backward(kernel: &AttentionBackward<'_>) -> Vec<f64> {
         let of_weight = |seen: &Seen| seen.dropout * dot(gradient, &qkv[seen.value..]);
         let mean: f64 = seen.iter().map(|seen| seen.weight * of_weight(seen)).sum();
         for seen in seen {
-            let of_product = seen.weight * (of_weight(seen) - mean) / (head_dim as f64).sqrt();
+            let of_product =
+                seen.weight * (of_weight(seen) - mean) * f64::from(kernel.forward.scale);
             for element in 0..head_dim {
                 out[query + element] += of_product * qkv[seen.key + element];
                 out[seen.key + element] += of_product * qkv[query + element];

@@ -14,7 +14,7 @@ pub fn forward(kernel: &CachedAttention<'_>) -> Vec<f64> {
         let (token, head) = (index / heads, index % heads);
         let query = &qkv[token * kernel.heads.qkv_width() + head * head_dim..][..head_dim];
         let (position, kv_head) = (kernel.past + token, head * kv_heads / heads);
-        let weight = |key| (dot(query, cached(key, kv_head)) / (head_dim as f64).sqrt()).exp();
+        let weight = |key| (dot(query, cached(key, kv_head)) * f64::from(kernel.scale)).exp();
         let seen: Vec<(f64, &[f64])> = (0..=position)
             .filter(|key| kernel.window.is_none_or(|window| position - key < window))
             .map(|key| (weight(key), cached(key, kv_heads + kv_head)))

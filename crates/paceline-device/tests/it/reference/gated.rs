@@ -10,17 +10,21 @@ fn gate_and_up(index: usize, width: usize) -> [usize; 2] {
     [0, width].map(|half| index / width * 2 * width + half + index % width)
 }
 
-pub fn swiglu(input: &[f64], width: usize) -> Vec<f64> {
-    let places = (0..input.len() / 2).map(|index| gate_and_up(index, width));
-    places.map(|[gate, up]| apply(Function::Silu, input[gate]) * input[up]).collect()
+fn activate(gating: Gating, gate: f64) -> f64 {
+    apply(if gating == Gating::Silu { Function::Silu } else { Function::GeluTanh }, gate)
 }
 
-pub fn swiglu_backward(input: &[f64], gradient: &[f64], width: usize) -> Vec<f64> {
+pub fn swiglu(gating: Gating, input: &[f64], width: usize) -> Vec<f64> {
+    let places = (0..input.len() / 2).map(|index| gate_and_up(index, width));
+    places.map(|[gate, up]| activate(gating, input[gate]) * input[up]).collect()
+}
+
+pub fn swiglu_backward(gating: Gating, input: &[f64], gradient: &[f64], width: usize) -> Vec<f64> {
     let mut out = vec![0.0; input.len()];
     for (index, gradient) in gradient.iter().enumerate() {
         let [gate, up] = gate_and_up(index, width);
-        out[gate] = gradient * input[up] * slope(input[gate], |x| apply(Function::Silu, x));
-        out[up] = gradient * apply(Function::Silu, input[gate]);
+        out[gate] = gradient * input[up] * slope(input[gate], |x| activate(gating, x));
+        out[up] = gradient * activate(gating, input[gate]);
     }
     out
 }
@@ -35,7 +39,7 @@ fn rounded(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Vec<f64> {
 
 pub fn matmul(kernel: &GatedMatmul<'_>) -> Vec<Vec<f64>> {
     let gate_up = rounded(kernel.product(), kernel.term);
-    let out = swiglu(&gate_up, kernel.shape[1]);
+    let out = swiglu(kernel.gating, &gate_up, kernel.shape[1]);
     [vec![gate_up], with_amax(out)].concat()
 }
 
@@ -55,5 +59,5 @@ pub fn matmul_backward(kernel: &GatedMatmulBackward<'_>) -> Vec<f64> {
         }
     };
     let gradient = rounded(gradient, kernel.term);
-    swiglu_backward(&read(kernel.gate_up), &gradient, width)
+    swiglu_backward(kernel.gating, &read(kernel.gate_up), &gradient, width)
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use paceline_device::Buffer;
 use paceline_device::kernel::*;
 
 use super::{abs_max, read, read_or_zeros, round, slope};
@@ -25,9 +26,26 @@ fn normalized(kind: NormKind, epsilon: f32, row: &[f64]) -> impl Iterator<Item =
     row.iter().map(move |x| (x - mean) / deviation)
 }
 
+fn factors(kind: NormKind, weight: &Buffer) -> Vec<f64> {
+    let offset = if kind == NormKind::ZeroCenteredRms { 1.0 } else { 0.0 };
+    read(weight).iter().map(|weight| weight + offset).collect()
+}
+
+pub fn norm_sums(kernel: &NormSums<'_>) -> Vec<f64> {
+    let (input, (gradient, weight)) = (read(kernel.input), kernel.backward.unzip());
+    let (gradient, weight) =
+        (read_or_zeros(gradient, input.len()), read_or_zeros(weight, kernel.rows.width));
+    let sums = |row: Range<usize>| {
+        let products = row.clone().zip(&weight).map(|(at, w)| input[at] * gradient[at] * w);
+        [dot(&input[row.clone()], &input[row]), products.sum()]
+    };
+    ranges(kernel.rows).flat_map(sums).map(|sum| sum * f64::from(kernel.scale)).collect()
+}
+
 pub fn norm(kernel: &Norm<'_>) -> Vec<Vec<f64>> {
     let (mut input, mut out) = (read(kernel.input), read(kernel.out));
-    let (weight, bias) = (read(kernel.weight), read_or_zeros(kernel.bias, kernel.rows.width));
+    let (weight, bias) =
+        (factors(kernel.kind, kernel.weight), read_or_zeros(kernel.bias, kernel.rows.width));
     let mut outputs = Vec::new();
     if let Some((addend, sum)) = kernel.residual {
         let (addend, mut sum) = (read(addend), read(sum));
@@ -51,7 +69,8 @@ pub fn norm(kernel: &Norm<'_>) -> Vec<Vec<f64>> {
 
 pub fn norm_backward(kernel: &NormBackward<'_>) -> Vec<Vec<f64>> {
     let NormBackward { kind, epsilon, rows, .. } = *kernel;
-    let [input, weight, gradient] = [kernel.input, kernel.weight, kernel.gradient].map(read);
+    let ([input, gradient], weight) =
+        ([kernel.input, kernel.gradient].map(read), factors(kind, kernel.weight));
     let (addend, mut out) = (read_or_zeros(kernel.addend, input.len()), read(kernel.out));
     let mut weights = read_or_zeros(kernel.weight_gradient, rows.width);
     let mut biases = read_or_zeros(kernel.bias_gradient, rows.width);

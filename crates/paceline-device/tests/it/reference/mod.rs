@@ -5,6 +5,7 @@ mod attention;
 mod blocks;
 mod cached_attention;
 mod compact;
+mod delta;
 mod elementwise;
 mod gated;
 mod gather;
@@ -30,8 +31,11 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::Binary(kernel) => vec![elementwise::binary(kernel)],
         Kernel::Sum(kernel) => vec![elementwise::sum(kernel)],
         Kernel::Dropout(kernel) => vec![elementwise::dropout(kernel)],
-        Kernel::SwiGlu(kernel) => with_amax(gated::swiglu(&read(kernel.input), kernel.width)),
+        Kernel::SwiGlu(kernel) => {
+            with_amax(gated::swiglu(kernel.gating, &read(kernel.input), kernel.width))
+        }
         Kernel::SwiGluBackward(kernel) => with_amax(gated::swiglu_backward(
+            kernel.gating,
             &read(kernel.input),
             &read(kernel.gradient),
             kernel.width,
@@ -40,6 +44,7 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::SoftmaxBackward(kernel) => vec![softmax::backward(kernel)],
         Kernel::Norm(kernel) => linear::norm(kernel),
         Kernel::NormBackward(kernel) => linear::norm_backward(kernel),
+        Kernel::NormSums(kernel) => vec![linear::norm_sums(kernel)],
         Kernel::Matmul(kernel) => vec![linear::matmul(kernel)],
         Kernel::BatchedMatmul(kernel) => vec![linear::batched_matmul(kernel)],
         Kernel::GatedMatmul(kernel) => gated::matmul(kernel),
@@ -50,6 +55,10 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::Attention(kernel) => attention::forward(kernel),
         Kernel::AttentionBackward(kernel) => with_amax(attention::backward(kernel)),
         Kernel::CachedAttention(kernel) => vec![cached_attention::forward(kernel)],
+        Kernel::Convolution(kernel) => vec![delta::convolution(kernel)],
+        Kernel::ConvolutionBackward(kernel) => delta::convolution_backward(kernel),
+        Kernel::DeltaRule(kernel) => delta::delta_rule(kernel),
+        Kernel::DeltaRuleBackward(kernel) => delta::delta_rule_backward(kernel),
         Kernel::Embedding(kernel) => vec![linear::embedding(kernel)],
         Kernel::EmbeddingBackward(kernel) => vec![linear::embedding_backward(kernel)],
         Kernel::Gather(kernel) => vec![gather::forward(kernel)],

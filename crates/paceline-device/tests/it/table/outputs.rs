@@ -1,7 +1,8 @@
 //! What each kernel writes, and how closely that is fixed.
 
 use paceline_device::kernel::{
-    AdaptedMatmul, Distribution, Function, GatedMatmul, Kernel, LowRankMatmul, Matmul, Update,
+    AdaptedMatmul, DeltaRule, Distribution, Function, GatedMatmul, Kernel, LowRankMatmul, Matmul,
+    Update,
 };
 use paceline_device::{Buffer, DType};
 
@@ -62,6 +63,13 @@ fn product(name: &'static str, out: &Buffer, operands: DType, fast: bool) -> Opt
     with(name, out, Agreement::Norm { tolerance: tolerance(out), outliers: 8.0, on_gpu })
 }
 
+/// A GPU rounds the operands of the delta rule's chain of products to the type of `qkv`, so even
+/// its `f32` outputs are only within two units in the last place of that.
+fn chained(name: &'static str, out: Option<&Buffer>, qkv: &Buffer) -> Option<Output> {
+    let on_gpu = (2.0 * spacing(qkv.dtype(), 1.0)).max(1e-5);
+    with(name, out?, Agreement::Norm { tolerance: tolerance(out?), outliers: 32.0, on_gpu })
+}
+
 fn weights(update: &Update<'_>) -> Vec<Option<Output>> {
     vec![close("master", update.master), close("working", update.working)]
 }
@@ -104,6 +112,7 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             close("bias_gradient", kernel.bias_gradient),
             amax(kernel.amax, kernel.out),
         ],
+        Kernel::NormSums(kernel) => vec![close("out", kernel.out)],
         Kernel::Matmul(kernel) | Kernel::AdaptedMatmul(AdaptedMatmul { product: kernel, .. }) => {
             let Matmul { out, left, fast_accumulation, .. } = kernel;
             vec![product("out", out, left.buffer.dtype(), fast_accumulation)]
@@ -141,6 +150,19 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             vec![attention(kernel.out), own_amax(kernel.amax)]
         }
         Kernel::CachedAttention(kernel) => vec![attention(kernel.out)],
+        Kernel::Convolution(kernel) => vec![close("out", kernel.out)],
+        Kernel::ConvolutionBackward(kernel) => {
+            vec![close("out", kernel.out), close("weight_gradient", kernel.weight_gradient)]
+        }
+        Kernel::DeltaRule(DeltaRule { inputs, state, out }) => {
+            vec![chained("out", Some(out), inputs.qkv), chained("state", state, inputs.qkv)]
+        }
+        Kernel::DeltaRuleBackward(kernel) => vec![
+            chained("qkv_gradient", Some(kernel.qkv_gradient), kernel.inputs.qkv),
+            chained("gates_gradient", Some(kernel.gates_gradient), kernel.inputs.qkv),
+            chained("a_log_gradient", kernel.a_log_gradient, kernel.inputs.qkv),
+            chained("dt_bias_gradient", kernel.dt_bias_gradient, kernel.inputs.qkv),
+        ],
         Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
         Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::Gather(kernel) => vec![exact("out", kernel.out)],

@@ -99,7 +99,13 @@ pub fn fit(run: &Run, config: &ModelConfig, cards: usize, machine: &Machine) -> 
         return Err(Error::input(format!(
             "no layout uses exactly {cards} ranks: tensor has to divide the {} heads, pipeline is \
              at most {}, data is at most the batch size of {}, and their product is {cards}.{kept}",
-            config.architecture().layers[0].attention.heads,
+            config
+                .architecture()
+                .layers
+                .iter()
+                .map(|layer| layer.mixer.heads()[0])
+                .min()
+                .unwrap_or(1),
             config.architecture().layers.len() + 2,
             run.train.batch_size
         )));

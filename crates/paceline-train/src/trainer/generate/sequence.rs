@@ -1,5 +1,6 @@
 //! Passes texts through the model, each with a key-value cache, so that a token is computed once.
 
+use paceline::internal::expect_text;
 use paceline::pipeline::Stage;
 use paceline::{Cache, Context, Result, Tensor, no_grad};
 
@@ -35,9 +36,10 @@ impl Sequence {
         Ok(logits.chunks(logits.len() / last_ids.len()).map(<[f32]>::to_vec).collect())
     }
 
-    /// Makes the cache hold exactly `text`.
+    /// Makes the cache hold exactly `text`, which one more token will follow.
     fn catch_up(&mut self, model: &Model, text: &[u32]) -> Result<()> {
         self.cache.truncate(self.ids.iter().zip(text).take_while(|(a, b)| a == b).count());
+        expect_text(&mut self.cache, text.len() + 1);
         self.ids.truncate(self.cache.len());
         for ids in text[self.ids.len()..].chunks(PREFILL_TOKENS) {
             extend(model, &mut [&mut *self], ids)?;

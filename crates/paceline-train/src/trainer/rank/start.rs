@@ -23,8 +23,8 @@ pub(in crate::trainer) struct Start<'a> {
     pub damaged: Vec<u64>,
     /// What the run's checkpoints will say of it.
     pub identity: Identity,
-    /// What they will hold beside the tensors: paths from their folder, with the content.
-    pub tokenizer_files: Vec<(String, Vec<u8>)>,
+    /// What they will hold beside the trained tensors: paths from their folder, with the content.
+    pub side_files: Vec<(String, Vec<u8>)>,
     pub options: &'a Options,
     pub report: Report<'a>,
     pub note: Note<'a>,
@@ -43,7 +43,7 @@ impl<'a> Rank<'a> {
             tidy(&Store::of(&run.run.dir), &start.damaged, note)?;
         }
         let saver = || {
-            let mut saver = Saver::new(&trainer, start.identity, start.tokenizer_files, note)?;
+            let mut saver = Saver::new(&trainer, start.identity, start.side_files, note)?;
             saver.begin_after(done, skips).map(|()| saver)
         };
         let saver = run.run.save.then(saver).transpose()?;

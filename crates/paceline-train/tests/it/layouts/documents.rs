@@ -6,6 +6,7 @@ use paceline_train::model::{Model, Pass, Tokens};
 use paceline_train::trainer::Runner;
 
 use super::{GPT2, LLAMA, run_file};
+use crate::fixtures::{FAMILIES, family};
 
 /// The logits of the last `count` tokens.
 fn last_logits(
@@ -30,7 +31,7 @@ fn last_logits(
 fn check(
     device: &Device,
     model: &str,
-    sets: &[&str],
+    sets: &[impl ToString],
     [first, second]: [i32; 2],
     tolerance: f32,
 ) -> Result<()> {
@@ -56,16 +57,25 @@ fn check(
     Ok(())
 }
 
+fn check_every_family(device: &Device) -> Result<()> {
+    [LLAMA, GPT2].into_iter().try_for_each(|model| check(device, model, &[""; 0], [3, 4], 1e-5))?;
+    // LongRoPE has other angles for the longer document, and the delta rule's chunk ends within it.
+    for (turn, lengths) in (0..FAMILIES.len() as u64).flat_map(|it| [(it, [5, 4]), (it, [3, 70])]) {
+        check(device, LLAMA, &family(turn), lengths, 1e-5)?;
+    }
+    Ok(())
+}
+
 #[test]
 fn on_the_cpu() -> Result<()> {
-    [LLAMA, GPT2].into_iter().try_for_each(|model| check(&Device::cpu()?, model, &[], [3, 4], 1e-5))
+    check_every_family(&Device::cpu()?)
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn on_a_gpu() -> Result<()> {
     let device = Device::cuda(0)?;
-    [LLAMA, GPT2].into_iter().try_for_each(|model| check(&device, model, &[], [3, 4], 1e-5))?;
+    check_every_family(&device)?;
     // This shape takes cuDNN's packed path. The logits are about 0.2, in 8 bits of precision.
     let sets = [
         "train.precision=bf16",

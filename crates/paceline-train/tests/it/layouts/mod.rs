@@ -3,6 +3,7 @@
 mod documents;
 mod equivalence;
 mod evaluation;
+mod families;
 mod fine_tuning;
 mod memory;
 mod sparing;
@@ -54,6 +55,16 @@ initializer_range = 0.2
 bos_token_id = 0
 eos_token_id = 0
 "#;
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(String::from).collect()
+}
+
+/// Gives numbers below a bound, which depend on `seed` alone.
+fn draws(seed: u64) -> impl FnMut(usize) -> usize {
+    let mut draws = (0..).map(move |turn| random::block(seed, turn)[0] as usize);
+    move |count| draws.next().unwrap() % count
+}
 
 fn run_file(model: &str, sets: &[impl ToString]) -> Run {
     let sets: Vec<String> = sets.iter().map(ToString::to_string).collect();

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use paceline::internal::Shards;
 use paceline_device::blocks::{BLOCK, NF4};
-use paceline_device::random;
 use paceline_train::data::Rules;
 use paceline_train::run_file::Run;
 use paceline_train::trainer::Trainer;
 
 use super::equivalence::{assert_agree, random_layout};
-use super::{GPT2, LLAMA, on_ranks, run_file, train};
+use super::{GPT2, LLAMA, draws, on_ranks, run_file, train, words};
 
 const OFFLOADS: [&str; 4] = ["'optimizer'", "'gradients'", "'weights'", "'activations'"];
 
@@ -23,17 +22,8 @@ const MODELS: [(&str, &str); 5] = [
     (GPT2, "model.freeze=['embedding','positions','blocks.[01].*']"),
 ];
 
-fn words(text: &str) -> Vec<String> {
-    text.split_whitespace().map(String::from).collect()
-}
-
 fn with(model: &str, sets: &str) -> Run {
     run_file(model, &words(sets))
-}
-
-fn draws(seed: u64) -> impl FnMut(usize) -> usize {
-    let mut draws = (0..).map(move |turn| random::block(seed, turn)[0] as usize);
-    move |count| draws.next().unwrap() % count
 }
 
 /// The entries that the bits of `choice` name.

@@ -9,6 +9,7 @@ use paceline_train::plan::Machine;
 use serde_json::Value;
 
 use super::{LLAMA_1B, h100, plan, run_file};
+use crate::fixtures::{FAMILIES, family};
 
 const VOCABULARY: u32 = 131;
 
@@ -108,6 +109,17 @@ fn sparing_case(seed: u64) -> (String, String) {
     (text, sets)
 }
 
+/// Any of those kinds of case, in one of the later families.
+fn family_case(seed: u64) -> (String, String) {
+    let kinds = [case, fine_tuning_case, sparing_case].into_iter().cycle().skip(seed as usize % 3);
+    // They must have Llama's keys, and no settings that depend on its matrices.
+    let suits = |(text, sets): &(String, String)| {
+        text.contains(LLAMA) && !sets.contains("_proj") && !sets.contains("limit_gib")
+    };
+    let (text, sets) = kinds.zip(1000 * seed..).map(|(kind, seed)| kind(seed)).find(suits).unwrap();
+    (text, format!("{sets} {}", family(seed).join(" ")))
+}
+
 fn this_cpu() -> &'static Machine {
     static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
         Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &paceline::Device::cpu().unwrap())
@@ -129,6 +141,11 @@ fn real_runs_reach_exactly_the_predicted_peaks() {
 #[test]
 fn so_do_runs_with_adapters_and_frozen_weights() {
     assert_exact_peaks(80, fine_tuning_case);
+}
+
+#[test]
+fn so_do_runs_of_the_later_families() {
+    assert_exact_peaks(8 * FAMILIES.len() as u64, family_case);
 }
 
 fn assert_exact_peaks(seeds: u64, case: fn(u64) -> (String, String)) {

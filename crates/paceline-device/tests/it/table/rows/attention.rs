@@ -7,7 +7,7 @@ use paceline_device::DType::{self, BF16, F16, F32};
 use paceline_device::kernel::*;
 use paceline_device::{Buffer, Result};
 
-use super::FLOATS;
+use super::{FLOATS, positions};
 use crate::table::{Bench, Table};
 
 #[derive(Clone, Copy, Debug)]
@@ -23,10 +23,14 @@ enum Extra {
     Dropout,
     /// By the positions within documents, if there are any.
     Rotated,
+    /// Only so many elements of each head.
+    PartlyRotated(usize),
+    /// With half of the usual scale.
+    Scaled,
     /// With the amax of both passes.
     Measured,
 }
-use Extra::{Bias, Causal, Dropout, Measured, Packed, Rotated, Window};
+use Extra::{Bias, Causal, Dropout, Measured, Packed, PartlyRotated, Rotated, Scaled, Window};
 
 /// From `[batch, sequence, heads, kv_heads, head_dim]`.
 fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
@@ -38,7 +42,8 @@ pub(super) fn small(table: &mut Table) {
     const UNEVEN: Extra = Packed(&[1, 1, 290, 3, 1, 88, 135, 2, 200, 1, 1, 1, 40]);
     /// Borders on the edges of tiles, and one token to either side.
     const AT_EDGES: Extra = Packed(&[64, 63, 2, 127, 128, 128, 1, 190, 1, 1, 63]);
-    let options: [&[Extra]; 13] = [
+    let options: [&[Extra]; 14] = [
+        &[Causal, Scaled, PartlyRotated(4)],
         &[],
         &[Causal],
         &[Causal, Window(1)],
@@ -79,8 +84,14 @@ pub(super) fn small(table: &mut Table) {
     attention(table, BF16, [1, 256, 3, 1, 64], &[Causal, Packed(&[1]), Rotated]);
     attention(table, BF16, [2, 384, 1, 1, 64], &[Causal, Window(70), UNEVEN, Rotated]);
     attention(table, BF16, [1, 384, 1, 1, 128], &[Causal, Window(129), Rotated]);
+    attention(table, BF16, [2, 128, 2, 1, 128], &[Causal, DOCUMENTS, PartlyRotated(96), Scaled]);
     // cuDNN is not given the documents of one token.
-    attention(table, F16, [2, 139, 4, 2, 48], &[Causal, Packed(&[1, 1, 60, 1, 2, 73, 1, 1, 1])]);
+    attention(
+        table,
+        F16,
+        [2, 139, 4, 2, 48],
+        &[Causal, Scaled, Packed(&[1, 1, 60, 1, 2, 73, 1, 1, 1])],
+    );
 }
 
 pub(super) fn large(table: &mut Table) {
@@ -98,16 +109,12 @@ pub(super) fn large(table: &mut Table) {
     attention(table, BF16, [2, 1024, 3, 3, 64], &[Causal, Dropout]);
     attention(table, F16, [2, 203, 4, 2, 128], &[Bias { shared: false }]);
     attention(table, F32, [1, 1024, 4, 2, 128], &[Causal]);
+    attention(table, BF16, [2, 1024, 4, 1, 256], &[Causal, Window(512), Rotated, Scaled]);
+    attention(table, BF16, [2, 1024, 8, 2, 256], &[Causal, DOCUMENTS, PartlyRotated(64)]);
+    attention(table, BF16, [2, 1024, 4, 1, 256], &[Causal, Window(512), DOCUMENTS]);
     rope(table, BF16, [2, 1024, 9, 3, 64]);
     rope(table, BF16, [1, 203, 32, 8, 128]);
     rope(table, F16, [3, 203, 4, 4, 80]);
-}
-
-fn positions(Heads { batch, sequence, .. }: Heads, lengths: &[usize]) -> Vec<i32> {
-    let mut lengths = lengths.iter().cycle();
-    let mut one =
-        || lengths.by_ref().flat_map(|&len| 0..len as i32).take(sequence).collect::<Vec<_>>();
-    (0..batch).flat_map(|_| one()).collect()
 }
 
 fn bias(bench: &mut Bench, rows: usize, sequence: usize) -> Result<Buffer> {
@@ -129,12 +136,13 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         let (tokens, sequence) = (heads.tokens(), heads.sequence);
         let (mut visibility, mut dropout) = (Visibility::default(), None);
         let (mut packing, mut biases, mut angles, mut amax) = (None, None, None, None);
+        let (mut scale, mut width) = (heads.usual_scale(), heads.head_dim);
         for &extra in extras {
             match extra {
                 Causal => visibility.causal = true,
                 Window(keys) => visibility.window = Some(keys),
                 Packed(lengths) => {
-                    let positions = positions(heads, lengths);
+                    let positions = positions([heads.batch, sequence], lengths);
                     let lengths = Documents::lengths_of(&positions);
                     packing = Some((bench.integers(positions)?, lengths));
                 }
@@ -147,6 +155,10 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
                     dropout = Some(WeightDropout { mask, sample_stride });
                 }
                 Rotated => angles = Some(bench.within(F32, sequence * heads.head_dim, 1.0)?),
+                PartlyRotated(part) => {
+                    (width, angles) = (part, Some(bench.within(F32, sequence * part, 1.0)?));
+                }
+                Scaled => scale /= 2.0,
                 Measured => amax = Some(bench.scalar()?),
             }
         }
@@ -158,10 +170,10 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         let out = &bench.output(dtype, tokens * heads.out_width())?;
         let log_sum_exp = &bench.output(F32, tokens * heads.heads)?;
         let positions = visibility.documents.map(|documents| documents.positions);
-        let rotation = angles.as_ref().map(|table| Rotation { table, positions });
+        let rotation = angles.as_ref().map(|table| Rotation { table, width, positions });
         let amax = amax.as_ref();
         let forward =
-            Attention { heads, visibility, dropout, rotation, qkv, out, log_sum_exp, amax };
+            Attention { heads, scale, visibility, dropout, rotation, qkv, out, log_sum_exp, amax };
         let unrotated = bench.copy(qkv)?;
         bench.launch(forward)?;
         same_apart(bench, forward, &unrotated)?;
@@ -189,13 +201,14 @@ fn same_apart(bench: &mut Bench, joined: Attention<'_>, qkv: &Buffer) -> Result<
 fn rope(table: &mut Table, dtype: DType, shape: [usize; 5]) {
     table.add(format!("rope {shape:?} x {dtype}"), move |bench| {
         let heads = heads(shape);
-        let table = &bench.within(F32, heads.sequence * heads.head_dim, 1.0)?;
+        let width = heads.head_dim;
+        let table = &bench.within(F32, (heads.sequence + 1) * width, 1.0)?;
         // Some lie outside the table, on either side.
-        let position = |token: usize| (token * 5 % (heads.sequence + 4)) as i32 - 2;
+        let position = |token: usize| (token * 5 % (heads.sequence + 6)) as i32 - 2;
         let positions = &bench.integers((0..heads.tokens()).map(position))?;
         for (positions, inverse) in [(None, false), (None, true), (Some(positions), false)] {
             let qkv = &bench.input(dtype, heads.tokens() * heads.qkv_width())?;
-            bench.launch(Rope { heads, qkv, table, positions, inverse })?;
+            bench.launch(Rope { heads, qkv, table, width, positions, inverse })?;
         }
         Ok(())
     });

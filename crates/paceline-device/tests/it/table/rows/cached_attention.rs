@@ -42,10 +42,11 @@ fn add(
 ) {
     let heads = Heads { batch: 1, sequence, heads, kv_heads, head_dim };
     let name = format!("cached attention {past} + {sequence} of {shape:?} x {dtype} {window:?}");
+    let scale = 0.75 * heads.usual_scale();
     table.add(name, move |bench| {
         let qkv = &bench.input(dtype, sequence * heads.qkv_width())?;
         let cache = &bench.input(dtype, (past + sequence) * 2 * kv_heads * head_dim)?;
         let out = &bench.output(dtype, sequence * heads.out_width())?;
-        bench.launch(CachedAttention { heads, past, window, qkv, cache, out })
+        bench.launch(CachedAttention { heads, scale, past, window, qkv, cache, out })
     });
 }

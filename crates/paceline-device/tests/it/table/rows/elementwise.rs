@@ -143,26 +143,36 @@ fn sum(table: &mut Table, dtype: DType, shape: [usize; 3]) {
 }
 
 fn swiglu(table: &mut Table, dtype: DType, [rows, width]: [usize; 2], nan: bool) {
-    table.add(format!("swiglu of {rows} x {width} x {dtype}, with NaN: {nan}"), move |bench| {
-        let mut values = bench.numbers(2 * rows * width, 5.0)?;
-        if nan {
-            values[..3].copy_from_slice(&[200.0, f32::NAN, -200.0]);
-        }
-        let (input, gradient) =
-            (&bench.floats(dtype, &values)?, &bench.input(dtype, rows * width)?);
-        let (out, plain) =
-            (&bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
-        let amax = &bench.scalar()?;
-        bench.launch(SwiGlu { input, out, rows, width, amax: Some(amax) })?;
-        bench.is_amax(amax, out)?;
-        bench.prepare(SwiGlu { input, out: plain, rows, width, amax: None })?;
-        bench.same("asking for the amax", out, plain)?;
+    for gating in [Gating::Silu, Gating::GeluTanh] {
+        gated(table, gating, dtype, [rows, width], nan);
+    }
+}
 
-        let (out, amax) = (&bench.output(dtype, input.len())?, &bench.scalar()?);
-        let backward = SwiGluBackward { input, gradient, out, rows, width, amax: Some(amax) };
-        bench.launch(backward)?;
-        bench.is_amax(amax, out)?;
-        bench.prepare(SwiGluBackward { out: input, amax: None, ..backward })?;
-        bench.same("working in place without the amax", out, input)
-    });
+fn gated(table: &mut Table, gating: Gating, dtype: DType, [rows, width]: [usize; 2], nan: bool) {
+    table.add(
+        format!("swiglu {gating:?} of {rows} x {width} x {dtype}, with NaN: {nan}"),
+        move |bench| {
+            let mut values = bench.numbers(2 * rows * width, 5.0)?;
+            if nan {
+                values[..3].copy_from_slice(&[200.0, f32::NAN, -200.0]);
+            }
+            let (input, gradient) =
+                (&bench.floats(dtype, &values)?, &bench.input(dtype, rows * width)?);
+            let (out, plain) =
+                (&bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
+            let amax = &bench.scalar()?;
+            bench.launch(SwiGlu { gating, input, out, rows, width, amax: Some(amax) })?;
+            bench.is_amax(amax, out)?;
+            bench.prepare(SwiGlu { gating, input, out: plain, rows, width, amax: None })?;
+            bench.same("asking for the amax", out, plain)?;
+
+            let (out, amax) = (&bench.output(dtype, input.len())?, &bench.scalar()?);
+            let backward =
+                SwiGluBackward { gating, input, gradient, out, rows, width, amax: Some(amax) };
+            bench.launch(backward)?;
+            bench.is_amax(amax, out)?;
+            bench.prepare(SwiGluBackward { out: input, amax: None, ..backward })?;
+            bench.same("working in place without the amax", out, input)
+        },
+    );
 }

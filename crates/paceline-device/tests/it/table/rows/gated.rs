@@ -9,6 +9,8 @@ use paceline_device::{Buffer, Result};
 use super::FLOATS;
 use crate::table::{Bench, Placement, Table};
 
+const GATINGS: [Gating; 2] = [Gating::GeluTanh, Gating::Silu];
+
 /// A term's rank, and its sections in units of the activation's width. Backward has just one.
 #[derive(Clone, Copy)]
 struct Adapter {
@@ -149,9 +151,21 @@ fn forward(
     let term = term.as_ref().map(|term| term.stored(false));
     let gate_up = &bench.output(dtype, 2 * rows * width)?;
     let (out, apart) = (bench.output(dtype, rows * width)?, &bench.output(dtype, rows * width)?);
-    bench.launch(GatedMatmul { shape, input, weight, gate_up, out: &out, scaling, term })?;
-    bench.prepare(SwiGlu { input: gate_up, out: apart, rows, width, amax: None })?;
-    bench.same("running swiglu apart", &out, apart).map(|()| out)
+    for gating in GATINGS {
+        bench.launch(GatedMatmul {
+            gating,
+            shape,
+            input,
+            weight,
+            gate_up,
+            out: &out,
+            scaling,
+            term,
+        })?;
+        bench.prepare(SwiGlu { gating, input: gate_up, out: apart, rows, width, amax: None })?;
+        bench.same("running swiglu apart", &out, apart)?;
+    }
+    Ok(out)
 }
 
 fn backward(
@@ -165,12 +179,16 @@ fn backward(
     let whole = std::iter::once(0..shape[1]).collect();
     let term = adapter.map(|it| Term::new(bench, dtype, shape[0], it.rank, whole)).transpose()?;
     let term = term.as_ref().map(|term| term.stored(true));
-    let gate_up = &bench.within(dtype, 2 * shape[0] * shape[1], 5.0)?;
-    let out = &bench.output(dtype, gate_up.len())?;
-    let backward = GatedMatmulBackward { shape, gradient, weight, gate_up, out, scaling, term };
-    bench.launch(backward)?;
-    bench.prepare(GatedMatmulBackward { out: gate_up, ..backward })?;
-    bench.same("working in place", out, gate_up).map(|()| out.clone())
+    let out = &bench.output(dtype, 2 * shape[0] * shape[1])?;
+    for gating in GATINGS {
+        let gate_up = &bench.within(dtype, out.len(), 5.0)?;
+        let backward =
+            GatedMatmulBackward { gating, shape, gradient, weight, gate_up, out, scaling, term };
+        bench.launch(backward)?;
+        bench.prepare(GatedMatmulBackward { out: gate_up, ..backward })?;
+        bench.same("working in place", out, gate_up)?;
+    }
+    Ok(out.clone())
 }
 
 fn add(table: &mut Table, dtype: DType, shape: [usize; 3], adapter: Option<Adapter>) {

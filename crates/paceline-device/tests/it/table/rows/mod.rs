@@ -5,6 +5,7 @@ mod attention;
 mod blocks;
 mod cached_attention;
 mod compact;
+mod delta;
 mod elementwise;
 mod fp8;
 mod gated;
@@ -46,6 +47,7 @@ pub(super) fn small(table: &mut Table) {
     low_rank::small(table);
     attention::small(table);
     cached_attention::small(table);
+    delta::small(table);
     loss::small(table);
     fp8::small(table);
     optimizer::small(table);
@@ -64,9 +66,18 @@ pub(super) fn large(table: &mut Table) {
     low_rank::large(table);
     attention::large(table);
     cached_attention::large(table);
+    delta::large(table);
     loss::large(table);
     fp8::large(table);
     optimizer::large(table);
     blocks::large(table);
     compact::large(table);
+}
+
+/// Those of documents of these `lengths`, repeated. Each sequence also starts a new one.
+fn positions([batch, sequence]: [usize; 2], lengths: &[usize]) -> Vec<i32> {
+    let mut lengths = lengths.iter().cycle();
+    let mut one =
+        || lengths.by_ref().flat_map(|&len| 0..len as i32).take(sequence).collect::<Vec<_>>();
+    (0..batch).flat_map(|_| one()).collect()
 }

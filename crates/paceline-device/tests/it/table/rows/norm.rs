@@ -1,11 +1,12 @@
 //! Both norms, each fused form beside its parts.
 
 use paceline_device::DType::{self, BF16, F16, F32};
-use paceline_device::kernel::NormKind::{Layer, Rms};
+use paceline_device::kernel::NormKind::{Layer, Rms, ZeroCenteredRms};
 use paceline_device::kernel::*;
 use paceline_device::{Buffer, Result};
 
 use super::FLOATS;
+use crate::table::number::{decode, spacing};
 use crate::table::{Bench, Table};
 
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +31,12 @@ pub(super) fn small(table: &mut Table) {
         add(table, Case { dtype, kind, rows: Rows { tokens: 4, groups: 2, width: 5, stride: 11 } });
     }
     add(table, Case { dtype: F32, kind: Layer, rows: Rows::dense(1700, 21) });
+    for (dtype, width) in FLOATS.into_iter().flat_map(|dtype| [(dtype, 7), (dtype, 320)]) {
+        add(table, Case { dtype, kind: ZeroCenteredRms, rows: Rows::dense(5, width) });
+        table.add(format!("norm in halves of {width} x {dtype}"), move |bench| {
+            in_halves(bench, dtype, [9, width])
+        });
+    }
 }
 
 pub(super) fn large(table: &mut Table) {
@@ -87,6 +94,7 @@ impl Case {
             residual: None,
             weight,
             bias,
+            sums: None,
             out,
             amax: None,
         };
@@ -118,6 +126,7 @@ impl Case {
             input,
             weight,
             gradient,
+            sums: None,
             addend: Some(addend),
             out,
             weight_gradient: Some(weights),
@@ -150,4 +159,62 @@ impl Case {
         }
         Ok(())
     }
+}
+
+/// With the mean of both halves' sums, the norm of a row's first half is that half of its norm.
+fn in_halves(bench: &mut Bench, dtype: DType, [tokens, width]: [usize; 2]) -> Result<()> {
+    let (len, half) = (2 * tokens * width, Rows { tokens, groups: 1, width, stride: 2 * width });
+    let (input, gradient) = (&bench.input(dtype, len)?, &bench.input(dtype, len)?);
+    let weights = &bench.input(dtype, 2 * width)?;
+    let sums = [bench.output(F32, 2 * tokens)?, bench.output(F32, 2 * tokens)?];
+    for (start, out) in [0, width].into_iter().zip(&sums) {
+        let (input, gradient) = (&input.skip(start)?, &gradient.skip(start)?);
+        let sums = NormSums { rows: half, input, backward: None, scale: 0.5, out };
+        bench.launch(sums)?;
+        let weight = &weights.slice(start..start + width)?;
+        bench.launch(NormSums { backward: Some((gradient, weight)), ..sums })?;
+    }
+    let [left, right] = &sums;
+    bench.prepare(Binary { operator: Operator::Add, left, right, out: left })?;
+
+    let mut run = |rows: Rows, sums| {
+        let (weight, kind, epsilon) = (&weights.slice(0..rows.width)?, Rms, EPSILON);
+        let (out, of_input) = (&bench.output(dtype, len)?, &bench.output(dtype, len)?);
+        let (residual, bias, amax) = (None, None, None);
+        bench.prepare(Norm {
+            kind,
+            rows,
+            epsilon,
+            input,
+            residual,
+            weight,
+            bias,
+            sums,
+            out,
+            amax,
+        })?;
+        bench.prepare(NormBackward {
+            kind,
+            rows,
+            epsilon,
+            input,
+            weight,
+            gradient,
+            sums,
+            addend: None,
+            out: of_input,
+            weight_gradient: None,
+            bias_gradient: None,
+            amax,
+        })?;
+        Result::<_>::Ok([out.read::<u8>()?, of_input.read()?])
+    };
+    let (whole, part) = (run(Rows::dense(tokens, 2 * width), None)?, run(half, Some(left))?);
+    for (whole, part) in whole.iter().zip(&part) {
+        for at in (0..len).filter(|at| at % (2 * width) < width) {
+            let [whole, part] = [whole, part].map(|bytes| decode(dtype, bytes, at));
+            assert!((whole - part).abs() <= spacing(dtype, whole) + 2e-6, "{part}, not {whole}");
+        }
+    }
+    Ok(())
 }
