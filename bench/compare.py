@@ -40,6 +40,8 @@ WORKLOADS = sorted(path.stem for path in BENCH.glob("*.toml"))
 # The plain way, these do not fit one card.
 DEFAULT_MODES = {"llama-8b": ":lora", "llama-70b": ":nf4"}
 DEFAULT_CASES = [workload + DEFAULT_MODES.get(workload, "") for workload in WORKLOADS]
+# Their peer is transformers' own model, which has only the plain mode.
+TRANSFORMERS_WORKLOADS = ["gemma3-1b", "phi4-mini-stage", "qwen3.5-2b", "smollm3-stage"]
 WARM_UP_STEPS = 2
 
 
@@ -205,7 +207,8 @@ def measure_paceline(workload: str, keys: dict[str, Any], arguments: argparse.Na
 
 
 def measure_peer(workload: str, flags: list[str], arguments: argparse.Namespace) -> Figures:
-    command = [arguments.python, str(BENCH / "torch_train.py"), workload, f"--steps={arguments.steps}"]
+    script = "hf_train.py" if workload in TRANSFORMERS_WORKLOADS else "torch_train.py"
+    command = [arguments.python, str(BENCH / script), workload, f"--steps={arguments.steps}"]
     finished = run(command + flags, arguments.timeout)
     report = json.loads(finished.stdout.splitlines()[-1])
     peak = report["peak_gib"] or finished.resident_gib

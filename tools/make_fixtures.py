@@ -81,8 +81,10 @@ SLIDING = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"],
     "rope_parameters": {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 20.0}},
 }
-GEMMA3 = GROUPED | SLIDING | {"query_pre_attn_scalar": 5, "pad_token_id": PADDING}
-QWEN3_5 = GROUPED | {
+# These families normalize outputs that can be near zero, where a smaller epsilon would blow rounding up.
+DAMPED = GROUPED | {"rms_norm_eps": 1e-2}
+GEMMA3 = DAMPED | SLIDING | {"query_pre_attn_scalar": 5, "pad_token_id": PADDING}
+QWEN3_5 = DAMPED | {
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -142,7 +144,7 @@ def make_model(keys: dict[str, Any]) -> Any:
     model = model_class(keys).from_config(AutoConfig.for_model(**copy.deepcopy(keys)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_scale = parameter.ndim == 1 and name.endswith("weight")
+            is_scale = parameter.ndim == 1 and name.endswith("weight") and bool(parameter.any())
             parameter.normal_(1.0 if is_scale else 0.0, 0.25)
     return model.to(torch.bfloat16)
 

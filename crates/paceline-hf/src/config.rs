@@ -93,7 +93,9 @@ impl ModelConfig {
     /// A folder's config under `overrides`, or without a folder the overrides alone.
     pub fn resolve(folder: Option<&Path>, overrides: &Json) -> Result<Self, ConfigError> {
         let Some(folder) = folder else {
-            return Self::merge(Json::new(), overrides.clone()).map_err(ConfigError::Override);
+            // A family's usual padding id would be a word that is never learned in another vocabulary.
+            let blank = Json::from_iter([("pad_token_id".into(), Value::Null)]);
+            return Self::merge(blank, overrides.clone()).map_err(ConfigError::Override);
         };
         let (path, file, generation) = read_folder(folder).map_err(ConfigError::File)?;
         match Self::merge(file.clone(), overrides.clone()) {

@@ -36,7 +36,7 @@ pub const FAMILIES: [&str; 7] = [
     "model_type=olmo3 sliding_window=3 num_key_value_heads=4",
     "model_type=granite embedding_multiplier=3 residual_multiplier=0.4 logits_scaling=2",
     "model_type=gemma3_text sliding_window=3 sliding_window_pattern=2 query_pre_attn_scalar=5",
-    "model_type=qwen3_5_text partial_rotary_factor=0.7 full_attention_interval=3 \
+    "model_type=qwen3_5_text partial_rotary_factor=0.7 full_attention_interval=3 rms_norm_eps=1e-2 \
      linear_num_key_heads=4 linear_num_value_heads=8 linear_key_head_dim=5 linear_value_head_dim=3",
 ];
 
