@@ -10,6 +10,8 @@ For models that do not fit the plain way, the peer keeps everything in bf16 and 
 `llama-8b:24-gib` (compact and offloaded, within that much of the card). The peer cannot run
 `llama-70b:nf4` (QLoRA) or `llama-8b:long` (LoRA on one sequence of 131,072 tokens).
 
+For `gemma3-1b` and the other newer families the peer is transformers' own model (`hf_train.py`).
+
 Speed is the median of the steps after the warm-up. Memory is the allocator's peak on a GPU, and
 the process's peak resident size on the CPU. The peer needs torch, and torchao for FP8.
 """

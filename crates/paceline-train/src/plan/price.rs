@@ -10,9 +10,8 @@ use super::profile::{AttentionRates, Kind, Profile};
 /// Split-K: a product with too few tiles to fill the GPU is also cut along its inner dimension.
 const INNER_SPLITS: [f64; 5] = [1.0, 2.0, 4.0, 8.0, 16.0];
 
-/// The share of a product's rate that the delta rule reaches, as measured on an H100 and on AVX2.
-const GPU_DELTA_SHARE: f64 = 0.12;
-const CPU_DELTA_SHARE: f64 = 0.15;
+/// The share of a product's rate that the delta rule reaches on an H100. It stands for every device.
+const DELTA_SHARE: f64 = 0.09;
 
 impl Profile {
     pub fn kernel_seconds(&self, Launch { kind, cost, .. }: &Launch) -> f64 {
@@ -26,8 +25,7 @@ impl Profile {
                 self.attention_seconds(cost, dtype, true).max(memory)
             }
             (Some(dtype), KernelKind::DeltaRule | KernelKind::DeltaRuleBackward) => {
-                let share = if self.kind == Kind::Cpu { CPU_DELTA_SHARE } else { GPU_DELTA_SHARE };
-                (cost.flops / (share * self.tflops(dtype) * 1e12)).max(memory)
+                (cost.flops / (DELTA_SHARE * self.tflops(dtype) * 1e12)).max(memory)
             }
             // Arithmetic hides most of a product's traffic, though not all of it.
             (Some(dtype), _) => self.product_seconds(cost, dtype).hypot(memory),

@@ -13,6 +13,7 @@ mod folder;
 mod interruptions;
 mod memory;
 mod skips;
+mod tower;
 
 use std::collections::BTreeMap;
 use std::fs;

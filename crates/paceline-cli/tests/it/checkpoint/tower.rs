@@ -1,0 +1,61 @@
+//! A model with a vision tower, which training only carries.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use safetensors::SafeTensors;
+
+use super::{copy, files, project, train};
+use crate::sandbox::Sandbox;
+
+/// The type and the bytes of each tensor that is no part of the language model.
+fn tower(folder: &Path) -> BTreeMap<String, (String, Vec<u8>)> {
+    let mut all = BTreeMap::new();
+    for (_, bytes) in files(folder).iter().filter(|it| it.0.extension().unwrap() == "safetensors") {
+        for (name, view) in SafeTensors::deserialize(bytes).unwrap().tensors() {
+            all.insert(name, (view.dtype().to_string(), view.data().to_vec()));
+        }
+    }
+    all.retain(|name, _| !name.contains("language_model") && !name.contains("lm_head"));
+    all
+}
+
+/// A project whose run starts from a copy of the fixture `model`.
+fn project_with(model: &str) -> Sandbox {
+    let (sandbox, fixtures) = (project(), Path::new("../paceline-train/tests/fixtures/models"));
+    copy(&fixtures.join(model), &sandbox.path("base"));
+    for name in ["run.toml", "tokens.bin"] {
+        fs::copy(fixtures.join(name), sandbox.path(name)).unwrap();
+    }
+    sandbox
+}
+
+const FROM: &str = "model.from=base data.train=tokens.bin";
+
+#[test]
+fn it_reaches_the_export_unchanged_even_if_the_base_is_gone_at_a_resume() {
+    for model in ["gemma3", "qwen3_5"] {
+        let sandbox = project_with(model);
+        let original = tower(&sandbox.path("base"));
+        assert!(original.len() > 10);
+        let said = sandbox.succeeds(&train("run", &format!("{FROM} --stop-after=2")));
+        assert!((said.stdout + &said.stderr).contains("only its language model"));
+        sandbox.succeeds(&train("lora", &format!("{FROM} lora.rank=2")));
+        sandbox.succeeds("export lora/adapter merged");
+        fs::remove_dir_all(sandbox.path("base")).unwrap();
+        sandbox.succeeds(&train("run", &format!("{FROM} parallel.tensor=2")));
+        sandbox.succeeds("export run short --dtype f16");
+        for folder in ["run/model", "short", "lora/model", "merged"] {
+            assert!(tower(&sandbox.path(folder)) == original, "{model} in {folder}");
+        }
+    }
+}
+
+#[test]
+fn new_weights_are_a_language_model_alone() {
+    let sandbox = project_with("gemma3");
+    sandbox.succeeds(&train("run", &format!("{FROM} model.fresh=true")));
+    let config = fs::read_to_string(sandbox.path("run/model/config.json")).unwrap();
+    assert!(config.contains("Gemma3ForCausalLM") && !config.contains("vision"), "{config}");
+}
