@@ -49,6 +49,7 @@ def train_in_paceline(arguments: argparse.Namespace, run: dict[str, Any], folder
     sets = [
         "run.device=cpu",
         "train.precision=f32",
+        "train.balance_weight=0",
         *arguments.set,
         f"run.dir={folder}",
         "run.save=true",

@@ -56,6 +56,7 @@ steps = 6
 batch_size = 4
 micro_batch_size = 3
 precision = "f32"
+balance_weight = 0
 
 [optimizer]
 learning_rate = 3e-3
@@ -103,6 +104,13 @@ CASES = {
     "dpo": Case("qwen2", "pairs"),
     "dpo-lora": Case("llama-biased", "chat-pairs", {"r": 3, "lora_alpha": 4, "target_modules": "all-linear"}),
     "dpo-lora-packed": Case("qwen3", "chat-pairs", {"r": 2, "target_modules": ["q_proj", "down_proj"]}, packed=True),
+    "lora-experts": Case(
+        "qwen3_moe",
+        "chats",
+        {"r": 3, "lora_alpha": 2, "target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]},
+        packed=True,
+    ),
+    "dpo-lora-experts": Case("granitemoe", "pairs", {"r": 2, "target_modules": [], "target_parameters": ["gate_up_proj"]}),
 }
 
 
@@ -209,7 +217,7 @@ def mean_loss(model: Any, examples: list[Example]) -> torch.Tensor:
 def load_model(case: Case, folder: Path) -> Any:
     """The model as training finds it. Its adapter is saved in `folder`."""
     model: Any = AutoModelForCausalLM.from_pretrained(
-        MODELS / case.model, dtype=torch.float32, attn_implementation="eager"
+        MODELS / case.model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     for name, parameter in model.named_parameters():
         parameter.requires_grad = not name.startswith(tuple(case.freeze.values()))

@@ -34,6 +34,7 @@ shuffle = false
 steps = 6
 batch_size = 3
 micro_batch_size = 2
+balance_weight = 0
 
 [optimizer]
 learning_rate = 3e-3
@@ -94,6 +95,12 @@ QWEN3_5 = DAMPED | {
     "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0]},
 }
 TOWER = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 16, "num_position_embeddings": 4}
+EXPERTS: dict[str, Any] = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 10}
+LOCAL_EXPERTS: dict[str, Any] = {"num_local_experts": 4, "num_experts_per_tok": 3, "num_hidden_layers": 2}
+QWEN3_5_MOE = QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 14, "num_hidden_layers": 2}
+QWEN3_5_MOE["layer_types"] = ["linear_attention", "full_attention"]
+del QWEN3_5_MOE["intermediate_size"]
 MODELS: dict[str, dict[str, Any]] = {
     "llama-tied": GROUPED | {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE},
     "llama-biased": GROUPED
@@ -127,9 +134,23 @@ MODELS: dict[str, dict[str, Any]] = {
     "gemma3": {"model_type": "gemma3", "text_config": GEMMA3, "mm_tokens_per_image": 1}
     | {"vision_config": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 2}},
     "qwen3_5-text": QWEN3_5 | {"model_type": "qwen3_5_text", "attention_bias": True, "tie_word_embeddings": True},
-    "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN3_5}
-    | {"vision_config": TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 16, "num_position_embeddings": 4}},
+    "qwen3_5": {"model_type": "qwen3_5", "text_config": QWEN3_5, "vision_config": QWEN_TOWER},
+    # Its first layer is dense by the step, and its last by the list.
+    "qwen3_moe": GROUPED
+    | EXPERTS
+    | {"model_type": "qwen3_moe", "norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 6}
+    | {"mlp_only_layers": [5], "use_sliding_window": True, "sliding_window": 7, "attention_bias": True},
+    "olmoe": GROUPED
+    | {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 3, "head_dim": 4, "num_hidden_layers": 2},
+    "mixtral": GROUPED | LOCAL_EXPERTS | {"model_type": "mixtral", "sliding_window": 5},
+    "granitemoe": GROUPED
+    | LOCAL_EXPERTS
+    | {"model_type": "granitemoe", "embedding_multiplier": 3.0, "residual_multiplier": 0.4}
+    | {"attention_multiplier": 0.2, "logits_scaling": 1.5, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe", "text_config": QWEN3_5_MOE, "vision_config": QWEN_TOWER},
 }
+# It is saved as transformers 5 holds it, with each stack of the experts' matrices as one tensor.
+STACKED = "qwen3_5_moe"
 
 
 def model_class(keys: dict[str, Any]) -> Any:
@@ -139,13 +160,15 @@ def model_class(keys: dict[str, Any]) -> Any:
 def make_model(keys: dict[str, Any]) -> Any:
     """Weights large enough that attention is far from uniform, and no norm or bias is neutral.
 
-    They are exact in bf16, so that the files are half the size.
+    They are exact in bf16, so that the files are half the size. DeltaNet's tiny heads blow rounding
+    up, so its models get smaller ones.
     """
     model = model_class(keys).from_config(AutoConfig.for_model(**copy.deepcopy(keys)))
+    spread = 0.15 if model.config.model_type.startswith("qwen3_5") else 0.25
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_scale = parameter.ndim == 1 and name.endswith("weight") and bool(parameter.any())
-            parameter.normal_(1.0 if is_scale else 0.0, 0.25)
+            parameter.normal_(1.0 if is_scale else 0.0, spread)
     return model.to(torch.bfloat16)
 
 
@@ -155,8 +178,8 @@ def floats(values: torch.Tensor) -> list[float]:
 
 
 def make_fixture(folder: Path, keys: dict[str, Any], tokens: list[int]) -> None:
-    make_model(keys).save_pretrained(folder)
-    model: Any = model_class(keys).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    make_model(keys).save_pretrained(folder, save_original_format=folder.name != STACKED)
+    model: Any = model_class(keys).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
     run = tomllib.loads(RUN_FILE)
     steps = [asdict(step) for step in reference.train(model, tokens, run)]
     rows = reference.samples(tokens, run["data"]["sequence_length"])

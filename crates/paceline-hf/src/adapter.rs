@@ -48,6 +48,8 @@ pub struct Adapter {
     lora: LoraConfig,
     targets: Modules,
     excluded: Modules,
+    /// The endings of the experts' parameters that it adapts.
+    parameters: Vec<String>,
     /// The layers to which a list of targets applies. Empty means all.
     layers: Vec<usize>,
     base: Option<String>,
@@ -110,8 +112,9 @@ impl Adapter {
             Some(list @ Value::Array(_)) => parse("layers_to_transform", list)?,
             Some(layer) => vec![parse("layers_to_transform", layer)?],
         };
+        let parameters: Vec<String> = keys.get("target_parameters", None)?.unwrap_or_default();
         require!(
-            json.get("target_modules").is_some_and(|it| !is_off(it)),
+            json.get("target_modules").is_some_and(|it| !is_off(it)) || !parameters.is_empty(),
             "target_modules",
             "names no module. {MERGING}"
         );
@@ -120,6 +123,7 @@ impl Adapter {
             lora,
             targets: Modules::read(keys, "target_modules")?,
             excluded: Modules::read(keys, "exclude_modules")?,
+            parameters,
             layers,
             base: keys.get("base_model_name_or_path", None)?.filter(|it: &String| !it.is_empty()),
             revision: keys.get("revision", None)?,
@@ -178,9 +182,22 @@ impl Adapter {
         }
         let (matrices, mut adapted) = (config.matrices(), Vec::new());
         for matrix in &matrices {
-            if is_adapted(&matrix.path, matrix.weight.place().layer)? {
-                adapted.push(matrix.path.as_str());
-            }
+            let is_meant = match matrix.weight.place() {
+                place if place.is_stack() => {
+                    self.parameters.iter().any(|it| names(it, &matrix.path))
+                }
+                place => is_adapted(&matrix.path, place.layer)?,
+            };
+            adapted.extend(is_meant.then_some(matrix.path.as_str()));
+        }
+        let stacks = || matrices.iter().filter(|it| it.weight.place().is_stack());
+        if let Some(other) =
+            self.parameters.iter().find(|it| !stacks().any(|stack| names(it, &stack.path)))
+        {
+            let cause = format!(
+                "target_parameters: {other:?} names no matrices of experts, and other parameters are not supported. {MERGING}"
+            );
+            return Err(Error::reading(path, cause));
         }
         if adapted.is_empty() {
             let fault = format!("target_modules names no matrix of this {}", config.model_type());

@@ -104,7 +104,7 @@ impl Export {
         } else {
             json!(lora.alpha)
         };
-        let settings = json!({
+        let mut settings = json!({
             "base_model_name_or_path": base.name,
             "bias": "none",
             "fan_in_fan_out": config.family.names.transposed,
@@ -114,10 +114,14 @@ impl Export {
             "peft_type": "LORA",
             "r": lora.rank,
             "revision": base.revision,
-            "target_modules": config.adapted_modules(),
+            "target_modules": config.adapted(|name| !name.is_stack()),
             "task_type": "CAUSAL_LM",
             "use_rslora": lora.rank_stabilized,
         });
+        let stacks = config.adapted(|name| name.is_stack());
+        if !stacks.is_empty() {
+            settings["target_parameters"] = stacks.into();
+        }
         self.publish(|folder| {
             self.write_shard(
                 &folder.join(ADAPTER_WEIGHTS_FILE),
@@ -228,8 +232,8 @@ impl Export {
             let mut values = source(tensor)?;
             self.check_values(tensor, &values)?;
             // A transposed tensor has one part, and the parts of any other are its rows in order.
-            if config.stored(tensor)?.iter().any(|stored| stored.transposed) {
-                values = transpose(&values, tensor.columns());
+            if let Some(columns) = config.stored(tensor)?[0].transposed {
+                values = transpose(&values, columns);
             }
             for piece in values.chunks(VALUES_AT_ONCE) {
                 file.write_all(&self.float_type.encode(piece)).map_err(failed)?;

@@ -31,7 +31,13 @@ impl ModelConfig {
             for Matrix { weight, section, .. } in
                 targeted.filter(|it| !frozen.contains(it.weight.path()))
             {
-                let TensorName { layer, module, .. } = weight.place();
+                let place @ TensorName { layer, module, .. } = weight.place();
+                require!(
+                    lora.dropout == 0.0 || !place.is_stack(),
+                    "lora.dropout",
+                    "the experts' adapters cannot have dropout, here as in PEFT; set it to 0, or \
+                     leave the experts out of lora.targets"
+                );
                 let adapter = architecture.tuning_mut(layer).adapters.entry(module.to_owned());
                 let adapter = adapter.or_insert_with(|| lora.layer());
                 if let Some(section) = section {

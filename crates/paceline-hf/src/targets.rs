@@ -16,10 +16,18 @@ pub(crate) const ALL_LINEAR: &str = "all-linear";
 pub(crate) struct Matrix<'a> {
     /// Such as `model.layers.3.self_attn.q_proj`.
     pub path: String,
+    /// For the experts' matrices, what their files call them. PEFT's users know those names too.
+    other_paths: Vec<String>,
     /// The weight that holds it.
     pub weight: &'a LogicalTensor,
     /// Which of the weight's sections it is, unless it is the whole.
     pub section: Option<usize>,
+}
+
+impl Matrix<'_> {
+    fn is_named(&self, target: &str) -> bool {
+        self.other_paths.iter().chain([&self.path]).any(|path| names(target, path))
+    }
 }
 
 /// Whether PEFT takes `target`, from a list of them, to mean the module at `path`.
@@ -33,15 +41,18 @@ fn ending(path: &str, count: usize) -> &str {
 }
 
 impl ModelConfig {
-    /// Every matrix of the blocks, in order.
+    /// Every matrix of the blocks but the routers, in order.
     pub(crate) fn matrices(&self) -> Vec<Matrix<'_>> {
         let mut matrices = Vec::new();
-        for weight in self.tensors().iter().filter(|it| it.is_matrix()) {
+        let is_adaptable =
+            |it: &&LogicalTensor| it.is_matrix() && it.place().module != TensorName::ROUTER;
+        for weight in self.tensors().iter().filter(is_adaptable) {
             let paths = self.family.paths(weight.place());
             let is_merged = paths.len() > 1;
             let own = paths.into_iter().enumerate().filter(|_| weight.place().layer.is_some());
             matrices.extend(own.map(|(index, path)| Matrix {
                 path,
+                other_paths: self.family.other_paths(weight.place()),
                 weight,
                 section: is_merged.then_some(index),
             }));
@@ -62,7 +73,7 @@ impl ModelConfig {
         let mut matrices = self.matrices();
         let means = |target: &String, matrix: &Matrix<'_>| {
             let is_all = |all: &&str| target.eq_ignore_ascii_case(all);
-            names(target, &matrix.path) || [ALL_TARGETS, ALL_LINEAR].iter().any(is_all)
+            matrix.is_named(target) || [ALL_TARGETS, ALL_LINEAR].iter().any(is_all)
         };
         if let Some(target) = targets.iter().find(|it| !matrices.iter().any(|m| means(it, m))) {
             return Err(self.unknown_target(target, &matrices));
@@ -91,7 +102,7 @@ impl ModelConfig {
         let all = self.matrices();
         let cut = |count| paths.iter().map(|path| ending(path, count)).collect::<BTreeSet<_>>();
         let is_exact = |targets: &BTreeSet<&str>| {
-            let is_named = |it: &&Matrix<'_>| targets.iter().any(|target| names(target, &it.path));
+            let is_named = |it: &&Matrix<'_>| targets.iter().any(|target| it.is_named(target));
             all.iter().filter(is_named).count() == paths.len()
         };
         // A short name could mean a module of the vision tower too.
@@ -101,9 +112,15 @@ impl ModelConfig {
         }
     }
 
-    /// The modules that have an adapter, as PEFT's `target_modules`.
+    /// The shortest names of the matrices that have an adapter.
     pub fn adapted_modules(&self) -> Vec<String> {
+        self.adapted(|_| true)
+    }
+
+    /// The same for those that are `chosen`.
+    pub(crate) fn adapted(&self, chosen: impl Fn(TensorName<'_>) -> bool) -> Vec<String> {
         let mut matrices = self.matrices();
+        matrices.retain(|matrix| chosen(matrix.weight.place()));
         matrices.retain(|Matrix { weight, section, .. }| {
             self.architecture.adapter(weight.place()).is_some_and(|lora| {
                 lora.sections.as_ref().zip(*section).is_none_or(|(all, own)| all.contains(&own))

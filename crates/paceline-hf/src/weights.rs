@@ -92,10 +92,8 @@ impl Weights {
             }
             weights.tensors.insert(tensor.name.clone(), (tensor.clone(), parts));
         }
-        let is_foreign = |name: &String, _: &mut Entry| {
-            config.family.foreign.iter().any(|start| name.starts_with(start))
-        };
-        let foreign = found.extract_if(.., is_foreign).map(|(_, entry)| entry);
+        let foreign =
+            found.extract_if(.., |name, _| is_foreign(config, name)).map(|(_, entry)| entry);
         weights.foreign = foreign.collect();
         // A config without a tower has no place for them in transformers either.
         weights.foreign.retain(|_| config.has_tower());
@@ -108,6 +106,26 @@ impl Weights {
         let is_factor = |name: &str| name.contains(".lora_A.") || name.contains(".lora_B.");
         if let Some(Entry { name, .. }) = found.values().find(|it| !is_factor(&it.name)) {
             let cause = format!("it holds {name}, which is no lora_A or lora_B. {MERGING}");
+            return Err(Error::reading(file, cause));
+        }
+        // PEFT's short names also match in a vision tower, where text alone leaves `B` at zero.
+        for (_, Entry { name, shard, info }) in
+            found.extract_if(.., |name, _| is_foreign(config, name))
+        {
+            if name.contains(".lora_B.")
+                && weights.shards[shard].bytes(&info).iter().any(|&it| it != 0)
+            {
+                let cause =
+                    format!("{name} adapts the vision tower, which is not supported. {MERGING}");
+                return Err(Error::reading(file, cause));
+            }
+        }
+        if let Some(Entry { name, .. }) = found.values().find(|it| it.name.contains(".experts.0."))
+        {
+            let cause = format!(
+                "{name} is one expert's, and Paceline reads the adapters of all experts together, as \
+                 PEFT's target_parameters makes them. {MERGING}"
+            );
             return Err(Error::reading(file, cause));
         }
         for tensor in config.adapters() {
@@ -159,8 +177,7 @@ impl Weights {
     /// there are any.
     pub fn carried(&self) -> Result<Option<Vec<u8>>> {
         let view = |Entry { name, shard, info }: &Entry| {
-            let Shard { map, data_start, .. } = &self.shards[*shard];
-            let bytes = &map[data_start + info.data_offsets.0..data_start + info.data_offsets.1];
+            let bytes = self.shards[*shard].bytes(info);
             TensorView::new(info.dtype, info.shape.clone(), bytes).map(|view| (name.clone(), view))
         };
         let write = || {
@@ -211,13 +228,17 @@ impl Weights {
         let bytes = |first: usize, count: usize| {
             &self.shards[part.shard].map[part.start + first * width..][..count * width]
         };
-        if part.stored.transposed {
-            let mut stored = Vec::with_capacity(rows.len() * columns);
-            for column in 0..columns {
-                let first = column * part.stored.rows + rows.start;
-                decode(part.dtype, bytes(first, rows.len()), &mut stored);
+        if let Some(width) = part.stored.transposed {
+            // Whole rows of the matrix that was transposed. One of those may be several of ours.
+            let (wanted, height) =
+                (rows.start * columns..rows.end * columns, part.stored.rows * columns / width);
+            let (first, count) =
+                (wanted.start / width, wanted.end.div_ceil(width) - wanted.start / width);
+            let mut stored = Vec::with_capacity(count * width);
+            for column in 0..width {
+                decode(part.dtype, bytes(column * height + first, count), &mut stored);
             }
-            out.extend(transpose(&stored, rows.len()));
+            out.extend(&transpose(&stored, count)[wanted.start - first * width..][..wanted.len()]);
         } else {
             decode(part.dtype, bytes(rows.start * columns, rows.len() * columns), out);
         }
@@ -233,6 +254,9 @@ impl Weights {
     ) -> Result<Vec<Section>> {
         let may_grow = matches!(tensor.place().module, TensorName::EMBEDDING | TensorName::HEAD)
             && config.overridden.iter().any(|key| key == "vocab_size");
+        let is_there = |it: &StoredTensor| found.contains_key(&bare_name(config, &it.name));
+        let stacked = config.family.stored_stacked(tensor).filter(is_there);
+        let parts = stacked.map_or_else(|| config.stored(tensor), |it| Ok(vec![it]))?;
         let part = |mut stored: StoredTensor| {
             let Some(Entry { name, shard, info }) = found.remove(&bare_name(config, &stored.name))
             else {
@@ -267,7 +291,7 @@ impl Weights {
                 dtype: info.dtype,
             })
         };
-        config.stored(tensor)?.into_iter().map(part).collect()
+        parts.into_iter().map(part).collect()
     }
 
     /// A tied matrix may be stored as the embedding, as the head or as both. Two that differ would
@@ -310,6 +334,10 @@ impl WeightSource for Weights {
 }
 
 impl Shard {
+    fn bytes(&self, tensor: &TensorInfo) -> &[u8] {
+        &self.map[self.data_start..][tensor.data_offsets.0..tensor.data_offsets.1]
+    }
+
     fn open(path: PathBuf) -> Result<(Self, Vec<(String, TensorInfo)>)> {
         let file = File::open(&path).map_err(|error| Error::reading(&path, error))?;
         // SAFETY: the map is only read, as bytes. Paceline replaces model files by renaming, never
@@ -377,6 +405,11 @@ fn bare_name(config: &ModelConfig, name: &str) -> String {
     let prefixes = ["model", "language_model", config.family.names.prefix.trim_end_matches('.')];
     let parts = name.split('.').filter(|part| !WRAPPERS.contains(part));
     parts.skip_while(|part| prefixes.contains(part)).collect::<Vec<_>>().join(".")
+}
+
+/// Whether the tensor of that bare name is no part of the language model.
+fn is_foreign(config: &ModelConfig, name: &str) -> bool {
+    config.family.foreign.iter().any(|start| name.starts_with(start))
 }
 
 /// Buffers, and the layers that a run file cut off on purpose.

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use paceline::nn::{AttentionConfig, DeltaNetConfig, FeedForwardConfig, Lora, NormKind};
+use paceline::nn::{
+    AttentionConfig, DeltaNetConfig, ExpertsConfig, FeedForwardConfig, Lora, NormKind,
+};
 
 use crate::Rotary;
 
@@ -36,6 +38,8 @@ pub struct Architecture {
     pub initial_deviation: f32,
     /// The same for the matrices that write to the residual stream.
     pub initial_residual_deviation: f32,
+    /// What the experts' balancing loss is multiplied by, unless a run says otherwise.
+    pub balance_weight: f64,
     /// What is frozen outside the blocks.
     pub tuning: Tuning,
 }
@@ -77,6 +81,15 @@ pub enum Mixer {
     Delta(DeltaNetConfig),
 }
 
+/// What a block does with each token alone.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Mlps {
+    /// One MLP for all tokens.
+    Dense(FeedForwardConfig),
+    /// A mixture of experts.
+    Experts(ExpertsConfig),
+}
+
 /// What one block computes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayerDescription {
@@ -85,7 +98,7 @@ pub struct LayerDescription {
     /// The rotary positions of its attention, if it has any.
     pub rotary: Option<Rotary>,
     /// Its MLP.
-    pub mlp: FeedForwardConfig,
+    pub mlp: Mlps,
     /// The dropout on the outputs of the mixer and the MLP, before they join the residual stream.
     pub dropout: f32,
     /// What is frozen in it, and its adapters.
@@ -104,12 +117,35 @@ pub struct Tuning {
 }
 
 impl Architecture {
+    /// The experts of each layer that has some.
+    pub fn experts(&self) -> impl Iterator<Item = &ExpertsConfig> {
+        self.layers.iter().filter_map(|layer| layer.mlp.experts())
+    }
+
     /// The attention of each layer that has one.
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionConfig> {
         self.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
             Mixer::Attention(attention) => Some(attention),
             Mixer::Delta(_) => None,
         })
+    }
+}
+
+impl Mlps {
+    /// Its settings, if it has experts.
+    pub fn experts(&self) -> Option<&ExpertsConfig> {
+        match self {
+            Self::Experts(experts) => Some(experts),
+            Self::Dense(_) => None,
+        }
+    }
+
+    /// The least inner width, which tensor ranks have to share out.
+    pub fn narrowest(&self) -> usize {
+        match self {
+            Self::Dense(it) => it.inner_width,
+            Self::Experts(it) => it.inner_width.min(it.shared_width.unwrap_or(usize::MAX)),
+        }
     }
 }
 

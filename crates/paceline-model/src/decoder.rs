@@ -11,12 +11,12 @@
 //! `Context`. The names that `visit` gives are those of the checkpoints.
 
 use paceline::nn::{
-    Attention, DeltaNet, Dropout, Embedding, FeedForward, Head, Init, Layer, Module, Norm,
+    Attention, DeltaNet, Dropout, Embedding, Experts, FeedForward, Head, Init, Layer, Module, Norm,
     Residual, Rotary, SubLayer, Visitor,
 };
 use paceline::{Context, DType, Result, Tensor};
 
-use crate::{Architecture, LayerDescription, Mixer, NormPlacement, Tokens};
+use crate::{Architecture, LayerDescription, Mixer, Mlps, NormPlacement, Tokens};
 
 /// From token ids `[batch, sequence]` to the residual stream `[batch, sequence, hidden]`.
 #[derive(Clone)]
@@ -83,7 +83,10 @@ impl Block {
                 ("delta", sub_layer(init, model, |init| DeltaNet::new(init, &config))?)
             }
         };
-        let mlp = sub_layer(init, model, |init| FeedForward::new(init, &layer.mlp))?;
+        let mlp = match &layer.mlp {
+            Mlps::Dense(config) => sub_layer(init, model, |init| FeedForward::new(init, config))?,
+            Mlps::Experts(config) => sub_layer(init, model, |init| Experts::new(init, config))?,
+        };
         Ok(Self {
             mixer_name,
             mixer: mixer.dropout(layer.dropout),

@@ -18,10 +18,10 @@ mod tensors;
 mod tuning;
 mod weights;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use paceline::internal::{Loader, Managed, Offloader, Residence, deferred};
-use paceline::nn::{BlockRecompute, Head, Init, Module, Storage};
+use paceline::nn::{Balance, BlockRecompute, Head, Init, Module, Storage};
 use paceline::pipeline::{Rank, Stage};
 use paceline::{
     Axis, Context, DType, Device, Error, Mesh, Optimizer, Parameter, Result, Tensor, recompute,
@@ -29,7 +29,7 @@ use paceline::{
 use paceline_device::random;
 
 pub use self::architecture::{
-    Architecture, LayerDescription, Mixer, Multipliers, NormPlacement, Tuning,
+    Architecture, LayerDescription, Mixer, Mlps, Multipliers, NormPlacement, Tuning,
 };
 use self::decoder::Output;
 pub use self::memory::MemoryPolicy;
@@ -80,6 +80,8 @@ pub struct Model {
     dtype: DType,
     slice: Slice,
     held: Vec<Held>,
+    /// For each of its layers that has experts.
+    balances: BTreeMap<usize, Balance>,
     loader: Option<Loader>,
     offloads_activations: bool,
 }
@@ -108,13 +110,15 @@ impl Tokens<'_> {
     }
 }
 
-/// How one micro-batch passes through the model. None of it changes a result.
+/// How one micro-batch passes through the model.
 #[derive(Clone, Copy, Default)]
 pub struct Pass<'a> {
     /// What each layer of the stage recomputes. Those past its end recompute nothing.
     pub recompute: &'a [LayerPolicy],
     /// In a step's last micro-batch: reduces each layer's gradients once backward has passed it.
     pub reducer: Option<&'a Optimizer>,
+    /// In training: the gradient of the balancing loss of one layer of experts on one sequence.
+    pub balance_gradient: Option<f32>,
 }
 
 impl Pass<'_> {
@@ -147,7 +151,11 @@ impl Model {
         mesh: &Mesh,
     ) -> paceline_files::Result<Self> {
         let (Arithmetic { dtype, fp8 }, model) = (arithmetic, &structure.architecture);
-        let init = Init::new(device, 0).dtype(dtype).fp8(fp8).uninitialized();
+        let init = Init::new(device, 0)
+            .dtype(dtype)
+            .fp8(fp8)
+            .uninitialized()
+            .expert_parallel(mesh.experts());
         let is_plain = policy.matrices == Residence::default();
         let init = if is_plain { init } else { deferred(init) };
         let init = match structure.sequence_parallel {
@@ -173,8 +181,14 @@ impl Model {
             slice.named_parameters().into_iter().map(find).collect::<Result<Vec<_>>>()?;
         held.sort_by_key(|held| held.slot);
         if !is_plain {
-            policy.settle(&held, mesh.data())?;
+            policy.settle(&held, mesh)?;
         }
+        let balance = |&(layer, _): &(usize, _)| {
+            let experts = model.layers[layer].mlp.experts()?.experts;
+            Some(Balance::new(device, experts).map(|balance| (layer, balance)))
+        };
+        let balances =
+            slice.stages.values().flatten().filter_map(balance).collect::<Result<_>>()?;
         Ok(Self {
             padding_row: model.padding_row,
             device: device.clone(),
@@ -183,6 +197,7 @@ impl Model {
             offloads_activations: policy.offloads_activations,
             slice,
             held,
+            balances,
         })
     }
 
@@ -199,6 +214,11 @@ impl Model {
             let is_copy = is_tied && self.slice.input.is_none();
             parameter.round_with(random::derive(key, *slot as u64), is_copy);
         }
+    }
+
+    /// What each of its layers of experts has added up in training, by the layer's number.
+    pub fn balances(&self) -> &BTreeMap<usize, Balance> {
+        &self.balances
     }
 
     /// The device that holds it.
@@ -247,6 +267,9 @@ impl Model {
             let mut cheap = BlockRecompute::default();
             (cheap.norms, cheap.activation) = (policy.norms, policy.activation);
             let context = &mut context.fork(1 + *layer as u64).advance().recomputing(cheap);
+            if let Some((balance, gradient)) = self.balances.get(layer).zip(pass.balance_gradient) {
+                *context = context.balancing(balance, gradient);
+            }
             let input = pass.entering(x, || block.parameters())?;
             let input = if self.offloads_activations { offloader.offload(input)? } else { input };
             let mut run = || block.forward(&input, context);

@@ -2,17 +2,17 @@
 
 use paceline::internal::{Itinerary, Managed, Residence};
 use paceline::nn::Module;
-use paceline::{Group, Parameter, Result};
+use paceline::{Mesh, Parameter, Result};
 use paceline_schedule::{Action, Work};
 
 use crate::slice::Slice;
-use crate::{Held, Structure};
+use crate::{Held, Structure, TensorName};
 
 /// How a model spares its device's memory. It applies to matrices; vectors are too small to matter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryPolicy {
     /// The most that any matrix gets. Adapters are never sharded, and only their state is offloaded.
-    /// The format is for the blocks' frozen matrices.
+    /// The format is for the blocks' frozen matrices, but for routers, whose choices it would change.
     pub matrices: Residence,
     /// Whether the blocks' inputs wait for backward in host memory.
     pub offloads_activations: bool,
@@ -25,13 +25,12 @@ pub struct MemoryPolicy {
 impl MemoryPolicy {
     /// Gives each of the `held` parameters its memory. Weights get the room first, then gradients,
     /// and then the optimizer's state, which crosses the link only once in a step.
-    pub(crate) fn settle(&self, held: &[Held], data: &Group) -> Result<()> {
-        let mut residences: Vec<Residence> = held.iter().map(|it| self.leanest(it, data)).collect();
+    pub(crate) fn settle(&self, held: &[Held], mesh: &Mesh) -> Result<()> {
+        let mut residences: Vec<Residence> = held.iter().map(|it| self.leanest(it, mesh)).collect();
         let mut room = self.room;
         for kind in 0..3 {
             for (Held { parameter, .. }, residence) in held.iter().zip(&mut residences) {
-                let bytes =
-                    parameter.device_bytes(*residence, data.size(), self.state_values)[kind];
+                let bytes = parameter.device_bytes(*residence, mesh, self.state_values)[kind];
                 let Residence { weights_on_host, gradient_on_host, optimizer_on_host, .. } =
                     residence;
                 let is_on_host =
@@ -43,21 +42,23 @@ impl MemoryPolicy {
         }
         held.iter()
             .zip(residences)
-            .try_for_each(|(it, residence)| it.parameter.settle(residence, data))
+            .try_for_each(|(it, residence)| it.parameter.settle(residence, mesh))
     }
 
-    fn leanest(&self, Held { tensor, parameter, .. }: &Held, data: &Group) -> Residence {
+    fn leanest(&self, Held { tensor, parameter, .. }: &Held, mesh: &Mesh) -> Residence {
         if !tensor.is_matrix() {
             return Residence::default();
         }
         let (all, place, trains) = (self.matrices, tensor.place(), parameter.is_trainable());
         Residence {
-            is_sharded: all.is_sharded && !place.is_adapter() && data.size() > 1,
+            is_sharded: all.is_sharded && !place.is_adapter() && mesh.data().size() > 1,
             weights_on_host: all.weights_on_host && !place.is_adapter(),
             gradient_on_host: all.gradient_on_host && !place.is_adapter() && trains,
             optimizer_on_host: all.optimizer_on_host && trains,
             is_compact: all.is_compact && trains,
-            format: all.format.filter(|_| !tensor.trained && place.layer.is_some()),
+            format: all.format.filter(|_| {
+                !tensor.trained && place.layer.is_some() && place.module != TensorName::ROUTER
+            }),
         }
     }
 }

@@ -18,6 +18,10 @@ impl<'a> TensorName<'a> {
     pub const HEAD: &'static str = "head";
     /// The module of DeltaNet's convolution, whose weight has two axes and is no matrix.
     pub const CONVOLUTION: &'static str = "delta.convolution";
+    /// The module of the router of a layer of experts.
+    pub const ROUTER: &'static str = "mlp.router";
+    /// The modules that hold a matrix of each expert, one below the other.
+    pub const STACKS: [&'static str; 2] = ["mlp.experts.up", "mlp.experts.down"];
     /// The ending of an adapter's first factor: `[rank, inputs]` for each of its pairs, stacked.
     pub const LORA_A: &'static str = "lora_a";
     /// The ending of its second factor: `[outputs, rank]` for each pair, stacked.
@@ -26,6 +30,11 @@ impl<'a> TensorName<'a> {
     /// Whether it is a factor of an adapter, and so no part of the base model.
     pub fn is_adapter(self) -> bool {
         [Self::LORA_A, Self::LORA_B].contains(&self.ending)
+    }
+
+    /// Whether its module is one of [`Self::STACKS`].
+    pub fn is_stack(self) -> bool {
+        Self::STACKS.contains(&self.module)
     }
 
     /// Takes a tensor's `name` apart.

@@ -97,7 +97,7 @@ impl<S: WeightSource> WeightSource for Merged<S> {
     }
 }
 
-/// The rows of `weight` that each of its adapter's pairs adds to.
+/// The rows of `weight` that each of its adapter's pairs adds to. A stack has a pair for each expert.
 fn adapted_rows(weight: &LogicalTensor, lora: &Lora) -> Vec<Range<usize>> {
     let section = |&index: &usize| {
         let start = weight.sections[..index].iter().sum();
@@ -105,6 +105,9 @@ fn adapted_rows(weight: &LogicalTensor, lora: &Lora) -> Vec<Range<usize>> {
     };
     match &lora.sections {
         Some(indices) => indices.iter().map(section).collect(),
-        None => std::iter::once(0..weight.shape[0]).collect(),
+        None => {
+            let height = weight.shape[0] / weight.experts;
+            (0..weight.experts).map(|expert| expert * height..(expert + 1) * height).collect()
+        }
     }
 }

@@ -107,7 +107,9 @@ impl Structure {
         let mut flops: Vec<f64> = self.architecture.layers.iter().enumerate().map(mixing).collect();
         for matrix in self.tensors.iter().filter(|tensor| tensor.is_matrix()) {
             if let Some(layer) = matrix.place().layer {
-                flops[layer] += tokens * product_flops(matrix, has_backward(layer));
+                let experts = self.architecture.stacked(matrix.place());
+                let share = experts.map_or(1.0, |it| it.top_k as f64 / it.experts as f64);
+                flops[layer] += share * tokens * product_flops(matrix, has_backward(layer));
             }
         }
         flops

@@ -1,6 +1,6 @@
 //! A model's parameters, found by building the model on a device that has no storage.
 
-use paceline::nn::{Init, Module, NormKind, Start, Storage};
+use paceline::nn::{ExpertsConfig, Init, Module, NormKind, Start, Storage};
 use paceline::pipeline::{Rank, Schedule};
 use paceline::{DType, Device, Parameter};
 use paceline_device::{Dry, Info, Target};
@@ -17,6 +17,8 @@ pub struct LogicalTensor {
     pub shape: Vec<usize>,
     /// The rows of each matrix that is merged in it, such as queries, keys and values.
     pub sections: Vec<usize>,
+    /// The experts whose matrices lie in it one below the other, or else 1.
+    pub experts: usize,
     /// How transformers or PEFT fills a fresh one; but see [`Architecture::padding_row`].
     pub initial: Start,
     /// Whether training changes it.
@@ -75,10 +77,16 @@ impl Architecture {
             initial: self.initial(TensorName::of(&name), parameter.shape()),
             shape: parameter.shape().to_vec(),
             sections: parameter.placement().sections.clone(),
+            experts: self.stacked(TensorName::of(&name)).map_or(1, |it| it.experts),
             trained: self.trains(TensorName::of(&name)),
             name,
         };
         Ok(whole.named_parameters().into_iter().map(tensor).collect())
+    }
+
+    /// The experts whose matrices the parameter `name` holds, if it is a stack of them.
+    pub(crate) fn stacked(&self, name: TensorName<'_>) -> Option<&ExpertsConfig> {
+        self.layers[name.layer.filter(|_| name.is_stack())?].mlp.experts()
     }
 
     fn initial(&self, name: TensorName<'_>, shape: &[usize]) -> Start {
@@ -89,9 +97,10 @@ impl Architecture {
             (_, "dt_bias", _) | ("delta.norm", ..) => Start::Constant(1.0),
             (_, _, [_]) if self.norm == NormKind::ZeroCenteredRms => Start::Constant(0.0),
             (_, _, [_]) => Start::Constant(1.0),
-            ("attention.out" | "delta.out" | "mlp.down", ..) => {
-                Start::Normal(self.initial_residual_deviation)
-            }
+            (
+                "attention.out" | "delta.out" | "mlp.down" | "mlp.experts.down" | "mlp.shared.down",
+                ..,
+            ) => Start::Normal(self.initial_residual_deviation),
             _ => Start::Normal(self.initial_deviation),
         }
     }

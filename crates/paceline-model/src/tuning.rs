@@ -29,12 +29,15 @@ impl Architecture {
     /// A model of `count` equal layers, to measure one on. They are the last of the commonest
     /// kind that trains the most.
     pub fn with_layers(&self, count: usize) -> Self {
-        let attends = |layer: &LayerDescription| layer.mixer.attention().is_some();
-        let most_attend =
-            2 * self.layers.iter().filter(|it| attends(it)).count() > self.layers.len();
+        let kind = |layer: &LayerDescription| {
+            2 * usize::from(layer.mlp.experts().is_some())
+                + usize::from(layer.mixer.attention().is_some())
+        };
+        let mut counts = [0; 4];
+        self.layers.iter().for_each(|layer| counts[kind(layer)] += 1);
         let trains = |layer: &&LayerDescription| {
             let Tuning { frozen, adapters } = &layer.tuning;
-            (attends(layer) == most_attend, std::cmp::Reverse(frozen.len()), adapters.len())
+            (counts[kind(layer)], kind(layer), std::cmp::Reverse(frozen.len()), adapters.len())
         };
         let layer = self.layers.iter().max_by_key(trains);
         Self { layers: layer.into_iter().cycle().take(count).cloned().collect(), ..self.clone() }

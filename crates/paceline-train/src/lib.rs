@@ -7,6 +7,7 @@ pub mod pairs;
 pub mod plan;
 mod ranks;
 pub mod record;
+mod routing;
 pub mod run_file;
 pub mod step;
 mod thread_pool;

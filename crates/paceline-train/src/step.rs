@@ -16,6 +16,8 @@ use crate::model::{
 };
 use crate::pairs::{self, PairSums, Reference};
 use crate::ranks::from_all;
+use crate::record::Routing;
+use crate::routing::Loads;
 use crate::run_file::{RecomputeMicroBatches, Run};
 use crate::{Error, Result};
 
@@ -102,10 +104,20 @@ impl<'a> Runner<'a> {
         context: Context,
         training: Option<Training<'_>>,
     ) -> Result<Passed> {
+        let own = batch.inputs.len() / self.structure.sequence_length;
         let batch = &*self.evened(batch, training.is_some())?;
         let (targets, work) = (&batch.targets, |objective: &mut dyn Objective| {
-            Work { runner: self, batch, objective, context, training, actions: Vec::new(), done: 0 }
-                .run()
+            Work {
+                runner: self,
+                batch,
+                own,
+                objective,
+                context,
+                training,
+                actions: Vec::new(),
+                done: 0,
+            }
+            .run()
         });
         if self.run.holds() != Holds::Pairs {
             return Ok(Passed { losses: work(&mut NextToken { targets })?, scores: Vec::new() });
@@ -117,10 +129,11 @@ impl<'a> Runner<'a> {
     }
 
     /// Ranks that share weights must take as many micro-batches. One that would take fewer, which is
-    /// at most one fewer, gets a sample without targets.
+    /// at most one fewer, gets a sample without targets. Those that share out experts need as many
+    /// samples too, since their messages have one size.
     fn evened<'b>(&self, batch: &'b Batch, is_training: bool) -> Result<Cow<'b, Batch>> {
         let Self { run, structure, mesh, .. } = self;
-        if !run.parallel.shards_weights() {
+        if !run.parallel.is_in_lockstep() {
             return Ok(Cow::Borrowed(batch));
         }
         let (length, size) = (structure.sequence_length, run.micro_batch_size());
@@ -129,14 +142,18 @@ impl<'a> Runner<'a> {
             true => run.train.batch_size.div_ceil(mesh.data().size()),
             false => from_all(mesh.data(), &own)?.into_iter().fold(own, usize::max),
         };
-        if own.div_ceil(size) == most.div_ceil(size) {
+        let samples = match run.parallel.expert {
+            1 => own + usize::from(own.div_ceil(size) < most.div_ceil(size)),
+            _ => most,
+        };
+        if samples == own {
             return Ok(Cow::Borrowed(batch));
         }
-        let (mut batch, tokens) = (batch.clone(), run.sequences(length) * (own + 1));
+        let (mut batch, tokens) = (batch.clone(), run.sequences(length) * samples);
         batch.inputs.resize(tokens, 0);
         batch.targets.resize(tokens, -1);
         if let Some(positions) = &mut batch.positions {
-            positions.extend((0..length as i32).cycle().take(run.sequences(length)));
+            positions.extend((0..length as i32).cycle().take(tokens - positions.len()));
         }
         Ok(Cow::Owned(batch))
     }
@@ -175,6 +192,8 @@ pub struct StepResult {
     pub targets: u64,
     /// For DPO, counted as the loss is.
     pub pair_sums: PairSums,
+    /// For a model with experts, over all ranks.
+    pub routing: Option<Routing>,
     /// The whole model's, before clipping.
     pub gradient_norm: f32,
     /// What the loss was multiplied by, in `f16`.
@@ -217,17 +236,22 @@ impl<'a> Trainer<'a> {
         batch: &Batch,
         watcher: Watcher<'_>,
     ) -> Result<StepResult> {
-        let Runner { run, mesh, model, .. } = &self.runner;
+        let Runner { run, structure, mesh, model, .. } = &self.runner;
         let (samples, ranks) = (run.train.batch_size, mesh.data().size());
         let loss_scale = self.optimizer.loss_scale();
         // The reductions can only start within the schedule if all replicas run the same one.
         let micro_batches =
             |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
-        let is_even = run.parallel.shards_weights() || micro_batches(0) == micro_batches(ranks - 1);
+        let is_even = run.parallel.is_in_lockstep() || micro_batches(0) == micro_batches(ranks - 1);
         let overlaps = ranks > 1 && is_even;
         model.round_for(run.run.seed, step);
         let terms = self.runner.terms(batch);
+        let (architecture, sequences) = (&structure.architecture, run.sequences(samples));
+        let routed_layers = architecture.experts().count();
+        let balance_share =
+            run.balance_weight(architecture) / (routed_layers.max(1) * sequences) as f64;
         let training = Training {
+            balance_gradient: self.optimizer.scaled_gradient(balance_share),
             gradient_scale: self.optimizer.scaled_gradient((terms.max(1) as f64).recip()),
             reducer: overlaps.then_some(&self.optimizer),
             watcher,
@@ -243,7 +267,9 @@ impl<'a> Trainer<'a> {
 
         self.optimizer.set_learning_rate(run.learning_rate(step))?;
         let outcome = self.optimizer.step_if_finite(&losses)?;
+        let routing = || Loads::take(model, mesh)?.over_ranks(mesh, sequences);
         Ok(StepResult {
+            routing: (routed_layers > 0).then(routing).transpose()?,
             loss_sum: self.runner.sum(&losses)?,
             targets: terms,
             pair_sums: PairSums::of(batch, &scores),
@@ -259,6 +285,8 @@ type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
 struct Training<'a> {
     /// The loss scale over the step's [terms](Runner::terms) on all ranks: never a mean of means.
     gradient_scale: f32,
+    /// The same for the balancing loss of one layer on one sequence, times its weight.
+    balance_gradient: f32,
     reducer: Option<&'a Optimizer>,
     watcher: Watcher<'a>,
 }
@@ -267,6 +295,8 @@ struct Training<'a> {
 struct Work<'a, 'b> {
     runner: &'a Runner<'a>,
     batch: &'a Batch,
+    /// The batch's sequences, without those that [even](Runner::evened) it.
+    own: usize,
     objective: &'a mut dyn Objective,
     context: Context,
     training: Option<Training<'b>>,
@@ -320,6 +350,16 @@ impl Work<'_, '_> {
             ..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
     }
 
+    /// The tokens of a sequence before its padding.
+    fn unpadded(&self, sequence: usize) -> usize {
+        let (Batch { targets, positions, .. }, length) = (self.batch, self.length());
+        let is_padding = |at: usize| {
+            sequence >= self.own
+                || targets[at] < 0 && positions.as_ref().is_some_and(|it| it[at] == 0)
+        };
+        (0..length).rfind(|at| !is_padding(sequence * length + at)).map_or(0, |last| last + 1)
+    }
+
     /// What each layer of `stage` recomputes in this micro-batch.
     fn policies(&self, stage: Stage, micro_batch: MicroBatch) -> Vec<LayerPolicy> {
         let Runner { run, structure, .. } = self.runner;
@@ -349,6 +389,7 @@ impl Stages for Work<'_, '_> {
         let pass = Pass {
             recompute: &self.policies(stage, micro_batch),
             reducer: self.training.as_ref().and_then(|it| it.reducer).filter(|_| is_last),
+            balance_gradient: self.training.as_ref().map(|it| it.balance_gradient),
         };
         let span = sequences.start * length..sequences.end * length;
         let tokens = Tokens {
@@ -358,6 +399,10 @@ impl Stages for Work<'_, '_> {
         };
         let tile = self.runner.run.mlp_tile(model.device().raw().info().target);
         let mut context = tiling_mlp(self.context.starting_at(sequences.start), tile);
+        if !model.balances().is_empty() {
+            context = context
+                .with_lengths(&Vec::from_iter(sequences.clone().map(|it| self.unpadded(it))));
+        }
         if structure.sequence_parallel {
             context = context.sequence_parallel(mesh.tensor(), sequences.len(), length);
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use paceline_device::kernel::{self, Mask};
 use paceline_device::random;
 
+use crate::balance::Balance;
 use crate::cache::Extension;
 use crate::{Cache, Device, Error, Group, Result, Tensor, no_grad};
 
@@ -90,9 +91,13 @@ pub struct Context {
     draws: u64,
     first_sample: u64,
     pub(crate) recompute: BlockRecompute,
-    /// How sequence parallelism has split the tokens of this pass, if it has.
     /// The positions that an MLP takes at once, if not all.
     pub(crate) mlp_tile: Option<usize>,
+    /// Each sequence's tokens before its padding, if any has some.
+    pub(crate) lengths: Option<Arc<[i32]>>,
+    /// Where experts report, and the gradient of each sequence's balancing loss.
+    pub(crate) balance: Option<(Balance, f32)>,
+    /// How sequence parallelism has split the tokens of this pass, if it has.
     pub(crate) split: Option<TokenSplit>,
     pub(crate) documents: Option<Documents>,
     /// The caches of the sequences that this pass continues, if it does.
@@ -110,6 +115,8 @@ impl Context {
             first_sample: 0,
             recompute: BlockRecompute::default(),
             mlp_tile: None,
+            lengths: None,
+            balance: None,
             split: None,
             documents: None,
             extension: None,
@@ -165,6 +172,22 @@ impl Context {
             activation: self.recompute.activation || policy.activation,
         };
         Self { recompute, ..self.clone() }
+    }
+
+    /// The same stream, in which [`Experts`](crate::nn::Experts) add their balancing loss to
+    /// `balance`. Backward then adds the gradient of `weight` times each sequence's loss, so that
+    /// loss never has to leave a pipeline stage. Multiply the weight by any loss scale.
+    #[must_use]
+    pub fn balancing(&self, balance: &Balance, weight: f32) -> Self {
+        Self { balance: Some((balance.clone(), weight)), ..self.clone() }
+    }
+
+    /// The same stream, for a batch whose sequences end in padding after these `lengths`. Padding goes
+    /// to no routed [expert](crate::nn::Experts), and takes no part in the balancing loss.
+    #[must_use]
+    pub fn with_lengths(&self, lengths: &[usize]) -> Self {
+        let lengths = lengths.iter().map(|&length| i32::try_from(length).unwrap_or(i32::MAX));
+        Self { lengths: Some(lengths.collect()), ..self.clone() }
     }
 
     /// The same stream, for a batch whose sequences are packed with several documents each.
@@ -257,7 +280,8 @@ impl Context {
 
     /// The same stream, for the micro-batch of these `rows` on `device`.
     pub(crate) fn for_rows(&self, rows: Range<usize>, device: &Device) -> Result<Self> {
-        let part = self.starting_at(rows.start);
+        let own = |all: &Arc<[i32]>| all.iter().copied().take(rows.end).skip(rows.start).collect();
+        let part = Self { lengths: self.lengths.as_ref().map(own), ..self.starting_at(rows.start) };
         let Some(Documents { positions, on_host, .. }) = &self.documents else { return Ok(part) };
         let [batch, sequence] = positions.matrix();
         let own = on_host.get(rows.start * sequence..rows.end * sequence).ok_or_else(|| {

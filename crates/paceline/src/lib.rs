@@ -42,6 +42,7 @@
 //! Items that these pages do not show serve the `paceline` command, and may change in any release.
 
 mod atomic_file;
+mod balance;
 mod cache;
 mod context;
 mod device;

@@ -23,7 +23,7 @@ use crate::driver::{
 };
 use crate::gpu::Gpu;
 use crate::hopper::attention::{backward, forward};
-use crate::hopper::{self, gated, low_rank};
+use crate::hopper::{self, gated, grouped, low_rank};
 use crate::kernels;
 use crate::libraries::attention::{self, FusedAttention, Operands};
 use crate::libraries::matmul::Products;
@@ -211,7 +211,26 @@ impl Backend for Cuda {
         let part = |kernel: &Kernel<'_>, workspace: &Buffer| self.launch(kernel, workspace);
         // SAFETY: the device has checked the call that the product is made from.
         let fused = |product: gated::Product<'_>| unsafe { product.launch(gpu) };
+        // SAFETY: likewise, and it has sized the workspace for that.
+        let by_groups = |product: grouped::Rows| unsafe { product.launch(gpu) };
+        let general = || kernels::launch(gpu, kernel, workspace);
         let offer = match kernel {
+            Kernel::GroupedMatmul(call) => {
+                return grouped::Rows::plain(gpu, call).map_or_else(general, by_groups);
+            }
+            Kernel::GroupedGated(call) => {
+                let product = grouped::Rows::gated(gpu, call);
+                return product.map_or_else(|| call.in_parts(workspace, part), by_groups);
+            }
+            Kernel::GroupedGatedBackward(call) => {
+                let product = grouped::Rows::gated_backward(gpu, call, workspace);
+                return product.map_or_else(|| call.in_parts(workspace, part), by_groups);
+            }
+            Kernel::GroupedGradient(call) => {
+                // SAFETY: the device has checked the call.
+                let launch = |product: grouped::Gradient| unsafe { product.launch(gpu) };
+                return grouped::Gradient::new(gpu, call).map_or_else(general, launch);
+            }
             Kernel::GatedMatmul(call) => {
                 let product = gated::Product::forward(gpu, call);
                 return product.map_or_else(|| call.in_parts(workspace, part), fused);
@@ -254,11 +273,11 @@ impl Backend for Cuda {
                 return call.in_parts(workspace, part);
             }
             Kernel::AttentionBackward(call) => attend(Operands::backward(call))?,
-            _ => return kernels::launch(gpu, kernel, workspace),
+            _ => return general(),
         };
         offer.or_else(|refusal| {
             self.warnings.lock().note(kernel, refusal);
-            kernels::launch(gpu, kernel, workspace)
+            general()
         })
     }
 

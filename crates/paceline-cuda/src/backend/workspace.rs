@@ -3,9 +3,9 @@
 use paceline_device::Info;
 use paceline_device::kernel::Kernel;
 
-use crate::hopper::{self, low_rank};
+use crate::hopper::{self, grouped, low_rank};
 use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
-use crate::kernels::{cached_attention, convolution, delta};
+use crate::kernels::{cached_attention, convolution, delta, routing};
 use crate::libraries::attention::{self, Pass};
 use crate::libraries::matmul;
 
@@ -38,6 +38,10 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         Kernel::ConvolutionBackward(call) => floats(convolution::workspace_floats(&call.inputs)),
         Kernel::DeltaRule(call) => delta::forward_workspace_bytes(&call.inputs),
         Kernel::DeltaRuleBackward(call) => delta::backward_workspace_bytes(&call.inputs),
+        Kernel::SortChoices(call) => floats(routing::workspace_words(call)),
+        Kernel::GroupedGatedBackward(call) => {
+            call.product_bytes().max(floats(grouped::shares(call)))
+        }
         Kernel::Sum(call) => floats(SumCut::new(call.shape).partials),
         Kernel::SumSquares(call) => match square_parts(call.input.len()) {
             1 => 0,
@@ -67,6 +71,14 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         | Kernel::NormSums(_)
         | Kernel::Rope(_)
         | Kernel::Convolution(_)
+        | Kernel::Route(_)
+        | Kernel::RouteBackward(_)
+        | Kernel::SumChoices(_)
+        | Kernel::GroupedMatmul(_)
+        | Kernel::GroupedGradient(_)
+        | Kernel::GroupedGated(_)
+        | Kernel::WeightedSwiGlu(_)
+        | Kernel::WeightedSwiGluBackward(_)
         | Kernel::Embedding(_)
         | Kernel::Gather(_)
         | Kernel::GatherBackward(_)

@@ -361,15 +361,19 @@ WARPGROUP_PRODUCT(64, 32, 32, 33, 34, 35, 36, 37, 38)
 WARPGROUP_PRODUCT(128, 64, 64, 65, 66, 67, 68, 69, 70)
 WARPGROUP_PRODUCT(256, 128, 128, 129, 130, 131, 132, 133, 134)
 
-// Like `multiply`, in E4M3: 64 by 32 times 32 by 256. The sums keep fewer bits than `f32` has.
-DEVICE void multiply_e4m3(float (&sums)[128], SharedOperand<INNER> left, SharedOperand<INNER> right,
-                          bool add) {
-    asm volatile("{ .reg .pred add; setp.ne.u32 add, %128, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 "
-                 "{" NAMES_128 "}, %129, %130, add, 1, 1; }"
-                 : SUMS_128(0)
-                 : "r"((u32)add), "l"(left.descriptor()), "l"(right.descriptor()));
-}
+// Like `multiply`, for a left operand in `Format` and a right one in E4M3: 64 by 32 times 32 by 256.
+// The sums keep fewer bits than `f32` has.
+#define FP8_PRODUCT(Format)                                                                       \
+    DEVICE void multiply_fp8(Format, float (&sums)[128], SharedOperand<INNER> left,               \
+                             SharedOperand<INNER> right, bool add) {                              \
+        asm volatile("{ .reg .pred add; setp.ne.u32 add, %128, 0;\n"                              \
+                     "wgmma.mma_async.sync.aligned.m64n256k32.f32." #Format ".e4m3 "              \
+                     "{" NAMES_128 "}, %129, %130, add, 1, 1; }"                                  \
+                     : SUMS_128(0)                                                                \
+                     : "r"((u32)add), "l"(left.descriptor()), "l"(right.descriptor()));           \
+    }
+FP8_PRODUCT(e4m3)
+FP8_PRODUCT(e5m2)
 
 // Likewise E5M2 times E4M3: 64 by 32 times 32 by 128.
 DEVICE void multiply_e5m2(float (&sums)[64], SharedOperand<INNER> left, SharedOperand<INNER> right,

@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod gated;
+pub(crate) mod grouped;
 pub(crate) mod low_rank;
 mod tensor_map;
 
@@ -25,5 +26,6 @@ pub(crate) fn is_used(architecture: u32, nvrtc: Version) -> bool {
 
 /// Every way in which one of them is compiled.
 pub(crate) fn variants() -> Vec<Variant> {
-    attention::variants().into_iter().chain(gated::variants()).chain(low_rank::variants()).collect()
+    let products = gated::variants().chain(low_rank::variants()).chain(grouped::variants());
+    attention::variants().into_iter().chain(products).collect()
 }

@@ -1,17 +1,22 @@
 //! The `.cu` files, and the macros that each is compiled with.
 
 use paceline_device::DType;
-use paceline_device::kernel::{ConvolutionInputs, Gating, NormKind};
+use paceline_device::kernel::{ConvolutionInputs, Gating, NormKind, Router};
 
 use super::delta_phase::{FACTORS_BYTES, Phase};
 use crate::compiler::{Source, Variant, source};
 
 /// The header that every kernel of ours builds on.
 pub(crate) const COMMON: Source = source!("common.cuh", source!("ptx.cuh"));
+/// Rows that are grouped by expert.
+pub(crate) const GROUPS: Source = source!("groups.cuh", COMMON);
 const PHILOX: Source = source!("philox.cuh", COMMON);
 const FRAGMENT: Source = source!("fragment.cuh", COMMON);
 const TILES: Source = source!("tiles.cuh", FRAGMENT);
 const DELTA: Source = source!("delta.cuh", source!("matrices.cuh", FRAGMENT));
+
+/// The choices that a warp sorts.
+pub(super) const CHUNK: usize = 256;
 
 /// The numbers of taps that the convolution is compiled for.
 pub(super) const WINDOWS: [usize; 2] = [4, ConvolutionInputs::MOST_TAPS];
@@ -28,6 +33,8 @@ pub(super) enum Module {
     Elementwise(DType),
     Fp8(DType),
     Gather(DType),
+    Grouped(DType),
+    Routing(DType),
     Map(DType),
     Random(DType),
     Softmax(DType),
@@ -62,6 +69,8 @@ impl Module {
                     Self::Elementwise,
                     Self::Fp8,
                     Self::Gather,
+                    Self::Grouped,
+                    Self::Routing,
                     Self::Map,
                     Self::Random,
                     Self::Softmax,
@@ -117,6 +126,8 @@ impl Module {
             Self::Elementwise(_) => source!("elementwise.cu", COMMON),
             Self::Fp8(_) => source!("fp8.cu", COMMON),
             Self::Gather(_) => source!("gather.cu", COMMON),
+            Self::Grouped(_) => source!("grouped.cu", FRAGMENT, GROUPS),
+            Self::Routing(_) => source!("routing.cu", COMMON),
             Self::Map(_) => source!("map.cu", COMMON),
             Self::Random(_) => source!("random.cu", PHILOX),
             Self::Softmax(_) => source!("softmax.cu", COMMON),
@@ -145,6 +156,7 @@ impl Module {
             | Self::Elementwise(dtype)
             | Self::Fp8(dtype)
             | Self::Gather(dtype)
+            | Self::Grouped(dtype)
             | Self::Map(dtype)
             | Self::Random(dtype)
             | Self::Softmax(dtype) => {
@@ -168,6 +180,11 @@ impl Module {
             Self::Attention(dtype, slice) | Self::CachedAttention(dtype, slice) => {
                 vec![element(dtype), format!("SLICE={slice}")]
             }
+            Self::Routing(dtype) => vec![
+                element(dtype),
+                format!("MOST_EXPERTS={}", Router::MOST_EXPERTS),
+                format!("CHUNK={CHUNK}"),
+            ],
             Self::Convolution(dtype, taps) => vec![element(dtype), format!("TAPS={taps}")],
             Self::Delta(dtype, phase) => vec![
                 element(dtype),

@@ -14,19 +14,21 @@ mod embedding;
 mod family;
 mod fp8;
 mod gather;
+pub(crate) mod grouped;
 mod layout;
 mod loss;
 mod matmul;
 mod norm;
 mod optimizer;
 mod plan;
+pub(crate) mod routing;
 mod softmax;
 mod sum;
 
 use paceline_device::kernel::{Kernel, KernelKind, Rope};
 use paceline_device::{Buffer, Error, Result};
 
-pub(crate) use self::family::{COMMON, variants};
+pub(crate) use self::family::{COMMON, GROUPS, variants};
 use self::plan::Plan;
 pub(crate) use self::plan::address;
 use crate::gpu::Gpu;
@@ -78,6 +80,8 @@ fn add_steps(
         Kernel::BatchedMatmul(kernel) => matmul::batched(plan, kernel),
         Kernel::GatedMatmul(_)
         | Kernel::GatedMatmulBackward(_)
+        | Kernel::GroupedGated(_)
+        | Kernel::GroupedGatedBackward(_)
         | Kernel::AdaptedMatmul(_)
         | Kernel::LowRankMatmul(_) => {
             return Err(Error::Backend(format!("{} must be launched in parts", kernel.kind())));
@@ -92,6 +96,14 @@ fn add_steps(
         Kernel::DeltaRuleBackward(kernel) => {
             delta::backward(plan, kernel, (workspace, shared_bytes_limit))?
         }
+        Kernel::Route(kernel) => routing::route(plan, kernel)?,
+        Kernel::RouteBackward(kernel) => routing::route_backward(plan, kernel)?,
+        Kernel::SortChoices(kernel) => routing::sort(plan, kernel, workspace),
+        Kernel::SumChoices(kernel) => routing::sum_choices(plan, kernel)?,
+        Kernel::GroupedMatmul(kernel) => grouped::product(plan, kernel)?,
+        Kernel::GroupedGradient(kernel) => grouped::gradient(plan, kernel)?,
+        Kernel::WeightedSwiGlu(kernel) => grouped::swiglu(plan, kernel)?,
+        Kernel::WeightedSwiGluBackward(kernel) => grouped::swiglu_backward(plan, kernel)?,
         Kernel::Embedding(kernel) => embedding::forward(plan, kernel),
         Kernel::EmbeddingBackward(kernel) => embedding::backward(plan, kernel, workspace)?,
         Kernel::Gather(kernel) => gather::forward(plan, kernel),

@@ -68,6 +68,10 @@ pub(super) fn matmul(workers: &Workers, kernel: &Matmul<'_>) {
     if m == 0 || n == 0 {
         return;
     }
+    #[cfg(target_arch = "x86_64")]
+    if super::one_row::takes(kernel) {
+        return super::one_row::matmul(workers, kernel);
+    }
     let [height, width] = tile_shape(kernel.shape, workers.threads());
     let across = n.div_ceil(width);
     workers.each(m.div_ceil(height) * across, &|tile| {

@@ -15,6 +15,7 @@ mod elementwise;
 mod embedding;
 mod fp8;
 mod gather;
+mod grouped;
 mod layout;
 mod loss;
 mod math;
@@ -28,6 +29,7 @@ mod product;
 mod random;
 mod reduce;
 mod rope;
+mod routing;
 mod scratch;
 mod softmax;
 mod transpose;
@@ -163,8 +165,6 @@ impl Backend for Cpu {
             Kernel::Norm(kernel) => norm::forward(workers, kernel),
             Kernel::NormBackward(kernel) => norm::backward(workers, kernel, workspace),
             Kernel::NormSums(kernel) => norm::sums(workers, kernel),
-            #[cfg(target_arch = "x86_64")]
-            Kernel::Matmul(kernel) if one_row::takes(kernel) => one_row::matmul(workers, kernel),
             Kernel::Matmul(kernel) => matmul::matmul(workers, kernel),
             Kernel::BatchedMatmul(kernel) => matmul::batched(workers, kernel),
             Kernel::GatedMatmul(kernel) => kernel.in_parts(scratch, part)?,
@@ -185,6 +185,16 @@ impl Backend for Cpu {
             }
             Kernel::DeltaRule(kernel) => delta::forward(workers, kernel),
             Kernel::DeltaRuleBackward(kernel) => delta::backward(workers, kernel, workspace),
+            Kernel::Route(kernel) => routing::route(workers, kernel),
+            Kernel::RouteBackward(kernel) => routing::route_backward(workers, kernel),
+            Kernel::SortChoices(kernel) => routing::sort(kernel),
+            Kernel::SumChoices(kernel) => routing::sum_choices(workers, kernel),
+            Kernel::GroupedMatmul(kernel) => grouped::product(workers, kernel, scratch)?,
+            Kernel::GroupedGradient(kernel) => grouped::gradient(workers, kernel, scratch)?,
+            Kernel::WeightedSwiGlu(kernel) => grouped::swiglu(workers, kernel),
+            Kernel::WeightedSwiGluBackward(kernel) => grouped::swiglu_backward(workers, kernel),
+            Kernel::GroupedGated(kernel) => kernel.in_parts(scratch, part)?,
+            Kernel::GroupedGatedBackward(kernel) => kernel.in_parts(scratch, part)?,
             Kernel::Embedding(kernel) => embedding::forward(workers, kernel),
             Kernel::EmbeddingBackward(kernel) => embedding::backward(workers, kernel),
             Kernel::Gather(kernel) => gather::forward(workers, kernel),

@@ -1,5 +1,6 @@
 //! Workspaces of the CPU's kernels.
 
+use super::grouped::gathered_bytes;
 use crate::Info;
 use crate::kernel::{Kernel, Rows};
 
@@ -31,6 +32,20 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         Kernel::DeltaRuleBackward(kernel) => {
             2 * kernel.inputs.heads.batch * kernel.inputs.a_log.len()
         }
+        // The rows of the operands that are gathered.
+        Kernel::GroupedMatmul(kernel) => return gathered_bytes(kernel.groups, kernel.left),
+        Kernel::GroupedGated(kernel) => {
+            return gathered_bytes(kernel.activation.inputs.groups, kernel.input);
+        }
+        Kernel::GroupedGatedBackward(kernel) => {
+            return kernel.product_bytes() + gathered_bytes(kernel.inputs.groups, kernel.gradient);
+        }
+        Kernel::GroupedGradient(kernel) => {
+            return [kernel.left, kernel.right]
+                .map(|it| gathered_bytes(kernel.groups, it))
+                .iter()
+                .sum();
+        }
         Kernel::Fill(_)
         | Kernel::Random(_)
         | Kernel::Convert(_)
@@ -56,6 +71,12 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
         | Kernel::CachedAttention(_)
         | Kernel::Convolution(_)
         | Kernel::DeltaRule(_)
+        | Kernel::Route(_)
+        | Kernel::RouteBackward(_)
+        | Kernel::SortChoices(_)
+        | Kernel::SumChoices(_)
+        | Kernel::WeightedSwiGlu(_)
+        | Kernel::WeightedSwiGluBackward(_)
         | Kernel::Embedding(_)
         | Kernel::EmbeddingBackward(_)
         | Kernel::Gather(_)

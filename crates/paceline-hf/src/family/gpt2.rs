@@ -2,7 +2,9 @@
 
 use paceline::nn::{Activation, AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use paceline_files::keys::{Checked, Problem};
-use paceline_model::{Architecture, LayerDescription, Mixer, Multipliers, NormPlacement, Tuning};
+use paceline_model::{
+    Architecture, LayerDescription, Mixer, Mlps, Multipliers, NormPlacement, Tuning,
+};
 use serde_json::json;
 
 use super::llama::even_share;
@@ -36,6 +38,7 @@ pub(super) static GPT2: Family = Family {
             ("final_norm", &["ln_f"]),
             ("head", &["lm_head"]),
         ]],
+        stacked: &[],
         transposed: true,
         buffers: &[".attn.bias", ".attn.masked_bias"],
     },
@@ -88,7 +91,7 @@ fn read(keys: &mut Keys) -> Checked<Architecture> {
             LayerDescription {
                 mixer: Mixer::Attention(attention),
                 rotary: None,
-                mlp,
+                mlp: Mlps::Dense(mlp),
                 dropout,
                 tuning: Tuning::default()
             };
@@ -97,6 +100,7 @@ fn read(keys: &mut Keys) -> Checked<Architecture> {
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation * (2.0 * layers as f32).sqrt().recip(),
+        balance_weight: 0.0,
         tuning: Tuning::default(),
     })
 }

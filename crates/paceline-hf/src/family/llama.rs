@@ -2,7 +2,9 @@
 
 use paceline::nn::{AttentionConfig, FeedForwardConfig, Mlp, NormKind};
 use paceline_files::keys::{Checked, require};
-use paceline_model::{Architecture, LayerDescription, Mixer, Multipliers, NormPlacement, Tuning};
+use paceline_model::{
+    Architecture, LayerDescription, Mixer, Mlps, Multipliers, NormPlacement, Tuning,
+};
 
 use super::{Family, Modules, Names};
 use crate::json::{Keys, layer_count};
@@ -28,6 +30,7 @@ pub(super) const NAMES: Names = Names {
     prefix: "model.",
     blocks: "layers",
     modules: &[MODULES],
+    stacked: &[],
     transposed: false,
     buffers: &["rotary_emb.inv_freq"],
 };
@@ -62,6 +65,7 @@ pub(super) struct Defaults {
     pub hidden: usize,
     pub layers: usize,
     pub ffn: usize,
+    pub ffn_key: &'static str,
     pub heads: usize,
     pub kv_heads: Option<usize>,
     pub head_dim: Option<usize>,
@@ -80,6 +84,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     hidden: 4096,
     layers: 32,
     ffn: 11_008,
+    ffn_key: "intermediate_size",
     heads: 32,
     kv_heads: None,
     head_dim: None,
@@ -108,7 +113,11 @@ pub(super) fn read_attention_bias(keys: &mut Keys, model: &mut Architecture) -> 
 
 pub(super) fn read_mlp_bias(keys: &mut Keys, model: &mut Architecture) -> Checked {
     let bias = keys.get("mlp_bias", false)?;
-    model.layers.iter_mut().for_each(|layer| layer.mlp.bias = bias);
+    for layer in &mut model.layers {
+        if let Mlps::Dense(mlp) = &mut layer.mlp {
+            mlp.bias = bias;
+        }
+    }
     Ok(())
 }
 
@@ -135,13 +144,13 @@ pub(super) fn read_shared(keys: &mut Keys, defaults: &Defaults) -> Checked<Archi
     );
     attention.dropout = keys.probability("attention_dropout", 0.0)?;
     let mut mlp =
-        FeedForwardConfig::new(hidden, keys.size("intermediate_size", defaults.ffn)?, defaults.mlp);
+        FeedForwardConfig::new(hidden, keys.size(defaults.ffn_key, defaults.ffn)?, defaults.mlp);
     (attention.qkv_bias, attention.out_bias, mlp.bias) = (false, false, false);
     let norm_epsilon = keys.positive("rms_norm_eps", defaults.epsilon)? as f32;
     let rotary = Some(rotary::read(keys, defaults.rotary, [attention.head_dim, max_positions])?);
     let tied = keys.get("tie_word_embeddings", defaults.tied)?;
     let initial_deviation = keys.positive("initializer_range", 0.02)? as f32;
-    let (mixer, tuning) = (Mixer::Attention(attention), Tuning::default());
+    let (mixer, mlp, tuning) = (Mixer::Attention(attention), Mlps::Dense(mlp), Tuning::default());
     Ok(Architecture {
         vocabulary,
         hidden,
@@ -156,6 +165,7 @@ pub(super) fn read_shared(keys: &mut Keys, defaults: &Defaults) -> Checked<Archi
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation,
+        balance_weight: 0.0,
         tuning: Tuning::default(),
     })
 }

@@ -1,6 +1,7 @@
 //! The model families. Each maps its config keys to an [`Architecture`], and the model's names to
 //! those of its files.
 
+mod experts;
 mod gemma;
 mod gpt2;
 mod granite;
@@ -37,6 +38,12 @@ static FAMILIES: &[&Family] = &[
     &gemma::GEMMA3,
     &qwen3_5::QWEN3_5_TEXT,
     &qwen3_5::QWEN3_5,
+    &qwen::QWEN3_MOE,
+    &olmo::OLMOE,
+    &mistral::MIXTRAL,
+    &granite::GRANITE_MOE,
+    &qwen3_5::QWEN3_5_MOE_TEXT,
+    &qwen3_5::QWEN3_5_MOE,
 ];
 
 /// All that differs between families.
@@ -71,7 +78,8 @@ pub(super) struct Tower {
     pub stored_prefixes: [&'static str; 2],
 }
 
-/// For each module of the model, the files' module, or one for each matrix that is merged in it.
+/// For each module of the model, the files' module, or one for each matrix that is merged in it. A `*`
+/// stands for each expert's number.
 pub(super) type Modules = &'static [(&'static str, &'static [&'static str])];
 
 /// How a family names and lays out its weights.
@@ -82,6 +90,9 @@ pub(super) struct Names {
     pub blocks: &'static str,
     /// The first of these tables that has a module names it.
     pub modules: &'static [Modules],
+    /// The router and the experts as transformers 5 holds them, and may store them: each stack of
+    /// matrices as one parameter. PEFT goes by these.
+    pub stacked: Modules,
     /// Whether the blocks' matrices are stored `[in, out]`.
     pub transposed: bool,
     /// The endings of stored buffers that are no weights.

@@ -1,9 +1,11 @@
 //! OLMo 2: norms after the branches, and on all queries and all keys. OLMo 3 adds sliding layers.
+//! OLMoE has experts, and its norms before the branches.
 
 use paceline_files::keys::Checked;
 use paceline_model::{Architecture, NormPlacement};
 use serde_json::json;
 
+use super::experts::{self, COUNT, EXPERT_NAMES, ExpertDefaults};
 use super::layer_types::{self, read_local_layers};
 use super::llama::{
     self, Defaults, MODULES, NAMES, add_head_norms, derived, read_attention_bias, read_shared,
@@ -31,6 +33,12 @@ pub(super) static OLMO3: Family = Family {
     ..derived("olmo3", "Olmo3ForCausalLM", read_olmo3)
 };
 
+pub(super) static OLMOE: Family = Family {
+    normalize: |config| experts::normalize(config, COUNT),
+    names: &EXPERT_NAMES,
+    ..derived("olmoe", "OlmoeForCausalLM", read_olmoe)
+};
+
 const DEFAULTS: Defaults =
     Defaults { vocabulary: 50_304, epsilon: 1e-5, padding_row: Some(1), ..llama::DEFAULTS };
 
@@ -49,6 +57,25 @@ fn read_olmo3(keys: &mut Keys) -> Checked<Architecture> {
     let mut model =
         read(keys, &Defaults { rotary: rotary::Defaults::with_theta(THETA), ..DEFAULTS })?;
     read_local_layers(keys, &mut model, (4, THETA)).map(|()| model)
+}
+
+fn read_olmoe(keys: &mut Keys) -> Checked<Architecture> {
+    keys.only("clip_qkv", json!(null))?;
+    let defaults = Defaults {
+        hidden: 2048,
+        layers: 16,
+        ffn: 2048,
+        heads: 16,
+        max_positions: 4096,
+        ..DEFAULTS
+    };
+    let mut model =
+        Architecture { norm_placement: NormPlacement::Before, ..read(keys, &defaults)? };
+    let defaults =
+        ExpertDefaults { count_keys: COUNT, experts: 64, top_k: 8, balance_weight: 0.01 };
+    let mut experts = experts::read(keys, &mut model, &defaults)?;
+    experts.renormalize = keys.get("norm_topk_prob", false)?;
+    Ok(experts::in_all_layers(model, &experts))
 }
 
 /// Only `rope_parameters` can state another base for the sliding layers.

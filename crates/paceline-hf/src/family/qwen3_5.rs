@@ -1,5 +1,5 @@
 //! Qwen3.5: most layers are gated DeltaNet. The others are Qwen3's attention with an output gate
-//! and a partial rotation. Norms scale by `1 + weight`.
+//! and a partial rotation. Norms scale by `1 + weight`. The models with experts have a gated shared one.
 
 use paceline::nn::{DeltaNetConfig, NormKind};
 use paceline_device::kernel::{ConvolutionInputs, DeltaHeads};
@@ -7,15 +7,17 @@ use paceline_files::keys::{Checked, require};
 use paceline_model::{Architecture, Mixer};
 use serde_json::json;
 
+use super::experts::{self, COUNT, EXPERT_NAMES, EXPERTS, ExpertDefaults};
 use super::layer_types::{self, LayerType};
 use super::llama::{
-    DEFAULTS, Defaults, MODULES, NAMES, add_head_norms, derived, read_attention_bias, read_shared,
+    self, Defaults, MODULES, NAMES, add_head_norms, derived, read_attention_bias, read_shared,
 };
 use super::{Family, Modules, Names, Tower};
 use crate::json::Keys;
 use crate::{Json, rotary};
 
 const PERIOD: &str = "full_attention_interval";
+const STORED_PREFIXES: [&str; 2] = ["model.language_model.", ""];
 
 const DELTA_NET: Modules = &[
     ("delta_norm", &["input_layernorm"]),
@@ -33,7 +35,7 @@ const TEXT: Family = Family {
     lists: &[(layer_types::KEY, &[PERIOD])],
     names: &Names { modules: &[DELTA_NET, MODULES], ..NAMES },
     foreign: &["visual.", "mtp."],
-    ..derived("qwen3_5_text", "Qwen3_5ForCausalLM", read)
+    ..derived("qwen3_5_text", "Qwen3_5ForCausalLM", |keys| read(keys, &DEFAULTS))
 };
 
 pub(super) static QWEN3_5_TEXT: Family = TEXT;
@@ -41,8 +43,36 @@ pub(super) static QWEN3_5_TEXT: Family = TEXT;
 pub(super) static QWEN3_5: Family = Family {
     model_type: "qwen3_5",
     class: "Qwen3_5ForConditionalGeneration",
-    tower: Some(Tower { text: &QWEN3_5_TEXT, stored_prefixes: ["model.language_model.", ""] }),
+    tower: Some(Tower { text: &QWEN3_5_TEXT, stored_prefixes: STORED_PREFIXES }),
     ..TEXT
+};
+
+const MOE_TEXT: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    class: "Qwen3_5MoeForCausalLM",
+    read: read_with_experts,
+    names: &Names { modules: &[DELTA_NET, EXPERTS, MODULES], ..EXPERT_NAMES },
+    ..TEXT
+};
+
+pub(super) static QWEN3_5_MOE_TEXT: Family = MOE_TEXT;
+
+pub(super) static QWEN3_5_MOE: Family = Family {
+    model_type: "qwen3_5_moe",
+    class: "Qwen3_5MoeForConditionalGeneration",
+    tower: Some(Tower { text: &QWEN3_5_MOE_TEXT, stored_prefixes: STORED_PREFIXES }),
+    ..MOE_TEXT
+};
+
+const DEFAULTS: Defaults = Defaults {
+    vocabulary: 248_320,
+    ffn: 12_288,
+    heads: 16,
+    kv_heads: Some(4),
+    head_dim: Some(256),
+    max_positions: 32_768,
+    rotary: rotary::Defaults { share: Some(0.25), ..llama::DEFAULTS.rotary },
+    ..llama::DEFAULTS
 };
 
 /// The family came after transformers 4, so its readers know only the newer spelling.
@@ -51,23 +81,26 @@ fn respell(config: &mut Json) {
     config.retain(|key, _| key != "rope_theta" && key != "rope_scaling");
 }
 
-fn read(keys: &mut Keys) -> Checked<Architecture> {
+fn read_with_experts(keys: &mut Keys) -> Checked<Architecture> {
+    let ffn_key = "moe_intermediate_size";
+    let defaults =
+        Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ffn: 512, ffn_key, ..DEFAULTS };
+    let mut model = read(keys, &defaults)?;
+    let defaults =
+        ExpertDefaults { count_keys: COUNT, experts: 256, top_k: 8, balance_weight: 0.001 };
+    let mut experts = experts::read(keys, &mut model, &defaults)?;
+    experts.shared_width = Some(keys.size("shared_expert_intermediate_size", 512)?);
+    experts.shared_gate = true;
+    Ok(experts::in_all_layers(model, &experts))
+}
+
+fn read(keys: &mut Keys, defaults: &Defaults) -> Checked<Architecture> {
     keys.only("attn_output_gate", json!(true))?;
     if keys.inspect("output_gate_type").is_some_and(|kind| kind != "silu") {
         keys.only("output_gate_type", json!("swish"))?;
     }
-    let defaults = Defaults {
-        vocabulary: 248_320,
-        ffn: 12_288,
-        heads: 16,
-        kv_heads: Some(4),
-        head_dim: Some(256),
-        max_positions: 32_768,
-        rotary: rotary::Defaults { share: Some(0.25), ..DEFAULTS.rotary },
-        ..DEFAULTS
-    };
     let mut model =
-        Architecture { norm: NormKind::ZeroCenteredRms, ..read_shared(keys, &defaults)? };
+        Architecture { norm: NormKind::ZeroCenteredRms, ..read_shared(keys, defaults)? };
     read_attention_bias(keys, &mut model)?;
     add_head_norms(&mut model);
     model.attentions_mut().for_each(|attention| attention.output_gate = true);

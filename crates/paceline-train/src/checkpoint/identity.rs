@@ -71,7 +71,7 @@ pub(crate) struct Contents<'a> {
 
 impl Identity {
     pub fn of(run: &Run, contents: Contents<'_>, device: &Device) -> Result<Self> {
-        let Contents { tokenizer, corpus, rules, .. } = contents;
+        let Contents { corpus, rules, .. } = contents;
         let config = as_trained(run, &contents);
         let origin = Origin {
             commit: contents.commit.map(str::to_owned),
@@ -94,7 +94,7 @@ impl Identity {
             steps: run.train.steps,
             precision: run.train.precision,
             arithmetic,
-            settings: settings(run, corpus, tokenizer),
+            settings: settings(run, &contents),
             data: corpus.fingerprint(),
             rules,
             origin: Some(origin),
@@ -200,7 +200,7 @@ fn base(run: &Run) -> Json {
     ])
 }
 
-fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
+fn settings(run: &Run, &Contents { config, corpus, tokenizer, .. }: &Contents<'_>) -> Json {
     let masks = run.data.mask_documents;
     let stated = [
         ("run.seed", json!(run.run.seed)),
@@ -216,6 +216,12 @@ fn settings(run: &Run, corpus: &Corpus, tokenizer: Option<&Tokenizer>) -> Json {
     ];
     let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();
     settings.extend(base(run));
+    if config.architecture().experts().next().is_some() {
+        settings.insert(
+            "train.balance_weight".into(),
+            json!(run.balance_weight(config.architecture())),
+        );
+    }
     if run.freezes() {
         settings.insert("memory.frozen_weights".into(), json!(run.memory.frozen_weights));
     }

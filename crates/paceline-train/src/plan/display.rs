@@ -78,7 +78,11 @@ impl Setting {
         let used = axes.iter().filter(|(_, degree, _)| *degree > 1);
         let names: Vec<String> =
             used.map(|(axis, degree, how)| format!("{axis} {degree}{how}")).collect();
-        if names.is_empty() { "one rank".to_owned() } else { names.join(" x ") }
+        match parallel.expert {
+            _ if names.is_empty() => "one rank".to_owned(),
+            1 => names.join(" x "),
+            expert => format!("{} with expert {expert}", names.join(" x ")),
+        }
     }
 
     /// How many of the model's layers recompute what.

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::dry_run::rehearse;
 use crate::Result;
-use crate::model::Structure;
+use crate::model::{Mlps, Structure};
 use crate::run_file::Run;
 use crate::step::Trainer;
 
@@ -92,9 +92,10 @@ fn signature(run: &Run, structure: &Structure, info: &Info, rank: usize) -> Resu
     rehearse(run, structure, (info, rank), Storage::Trainable, |runner, _| {
         let (samples, layers) =
             (runner.share(run.train.batch_size).len(), &structure.architecture.layers);
-        let has_biases = layers
-            .iter()
-            .any(|layer| layer.mixer.attention().is_some_and(|it| it.out_bias) || layer.mlp.bias);
+        let has_biases = layers.iter().any(|layer| {
+            layer.mixer.attention().is_some_and(|it| it.out_bias)
+                || matches!(&layer.mlp, Mlps::Dense(it) if it.bias)
+        });
         let adds_biases = has_biases && runner.mesh.tensor().rank() == 0;
         let parameters = runner.model.held().iter().map(|it| &it.parameter);
         let shapes = parameters

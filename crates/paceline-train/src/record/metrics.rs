@@ -53,6 +53,9 @@ pub struct StepMetrics {
     /// For DPO.
     #[serde(flatten)]
     pub rewards: Option<Rewards>,
+    /// For a model with experts.
+    #[serde(flatten)]
+    pub routing: Option<Routing>,
     /// When it ended, in seconds since 1970. Release 0.1.0 wrote neither this nor the next two.
     #[serde(default)]
     pub time: f64,
@@ -68,6 +71,29 @@ pub struct StepMetrics {
     /// The model's operations on all ranks, without padding or what masks leave out.
     #[serde(skip)]
     pub flops: f64,
+}
+
+/// What the routers of a model's experts did in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Routing {
+    /// The mean over the layers of experts and the sequences, without its weight.
+    #[serde(deserialize_with = "null_as_nan")]
+    pub balance_loss: f64,
+    /// The largest share that one expert had of its layer's choices.
+    pub busiest_expert_share: f64,
+    /// The experts of all layers that no token chose.
+    pub unused_experts: usize,
+}
+
+impl Routing {
+    /// Each figure with its key.
+    pub fn named(self) -> [(&'static str, f64); 3] {
+        [
+            ("balance_loss", self.balance_loss),
+            ("busiest_expert_share", self.busiest_expert_share),
+            ("unused_experts", self.unused_experts as f64),
+        ]
+    }
 }
 
 /// DPO's means over pairs. A completion's reward is `beta` times its log-probability less the

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use metrics::{Line, MetricsFile, ValidationMetrics};
-pub use metrics::{Rewards, StepMetrics};
+pub use metrics::{Rewards, Routing, StepMetrics};
 use report::Report;
 use tensorboard::EventFile;
 

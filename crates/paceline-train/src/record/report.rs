@@ -34,6 +34,8 @@ pub(super) struct Report {
     speed: Curve,
     validation: Curve,
     validation_by_source: Vec<(String, Curve)>,
+    balance_loss: Curve,
+    busiest_expert: Curve,
     rewards: RewardCurves,
     validation_rewards: RewardCurves,
 }
@@ -71,6 +73,10 @@ impl Report {
                 self.speed.add(step, metrics.tokens_per_second);
                 self.skipped_steps += u64::from(metrics.skipped);
                 self.rewards.add(step, metrics.rewards);
+                if let Some(routing) = metrics.routing {
+                    self.balance_loss.add(step, routing.balance_loss);
+                    self.busiest_expert.add(step, routing.busiest_expert_share);
+                }
                 self.latest = metrics;
             }
             Line::Validation(metrics) => {
@@ -152,6 +158,12 @@ impl Report {
             ("Ranked rightly", rewards.map(share)),
             ("Validation margin", held_out.map(|it| short(it.margin))),
             ("Validation ranked rightly", held_out.map(share)),
+            ("Balancing loss", latest.routing.map(|it| short(it.balance_loss))),
+            (
+                "Busiest expert",
+                latest.routing.map(|it| format!("{:.1}%", 100.0 * it.busiest_expert_share)),
+            ),
+            ("Unused experts", latest.routing.map(|it| it.unused_experts.to_string())),
             ("Tokens per second", Some(short(latest.tokens_per_second.round()))),
             ("Peak memory of a rank", memory),
             ("Skipped steps", (self.skipped_steps > 0).then(|| self.skipped_steps.to_string())),
@@ -173,6 +185,13 @@ impl Report {
             chart("Loss", &losses, step, Scale::Wide),
             chart("Margin", &margins, step, Scale::Fitted),
             chart("Share of pairs ranked rightly", &shares, step, Scale::FromZero),
+            chart("Balancing loss", &[("", &self.balance_loss)], step, Scale::Fitted),
+            chart(
+                "Share of the busiest expert",
+                &[("", &self.busiest_expert)],
+                step,
+                Scale::FromZero,
+            ),
             chart("Gradient norm", &[("", &self.grad_norm)], step, Scale::Wide),
             chart("Learning rate", &[("", &self.learning_rate)], step, Scale::FromZero),
             chart("Tokens per second", &[("", &self.speed)], step, Scale::FromZero),

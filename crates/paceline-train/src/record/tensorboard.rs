@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use crc::{CRC_32_ISCSI, Crc};
 
-use super::metrics::{Line, Rewards};
+use super::metrics::{Line, Rewards, Routing};
 use crate::{Error, Result};
 
 const FILE_PREFIX: &str = "events.out.tfevents.";
@@ -83,7 +83,12 @@ fn scalars(line: &Line) -> Vec<(String, f64)> {
             ];
             let values = values.into_iter().filter_map(|(tag, value)| Some((tag, value?)));
             let rewards = metrics.rewards.into_iter().flat_map(Rewards::named);
-            values.chain(rewards).map(|(tag, value)| (tag.to_owned(), value)).collect()
+            let routing = metrics.routing.into_iter().flat_map(Routing::named);
+            values
+                .chain(rewards)
+                .chain(routing)
+                .map(|(tag, value)| (tag.to_owned(), value))
+                .collect()
         }
         Line::Validation(metrics) => {
             let sources =

@@ -173,6 +173,11 @@ impl Run {
         self.optimizer.learning_rate_at(step, self.train.steps)
     }
 
+    /// What the balancing loss of `model`'s experts is multiplied by.
+    pub fn balance_weight(&self, model: &Architecture) -> f64 {
+        self.train.balance_weight.unwrap_or(model.balance_weight)
+    }
+
     /// Samples in a full micro-batch: as stated, but at most a data rank's share of the batch.
     pub fn micro_batch_size(&self) -> usize {
         let share = self.train.batch_size.div_ceil(self.parallel.data);
@@ -278,6 +283,12 @@ impl Run {
                     "{length} is more than the {positions} positions that the model has"
                 );
             }
+            require!(
+                self.train.balance_weight.is_none_or(|it| it == 0.0)
+                    || model.experts().next().is_some(),
+                "train.balance_weight",
+                "this model has no experts; remove the key"
+            );
             self.parallel.check_model(model)?;
             self.recompute.check_model(model)
         };

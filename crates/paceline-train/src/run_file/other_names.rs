@@ -166,8 +166,8 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
      Similar("memory.frozen_weights", "It is \"nf4\", as in QLoRA, or \"fp8\"")),
     ("max_memory gpu_memory_limit", Similar("memory.limit_gib", "It is a number of GiB for each card")),
     ("cp context_parallel* parallel.context", NoKey("Paceline has no context parallelism yet")),
-    ("ep expert_parallel* expert_model_parallel_size parallel.expert",
-     NoKey("Paceline has no expert parallelism yet")),
+    ("ep expert_parallel* expert_model_parallel_size", Same("parallel.expert")),
+    ("router_aux_loss_coef moe_aux_loss_coeff aux_loss_coeff", Same("train.balance_weight")),
     ("momentum sgd_momentum nesterov", NoKey("Paceline's SGD has no momentum, and AdamW's is in optimizer.betas")),
 ];
 

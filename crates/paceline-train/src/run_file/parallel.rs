@@ -21,6 +21,8 @@ pub struct ParallelSettings {
     pub tensor: usize,
     /// Ranks that share the batch, and the optimizer's state.
     pub data: usize,
+    /// Of the data ranks, how many share out the experts.
+    pub expert: usize,
     /// What the data ranks share out.
     pub shard: Shard,
     /// Whether norms and residuals are split by token over the tensor ranks.
@@ -50,6 +52,7 @@ impl Default for ParallelSettings {
             pipeline: 1,
             tensor: 1,
             data: 1,
+            expert: 1,
             shard: Shard::Optimizer,
             sequence: false,
             schedule: Schedule::default(),
@@ -70,9 +73,23 @@ impl ParallelSettings {
         self.shard == Shard::Weights && self.data > 1
     }
 
-    /// The three degrees, as a mesh takes them.
+    /// Whether the data ranks exchange something in every micro-batch.
+    pub fn is_in_lockstep(&self) -> bool {
+        self.shards_weights() || self.expert > 1
+    }
+
+    /// The data ranks that have the same experts.
+    pub fn replicas(&self) -> usize {
+        self.data / self.expert
+    }
+
+    /// The degrees, as a mesh takes them.
     pub fn layout(&self) -> Layout {
-        Layout::default().tensor(self.tensor).data(self.data).pipeline(self.pipeline)
+        Layout::default()
+            .tensor(self.tensor)
+            .data(self.data)
+            .pipeline(self.pipeline)
+            .expert(self.expert)
     }
 
     /// As stated, or else the fewest that the schedule runs with.
@@ -107,11 +124,20 @@ impl ParallelSettings {
         (1..=most).filter(move |&degree| mixers().all(|it| it.unsplittable(degree).is_none()))
     }
 
+    /// The expert degrees that a model and so many `data` ranks allow, in rising order.
+    pub fn expert_degrees(model: &Architecture, data: usize) -> impl Iterator<Item = usize> {
+        let counts = || model.experts().map(|it| it.experts);
+        let divides =
+            move |&degree: &usize| counts().chain([data]).all(|it| it.is_multiple_of(degree));
+        (1..=counts().min().unwrap_or(1)).filter(divides)
+    }
+
     pub(super) fn check(&self, batch_size: usize) -> Checked {
         for (name, count) in [
             ("pipeline", self.pipeline),
             ("tensor", self.tensor),
             ("data", self.data),
+            ("expert", self.expert),
             ("stages_per_rank", self.stages_per_rank()),
         ] {
             require!(
@@ -143,6 +169,18 @@ impl ParallelSettings {
             let degrees = alternatives(Self::tensor_degrees(model));
             let message = format!("{heads} cannot be split over tensor = {tensor}; use {degrees}");
             return Err(Problem::new("parallel.tensor", message));
+        }
+        let Self { data, expert, .. } = *self;
+        if !Self::expert_degrees(model, data).any(|degree| degree == expert) {
+            let fault = match model.experts().next() {
+                Some(it) => format!(
+                    "{expert} must divide both parallel.data = {data} and the {} experts",
+                    it.experts
+                ),
+                None => "this model has no experts".to_owned(),
+            };
+            let degrees = alternatives(Self::expert_degrees(model, data));
+            return Err(Problem::new("parallel.expert", format!("{fault}; use {degrees}")));
         }
         let is_too_deep = self.stages_per_rank.is_none() || self.pipeline > model.layers.len();
         let key = if is_too_deep { "parallel.pipeline" } else { "parallel.stages_per_rank" };

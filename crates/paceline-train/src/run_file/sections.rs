@@ -168,6 +168,9 @@ pub struct TrainSettings {
     /// The type of the arithmetic.
     #[serde(default)]
     pub precision: Precision,
+    /// What the experts' balancing loss is multiplied by. By default the model's config says.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub balance_weight: Option<f64>,
     /// Steps between validations; 0 validates after the last step only.
     #[serde(default)]
     pub validate_every: u64,
@@ -196,6 +199,12 @@ impl TrainSettings {
         }
         check_count("train.batch_size", self.batch_size)?;
         check_count("train.micro_batch_size", self.micro_batch_size.unwrap_or(1))?;
+        let weight = self.balance_weight.unwrap_or(0.0);
+        require!(
+            (0.0..f32::INFINITY).contains(&(weight as f32)),
+            "train.balance_weight",
+            "must be finite and at least 0, but is {weight}"
+        );
         require!(self.most_skipped > 0, "train.most_skipped", "must be at least 1");
         require!(
             self.validate_every == 0 || data.has_validation(),

@@ -8,7 +8,7 @@ use paceline_train::run_file::{DeviceChoice, Run};
 use paceline_train::trainer::{Options, Report, Training};
 use serde::Deserialize;
 
-pub const MODELS: [&str; 16] = [
+pub const MODELS: [&str; 21] = [
     "llama-tied",
     "llama-biased",
     "gpt2",
@@ -25,6 +25,11 @@ pub const MODELS: [&str; 16] = [
     "gemma3",
     "qwen3_5-text",
     "qwen3_5",
+    "qwen3_moe",
+    "olmoe",
+    "mixtral",
+    "granitemoe",
+    "qwen3_5_moe",
 ];
 
 /// Settings that turn a small Llama, with four heads of 6, into each of the later families.
@@ -40,7 +45,28 @@ pub const FAMILIES: [&str; 7] = [
      linear_num_key_heads=4 linear_num_value_heads=8 linear_key_head_dim=5 linear_value_head_dim=3",
 ];
 
-/// The `--set` arguments of one of those, in turn.
+/// The same for families with experts: with dense layers among them, and with a shared one.
+pub const EXPERT_FAMILIES: [&str; 3] = [
+    "model_type=qwen3_moe num_experts=12 num_experts_per_tok=3 moe_intermediate_size=10 mlp_only_layers=[1]",
+    "model_type=mixtral num_local_experts=6 num_experts_per_tok=4",
+    "model_type=qwen3_5_moe_text num_experts=6 num_experts_per_tok=2 moe_intermediate_size=7 \
+     shared_expert_intermediate_size=9 partial_rotary_factor=0.7 full_attention_interval=1",
+];
+
+/// The `--set` arguments of one of those, in turn, with a balancing loss that matters.
+pub fn expert_family(turn: u64) -> Vec<String> {
+    let keys = EXPERT_FAMILIES[turn as usize % EXPERT_FAMILIES.len()].split_whitespace();
+    keys.chain(["router_aux_loss_coef=0.5"]).map(|key| format!("model.config.{key}")).collect()
+}
+
+/// A run file's `text` for such a family, of which one has no key for a dense MLP's width.
+pub fn without_dense_width(text: &str, sets: &[String]) -> String {
+    let lacks_it = sets.iter().any(|set| set.contains("qwen3_5_moe"));
+    let lines = text.lines().filter(|line| !(lacks_it && line.starts_with("intermediate_size")));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// The `--set` arguments of one of the [`FAMILIES`], in turn.
 pub fn family(turn: u64) -> Vec<String> {
     let keys = FAMILIES[turn as usize % FAMILIES.len()].split_whitespace();
     keys.map(|key| format!("model.config.{key}")).collect()

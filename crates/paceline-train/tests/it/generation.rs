@@ -121,7 +121,11 @@ fn cached_decoding_gives_the_logits_of_a_full_forward_on_a_gpu() -> Result<()> {
     for name in fixtures::MODELS {
         Case::new(name, device, DType::F32, 1e-5)?.run()?;
         // Eight of bf16's steps, since the two ways round at other places.
-        Case::new(name, device, DType::BF16, 1.0 / 16.0)?.run()?;
+        let case = Case::new(name, device, DType::BF16, 1.0 / 16.0)?;
+        // Such rounding can give a token other experts, and then no bound holds.
+        if case.model.balances().is_empty() {
+            case.run()?;
+        }
     }
     Ok(())
 }

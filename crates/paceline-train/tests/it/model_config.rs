@@ -5,7 +5,7 @@ use std::path::Path;
 use paceline::nn::{Activation, Mlp, Start};
 use paceline_train::Result;
 use paceline_train::hf::{FloatType, ModelConfig};
-use paceline_train::model::{LayerDescription, Rotary, RotaryScaling};
+use paceline_train::model::{LayerDescription, Mlps, Rotary, RotaryScaling};
 use paceline_train::run_file::Run;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -67,7 +67,9 @@ fn absent_and_null_keys_differ_by_family() {
 fn gpt2_has_its_defaults_and_scaled_residual_projections() {
     let config = config(json!({"model_type": "gpt2", "n_inner": null, "n_layer": 8})).unwrap();
     let LayerDescription { mixer, mlp, dropout, .. } = &config.architecture().layers[7];
-    let attention = mixer.attention().unwrap();
+    let (attention, Mlps::Dense(mlp)) = (mixer.attention().unwrap(), mlp) else {
+        panic!("{mlp:?}")
+    };
     assert_eq!((mlp.inner_width, config.architecture().tied, *dropout), (3072, true, 0.1));
     assert_eq!(mlp.kind, Mlp::Plain(Activation::GeluTanh));
     assert!(attention.qkv_bias && attention.out_bias && mlp.bias);

@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::fixtures::{self, Step};
 use crate::transformers::assert_close;
 
-const CASES: [&str; 11] = [
+const CASES: [&str; 13] = [
     "chats",
     "chats-packed",
     "completions",
@@ -26,6 +26,8 @@ const CASES: [&str; 11] = [
     "dpo",
     "dpo-lora",
     "dpo-lora-packed",
+    "lora-experts",
+    "dpo-lora-experts",
 ];
 
 /// The token after each turn of a chat, which no model of the fixtures stops at.
@@ -139,6 +141,14 @@ fn on_eight_ranks_whose_masks_differ() {
         "recompute.blocks=1",
     ];
     CASES.into_iter().for_each(|case| trains_as_they_do(case, &layout));
+}
+
+#[test]
+fn with_the_experts_shared_out() {
+    let layout = ["parallel.tensor=2", "parallel.data=4", "parallel.expert=2"];
+    ["lora-experts", "dpo-lora-experts"]
+        .into_iter()
+        .for_each(|case| trains_as_they_do(case, &layout));
 }
 
 #[test]

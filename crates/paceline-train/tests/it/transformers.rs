@@ -126,6 +126,13 @@ fn qwen3_5_alone_and_beside_a_vision_tower() {
 }
 
 #[test]
+fn every_family_with_experts() {
+    ["qwen3_moe", "olmoe", "mixtral", "granitemoe", "qwen3_5_moe"]
+        .into_iter()
+        .for_each(trains_as_transformers_does);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn every_family_on_a_gpu() {
     fixtures::MODELS.into_iter().for_each(|model| trains_on("cuda", model));

@@ -44,11 +44,13 @@ pub struct Layout {
     pub data: usize,
     /// Ranks that share the depth of the model.
     pub pipeline: usize,
+    /// Of the data ranks, how many neighbours share out the experts. It divides `data`.
+    pub expert: usize,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { tensor: 1, data: 1, pipeline: 1 }
+        Self { tensor: 1, data: 1, pipeline: 1, expert: 1 }
     }
 }
 
@@ -72,6 +74,12 @@ impl Layout {
     #[must_use]
     pub fn pipeline(self, pipeline: usize) -> Self {
         Self { pipeline, ..self }
+    }
+
+    /// The same layout with this many data ranks sharing out the experts.
+    #[must_use]
+    pub fn expert(self, expert: usize) -> Self {
+        Self { expert, ..self }
     }
 
     /// The number of ranks along `axis`.
@@ -116,6 +124,9 @@ impl Layout {
                 "{self} needs a world of {ranks}, but the world has {size} ranks; \
                  start {ranks}, or choose degrees whose product is {size}"
             ),
+            _ if !self.data.is_multiple_of(self.expert) => {
+                format!("expert = {} does not divide data = {}", self.expert, self.data)
+            }
             _ => return Ok(()),
         };
         Err(Error::invalid("layout", reason))
@@ -125,6 +136,7 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let degrees = Axis::ALL.map(|axis| format!("{} {}", axis.name(), self.degree(axis)));
-        f.write_str(&degrees.join(" x "))
+        f.write_str(&degrees.join(" x "))?;
+        if self.expert == 1 { Ok(()) } else { write!(f, " with expert {}", self.expert) }
     }
 }

@@ -28,6 +28,8 @@ pub struct Mesh {
     /// For each axis, the ranks that differ from this one along it alone.
     groups: HashMap<Axis, Group>,
     embedding: Group,
+    experts: Group,
+    expert_replicas: Group,
 }
 
 impl Mesh {
@@ -39,6 +41,8 @@ impl Mesh {
             world: Group::single(),
             groups,
             embedding: Group::single(),
+            experts: Group::single(),
+            expert_replicas: Group::single(),
         }
     }
 
@@ -53,7 +57,13 @@ impl Mesh {
         let (pipeline, last) = (&groups[&Axis::Pipeline], layout.pipeline - 1);
         pipeline.connect_neighbours()?;
         let embedding = pipeline.split("embedding", |rank| if rank == last { 0 } else { rank })?;
-        Ok(Self { layout, world: world.clone(), groups, embedding })
+        let data = &groups[&Axis::Data];
+        let experts = data.split("expert", |rank| rank / layout.expert)?;
+        let expert_replicas = match layout.expert {
+            1 => data.clone(),
+            degree => data.split("experts' data", |rank| rank % degree)?,
+        };
+        Ok(Self { layout, world: world.clone(), groups, embedding, experts, expert_replicas })
     }
 
     /// How many ranks lie along each axis.
@@ -79,6 +89,16 @@ impl Mesh {
     /// The ranks that have this rank's weights, and other samples.
     pub fn data(&self) -> &Group {
         self.group(Axis::Data)
+    }
+
+    /// The neighbours among those that share out the experts with this rank; see [`Layout::expert`].
+    pub fn experts(&self) -> &Group {
+        &self.experts
+    }
+
+    /// The data ranks that have this rank's experts.
+    pub(crate) fn expert_replicas(&self) -> &Group {
+        &self.expert_replicas
     }
 
     /// The ranks that this rank's samples pass through.

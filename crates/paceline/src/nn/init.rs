@@ -21,6 +21,8 @@ pub struct Init {
     phase: Phase,
     pub(super) fp8: bool,
     pub(super) split: Option<TensorSplit>,
+    /// The ranks that share out the experts.
+    pub(super) experts: Group,
     tied_across_stages: bool,
     draws: bool,
     pub(super) key: u64,
@@ -38,6 +40,7 @@ impl Init {
             phase: Phase::Immediate,
             fp8: false,
             split: None,
+            experts: Group::single(),
             tied_across_stages: false,
             draws: true,
             key,
@@ -81,6 +84,13 @@ impl Init {
     #[must_use]
     pub fn sequence_parallel(self, tensor: &Group) -> Self {
         self.split_over(tensor, true)
+    }
+
+    /// Shares out the [`Experts`](super::Experts) of a layer over the ranks of `experts`, which is
+    /// [`Mesh::experts`](crate::Mesh::experts). They must make the same calls, on inputs of one shape.
+    #[must_use]
+    pub fn expert_parallel(self, experts: &Group) -> Self {
+        Self { experts: experts.clone(), ..self }
     }
 
     /// For parameters that both the first and the last of `stages` use, such as an embedding with
@@ -147,7 +157,7 @@ impl Init {
         fp8: bool,
     ) -> Result<Parameter> {
         let is_replicated = |&axis: &Axis| match axis {
-            Axis::Tensor => placement.local_shape() == placement.shape,
+            Axis::Tensor => placement.is_whole_over_tensor_ranks(),
             Axis::Data => true,
             Axis::Pipeline => self.tied_across_stages,
         };

@@ -46,6 +46,8 @@ impl Lora {
             format!("the scale {scale} is not finite")
         } else if !(0.0..1.0).contains(dropout) {
             format!("the dropout {dropout} is not at least 0 and below 1")
+        } else if weight.stack.is_some() && (*dropout != 0.0 || self.sections.is_some()) {
+            "the experts' adapters can have neither dropout nor sections".to_owned()
         } else if let Some(chosen) = self.sections.as_ref().filter(|chosen| !is_sound(chosen)) {
             format!(
                 "the sections {chosen:?} are not one or more of its {count}, in ascending order"
@@ -67,7 +69,7 @@ pub(super) struct Adapter {
     pub b: Parameter,
     /// Which of this rank's outputs each pair adds to.
     outputs: Vec<Range<usize>>,
-    scale: f32,
+    pub scale: f32,
     dropout: f32,
     /// Tells its masks from those of other layers.
     key: u64,
@@ -89,8 +91,16 @@ impl Adapter {
         };
         let init = &mut init.scope(path).scope("lora");
         let bound = (whole.row_len().max(1) as f32).sqrt().recip();
-        let (a, b) =
-            (a_placement(whole, outputs.len(), lora.rank), b_placement(whole, &chosen, lora.rank));
+        let [a, b] = match whole.stack {
+            Some((experts, place)) => [
+                a_placement(whole, 1, lora.rank).stacked(experts, place),
+                stacked_b_placement(whole, lora.rank),
+            ],
+            None => [
+                a_placement(whole, outputs.len(), lora.rank),
+                b_placement(whole, &chosen, lora.rank),
+            ],
+        };
         Ok(Self {
             a: init.make_beside(weight, a, Start::Uniform(bound))?,
             b: init.make_beside(weight, b, Start::Constant(0.0))?,
@@ -140,7 +150,8 @@ fn local_rows(weight: &Placement, section: usize) -> Range<usize> {
 /// `A` has the weight's columns. A rank that has only some of the outputs, or of the tokens, sees a
 /// part of its gradient.
 fn a_placement(weight: &Placement, pairs: usize, rank: usize) -> Placement {
-    let is_partial = weight.local_shape()[0] < weight.shape[0] || weight.partial.is_some();
+    let rows = weight.local_shape()[0] * weight.expert_ranks();
+    let is_partial = rows < weight.shape[0] || weight.partial.is_some();
     Placement {
         sections: vec![rank; pairs],
         columns: weight.columns.clone(),
@@ -170,4 +181,11 @@ fn b_placement(weight: &Placement, chosen: &[usize], rank: usize) -> Placement {
     }
     let whole = Placement::whole(&[sections.iter().sum(), rank]);
     Placement { sections, rows, owned_rows, partial, ..whole }
+}
+
+/// The experts' `B` has the rows of their weight. A rank that has only some of the inputs sees a part
+/// of its gradient, and has all of its experts' rows in one run.
+fn stacked_b_placement(weight: &Placement, rank: usize) -> Placement {
+    let partial = (weight.columns.len() < weight.row_len()).then(|| weight.rows[0].clone());
+    Placement { shape: vec![weight.shape[0], rank], columns: 0..rank, partial, ..weight.clone() }
 }

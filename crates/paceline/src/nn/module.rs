@@ -99,8 +99,9 @@ pub trait Module: DynClone + Send + Sync {
         copy(self, None, Some(dtype))
     }
 
-    /// Gives a LoRA adapter to each [`Linear`](super::Linear) layer for whose dotted path `choose`
-    /// returns one. If that fails, it changes nothing. It freezes nothing either: make the model
+    /// Gives a LoRA adapter to each [`Linear`](super::Linear) layer, or layer of all
+    /// [`Experts`](super::Experts), for whose dotted path `choose` returns one.
+    /// If that fails, it changes nothing. It freezes nothing either: make the model
     /// with [`Storage::Frozen`].
     ///
     /// `init` gives the adapters' seed and storage. Their device, type and split over ranks are

@@ -76,3 +76,18 @@ pub(super) fn check_split(parameter: &Parameter, tensor: &Group) -> Result<()> {
     );
     Err(Error::invalid("optimizer", reason))
 }
+
+/// Checks that experts which are shared out are so over the mesh's `experts` ranks. Otherwise the
+/// gradients of different experts would be summed.
+pub(super) fn check_experts(parameter: &Parameter, experts: &Group) -> Result<()> {
+    match parameter.placement().stack {
+        Some((_, place @ (_, ranks @ 2..))) if place != (experts.rank(), experts.size()) => {
+            let reason = format!(
+                "a {parameter:?} is one of {ranks} ranks' shares of experts; make it with \
+                 Mesh::experts, and use Optimizer::distributed with that mesh"
+            );
+            Err(Error::invalid("optimizer", reason))
+        }
+        _ => Ok(()),
+    }
+}

@@ -128,7 +128,8 @@ impl Optimizer {
         let (rules, mut devices) = (config.rules(), Vec::new());
         for Member { parameter, .. } in &members {
             guard::check_split(parameter, mesh.tensor())?;
-            parameter.shard_over(mesh.data())?;
+            guard::check_experts(parameter, mesh.experts())?;
+            parameter.shard_over(parameter.placement().replicas(mesh))?;
             if !devices.contains(parameter.device()) {
                 devices.push(parameter.device().clone());
             }
@@ -141,7 +142,7 @@ impl Optimizer {
         };
         Ok(Self {
             states: members.iter().map(state).collect::<Result<_>>()?,
-            reducer: Reducer::new(&members, mesh.data()),
+            reducer: Reducer::new(&members, mesh),
             clip_norm: config.clip_norm as f32,
             skips_non_finite: config.skips_non_finite,
             loss_scale: config.loss_scale.map(|scale| LossScale { scale, steady_steps: 0 }),
@@ -216,7 +217,10 @@ impl Optimizer {
             let zeros = || Tensor::full(parameter.device(), parameter.shape(), 0.0);
             let gradient = gradient.map_or_else(zeros, Ok)?;
             reduce::complete(member, &gradient.buffer, &self.mesh)?;
-            self.mesh.data().all_reduce(slice::from_ref(&gradient.buffer))?;
+            parameter
+                .placement()
+                .replicas(&self.mesh)
+                .all_reduce(slice::from_ref(&gradient.buffer))?;
             gradient.scale(self.loss_scale().recip())
         };
         self.members.iter().map(complete).collect()

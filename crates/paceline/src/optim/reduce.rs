@@ -59,8 +59,9 @@ fn sum_partial_rows(parameter: &Parameter, gradient: &Buffer, tensor: &Group) ->
 /// Reduce-scatters gradients over the data-parallel ranks, in buckets that every rank forms and
 /// starts in the same order. Sharded parameters are left to their loader. Clones share it.
 #[derive(Clone)]
-pub(super) struct Reducer(Arc<Mutex<Buckets>>);
+pub(super) struct Reducer(Arc<Mutex<[Buckets; 2]>>);
 
+/// Those of the parameters that one group of ranks holds: all data ranks, or those with the same experts.
 struct Buckets {
     data: Group,
     /// In the order in which backward finishes them.
@@ -90,64 +91,28 @@ fn buckets<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<Parameter>>
 }
 
 impl Reducer {
-    pub(super) fn new(members: &[Member], data: &Group) -> Self {
-        let is_replicated = |it: &&Member| data.size() > 1 && !it.parameter.residence().is_sharded;
-        let (offloaded, resident): (Vec<_>, Vec<_>) = (members.iter().rev().filter(is_replicated))
-            .partition(|it| {
-                it.parameter.residence().moves_weights()
-                    || it.parameter.residence().moves_gradient()
-            });
-        let offloaded = offloaded.into_iter().map(|member| member.parameter.clone()).collect();
-        let members = resident.into_iter();
-        let mut all = buckets(members.clone().filter(|member| !member.is_incomplete()));
-        let early = all.len();
-        all.extend(buckets(members.filter(|member| member.is_incomplete())));
-        let (data, finished, started) = (data.clone(), HashSet::new(), Vec::new());
-        Self(Arc::new(Mutex::new(Buckets {
-            data,
-            buckets: all,
-            early,
-            offloaded,
-            finished,
-            started,
-        })))
+    pub(super) fn new(members: &[Member], mesh: &Mesh) -> Self {
+        let (experts, others): (Vec<_>, Vec<_>) =
+            members.iter().partition(|it| it.parameter.placement().expert_ranks() > 1);
+        let both =
+            [Buckets::new(&others, mesh.data()), Buckets::new(&experts, mesh.expert_replicas())];
+        Self(Arc::new(Mutex::new(both)))
     }
 
     /// Notes that this step will add no more to these gradients, and starts the buckets that are
     /// thereby full. All data-parallel ranks must call it at the same points of their schedule.
     pub fn finished(&self, parameters: &[Parameter]) -> Result<()> {
-        let mut state = self.0.lock();
-        state.finished.extend(parameters.iter().map(Parameter::identity));
-        let is_full = |bucket: &&Vec<Parameter>| {
-            bucket.iter().all(|parameter| state.finished.contains(&parameter.identity()))
-        };
-        let full = state.buckets[..state.early].iter().take_while(is_full).count();
-        state.start_up_to(full)
+        self.0.lock().iter_mut().try_for_each(|buckets| buckets.finished(parameters))
     }
 
     /// Starts the remaining buckets, and waits for all.
     pub(super) fn finish(&self) -> Result<()> {
-        let mut state = self.0.lock();
-        let all = state.buckets.len();
-        state.start_up_to(all)?;
-        state.finished.clear();
-        state.buckets.iter().flatten().for_each(|parameter| parameter.seal_gradient(false));
-        state.started.drain(..).try_for_each(Pending::wait)?;
-        state.offloaded.iter().try_for_each(|parameter| {
-            padded_gradient(parameter)?.edit(|all| state.data.reduce_scatter(slice::from_ref(all)))
-        })
+        self.0.lock().iter_mut().try_for_each(Buckets::finish)
     }
 
     /// Gives every rank the working weights that the others have updated.
     pub(super) fn gather_weights(&self) -> Result<()> {
-        let state = self.0.lock();
-        state.buckets.iter().rev().try_for_each(|bucket| {
-            let working = bucket.iter().map(|parameter| parameter.working_room().fetch());
-            state.data.all_gather(&working.collect::<Result<Vec<_>>>()?)
-        })?;
-        state.offloaded.iter().try_for_each(|parameter| {
-            parameter.working_room().edit(|all| state.data.all_gather(slice::from_ref(all)))
-        })
+        self.0.lock().iter().try_for_each(Buckets::gather_weights)
     }
 }
 
@@ -157,6 +122,52 @@ fn padded_gradient(parameter: &Parameter) -> Result<Stored> {
 }
 
 impl Buckets {
+    fn new(members: &[&Member], data: &Group) -> Self {
+        let is_replicated = |it: &&Member| data.size() > 1 && !it.parameter.residence().is_sharded;
+        let (offloaded, resident): (Vec<_>, Vec<_>) =
+            (members.iter().copied().rev().filter(is_replicated)).partition(|it| {
+                it.parameter.residence().moves_weights()
+                    || it.parameter.residence().moves_gradient()
+            });
+        let offloaded = offloaded.into_iter().map(|member| member.parameter.clone()).collect();
+        let members = resident.into_iter();
+        let mut all = buckets(members.clone().filter(|member| !member.is_incomplete()));
+        let early = all.len();
+        all.extend(buckets(members.filter(|member| member.is_incomplete())));
+        let (data, finished, started) = (data.clone(), HashSet::new(), Vec::new());
+        Self { data, buckets: all, early, offloaded, finished, started }
+    }
+
+    fn finished(&mut self, parameters: &[Parameter]) -> Result<()> {
+        self.finished.extend(parameters.iter().map(Parameter::identity));
+        let is_full = |bucket: &&Vec<Parameter>| {
+            bucket.iter().all(|parameter| self.finished.contains(&parameter.identity()))
+        };
+        let full = self.buckets[..self.early].iter().take_while(is_full).count();
+        self.start_up_to(full)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let all = self.buckets.len();
+        self.start_up_to(all)?;
+        self.finished.clear();
+        self.buckets.iter().flatten().for_each(|parameter| parameter.seal_gradient(false));
+        self.started.drain(..).try_for_each(Pending::wait)?;
+        self.offloaded.iter().try_for_each(|parameter| {
+            padded_gradient(parameter)?.edit(|all| self.data.reduce_scatter(slice::from_ref(all)))
+        })
+    }
+
+    fn gather_weights(&self) -> Result<()> {
+        self.buckets.iter().rev().try_for_each(|bucket| {
+            let working = bucket.iter().map(|parameter| parameter.working_room().fetch());
+            self.data.all_gather(&working.collect::<Result<Vec<_>>>()?)
+        })?;
+        self.offloaded.iter().try_for_each(|parameter| {
+            parameter.working_room().edit(|all| self.data.all_gather(slice::from_ref(all)))
+        })
+    }
+
     fn start_up_to(&mut self, end: usize) -> Result<()> {
         for bucket in self.buckets.iter().take(end).skip(self.started.len()) {
             let padded = |parameter| padded_gradient(parameter)?.fetch();

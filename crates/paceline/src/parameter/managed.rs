@@ -6,20 +6,20 @@ use paceline_device::blocks::BlockFormat;
 use paceline_device::random;
 
 use super::{Parameter, Placement, Residence};
-use crate::{DType, Group, Result};
+use crate::{DType, Mesh, Result};
 
 /// The methods of a [`Parameter`] that are no part of the public interface.
 pub trait Managed {
     /// What [`Parameter::load`] takes: the placement, and for quantized weights the rest of its blocks.
     fn source_placement(&self) -> Placement;
 
-    /// Gives its memory to a parameter of a [deferred](crate::internal::deferred) `Init`. `data` is
-    /// the data ranks of its optimizer.
-    fn settle(&self, residence: Residence, data: &Group) -> Result<()>;
+    /// Gives its memory to a parameter of a [deferred](crate::internal::deferred) `Init`. `mesh` is
+    /// that of its optimizer.
+    fn settle(&self, residence: Residence, mesh: &Mesh) -> Result<()>;
 
     /// About what the weights, the gradient and the optimizer's state would take on the device, over
-    /// so many data `ranks`. The update rule keeps `state_values` floats for each weight.
-    fn device_bytes(&self, residence: Residence, ranks: usize, state_values: usize) -> [usize; 3];
+    /// the data ranks of `mesh`. The update rule keeps `state_values` floats for each weight.
+    fn device_bytes(&self, residence: Residence, mesh: &Mesh, state_values: usize) -> [usize; 3];
 
     /// Sets the stream from which a compact parameter's roundings in the next step are drawn. A tied
     /// head on a stage of its own [is the copy](Parameter::replicated_over) of the embedding, and
@@ -32,12 +32,14 @@ impl Managed for Parameter {
         self.shared.weights.lock().source(self.placement())
     }
 
-    fn settle(&self, residence: Residence, data: &Group) -> Result<()> {
+    fn settle(&self, residence: Residence, mesh: &Mesh) -> Result<()> {
+        let data = self.placement().replicas(mesh);
         self.shared.weights.lock().settle(self.placement(), residence, data)
     }
 
-    fn device_bytes(&self, residence: Residence, ranks: usize, state_values: usize) -> [usize; 3] {
+    fn device_bytes(&self, residence: Residence, mesh: &Mesh, state_values: usize) -> [usize; 3] {
         let (shape, dtype, len) = (self.shape(), self.dtype(), self.len());
+        let ranks = self.placement().replicas(mesh).size();
         let sharers = if residence.is_sharded { ranks } else { 1 };
         let in_blocks = |format: BlockFormat| 4 * shape[0] * format.row_words(shape[1]);
         let has_copies =

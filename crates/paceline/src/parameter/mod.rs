@@ -123,7 +123,8 @@ impl Parameter {
     }
 
     /// The axes along which other ranks hold the same weights: always data, tensor unless it is
-    /// split, and pipeline if it is [tied across](crate::nn::Init::tied_across) the two ends.
+    /// split, and pipeline if it is [tied across](crate::nn::Init::tied_across) the two ends. Of the
+    /// data ranks, only those with the same [experts](crate::Mesh::experts) hold the same of these.
     pub fn replicated_over(&self) -> &[Axis] {
         &self.placement().replicated_over
     }

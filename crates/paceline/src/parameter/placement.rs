@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::Axis;
 use crate::tensor::elements;
+use crate::{Axis, Group, Mesh};
 
 /// Which rows and columns of a whole parameter one tensor-parallel rank holds. The first axis counts
 /// the rows, and all others together the columns.
@@ -25,6 +25,9 @@ pub struct Placement {
     pub(crate) partial: Option<Range<usize>>,
     /// The tensor degree that it was made for.
     pub(crate) ranks: usize,
+    /// If it is the matrices of experts one below the other: their number, and the `(rank, ranks)` of
+    /// those that share them out.
+    pub(crate) stack: Option<(usize, (usize, usize))>,
     /// The axes along which other ranks hold this same part.
     pub(crate) replicated_over: Vec<Axis>,
 }
@@ -52,8 +55,52 @@ impl Placement {
             owned_rows: rows,
             partial: None,
             ranks: 1,
+            stack: None,
             replicated_over: vec![Axis::Tensor, Axis::Data],
         }
+    }
+
+    /// One matrix like this for each of the `experts`, of which this rank of several holds its share.
+    pub(crate) fn stacked(&self, experts: usize, (rank, ranks): (usize, usize)) -> Self {
+        let (height, own) = (self.shape[0], rank * experts / ranks..(rank + 1) * experts / ranks);
+        // An overflow saturates, and then no memory can hold the layer.
+        let row =
+            |expert: usize, within: usize| expert.saturating_mul(height).saturating_add(within);
+        let mut rows: Vec<Range<usize>> = Vec::new();
+        for expert in own.clone() {
+            for run in self.rows.iter().map(|run| row(expert, run.start)..row(expert, run.end)) {
+                match rows.last_mut().filter(|last| last.end == run.start) {
+                    Some(last) => last.end = run.end,
+                    None => rows.push(run),
+                }
+            }
+        }
+        Self {
+            shape: vec![row(experts, 0), self.shape[1]],
+            sections: self.sections.repeat(experts),
+            rows,
+            owned_rows: self.owned_rows.saturating_mul(own.len()),
+            partial: self.partial.as_ref().map(|_| row(own.start, 0)..row(own.end, 0)),
+            stack: Some((experts, (rank, ranks))),
+            ..self.clone()
+        }
+    }
+
+    /// The ranks that share out its experts.
+    pub(crate) fn expert_ranks(&self) -> usize {
+        self.stack.map_or(1, |(_, (_, ranks))| ranks)
+    }
+
+    /// The data ranks that hold this same part.
+    pub(crate) fn replicas<'a>(&self, mesh: &'a Mesh) -> &'a Group {
+        if self.expert_ranks() > 1 { mesh.expert_replicas() } else { mesh.data() }
+    }
+
+    /// Whether every tensor rank holds the same part.
+    pub(crate) fn is_whole_over_tensor_ranks(&self) -> bool {
+        let mut shape = self.local_shape();
+        shape.iter_mut().take(1).for_each(|rows| *rows *= self.expert_ranks());
+        shape == self.shape
     }
 
     /// Elements in a row of the whole parameter.

@@ -3,6 +3,7 @@
 mod cache;
 mod common;
 mod examples;
+mod experts;
 mod head_rows;
 mod idle_stages;
 mod joined;

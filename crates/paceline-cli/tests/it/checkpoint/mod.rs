@@ -6,6 +6,7 @@ mod damage;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod disk;
 mod exact;
+mod experts;
 mod export;
 mod failures;
 mod fine_tuning;
@@ -70,6 +71,19 @@ fn furnished(sandbox: Sandbox) -> Sandbox {
     fs::write(sandbox.path("run.toml"), RUN_FILE).unwrap();
     sandbox
 }
+
+/// A project whose run starts from a copy of the fixture `model`.
+fn project_with(model: &str) -> Sandbox {
+    let (sandbox, fixtures) = (project(), Path::new("../paceline-train/tests/fixtures/models"));
+    copy(&fixtures.join(model), &sandbox.path("base"));
+    for name in ["run.toml", "tokens.bin"] {
+        fs::copy(fixtures.join(name), sandbox.path(name)).unwrap();
+    }
+    sandbox
+}
+
+/// What its runs need.
+const FROM: &str = "model.from=base data.train=tokens.bin";
 
 /// The arguments that train into `dir`. Each of `words` is a flag, or else a `--set`.
 fn train(dir: &str, words: &str) -> String {

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use safetensors::SafeTensors;
 
-use super::{copy, files, project, train};
-use crate::sandbox::Sandbox;
+use super::{FROM, files, project_with, train};
 
 /// The type and the bytes of each tensor that is no part of the language model.
 fn tower(folder: &Path) -> BTreeMap<String, (String, Vec<u8>)> {
@@ -21,21 +20,9 @@ fn tower(folder: &Path) -> BTreeMap<String, (String, Vec<u8>)> {
     all
 }
 
-/// A project whose run starts from a copy of the fixture `model`.
-fn project_with(model: &str) -> Sandbox {
-    let (sandbox, fixtures) = (project(), Path::new("../paceline-train/tests/fixtures/models"));
-    copy(&fixtures.join(model), &sandbox.path("base"));
-    for name in ["run.toml", "tokens.bin"] {
-        fs::copy(fixtures.join(name), sandbox.path(name)).unwrap();
-    }
-    sandbox
-}
-
-const FROM: &str = "model.from=base data.train=tokens.bin";
-
 #[test]
 fn it_reaches_the_export_unchanged_even_if_the_base_is_gone_at_a_resume() {
-    for model in ["gemma3", "qwen3_5"] {
+    for model in ["gemma3", "qwen3_5", "qwen3_5_moe"] {
         let sandbox = project_with(model);
         let original = tower(&sandbox.path("base"));
         assert!(original.len() > 10);

@@ -23,6 +23,7 @@ const POLICIES: [&str; 4] = [
     "recompute.norms=all recompute.activations=1",
     "recompute.blocks=1 recompute.norms=1 recompute.micro_batches=except_last",
 ];
+const SHARDED: &str = "parallel.data=3 parallel.shard=weights";
 /// No test waits longer for anything.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -57,6 +58,9 @@ tie_word_embeddings = true
 "#;
 const LLAMA: &str = "model_type = 'llama'\nnum_hidden_layers = 7\nhidden_size = 32\nintermediate_size = 48\n\
                      num_attention_heads = 2\nnum_key_value_heads = 1\nmax_position_embeddings = 16";
+/// What turns that Llama into a model with experts.
+const EXPERTS: &str = "model.config.model_type=qwen3_moe model.config.num_experts=6 model.config.num_experts_per_tok=2 \
+                       model.config.moe_intermediate_size=24 train.balance_weight=0.1";
 /// With its three dropouts.
 const GPT2: &str = "model_type = 'gpt2'\nn_layer = 7\nn_embd = 32\nn_head = 2\nn_positions = 16";
 
@@ -141,13 +145,13 @@ impl Project {
         assert!(found.weights == expected.weights, "the weights differ with {sets}");
     }
 
-    /// Three data ranks with sharded weights must train as one rank does, but for rounding. They have
-    /// unequal counts of micro-batches, and in the validation's last batch one has no sample.
+    /// Data ranks with that `layout` must train as one rank does, but for rounding. They have unequal
+    /// shares of a batch, and in the validation's last batch one has no sample.
     #[track_caller]
-    fn assert_sharded_weights_agree(&self, launcher: &[String], common: &str) {
+    fn assert_data_ranks_agree(&self, launcher: &[String], common: &str, layout: &str) {
         let common =
             format!("{common} train.precision=f32 train.batch_size=7 train.validation_samples=9");
-        let sets = format!("{common} parallel.data=3 parallel.shard=weights");
+        let sets = format!("{common} {layout}");
         let (whole, sharded) = (self.train(&[], &common), self.train(launcher, &sets));
         for (found, expected) in sharded.metrics.concat().iter().zip(whole.metrics.concat()) {
             let [found, expected] = [found, &expected].map(|it| it.as_f64().unwrap_or(0.0));

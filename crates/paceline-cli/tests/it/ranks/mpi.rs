@@ -120,5 +120,14 @@ fn a_batch_that_one_rank_cannot_read_makes_all_save() {
 
 #[test]
 fn sharded_weights_train_as_one_rank_does() {
-    Project::new(GPT2).assert_sharded_weights_agree(&mpirun(3), "");
+    Project::new(GPT2).assert_data_ranks_agree(&mpirun(3), "", SHARDED);
+}
+
+#[test]
+fn experts_that_are_shared_out_train_as_one_rank_does() {
+    Project::new(LLAMA).assert_data_ranks_agree(
+        &mpirun(4),
+        EXPERTS,
+        "parallel.data=4 parallel.expert=2",
+    );
 }

@@ -116,5 +116,34 @@ fn a_signal_to_one_rank_makes_all_save_a_checkpoint_and_stop() {
 #[test]
 #[ignore = "needs a GPU"]
 fn sharded_weights_train_as_one_rank_does() {
-    Project::new(LLAMA).assert_sharded_weights_agree(&[], "run.device=cuda run.gpus=[0,0,0]");
+    Project::new(LLAMA).assert_data_ranks_agree(&[], "run.device=cuda run.gpus=[0,0,0]", SHARDED);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_that_are_shared_out_train_as_one_rank_does() {
+    let (project, common) =
+        (Project::new(LLAMA), format!("{EXPERTS} run.device=cuda run.gpus=[0,0,0,0]"));
+    for layout in ["parallel.data=4 parallel.shard=weights", "parallel.data=2 parallel.tensor=2"] {
+        project.assert_data_ranks_agree(&[], &common, &format!("{layout} parallel.expert=2"));
+    }
+}
+
+/// These sizes take Hopper's own products.
+#[test]
+#[ignore = "needs a GPU"]
+fn with_experts_depth_and_recomputation_change_no_bit() {
+    let project = Project::new(LLAMA);
+    let common = format!(
+        "{EXPERTS} model.config.hidden_size=128 model.config.moe_intermediate_size=64 \
+         parallel.data=2 parallel.expert=2 run.device=cuda run.gpus=[0,0,0,0]"
+    );
+    let plain = project.train(&[], &common);
+    for (schedule, policy) in [("zb-v", POLICIES[2]), ("1f1b", POLICIES[1])] {
+        project.assert_trains_like(
+            &plain,
+            &[],
+            &format!("{common} {} {policy}", layout(schedule, 2)),
+        );
+    }
 }

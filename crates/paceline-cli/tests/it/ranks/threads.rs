@@ -134,5 +134,5 @@ fn a_rank_that_fails_stops_the_others_at_once() {
 
 #[test]
 fn sharded_weights_train_as_one_rank_does() {
-    Project::new(LLAMA).assert_sharded_weights_agree(&[], "");
+    Project::new(LLAMA).assert_data_ranks_agree(&[], "", SHARDED);
 }

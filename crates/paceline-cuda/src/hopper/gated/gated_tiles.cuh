@@ -183,7 +183,7 @@ struct Product {
         UNROLL for (int i = 0; i < ROW_BYTES / 32; ++i) {
             const bool add = i > 0 || (!PROMOTES && slice > 0);
             if constexpr (PROMOTES) multiply_e5m2(slice_sums, left.slice(i), right.slice(i), add);
-            else if constexpr (FP8) multiply_e4m3(sums, left.slice(i), right.slice(i), add);
+            else if constexpr (FP8) multiply_fp8(e4m3{}, sums, left.slice(i), right.slice(i), add);
             else multiply(sums, left.slice(i), right.slice(i), add);
         }
         commit_products();

@@ -22,11 +22,14 @@ mod elementwise;
 mod fp8;
 mod gated;
 mod gather;
+mod grouped;
+mod grouped_gated;
 mod loss;
 mod low_rank;
 mod matmul;
 mod norm;
 mod optimizer;
+mod routing;
 mod softmax;
 
 use std::fmt;
@@ -43,11 +46,14 @@ pub use elementwise::*;
 pub use fp8::*;
 pub use gated::*;
 pub use gather::*;
+pub use grouped::*;
+pub use grouped_gated::*;
 pub use loss::*;
 pub use low_rank::*;
 pub use matmul::*;
 pub use norm::*;
 pub use optimizer::*;
+pub use routing::*;
 pub use softmax::*;
 
 use crate::{Device, Result};
@@ -137,6 +143,16 @@ catalogue! {
     ConvolutionBackward => "convolution_backward",
     DeltaRule => "delta_rule",
     DeltaRuleBackward => "delta_rule_backward",
+    Route => "route",
+    RouteBackward => "route_backward",
+    SortChoices => "sort_choices",
+    SumChoices => "sum_choices",
+    GroupedMatmul => "grouped_matmul",
+    GroupedGradient => "grouped_gradient",
+    WeightedSwiGlu => "weighted_swiglu",
+    WeightedSwiGluBackward => "weighted_swiglu_backward",
+    GroupedGated => "grouped_gated",
+    GroupedGatedBackward => "grouped_gated_backward",
     Embedding => "embedding",
     EmbeddingBackward => "embedding_backward",
     Gather => "gather",

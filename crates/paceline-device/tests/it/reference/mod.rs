@@ -9,8 +9,10 @@ mod delta;
 mod elementwise;
 mod gated;
 mod gather;
+mod grouped;
 mod linear;
 mod low_rank;
+mod routing;
 mod softmax;
 mod training;
 
@@ -59,6 +61,18 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::ConvolutionBackward(kernel) => delta::convolution_backward(kernel),
         Kernel::DeltaRule(kernel) => delta::delta_rule(kernel),
         Kernel::DeltaRuleBackward(kernel) => delta::delta_rule_backward(kernel),
+        Kernel::Route(kernel) => routing::route(kernel),
+        Kernel::RouteBackward(kernel) => vec![routing::route_backward(kernel)],
+        Kernel::SortChoices(kernel) => routing::sort(kernel),
+        Kernel::SumChoices(kernel) => vec![routing::sum_choices(kernel)],
+        Kernel::GroupedMatmul(kernel) => vec![grouped::product(kernel)],
+        Kernel::GroupedGradient(kernel) => vec![grouped::gradient(kernel)],
+        Kernel::WeightedSwiGlu(kernel) => grouped::swiglu(kernel, &read(kernel.inputs.gate_up)),
+        Kernel::WeightedSwiGluBackward(kernel) => {
+            grouped::swiglu_backward(kernel.inputs, &read(kernel.gradient), kernel.out)
+        }
+        Kernel::GroupedGated(kernel) => grouped::gated(kernel),
+        Kernel::GroupedGatedBackward(kernel) => grouped::gated_backward(kernel),
         Kernel::Embedding(kernel) => vec![linear::embedding(kernel)],
         Kernel::EmbeddingBackward(kernel) => vec![linear::embedding_backward(kernel)],
         Kernel::Gather(kernel) => vec![gather::forward(kernel)],

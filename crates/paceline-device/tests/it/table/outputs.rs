@@ -1,8 +1,8 @@
 //! What each kernel writes, and how closely that is fixed.
 
 use paceline_device::kernel::{
-    AdaptedMatmul, DeltaRule, Distribution, Function, GatedMatmul, Kernel, LowRankMatmul, Matmul,
-    Update,
+    AdaptedMatmul, DeltaRule, Distribution, Function, GatedMatmul, GroupedGated,
+    GroupedGatedBackward, Kernel, LowRankMatmul, Matmul, Update, WeightedSwiGluBackward,
 };
 use paceline_device::{Buffer, DType};
 
@@ -53,13 +53,31 @@ fn attention(out: &Buffer) -> Option<Output> {
     with("out", out, Agreement::Norm { tolerance: tolerance(out), outliers: 32.0, on_gpu: 5e-6 })
 }
 
-fn product(name: &'static str, out: &Buffer, operands: DType, fast: bool) -> Option<Output> {
-    let on_gpu = match operands {
+fn product_on_gpu(operands: DType, fast: bool) -> f64 {
+    match operands {
         DType::F32 => 1e-5,
         DType::BF16 | DType::F16 => 5e-5,
         _ if fast => 8e-3,
         _ => 1e-3,
-    };
+    }
+}
+
+fn product(name: &'static str, out: &Buffer, operands: DType, fast: bool) -> Option<Output> {
+    let on_gpu = product_on_gpu(operands, fast);
+    with(name, out, Agreement::Norm { tolerance: tolerance(out), outliers: 8.0, on_gpu })
+}
+
+/// SwiGLU with a routing weight has three factors, so some results are many times the typical size.
+fn weighted(name: &'static str, out: &Buffer, operands: DType) -> Option<Output> {
+    let on_gpu = product_on_gpu(operands, true);
+    with(name, out, Agreement::Norm { tolerance: tolerance(out), outliers: 32.0, on_gpu })
+}
+
+/// A product that a GPU may round to `bf16` if its `operand` has that type.
+fn rounded_to(operand: &Buffer, name: &'static str, out: &Buffer) -> Option<Output> {
+    let dtype = operand.dtype();
+    let on_gpu =
+        if dtype == DType::BF16 { spacing(dtype, 0.5) } else { product_on_gpu(dtype, false) };
     with(name, out, Agreement::Norm { tolerance: tolerance(out), outliers: 8.0, on_gpu })
 }
 
@@ -163,6 +181,51 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             chained("a_log_gradient", kernel.a_log_gradient, kernel.inputs.qkv),
             chained("dt_bias_gradient", kernel.dt_bias_gradient, kernel.inputs.qkv),
         ],
+        Kernel::Route(kernel) => vec![
+            exact("choices", kernel.choices),
+            close("weights", kernel.weights),
+            exact("loads", kernel.loads),
+            close("balance", kernel.balance),
+        ],
+        Kernel::RouteBackward(kernel) => vec![close("out", kernel.out)],
+        Kernel::SortChoices(kernel) => vec![
+            exact("offsets", kernel.offsets),
+            exact("rows", kernel.rows),
+            exact("tokens", kernel.tokens),
+            exact("row_weights", kernel.row_weights),
+        ],
+        Kernel::SumChoices(kernel) => vec![close("out", kernel.out)],
+        Kernel::GroupedMatmul(kernel) => {
+            vec![product("out", kernel.out, kernel.left.buffer.dtype(), true)]
+        }
+        Kernel::GroupedGradient(kernel) => vec![rounded_to(kernel.left.buffer, "out", kernel.out)],
+        Kernel::WeightedSwiGlu(kernel) => {
+            vec![weighted("out", kernel.out, DType::F32), own_amax(kernel.amax)]
+        }
+        Kernel::WeightedSwiGluBackward(WeightedSwiGluBackward { out, .. }) => {
+            vec![
+                weighted("gate_up", out.gate_up, DType::F32),
+                close("weights", out.weights),
+                own_amax(out.amax),
+            ]
+        }
+        Kernel::GroupedGated(GroupedGated { input, activation, .. }) => vec![
+            product("gate_up", activation.inputs.gate_up, input.buffer.dtype(), true),
+            weighted("out", activation.out, input.buffer.dtype()),
+            own_amax(activation.amax),
+        ],
+        Kernel::GroupedGatedBackward(GroupedGatedBackward { gradient, out, .. }) => {
+            let operands = gradient.buffer.dtype();
+            // It sums over a product that is rounded to the type of the gates.
+            let on_gpu = product_on_gpu(operands, true);
+            let of_weights =
+                Agreement::Norm { tolerance: tolerance(out.gate_up), outliers: 8.0, on_gpu };
+            vec![
+                weighted("gate_up", out.gate_up, operands),
+                with("weights", out.weights, of_weights),
+                own_amax(out.amax),
+            ]
+        }
         Kernel::Embedding(kernel) => vec![exact("out", kernel.out)],
         Kernel::EmbeddingBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::Gather(kernel) => vec![exact("out", kernel.out)],

@@ -276,14 +276,14 @@ impl<'a> Estimator<'a> {
             each = each.max((play(&longer.map_err(Error::input)?)? - played) / (few / 2) as f64);
         }
         let further = self.candidate.micro_batches() - few as f64;
-        let stride = parallel.layout().stride(Axis::Data);
-        let replicas: Vec<usize> = (0..parallel.data).map(|rank| rank * stride).collect();
+        let stride = parallel.layout().stride(Axis::Data) * parallel.expert;
+        let replicas: Vec<usize> = (0..parallel.replicas()).map(|rank| rank * stride).collect();
         if parallel.shards_weights() {
             // Each micro-batch gathers the weights twice and reduces the gradients, beside its work.
             let sharing =
                 most(&|it| profile.ring_seconds(2.0 * it.weights + it.gradients, &replicas));
             let waiting = self.candidate.micro_batches() * (sharing - each).max(0.0);
-            let update = most(&|load| load.update_seconds) / parallel.data as f64;
+            let update = most(&|load| load.update_seconds) / replicas.len() as f64;
             return Ok(played + further * each + waiting + update);
         }
         let ending = |load: Load| {
@@ -291,7 +291,7 @@ impl<'a> Estimator<'a> {
             let reduction = (profile.ring_seconds(load.gradients, &replicas) - backward).max(0.0);
             // Frozen weights are not gathered, and have no gradient.
             let gathering = profile.ring_seconds(load.weights.min(load.gradients), &replicas);
-            reduction + load.update_seconds / parallel.data as f64 + gathering
+            reduction + load.update_seconds / replicas.len() as f64 + gathering
         };
         Ok(played + further * each + most(&ending))
     }

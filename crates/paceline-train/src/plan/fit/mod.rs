@@ -30,10 +30,11 @@ const MOST_CARDS: usize = 1 << 14;
 /// Beyond this many, advice counts cards in whole nodes.
 const FEW_CARDS: usize = 8;
 
-const SEARCHED_KEYS: [&str; 16] = [
+const SEARCHED_KEYS: [&str; 17] = [
     "parallel.tensor",
     "parallel.pipeline",
     "parallel.data",
+    "parallel.expert",
     "parallel.shard",
     "parallel.sequence",
     "parallel.schedule",

@@ -21,7 +21,7 @@ pub(super) struct Load {
     pub held_after_input_gradient: f64,
     pub weights: f64,
     pub gradients: f64,
-    /// The optimizer's bytes and time, before they are sharded over the data ranks.
+    /// The optimizer's bytes and time, before they are sharded over the replicas.
     pub optimizer: f64,
     pub update_seconds: f64,
 }
@@ -54,8 +54,9 @@ impl Load {
     }
 
     pub fn state(&self, parallel: &ParallelSettings) -> f64 {
-        let sharers = if parallel.shards_weights() { parallel.data } else { 1 };
-        (self.weights + self.gradients) / sharers as f64 + self.optimizer / parallel.data as f64
+        let sharers = if parallel.shards_weights() { parallel.replicas() } else { 1 };
+        (self.weights + self.gradients) / sharers as f64
+            + self.optimizer / parallel.replicas() as f64
     }
 }
 
@@ -67,7 +68,7 @@ pub(super) struct Footprint {
     pub transient: f64,
 }
 
-/// The parts of the model at one tensor degree and micro-batch size.
+/// The parts of the model at one tensor degree, expert degree and micro-batch size.
 #[derive(Clone, Debug)]
 pub(super) struct Probe {
     pub embedding: Footprint,
@@ -87,6 +88,7 @@ pub(super) struct Probe {
 pub(super) struct Shape {
     pub tensor: usize,
     pub sequence: bool,
+    pub expert: usize,
     pub micro_batch_size: usize,
 }
 
@@ -127,18 +129,26 @@ impl Probe {
 /// the second is timed, since the first includes work that is done once per step.
 fn footprint(
     search: &Search<'_>,
-    Shape { tensor, sequence, micro_batch_size }: Shape,
+    Shape { tensor, sequence, expert, micro_batch_size }: Shape,
     layers: usize,
     recompute: &RecomputeSettings,
     stage: Stage,
 ) -> Result<Footprint> {
     let (schedule, balance) = (Schedule::ZbH1, Some(vec![0, layers, 0]));
-    let parallel =
-        ParallelSettings { pipeline: 3, tensor, sequence, schedule, balance, ..Default::default() };
+    let parallel = ParallelSettings {
+        pipeline: 3,
+        tensor,
+        data: expert,
+        expert,
+        sequence,
+        schedule,
+        balance,
+        ..Default::default()
+    };
     let (recompute, memory) = (recompute.clone(), search.run.memory.clone());
     let setting = Setting { micro_batch_size, parallel, recompute, memory };
     let mut run = setting.applied_to(search.run);
-    run.train.batch_size = 2 * micro_batch_size;
+    run.train.batch_size = 2 * micro_batch_size * expert;
     let structure = run.structure(&search.config.architecture().with_layers(layers))?;
     let rank = stage.0 * run.parallel.layout().stride(Axis::Pipeline);
     let Trace { memory, actions, update, .. } =

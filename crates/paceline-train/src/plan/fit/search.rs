@@ -114,11 +114,12 @@ impl Search<'_> {
     }
 }
 
-fn degrees(estimate: &Estimate) -> (usize, usize) {
-    (estimate.candidate.parallel.tensor, estimate.candidate.parallel.pipeline)
+fn degrees(estimate: &Estimate) -> [usize; 3] {
+    let parallel = &estimate.candidate.parallel;
+    [parallel.tensor, parallel.pipeline, parallel.expert]
 }
 
-/// Picks `count` estimates: first the fastest of each pair of tensor and pipeline degrees, and then
+/// Picks `count` estimates: first the fastest of each set of degrees, and then
 /// the fastest of the rest.
 fn shortlist(ranking: &[Estimate], count: usize) -> Vec<&Estimate> {
     let mut seen = HashSet::new();

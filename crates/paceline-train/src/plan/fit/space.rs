@@ -26,8 +26,8 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub fn shape(&self) -> Shape {
-        let (parallel, micro_batch_size) = (&self.parallel, self.micro_batch_size);
-        Shape { tensor: parallel.tensor, sequence: parallel.sequence, micro_batch_size }
+        let ParallelSettings { tensor, sequence, expert, .. } = self.parallel;
+        Shape { tensor, sequence, expert, micro_batch_size: self.micro_batch_size }
     }
 
     pub fn all_micro_batches(&self) -> usize {
@@ -82,7 +82,7 @@ impl Search<'_> {
         let balance = self.kept_balance.clone();
         let model = config.architecture();
         let most =
-            model.layers.iter().map(|it| it.mlp.inner_width).fold(model.vocabulary, usize::min);
+            model.layers.iter().map(|it| it.mlp.narrowest()).fold(model.vocabulary, usize::min);
         let tensors = ParallelSettings::tensor_degrees(model).filter(|&tensor| tensor <= most);
         for tensor in self.choices("parallel.tensor", stated.tensor, tensors) {
             let depths = 1..=self.ranks.min(config.architecture().layers.len() + 2);
@@ -92,12 +92,18 @@ impl Search<'_> {
                     true => data == stated.data,
                     false => data <= self.run.train.batch_size,
                 };
-                if suits && tensor * pipeline * data == self.ranks {
+                if !suits || tensor * pipeline * data != self.ranks {
+                    continue;
+                }
+                let is_open =
+                    |&expert: &usize| !(self.keeps)("parallel.expert") || expert == stated.expert;
+                for expert in ParallelSettings::expert_degrees(model, data).filter(is_open) {
                     let balance = balance.clone();
                     all.push(ParallelSettings {
                         tensor,
                         pipeline,
                         data,
+                        expert,
                         balance,
                         ..stated.clone()
                     });

@@ -24,8 +24,15 @@ impl Rank<'_> {
         began: &mut Instant,
     ) -> Result<StepMetrics> {
         let Runner { run, structure, mesh, model, .. } = &self.trainer.runner;
-        let StepResult { loss_sum, targets, pair_sums, gradient_norm, loss_scale, skipped } =
-            result;
+        let StepResult {
+            loss_sum,
+            targets,
+            pair_sums,
+            routing,
+            gradient_norm,
+            loss_scale,
+            skipped,
+        } = result;
         let is_first_of_replica = mesh.tensor().rank() == 0 && mesh.pipeline().rank() == 0;
         let [own_tokens, own_flops] =
             if is_first_of_replica { work(structure, batch) } else { [0.0; 2] };
@@ -48,6 +55,7 @@ impl Rank<'_> {
             loss_scale: loss_scale.map(f64::from),
             skipped,
             rewards: Rewards::of(pair_sums, batch.step_pairs),
+            routing,
             time: now.as_millis() as f64 / 1e3,
             tokens_seen: self.position.tokens_seen.unwrap_or(uncounted) + tokens as u64,
             epoch: position.samples() as f64 / self.corpus.epoch_samples() as f64,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use paceline::pipeline::Schedule;
 use paceline_device::random;
+use paceline_train::record::Routing;
 use paceline_train::trainer::Trainer;
 
 use super::{GPT2, LLAMA, Trained, batch, on_ranks, run_file, train};
@@ -16,6 +17,11 @@ pub(super) fn assert_agree(split: &Trained, whole: &Trained, tolerance: f64, cas
     }
     for (&a, &b) in split.gradient_norms.iter().zip(&whole.gradient_norms) {
         assert!(close(a.into(), b.into()), "gradient norm {a} against {b} with {case:?}");
+    }
+    for (a, b) in split.routing.iter().zip(&whole.routing) {
+        let counts = |it: &Routing| (it.busiest_expert_share, it.unused_experts);
+        let agree = close(a.balance_loss, b.balance_loss) && counts(a) == counts(b);
+        assert!(agree, "{a:?} against {b:?} with {case:?}");
     }
     assert!(split.weights.keys().eq(whole.weights.keys()), "other weights with {case:?}");
     for ((place, a), b) in split.weights.iter().zip(whole.weights.values()) {

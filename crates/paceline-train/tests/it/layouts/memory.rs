@@ -61,6 +61,7 @@ fn measured(layout: &[&str]) -> Vec<Bytes> {
             .next()
             .unwrap();
         let pass = Pass {
+            balance_gradient: None,
             recompute: &run.recompute.policies(stage.0, structure.layers(stage).len()),
             reducer: None,
         };

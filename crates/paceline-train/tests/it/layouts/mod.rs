@@ -3,6 +3,7 @@
 mod documents;
 mod equivalence;
 mod evaluation;
+mod experts;
 mod families;
 mod fine_tuning;
 mod memory;
@@ -12,10 +13,11 @@ mod targets;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use paceline::{Device, Layout, Mesh};
+use paceline::{Device, Mesh};
 use paceline_device::random;
 use paceline_train::data::Batch;
 use paceline_train::model::Model;
+use paceline_train::record::Routing;
 use paceline_train::run_file::Run;
 use paceline_train::trainer::{Runner, Trainer};
 
@@ -76,17 +78,14 @@ fn on_ranks<T: Send>(
     run: &Run,
     work: impl Fn(Runner<'_>) -> paceline_train::Result<T> + Sync,
 ) -> Vec<T> {
-    let parallel = &run.parallel;
     let config = run.model_config(&mut |_| {}).unwrap();
     let structure = run.structure(config.architecture()).unwrap();
-    let layout =
-        Layout::default().tensor(parallel.tensor).data(parallel.data).pipeline(parallel.pipeline);
     let rank = |mesh: &Mesh| {
         let runner = Runner::new(run, &structure, &Device::cpu_with_threads(1)?, mesh)?;
         runner.model.draw(run.run.seed)?;
         work(runner)
     };
-    Mesh::on_threads(layout, rank).unwrap()
+    Mesh::on_threads(run.parallel.layout(), rank).unwrap()
 }
 
 /// This rank's share of a step's batch, whose tokens depend on the step alone.
@@ -115,6 +114,7 @@ fn batch(runner: &Runner<'_>, step: u64) -> Batch {
 struct Trained {
     losses: Vec<f64>,
     gradient_norms: Vec<f32>,
+    routing: Vec<Routing>,
     /// The whole model, by tensor and element.
     weights: BTreeMap<(String, usize), f32>,
 }
@@ -147,6 +147,7 @@ fn train(run: &Run) -> Trained {
     let mut trained = Trained {
         losses: vec![0.0; ranks[0].0.len()],
         gradient_norms: Vec::new(),
+        routing: ranks[0].0.iter().filter_map(|step| step.routing).collect(),
         weights: BTreeMap::new(),
     };
     trained.gradient_norms = ranks[0].0.iter().map(|step| step.gradient_norm).collect();

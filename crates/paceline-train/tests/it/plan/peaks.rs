@@ -9,7 +9,7 @@ use paceline_train::plan::Machine;
 use serde_json::Value;
 
 use super::{LLAMA_1B, h100, plan, run_file};
-use crate::fixtures::{FAMILIES, family};
+use crate::fixtures::{FAMILIES, expert_family, family, without_dense_width};
 
 const VOCABULARY: u32 = 131;
 
@@ -109,15 +109,27 @@ fn sparing_case(seed: u64) -> (String, String) {
     (text, sets)
 }
 
-/// Any of those kinds of case, in one of the later families.
-fn family_case(seed: u64) -> (String, String) {
+/// Any of those kinds of case that can be turned into another family.
+fn llama_case(seed: u64) -> (String, String) {
     let kinds = [case, fine_tuning_case, sparing_case].into_iter().cycle().skip(seed as usize % 3);
     // They must have Llama's keys, and no settings that depend on its matrices.
     let suits = |(text, sets): &(String, String)| {
         text.contains(LLAMA) && !sets.contains("_proj") && !sets.contains("limit_gib")
     };
-    let (text, sets) = kinds.zip(1000 * seed..).map(|(kind, seed)| kind(seed)).find(suits).unwrap();
+    kinds.zip(1000 * seed..).map(|(kind, seed)| kind(seed)).find(suits).unwrap()
+}
+
+fn family_case(seed: u64) -> (String, String) {
+    let (text, sets) = llama_case(seed);
     (text, format!("{sets} {}", family(seed).join(" ")))
+}
+
+fn experts_case(seed: u64) -> (String, String) {
+    let ((text, sets), family) = (llama_case(seed), expert_family(seed / 3));
+    let [data, expert] = [[1, 1], [2, 2], [3, 3], [4, 2], [2, 1]][seed as usize % 5];
+    let sets = sets.replace("lora.dropout=0.1", "lora.dropout=0");
+    let sets = format!("{sets} {} parallel.data={data} parallel.expert={expert}", family.join(" "));
+    (without_dense_width(&text, &family), sets)
 }
 
 fn this_cpu() -> &'static Machine {
@@ -146,6 +158,11 @@ fn so_do_runs_with_adapters_and_frozen_weights() {
 #[test]
 fn so_do_runs_of_the_later_families() {
     assert_exact_peaks(8 * FAMILIES.len() as u64, family_case);
+}
+
+#[test]
+fn so_do_runs_with_experts() {
+    assert_exact_peaks(30, experts_case);
 }
 
 fn assert_exact_peaks(seeds: u64, case: fn(u64) -> (String, String)) {

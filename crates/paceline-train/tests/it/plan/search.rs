@@ -152,3 +152,14 @@ fn it_offloads_before_it_changes_the_arithmetic_and_says_when_it_does() {
     assert_ne!(quantized.best.setting.memory.frozen_weights, FrozenWeights::Auto);
     assert!(quantized.changes_arithmetic);
 }
+
+#[test]
+fn it_shares_out_experts_that_fit_no_card_whole() {
+    let sets = format!(
+        "model.config.model_type=qwen3_moe model.config.num_hidden_layers=8 model.config.num_experts=128 \
+         train.batch_size=8 parallel.pipeline=1 parallel.tensor=1 parallel.shard=optimizer {PLAIN_MEMORY}"
+    );
+    let Fit { best, .. } = fit(&run_file(LLAMA_1B, &sets), 4, &card(36.0)).unwrap();
+    assert!(best.fits && best.setting.parallel.expert > 1, "{best}");
+    assert!(best.setting.to_string().contains("\nexpert = "));
+}

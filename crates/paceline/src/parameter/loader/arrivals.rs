@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use paceline_device::transport::{Collectives, Operation, Pending};
+use paceline_device::transport::{Operation, Pending};
 use paceline_device::{Buffer, Copying};
 
+use super::sharing::Sharing;
 use crate::parameter::storage::fp8_room;
 use crate::tensor::Quantized;
-use crate::{Group, Parameter, Result, Tensor};
+use crate::{Parameter, Result, Tensor};
 
 pub(super) struct Arrivals {
     /// Of each unit, the parameters that need loading.
@@ -25,9 +26,9 @@ pub(super) struct Arrivals {
 struct Arrival {
     entries: Vec<Entry>,
     copies: Vec<Copying>,
-    /// The ranks to gather from, until that has been started.
-    sharers: Option<Group>,
-    gathering: Option<Pending>,
+    /// What is to be gathered, until that has been started.
+    sharded: Sharing,
+    gathering: Vec<Pending>,
 }
 
 /// One parameter's weights as they arrive, with what has been made of them.
@@ -105,30 +106,29 @@ impl Arrivals {
 
 impl Arrival {
     fn new(parameters: &[Parameter]) -> Result<Self> {
-        let (mut entries, mut copies, mut sharers) = (Vec::new(), Vec::new(), None);
+        let (mut entries, mut copies, mut sharded) = (Vec::new(), Vec::new(), Sharing::default());
         for parameter in parameters {
             let weights = parameter.shared.weights.lock();
             let (whole, copying) = weights.start_loading()?;
+            weights.sharers().into_iter().for_each(|sharers| sharded.add(sharers, &whole));
             entries.push(Entry { parameter: parameter.clone(), whole, working: None, fp8: None });
             copies.push(copying);
-            sharers = sharers.or(weights.sharers().cloned());
         }
-        Ok(Self { entries, copies, sharers, gathering: None })
+        Ok(Self { entries, copies, sharded, gathering: Vec::new() })
     }
 
     fn start_gathering(&mut self) -> Result<()> {
-        let Some(data) = self.sharers.take() else { return Ok(()) };
-        self.wait()?;
-        let sharded = self.entries.iter().filter(|entry| entry.parameter.residence().is_sharded);
-        let buffers: Vec<Buffer> = sharded.map(|entry| entry.whole.clone()).collect();
-        self.gathering = Some(data.start(Operation::AllGather, &buffers)?);
+        if !self.sharded.is_empty() {
+            self.wait()?;
+            self.gathering = self.sharded.start(Operation::AllGather)?;
+        }
         Ok(())
     }
 
     /// Waits for all that has been started.
     fn wait(&mut self) -> Result<()> {
         self.copies.drain(..).try_for_each(|mut copying| copying.wait())?;
-        self.gathering.take().map_or(Ok(()), Pending::wait)
+        self.gathering.drain(..).try_for_each(Pending::wait)
     }
 }
 

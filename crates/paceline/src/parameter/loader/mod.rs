@@ -7,6 +7,7 @@
 //! of the units, so data ranks that run the same schedule start the same collectives.
 
 mod arrivals;
+mod sharing;
 mod windows;
 
 use std::sync::{Arc, Weak};

@@ -7,6 +7,7 @@ use paceline_device::kernel::Fill;
 use paceline_device::transport::{Collectives, Operation, Pending};
 use paceline_device::{Buffer, Copying, Loan};
 
+use super::sharing::Sharing;
 use crate::{Group, Parameter, Result};
 
 pub(super) struct Windows {
@@ -25,7 +26,7 @@ pub(super) struct Windows {
 struct Window {
     unit: usize,
     panes: Vec<Pane>,
-    reduction: Option<Pending>,
+    reductions: Vec<Pending>,
 }
 
 /// One handle's whole gradient, with its padding.
@@ -89,36 +90,35 @@ impl Windows {
             self.retire()?;
         }
         let panes = self.units[unit].iter().map(Pane::new).collect::<Result<_>>()?;
-        Ok(Window { unit, panes, reduction: None })
+        Ok(Window { unit, panes, reductions: Vec::new() })
     }
 
     /// Finishes with the unit that is leaving, and sends the open one after it.
     pub fn close(&mut self) -> Result<()> {
         self.retire()?;
         let Some(mut window) = self.open.take() else { return Ok(()) };
-        let (mut sharers, mut sharded) = (None, Vec::new());
+        let mut sharded = Sharing::default();
         window.panes.retain(|pane| pane.is_present);
         for pane in &mut window.panes {
             let home = pane.handle.gradient_room()?;
             pane.copying.wait()?;
-            if pane.sharers.is_some() {
-                (sharers, pane.shard) = (pane.sharers.clone(), Some(home.lend()?));
-                sharded.push(pane.buffer.clone());
+            if let Some(sharers) = &pane.sharers {
+                pane.shard = Some(home.lend()?);
+                sharded.add(sharers, &pane.buffer);
             } else {
                 pane.copying = home.start_storing(&pane.buffer)?;
                 pane.handle.accumulator().is_present = true;
             }
         }
-        window.reduction =
-            sharers.map(|it| it.start(Operation::ReduceScatter, &sharded)).transpose()?;
+        window.reductions = sharded.start(Operation::ReduceScatter)?;
         self.leaving = Some(window);
         Ok(())
     }
 
     /// Waits until the unit that is leaving is home.
     pub fn retire(&mut self) -> Result<()> {
-        let Some(Window { panes, reduction, .. }) = self.leaving.take() else { return Ok(()) };
-        reduction.map_or(Ok(()), Pending::wait)?;
+        let Some(Window { panes, reductions, .. }) = self.leaving.take() else { return Ok(()) };
+        reductions.into_iter().try_for_each(Pending::wait)?;
         panes.into_iter().try_for_each(Pane::arrive)
     }
 

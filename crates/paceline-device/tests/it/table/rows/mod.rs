@@ -10,6 +10,7 @@ mod elementwise;
 mod fp8;
 mod gated;
 mod gather;
+mod grouped;
 mod layout;
 mod loss;
 mod low_rank;
@@ -17,6 +18,7 @@ mod matmul;
 mod norm;
 mod one_row;
 mod optimizer;
+mod routing;
 mod softmax;
 
 use paceline_device::DType::{self, BF16, F16, F32};
@@ -48,6 +50,8 @@ pub(super) fn small(table: &mut Table) {
     attention::small(table);
     cached_attention::small(table);
     delta::small(table);
+    routing::small(table);
+    grouped::small(table);
     loss::small(table);
     fp8::small(table);
     optimizer::small(table);
@@ -67,6 +71,8 @@ pub(super) fn large(table: &mut Table) {
     attention::large(table);
     cached_attention::large(table);
     delta::large(table);
+    routing::large(table);
+    grouped::large(table);
     loss::large(table);
     fp8::large(table);
     optimizer::large(table);
