@@ -36,12 +36,19 @@ struct Gradient {
         const Span span = it.groups.of(tile.expert);
         const u32 top = tile.row - tile.expert * it.m;
         const int end = span.first + span.count;
-        DO_NOT_UNROLL for (int row = end - tile.slices * SLICE; row < end; row += SLICE, ++stage.count) {
+        // A warp needs 16 tokens for a slice. Its lanes read them two slices ahead, or it would wait.
+        const u32 lane = threadIdx.x % 32, own_row = Gathered::own_row() / 4 * 4 + lane % 4 + lane % 16 / 4 * 16;
+        const auto token_at = [&](int row) {
+            row += own_row;
+            return row >= (int)span.first && row < end ? it.gathered.tokens[row] : -1;
+        };
+        int row = end - tile.slices * SLICE, present = token_at(row), coming = token_at(row + SLICE);
+        DO_NOT_UNROLL for (; row < end; row += SLICE, ++stage.count) {
             u32 tokens[SLICE / 16];
             UNROLL for (int turn = 0; turn < SLICE / 16; ++turn) {
-                const int own = row + Gathered::own_row() + 16 * turn;
-                tokens[turn] = own >= (int)span.first ? it.gathered.tokens[own] : ~0u;
+                tokens[turn] = __shfl_sync(ALL_LANES, present, 4 * turn + lane / 8);
             }
+            present = coming, coming = token_at(row + 2 * SLICE);
             stage.freed().wait(stage.round() - 1);
             __syncwarp();
             if (it.gathers_left) {
@@ -66,9 +73,7 @@ struct Gradient {
     template <u32 COLUMNS>
     DEVICE void gather(u32 panels, const u32 (&tokens)[SLICE / 16], u32 column) const {
         UNROLL for (int turn = 0; turn < SLICE / 16; ++turn) {
-            UNROLL for (u32 panel = 0; panel < COLUMNS / 64; ++panel) {
-                it.gathered.copy(panels + panel * PANEL_BYTES, turn, tokens[turn], 2 * column + panel * ROW_BYTES);
-            }
+            it.gathered.copy<COLUMNS / 64>(panels, turn, tokens[turn], 2 * column);
         }
     }
 

@@ -10,7 +10,7 @@ struct Problem {
     const float *left_scale, *right_scale, *weights;
     // The result, or the gates and ups. Beside SwiGLU, `other` is its output or their gradient.
     bf16 *out, *other;
-    // Each row's shares of its weight's gradient, one for each patch.
+    // Each row's shares of its weight's gradient, one for each tile.
     float *shares, *amax;
     // The columns of the result or of the activation, and where each expert's matrix lies in its map.
     u32 width, slices, row_step, column_step;
@@ -122,13 +122,21 @@ struct Rows {
         Chunk ups = shared_at<Chunk>(fetched(step, rows) + PATCH_BYTES / 4);
         float share = 0.0f;
         weighted_swiglu_backward(gates, ups, weight, sums, share);
-        share = reduce(is_there ? share : 0.0f, 8, Add{});
         fetch(step + 2, rows);
+        add_share(is_there ? share : 0.0f, step, rows);
         if (!is_there) return;
         store_both(chunk_in(it.other, 2, step, rows), gates, ups);
         if (FP8) rows.amax.note(gates.words), rows.amax.note(ups.words);
-        const u64 place = (u64)(rows.own_column(step) / PATCH_COLUMNS) * it.groups.rows + rows.row;
-        if (threadIdx.x % 8 == 0) it.shares[place + rows.own_row(step)] = share;
+    }
+
+    // Only the last patch's steps sum over the lanes, which waits for shared memory.
+    DEVICE void add_share(float share, u32 step, Finished& rows) const {
+        if (step >= STRIPS) share += rows.shares[0];
+        UNROLL for (u32 i = 0; i < STRIPS; ++i) rows.shares[i] = i + 1 < STRIPS ? rows.shares[(i + 1) % STRIPS] : share;
+        if (step + STRIPS < STEPS) return;
+        share = reduce(share, 8, Add{});
+        const u64 place = (u64)(rows.column / WIDTH) * it.groups.rows + rows.row + rows.own_row(step);
+        if (threadIdx.x % 8 == 0 && rows.own_row(step) < rows.rows) it.shares[place] = share;
     }
 
     DEVICE void store_both(bf16* first, const Chunk& gates, const Chunk& ups) const {
@@ -150,8 +158,8 @@ KERNEL(THREADS) sum_shares(Problem problem, float* out) {
     follow_previous_kernel();
     if (thread_in_grid() >= problem.groups.used()) return;
     float sum = 0.0f;
-    for (u64 patch = 0; patch * PATCH_COLUMNS < problem.width; ++patch) {
-        sum += problem.shares[patch * problem.groups.rows + thread_in_grid()];
+    for (u64 tile = 0; tile * TILE_COLUMNS < problem.width; ++tile) {
+        sum += problem.shares[tile * problem.groups.rows + thread_in_grid()];
     }
     out[thread_in_grid()] = sum;
 }

@@ -1,7 +1,7 @@
 // The main loop of the experts' products. Their operands are `OPERANDS`, and their results `bf16`.
 //
-// A block stays on its multiprocessor and works through tiles of sums, which it finds from the
-// groups' offsets. One warpgroup loads the operands in slices of 128 bytes along the summed axis. The
+// A block stays on its multiprocessor and takes tiles of sums as it becomes free, since skewed groups
+// make them unequal. One warpgroup finds each from the groups' offsets, and loads the operands in slices of 128 bytes along the summed axis. The
 // copy engine cannot gather rows, so for those each of its threads copies 16 bytes at a time. Two
 // more warpgroups multiply 64 rows each. Blocks form no clusters, whose taller tiles would waste more
 // at the end of each group.
@@ -23,10 +23,11 @@ constexpr u32 STAGE_BYTES = LEFT_BYTES + RIGHT_BYTES, PATCH_BYTES = PATCH_ROWS *
 // An operand whose rows count along the summed axis lies in panels of 64 columns.
 constexpr u32 PANEL_BYTES = 64 * ROW_BYTES;
 
-// Shared memory holds a ring of slices, two patches for each warp, and the barriers.
+// Shared memory holds a ring of slices, two patches for each warp, the barriers, and the latest tiles.
 constexpr u32 PATCHES = STAGES * STAGE_BYTES;
 constexpr u32 BARRIERS = PATCHES + MULTIPLYING_WARPS * 2 * PATCH_BYTES;
-static_assert(BARRIERS + 16 * STAGES <= SHARED_BYTES);
+constexpr u32 NOTICES = BARRIERS + 16 * STAGES, NOTICE_BYTES = 32;
+static_assert(NOTICES + 2 * STAGES * NOTICE_BYTES <= SHARED_BYTES);
 
 // The place in the ring of a block's slice number `count`, counted over all its tiles.
 struct Stage {
@@ -67,12 +68,17 @@ struct Gathered {
     DEVICE static u32 own_row() { return threadIdx.x % WARPGROUP / 8; }
     DEVICE static u32 own_chunk() { return threadIdx.x % 8; }
 
-    // Copies the thread's chunk of 128 bytes from `byte` on, to its row number `turn` of a tile.
-    DEVICE void copy(u32 tile, int turn, u32 token, u32 byte) const {
+    // Copies the thread's chunk in each of `PANELS` times 128 bytes from `byte` on, to its row number
+    // `turn` of as many panels. Of a chunk that is not there nothing is read, wherever it would be.
+    template <u32 PANELS = 1>
+    DEVICE void copy(u32 panels, int turn, u32 token, u32 byte) const {
         byte += 16 * own_chunk();
-        const bool present = token < height && byte < width;
-        copy_chunk(tile + swizzled(own_row(), own_chunk()) + turn * 16 * ROW_BYTES,
-                   buffer + (present ? (u64)token * stride + byte : 0), present);
+        const u8* first = buffer + (u64)min(token, height - 1) * stride + byte;
+        const u32 target = panels + swizzled(own_row(), own_chunk()) + turn * 16 * ROW_BYTES;
+        const int left = token < height ? width - byte : 0;
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+            copy_chunk(target + panel * PANEL_BYTES, first + panel * ROW_BYTES, left > panel * (int)ROW_BYTES);
+        }
     }
 };
 
@@ -89,6 +95,8 @@ struct Finished {
     int rows = 0;
     // The routing weight of the row that has the lane's number.
     float weight;
+    // The lane's parts of the gradients of its four rows' weights, the next step's first.
+    float shares[STRIPS];
     PairAmax amax;
 
     DEVICE u32 patch(int which) const { return tile_memory() + PATCHES + (2 * warp + which) * PATCH_BYTES; }
@@ -121,6 +129,14 @@ struct Finished {
 // The sums of `count` rows of the output from `row` on, and of the columns from `column` on.
 struct Tile { u32 expert, row, count, column, slices; };
 
+// What the first loading thread tells the others of the block's tile number `turn`. The multiplying
+// warps read it once its first slice is there. A tile without slices is the end.
+struct Notice { Tile tile; u32 next_index; };
+
+DEVICE Notice& notice(u32 turn) {
+    return shared_at<Notice>(tile_memory() + NOTICES + turn % (2 * STAGES) * NOTICE_BYTES);
+}
+
 template <Major LEFT, Major RIGHT>
 DEVICE void start_products(float (&sums)[TILE_COLUMNS / 2], Stage stage, u32 warpgroup, bool add) {
     const SharedOperand<LEFT> left(stage.left() + warpgroup * (LEFT_BYTES / 2));
@@ -140,20 +156,20 @@ DEVICE void start_products(float (&sums)[TILE_COLUMNS / 2], Stage stage, u32 war
 // - `weight` gives a row's routing weight, `begin` comes before the first step, and `end` after all.
 template <class Pass>
 DEVICE void multiply_tiles(const Pass& pass, u32 warp) {
-    const u32 count = pass.count(), top = warp * PATCH_ROWS;
+    const u32 top = warp * PATCH_ROWS;
     const float scale = pass.scale();
     float sums[TILE_COLUMNS / 2];
     Finished finished = {warp};
     Stage stage = {0};
-    Tile next = blockIdx.x < count ? pass.tile(blockIdx.x, count) : Tile{};
-    for (u32 index = blockIdx.x; index < count; index += gridDim.x) {
-        const Tile tile = next;
+    for (u32 turn = 0;; ++turn) {
+        stage.loaded().wait(stage.round());
+        const Tile tile = notice(turn).tile;
         const u32 slices = __shfl_sync(ALL_LANES, tile.slices, 0), own = top + threadIdx.x % PATCH_ROWS;
+        if (slices == 0) break;
         const float weight = own < tile.count ? pass.weight(tile.row + own) : 0.0f;
         u32 step = finished.rows > 0 ? 0 : Pass::STEPS;
         const auto meanwhile = [&](u32 slice) {
             DO_NOT_UNROLL for (; (step + 1) * slices <= (slice + 1) * Pass::STEPS; ++step) pass.step(step, finished);
-            if (slice == 0 && index + gridDim.x < count) next = pass.tile(index + gridDim.x, count);
         };
         // Shows the compiler that all lanes agree, so that it makes the descriptors once a warp.
         stage.count = __shfl_sync(ALL_LANES, stage.count, 0);
@@ -192,6 +208,26 @@ DEVICE void multiply_tiles(const Pass& pass, u32 warp) {
 }
 
 template <class Pass>
+DEVICE void load_tiles(const Pass& pass, bool leads) {
+    const bool is_first = threadIdx.x % WARPGROUP == 0;
+    const u32 count = pass.count();
+    Stage stage = {0};
+    u32 turn = 0;
+    for (u32 index = blockIdx.x; index < count; index = notice(turn++).next_index) {
+        const u32 ticket = is_first ? draw_ticket(count) : 0;
+        const Tile tile = pass.tile(index, count);
+        if (is_first) notice(turn).tile = tile;
+        pass.load(tile, stage, leads);
+        if (is_first) notice(turn).next_index = gridDim.x + ticket;
+        sync_threads(1, pass.gathers() ? WARPGROUP : 32);
+    }
+    stage.freed().wait(stage.round() - 1);
+    if (is_first) notice(turn).tile.slices = 0, stage.loaded().arrive();
+    if (pass.gathers()) stage.loaded().arrive();
+    finish_copies();
+}
+
+template <class Pass>
 DEVICE void run(const Pass& pass) {
     if (threadIdx.x == 0) {
         for (u32 count = 0; count < STAGES; ++count) {
@@ -208,12 +244,7 @@ DEVICE void run(const Pass& pass) {
         return;
     }
     shrink_registers<40>();
-    if (warp > MULTIPLYING_WARPS && !pass.gathers()) return;
-    Stage stage = {0};
-    for (u32 count = pass.count(), index = blockIdx.x; index < count; index += gridDim.x) {
-        pass.load(pass.tile(index, count), stage, warp == MULTIPLYING_WARPS);
-    }
-    finish_copies();
+    if (warp == MULTIPLYING_WARPS || pass.gathers()) load_tiles(pass, warp == MULTIPLYING_WARPS);
 }
 
 #define CONSTANT const __grid_constant__

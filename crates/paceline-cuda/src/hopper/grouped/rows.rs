@@ -13,8 +13,6 @@ use crate::kernels::cuts::THREADS;
 use crate::kernels::grouped::{Groups, most_tiles};
 
 const SOURCE: Source = source!("grouped_rows.cu", TILES);
-/// The columns that give one share of a routing weight's gradient.
-const PATCH_COLUMNS: usize = 64;
 
 /// An epilogue, the type of the left operand, and the layout of the matrices.
 type Form = (&'static str, DType, Major);
@@ -45,7 +43,7 @@ pub(super) fn variants() -> impl Iterator<Item = (Source, Vec<String>)> {
 
 /// The floats that the backward needs in its workspace.
 pub(crate) fn shares(call: &GroupedGatedBackward<'_>) -> usize {
-    call.inputs.groups.rows * call.inputs.width.div_ceil(PATCH_COLUMNS)
+    call.inputs.groups.rows * call.inputs.width.div_ceil(TILE_COLUMNS)
 }
 
 /// Mirrors the kernel's struct.
