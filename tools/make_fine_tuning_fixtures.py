@@ -107,10 +107,17 @@ CASES = {
     "lora-experts": Case(
         "qwen3_moe",
         "chats",
-        {"r": 3, "lora_alpha": 2, "target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]},
+        {
+            "r": 3,
+            "lora_alpha": 2,
+            "target_modules": ["q_proj"],
+            "target_parameters": ["gate_up_proj", "experts.down_proj"],
+        },
         packed=True,
     ),
-    "dpo-lora-experts": Case("granitemoe", "pairs", {"r": 2, "target_modules": [], "target_parameters": ["gate_up_proj"]}),
+    "dpo-lora-experts": Case(
+        "granitemoe", "pairs", {"r": 2, "target_modules": [], "target_parameters": ["gate_up_proj"]}
+    ),
 }
 
 

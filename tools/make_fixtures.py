@@ -179,7 +179,9 @@ def floats(values: torch.Tensor) -> list[float]:
 
 def make_fixture(folder: Path, keys: dict[str, Any], tokens: list[int]) -> None:
     make_model(keys).save_pretrained(folder, save_original_format=folder.name != STACKED)
-    model: Any = model_class(keys).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
+    model: Any = model_class(keys).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
     run = tomllib.loads(RUN_FILE)
     steps = [asdict(step) for step in reference.train(model, tokens, run)]
     rows = reference.samples(tokens, run["data"]["sequence_length"])

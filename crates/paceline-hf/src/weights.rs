@@ -92,9 +92,7 @@ impl Weights {
             }
             weights.tensors.insert(tensor.name.clone(), (tensor.clone(), parts));
         }
-        let foreign =
-            found.extract_if(.., |name, _| is_foreign(config, name)).map(|(_, entry)| entry);
-        weights.foreign = foreign.collect();
+        weights.foreign = take_foreign(config, &mut found);
         // A config without a tower has no place for them in transformers either.
         weights.foreign.retain(|_| config.has_tower());
         weights.unless_left_over(folder, config, &found)
@@ -109,9 +107,7 @@ impl Weights {
             return Err(Error::reading(file, cause));
         }
         // PEFT's short names also match in a vision tower, where text alone leaves `B` at zero.
-        for (_, Entry { name, shard, info }) in
-            found.extract_if(.., |name, _| is_foreign(config, name))
-        {
+        for Entry { name, shard, info } in take_foreign(config, &mut found) {
             if name.contains(".lora_B.")
                 && weights.shards[shard].bytes(&info).iter().any(|&it| it != 0)
             {
@@ -407,9 +403,13 @@ fn bare_name(config: &ModelConfig, name: &str) -> String {
     parts.skip_while(|part| prefixes.contains(part)).collect::<Vec<_>>().join(".")
 }
 
-/// Whether the tensor of that bare name is no part of the language model.
-fn is_foreign(config: &ModelConfig, name: &str) -> bool {
-    config.family.foreign.iter().any(|start| name.starts_with(start))
+/// Takes out the tensors that are no part of the language model.
+fn take_foreign(config: &ModelConfig, found: &mut Found) -> Vec<Entry> {
+    let is_foreign =
+        |(name, _): &(String, _)| config.family.foreign.iter().any(|it| name.starts_with(it));
+    let (foreign, own): (Found, Found) = std::mem::take(found).into_iter().partition(is_foreign);
+    *found = own;
+    foreign.into_values().collect()
 }
 
 /// Buffers, and the layers that a run file cut off on purpose.

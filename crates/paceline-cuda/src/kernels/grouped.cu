@@ -36,7 +36,9 @@ struct alignas(16) Slice {
     static constexpr int ROWS = OUTER ? DEPTH : TILE, RUNS = (OUTER ? TILE : DEPTH) / N;
     T elements[ROWS][(RUNS + 1) * N];
 
-    DEVICE const T* at(int outer, int k) const { return OUTER ? &elements[k][outer] : &elements[outer][k]; }
+    DEVICE const T* at(int outer, int k) const {
+        return OUTER ? &elements[k][outer] : &elements[outer][k];
+    }
 
     DEVICE void start_load(const Source& source, u32 depth) {
         const Operand& operand = source.operand;
@@ -45,7 +47,9 @@ struct alignas(16) Slice {
             const u32 column = source.column + run % RUNS * N + (OUTER ? 0 : depth);
             bool present = row < source.rows && column < source.end;
             u64 stored = source.first + row;
-            if (present && operand.tokens) stored = operand.tokens[stored], present = stored < operand.height;
+            if (present && operand.tokens) {
+                stored = operand.tokens[stored], present = stored < operand.height;
+            }
             const u64 first = present ? source.start + stored * operand.stride + column : 0;
             T* target = &elements[run / RUNS][run % RUNS * N];
             if (operand.whole) {
@@ -129,7 +133,9 @@ DEVICE void multiply_tile(const Product& product, const Source& left, const Sour
             lefts[turn % 2].start_load(left, turn * DEPTH);
             rights[turn % 2].start_load(right, turn * DEPTH);
         }
-        if (turn > 0 && sums.top < rows && sums.left < columns) sums.add(lefts[~turn % 2], rights[~turn % 2]);
+        if (turn > 0 && sums.top < rows && sums.left < columns) {
+            sums.add(lefts[~turn % 2], rights[~turn % 2]);
+        }
     }
     const float factor = left.operand.factor() * right.operand.factor();
     const auto write = [&](auto* out) {
@@ -152,10 +158,10 @@ DEVICE void multiply_rows(const Product& product, const Operand& left, const Ope
     if (span.count == 0) return;
     const u32 column = place.column * TILE;
     const u64 start = span.expert * right.step;
-    multiply_tile<false, RIGHT_OUTER>(
-        product, {left, 0, span.first, span.count, 0, k},
-        RIGHT_OUTER ? Source{right, start, 0, k, column, n} : Source{right, start, column, n - column, 0, k},
-        k, (u64)span.first * n + column, span.count, n - column);
+    multiply_tile<false, RIGHT_OUTER>(product, {left, 0, span.first, span.count, 0, k},
+                                      RIGHT_OUTER ? Source{right, start, 0, k, column, n}
+                                                  : Source{right, start, column, n - column, 0, k},
+                                      k, (u64)span.first * n + column, span.count, n - column);
 }
 
 KERNEL(THREADS, 2) product_inner(Product product, Operand left, Operand right) {
@@ -195,7 +201,8 @@ struct GatesAndUps {
         if (row() >= groups.used()) return;
         for (u32 column = lane() * N; column < width; column += 32 * N) {
             const Run<N> gates = {2 * row() * width + column, remaining<N>(column, width), whole};
-            body(gates, gates.at(gates.first + width), gates.at(row() * width + column), weights[row()]);
+            body(gates, gates.at(gates.first + width), gates.at(row() * width + column),
+                 weights[row()]);
         }
     }
 };
@@ -204,7 +211,8 @@ KERNEL(THREADS) swiglu(GatesAndUps inputs, T* out, float* largest) {
     follow_previous_kernel();
     Amax<T> amax;
     inputs.for_each([&](Run<N> gates, Run<N> ups, Run<N> made, float weight) {
-        const Packed<T> values = weighted_swiglu(gates.load(inputs.gate_up), ups.load(inputs.gate_up), weight);
+        const Packed<T> values =
+            weighted_swiglu(gates.load(inputs.gate_up), ups.load(inputs.gate_up), weight);
         UNROLL for (int i = 0; i < N; ++i) amax.note(values[i]);
         made.store(out, values);
     });

@@ -56,7 +56,8 @@ DEVICE Place place_in_bands(u32 tile, u32 rows, u32 columns) {
 template <class Element, int N>
 DEVICE Packed<Element, N> weighted_swiglu(const Packed<Element, N>& gates,
                                           const Packed<Element, N>& ups, float weight) {
-    return generate<Element, N>([&](int i) { return gated<Element, false>(gates[i], ups[i]) * weight; });
+    return generate<Element, N>(
+        [&](int i) { return gated<Element, false>(gates[i], ups[i]) * weight; });
 }
 
 // Replaces the gates and the ups with their gradients, and adds to that of the weight.

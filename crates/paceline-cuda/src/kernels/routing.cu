@@ -24,10 +24,13 @@ struct Token {
     DEVICE u64 row() const { return index / router.sequence; }
     DEVICE u64 place() const { return index * router.top_k + lane; }
     DEVICE bool has_choice() const { return lane < router.top_k; }
-    DEVICE float logit(u32 expert) const { return load_one(router.logits, index * router.experts + expert); }
+    DEVICE float logit(u32 expert) const {
+        return load_one(router.logits, index * router.experts + expert);
+    }
 
     DEVICE u32 length() const {
-        return router.lengths ? min((u32)max(router.lengths[row()], 0), router.sequence) : router.sequence;
+        return router.lengths ? min((u32)max(router.lengths[row()], 0), router.sequence)
+                              : router.sequence;
     }
     DEVICE bool is_padding() const { return index % router.sequence >= length(); }
     DEVICE float balance_factor() const { return (float)router.experts / length() / length(); }
@@ -35,13 +38,16 @@ struct Token {
     // Combines `value(expert)` over all experts.
     template <class Combine, class Value>
     DEVICE float over_experts(float start, Combine combine, Value value) const {
-        for (u32 expert = lane; expert < router.experts; expert += 32) start = combine(start, value(expert));
+        for (u32 expert = lane; expert < router.experts; expert += 32) {
+            start = combine(start, value(expert));
+        }
         return reduce(start, 32, combine);
     }
 
     // Comes before the next three.
     DEVICE void normalize() {
-        shift = softmax_shift(over_experts(-INFINITE, Larger{}, [&](u32 expert) { return logit(expert); }));
+        shift = softmax_shift(
+            over_experts(-INFINITE, Larger{}, [&](u32 expert) { return logit(expert); }));
         total = over_experts(0.0f, Add{}, [&](u32 expert) { return expf(logit(expert) - shift); });
     }
 
@@ -102,7 +108,9 @@ KERNEL(MOST_EXPERTS) count_loads(Router router, const int* choices, float* loads
         if (expert < router.experts) atomicAdd(&counts[expert], 1);
     }
     __syncthreads();
-    if (threadIdx.x < router.experts) loads[(u64)blockIdx.x * router.experts + threadIdx.x] = counts[threadIdx.x];
+    if (threadIdx.x < router.experts) {
+        loads[(u64)blockIdx.x * router.experts + threadIdx.x] = counts[threadIdx.x];
+    }
 }
 
 KERNEL(THREADS) balance(Router router, const float* loads, float* terms) {
@@ -134,7 +142,9 @@ KERNEL(THREADS) route_backward(Router router, const int* choices, const float* l
             const float term = __shfl_sync(ALL_LANES, own, turn);
             if (__shfl_sync(ALL_LANES, choice, turn) == expert) result += term;
         }
-        if (first + token.lane == expert) store_one(out, token.index * router.experts + expert, is_padding ? 0.0f : result);
+        if (first + token.lane == expert) {
+            store_one(out, token.index * router.experts + expert, is_padding ? 0.0f : result);
+        }
     }
 }
 
@@ -162,7 +172,8 @@ struct Sort {
         UNROLL for (u32 i = 0; i < CHUNK / 32; ++i) {
             const u32 expert = chosen[i], peers = __match_any_sync(ALL_LANES, expert);
             __syncwarp();
-            const u32 turn = expert < experts ? cursors[expert] + __popc(peers & ((1u << lane) - 1)) : ~0u;
+            const u32 turn =
+                expert < experts ? cursors[expert] + __popc(peers & ((1u << lane) - 1)) : ~0u;
             __syncwarp();
             if (expert < experts && peers >> lane == 1) cursors[expert] = turn + 1;
             if (start + 32 * i < len) use(start + 32 * i, turn);
@@ -217,7 +228,8 @@ KERNEL(THREADS) place_choices(Sort sort) {
     follow_previous_kernel();
     __shared__ u32 all[WARPS][MOST_EXPERTS];
     u32* cursors = all[threadIdx.x / 32];
-    for (u64 row = sort.offsets[sort.experts] + thread_in_grid(); row < sort.room; row += gridDim.x * THREADS) {
+    for (u64 row = sort.offsets[sort.experts] + thread_in_grid(); row < sort.room;
+         row += gridDim.x * THREADS) {
         sort.tokens[row] = -1, sort.row_weights[row] = 0.0f;
     }
     if (sort.chunk() >= sort.chunks()) return;
@@ -226,7 +238,9 @@ KERNEL(THREADS) place_choices(Sort sort) {
     }
     sort.take_turns(cursors, [&](u32 place, u32 row) {
         sort.rows[place] = row < sort.room ? (int)row : -1;
-        if (row < sort.room) sort.tokens[row] = place / sort.top_k, sort.row_weights[row] = sort.weights[place];
+        if (row < sort.room) {
+            sort.tokens[row] = place / sort.top_k, sort.row_weights[row] = sort.weights[place];
+        }
     });
 }
 

@@ -28,8 +28,10 @@ struct Gradient {
     DEVICE Tile tile(u32 index, u32) const {
         const u32 expert = index / (down() * across());
         const Place place = place_in_bands(index % (down() * across()), down(), across());
-        const u32 top = place.row * TILE_ROWS, slices = (it.groups.of(expert).count + SLICE - 1) / SLICE;
-        return {expert, expert * it.m + top, min(it.m - top, TILE_ROWS), place.column * TILE_COLUMNS, max(slices, 1u)};
+        const u32 top = place.row * TILE_ROWS;
+        const u32 slices = (it.groups.of(expert).count + SLICE - 1) / SLICE;
+        return {expert, expert * it.m + top, min(it.m - top, TILE_ROWS),
+                place.column * TILE_COLUMNS, max(slices, 1u)};
     }
 
     DEVICE void load(Tile tile, Stage& stage, bool leads) const {
@@ -37,7 +39,8 @@ struct Gradient {
         const u32 top = tile.row - tile.expert * it.m;
         const int end = span.first + span.count;
         // A warp needs 16 tokens for a slice. Its lanes read them two slices ahead, or it would wait.
-        const u32 lane = threadIdx.x % 32, own_row = Gathered::own_row() / 4 * 4 + lane % 4 + lane % 16 / 4 * 16;
+        const u32 lane = threadIdx.x % 32;
+        const u32 own_row = Gathered::own_row() / 4 * 4 + lane % 4 + lane % 16 / 4 * 16;
         const auto token_at = [&](int row) {
             row += own_row;
             return row >= (int)span.first && row < end ? it.gathered.tokens[row] : -1;
@@ -52,7 +55,9 @@ struct Gradient {
             stage.freed().wait(stage.round() - 1);
             __syncwarp();
             if (it.gathers_left) {
-                if (leads && is_elected()) start_engine<TILE_COLUMNS>(stage, stage.right(), row, tile.column);
+                if (leads && is_elected()) {
+                    start_engine<TILE_COLUMNS>(stage, stage.right(), row, tile.column);
+                }
                 gather<TILE_ROWS>(stage.left(), tokens, top);
             } else {
                 if (leads && is_elected()) start_engine<TILE_ROWS>(stage, stage.left(), row, top);

@@ -61,12 +61,15 @@ struct Rows {
         if (!gathers()) load_tile(stage.left(), left, tile.row, depth, stage.loaded());
         if (RIGHT == INNER) {
             UNROLL for (u32 half = 0; half < 2; ++half) {
-                const u32 first = row + tile.column + half * (EPILOGUE == GATED ? it.width : TILE_COLUMNS / 2);
-                load_tile(stage.right() + half * (RIGHT_BYTES / 2), right, first, column + depth, stage.loaded());
+                const u32 first =
+                    row + tile.column + half * (EPILOGUE == GATED ? it.width : TILE_COLUMNS / 2);
+                load_tile(stage.right() + half * (RIGHT_BYTES / 2), right, first, column + depth,
+                          stage.loaded());
             }
         } else {
             UNROLL for (u32 panel = 0; panel < TILE_COLUMNS / 64; ++panel) {
-                load_tile(stage.right() + panel * PANEL_BYTES, right, row + depth, tile.column + 64 * panel, stage.loaded());
+                load_tile(stage.right() + panel * PANEL_BYTES, right, row + depth,
+                          tile.column + 64 * panel, stage.loaded());
             }
         }
     }
@@ -77,7 +80,8 @@ struct Rows {
 
     // The lane's chunk in a buffer whose rows have so many `parts` of the width.
     DEVICE bf16* chunk_in(bf16* buffer, u32 parts, u32 step, const Finished& rows) const {
-        return buffer + (u64)(rows.row + rows.own_row(step)) * (parts * it.width) + rows.own_column(step);
+        return buffer + (u64)(rows.row + rows.own_row(step)) * (parts * it.width) +
+               rows.own_column(step);
     }
 
     // Backward fetches its gates and ups two steps ahead, into the second patch. Each lane reads only
@@ -132,7 +136,9 @@ struct Rows {
     // Only the last patch's steps sum over the lanes, which waits for shared memory.
     DEVICE void add_share(float share, u32 step, Finished& rows) const {
         if (step >= STRIPS) share += rows.shares[0];
-        UNROLL for (u32 i = 0; i < STRIPS; ++i) rows.shares[i] = i + 1 < STRIPS ? rows.shares[(i + 1) % STRIPS] : share;
+        UNROLL for (u32 i = 0; i < STRIPS; ++i) {
+            rows.shares[i] = i + 1 < STRIPS ? rows.shares[(i + 1) % STRIPS] : share;
+        }
         if (step + STRIPS < STEPS) return;
         share = reduce(share, 8, Add{});
         const u64 place = (u64)(rows.column / WIDTH) * it.groups.rows + rows.row + rows.own_row(step);

@@ -1,10 +1,10 @@
 // The main loop of the experts' products. Their operands are `OPERANDS`, and their results `bf16`.
 //
 // A block stays on its multiprocessor and takes tiles of sums as it becomes free, since skewed groups
-// make them unequal. One warpgroup finds each from the groups' offsets, and loads the operands in slices of 128 bytes along the summed axis. The
-// copy engine cannot gather rows, so for those each of its threads copies 16 bytes at a time. Two
-// more warpgroups multiply 64 rows each. Blocks form no clusters, whose taller tiles would waste more
-// at the end of each group.
+// make them unequal. One warpgroup finds each from the groups' offsets, and loads the operands in
+// slices of 128 bytes along the summed axis. The copy engine cannot gather rows, so for those each
+// of its threads copies 16 bytes at a time. Two more warpgroups multiply 64 rows each. Blocks form
+// no clusters, whose taller tiles would waste more at the end of each group.
 //
 // A finished tile is rounded into half as many registers, and the next one starts at once. Each warp
 // then finishes its 16 rows in steps between that tile's slices, while the tensor cores run.
@@ -54,7 +54,8 @@ DEVICE void copy_chunk(u32 shared, const void* global, bool present) {
 
 // The thread arrives once the copies that it has started are done.
 DEVICE void arrive_after_copies(Barrier barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address)
+                 : "memory");
 }
 
 // An operand whose rows are picked by `tokens`. Without those, the copy engine loads it.
@@ -77,7 +78,8 @@ struct Gathered {
         const u32 target = panels + swizzled(own_row(), own_chunk()) + turn * 16 * ROW_BYTES;
         const int left = token < height ? width - byte : 0;
         UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-            copy_chunk(target + panel * PANEL_BYTES, first + panel * ROW_BYTES, left > panel * (int)ROW_BYTES);
+            copy_chunk(target + panel * PANEL_BYTES, first + panel * ROW_BYTES,
+                       left > panel * (int)ROW_BYTES);
         }
     }
 };
@@ -99,9 +101,13 @@ struct Finished {
     float shares[STRIPS];
     PairAmax amax;
 
-    DEVICE u32 patch(int which) const { return tile_memory() + PATCHES + (2 * warp + which) * PATCH_BYTES; }
+    DEVICE u32 patch(int which) const {
+        return tile_memory() + PATCHES + (2 * warp + which) * PATCH_BYTES;
+    }
     DEVICE static int own_row(u32 step) { return step % STRIPS * STRIP_ROWS + threadIdx.x % 32 / 8; }
-    DEVICE u32 own_column(u32 step) const { return column + step / STRIPS * PATCH_COLUMNS + threadIdx.x % 8 * 8; }
+    DEVICE u32 own_column(u32 step) const {
+        return column + step / STRIPS * PATCH_COLUMNS + threadIdx.x % 8 * 8;
+    }
 
     // Puts patch number `first + step / STRIPS` of the sums into shared memory, if `step` is its first.
     template <u32 FIRST = 0, u32 COUNT = TILE_COLUMNS / PATCH_COLUMNS>
@@ -169,7 +175,9 @@ DEVICE void multiply_tiles(const Pass& pass, u32 warp) {
         const float weight = own < tile.count ? pass.weight(tile.row + own) : 0.0f;
         u32 step = finished.rows > 0 ? 0 : Pass::STEPS;
         const auto meanwhile = [&](u32 slice) {
-            DO_NOT_UNROLL for (; (step + 1) * slices <= (slice + 1) * Pass::STEPS; ++step) pass.step(step, finished);
+            DO_NOT_UNROLL for (; (step + 1) * slices <= (slice + 1) * Pass::STEPS; ++step) {
+                pass.step(step, finished);
+            }
         };
         // Shows the compiler that all lanes agree, so that it makes the descriptors once a warp.
         stage.count = __shfl_sync(ALL_LANES, stage.count, 0);
@@ -203,7 +211,9 @@ DEVICE void multiply_tiles(const Pass& pass, u32 warp) {
         finished.column = tile.column, finished.weight = weight;
         if (finished.rows > 0) pass.begin(finished);
     }
-    DO_NOT_UNROLL for (u32 step = 0; step < Pass::STEPS && finished.rows > 0; ++step) pass.step(step, finished);
+    DO_NOT_UNROLL for (u32 step = 0; step < Pass::STEPS && finished.rows > 0; ++step) {
+        pass.step(step, finished);
+    }
     pass.end(finished);
 }
 
