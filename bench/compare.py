@@ -10,6 +10,8 @@ For models that do not fit the plain way, the peer keeps everything in bf16 and 
 `llama-8b:24-gib` (compact and offloaded, within that much of the card). The peer cannot run
 `llama-70b:nf4` (QLoRA) or `llama-8b:long` (LoRA on one sequence of 131,072 tokens).
 
+`llama-8b-stage:held-2` and `:held-8` run Paceline alone, with that many multiprocessors taken from it.
+
 For `gemma3-1b` and the other newer families the peer is transformers' own model (`hf_train.py`).
 
 Speed is the median of the steps after the warm-up. Memory is the allocator's peak on a GPU, and
@@ -36,6 +38,7 @@ from pathlib import Path
 from typing import Any
 
 from driver import driver_readings
+from held import holding
 
 BENCH = Path(__file__).resolve().parent
 WORKLOADS = sorted(path.stem for path in BENCH.glob("*.toml"))
@@ -53,6 +56,7 @@ class Mode:
     keys: dict[str, Any]
     # None if the peer cannot run it.
     peer_flags: list[str] | None
+    held_multiprocessors: int = 0
 
 
 FP8: dict[str, Any] = {"train.precision": "fp8"}
@@ -69,6 +73,8 @@ MODES = {
     "fp8": Mode(FP8, ["--fp8"]),
     "recompute": Mode(RECOMPUTE, ["--recompute"]),
     "selective": Mode({"recompute.norms": "all", "recompute.activations": "all"}, []),
+    "held-2": Mode({}, None, 2),
+    "held-8": Mode({}, None, 8),
     "documents": Mode(DOCUMENTS, ["--documents=flex"]),
     "lora": Mode(DOCUMENTS | LORA, ["--documents=flex", "--lora=16"]),
     "lora-fp8": Mode(DOCUMENTS | LORA | FP8, ["--documents=flex", "--lora=16"]),
@@ -183,22 +189,25 @@ def write_tokens(settings: dict[str, Any], steps: int) -> None:
     path.with_suffix(".idx").write_bytes(header + index)
 
 
-def measure_paceline(workload: str, keys: dict[str, Any], arguments: argparse.Namespace) -> Figures:
-    settings, last = read_workload(workload, keys), arguments.warm_up + arguments.steps
+def measure_paceline(workload: str, mode: Mode, arguments: argparse.Namespace) -> Figures:
+    settings, timed = read_workload(workload, mode.keys), arguments.warm_up + arguments.steps
+    # The run's end waits for the whole card, so what is held is released a step before it.
+    last = timed + bool(mode.held_multiprocessors)
     write_tokens(settings, last)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
         # A run that stops early takes no trial step at its end.
-        keys = keys | {"run.dir": folder, "train.steps": last + 1}
+        keys = mode.keys | {"run.dir": folder, "train.steps": last + 1}
         sets = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
         run_file = [str(BENCH / f"{workload}.toml"), *sets, *(f"--set={one}" for one in arguments.set)]
         command = [arguments.binary, "train", *run_file, f"--stop-after={last}", *["--profile"] * arguments.profile]
         metrics = Path(folder, "metrics.jsonl")
+        command = holding(mode.held_multiprocessors, metrics, timed, Path(scratch)) + command
         with driver_readings(arguments.driver) as readings:
             finished = run(command, arguments.timeout, metrics)
         if arguments.profile:
             print(finished.stdout, file=sys.stderr)
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    steps = [line for line in lines if "tokens_per_second" in line][arguments.warm_up :]
+    steps = [line for line in lines if "tokens_per_second" in line][arguments.warm_up : timed]
     if not steps:
         raise RunError(f"it needs more than {arguments.warm_up} steps")
     peak_bytes = max(steps[-1]["peak_bytes"])
@@ -230,7 +239,7 @@ def compare(case: str, arguments: argparse.Namespace, peers: dict[str, Figures])
     for engine in ["Paceline", "PyTorch"] if has_peer else ["Paceline"]:
         try:
             if engine == "Paceline":
-                figures = measure_paceline(workload, MODES[mode].keys, arguments)
+                figures = measure_paceline(workload, MODES[mode], arguments)
             else:
                 figures = peers[peer_case] = peers.get(peer_case) or measure_peer(workload, flags, arguments)
         except RunError as error:

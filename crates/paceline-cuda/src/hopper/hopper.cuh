@@ -112,6 +112,17 @@ DEVICE void arrive_in_block(Barrier barrier, u32 rank) {
                  : "memory");
 }
 
+// Stores `value` at `address` in block `rank` of the cluster, and arrives at that block's `barrier`.
+DEVICE void send_to_block(u32 address, u32 value, Barrier barrier, u32 rank) {
+    asm volatile("{ .reg .b32 place, told;\n"
+                 "mapa.shared::cluster.u32 place, %0, %3; mapa.shared::cluster.u32 told, %2, %3;\n"
+                 "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [told], 4;\n"
+                 "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [place], %1, [told]; }"
+                 :
+                 : "r"(address), "r"(value), "r"(barrier.address), "r"(rank)
+                 : "memory");
+}
+
 // Like `__syncthreads`, for all blocks of the cluster.
 DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -13,7 +13,7 @@
 // or converting. They add in any order, or with `IN_TURN` in one that gives the same bits every time.
 // Where there would be too few blocks, `SHARING` divides the query heads of a key head among teams.
 //
-// A block waits only for blocks with lower indices, which the card has started before it.
+// A block waits only for blocks with lower numbers, which they drew as they started before it.
 #include "attention_sums.cuh"
 
 // One block for each step of each team. It goes backwards, so that the first teams stay cached.

@@ -101,10 +101,11 @@ struct Block {
     // wave the longest members come first, and the last wave is large enough to end evenly.
     // Every thread must construct it, and the block must synchronize before it reads an `offset`.
     DEVICE explicit Block(const Problem& problem) : memory(tile_memory()) {
-        const u32 turn = blockIdx.x / problem.members(), last = problem.teams - problem.last_wave;
+        const u32 ticket = draw();
+        const u32 turn = ticket / problem.members(), last = problem.teams - problem.last_wave;
         const u32 first = turn < last ? turn - turn % problem.wave : last;
         const u32 teams = turn < last ? min(problem.wave, last - first) : problem.last_wave;
-        const u32 index = blockIdx.x - first * problem.members();
+        const u32 index = ticket - first * problem.members();
         team = first + index % teams;
         member = index / teams;
         if (!MASKED) return;
@@ -112,6 +113,14 @@ struct Block {
         const u32 own = problem.mask.offset(token(problem, 0) + row, position(0) + row);
         skipped = problem.steps(end_of_sight(problem, position(HALVES) - 1, 0));
         if (threadIdx.x < KEYS) offset(row) = own;
+    }
+
+    // The block's number, in the order in which blocks start. The card promises no order of indices.
+    DEVICE u32 draw() const {
+        u32& ticket = shared_at<u32>(memory + TICKET);
+        if (threadIdx.x == 0) ticket = draw_ticket(gridDim.x);
+        __syncthreads();
+        return __shfl_sync(ALL_LANES, ticket, 0);
     }
 
     // The position of the first tile after that of `key` whose query number `row` does not see the
@@ -151,8 +160,9 @@ struct Block {
                          FINISHED = SCORES + SLOTS * HALVES * PANEL_BYTES,
                          STATISTICS = FINISHED + TILE_BYTES,
                          OFFSETS = STATISTICS + STAGES * sizeof(Statistics),
-                         BARRIERS = OFFSETS + (MASKED ? KEYS * sizeof(u32) : 0);
-    static_assert(BARRIERS + 8 * (1 + STAGES + 2 * SLOTS) <= SHARED_BYTES);
+                         BARRIERS = OFFSETS + (MASKED ? KEYS * sizeof(u32) : 0),
+                         TICKET = BARRIERS + 8 * (1 + STAGES + 2 * SLOTS);
+    static_assert(TICKET + sizeof(u32) <= SHARED_BYTES);
 
     DEVICE u32 keys(u32 half) const { return memory + half * TILE_BYTES; }
     DEVICE u32 values(u32 half) const { return keys(half) + VALUES; }

@@ -119,14 +119,12 @@ struct Loader {
     const TensorMap &queries, &keys;
     Stage ring = {};
 
-    // The shortest jobs come last. Under a mask, blocks draw them as they become free. Otherwise
-    // their lengths are known, and taking them in alternating directions balances the load.
+    // The shortest jobs come last. Blocks draw them as they become free.
     DEVICE void run() {
         const u32 jobs = problem.teams * problem.jobs;
         u32 count = 0;
         DO_NOT_UNROLL for (;; ++count) {
-            const u32 seat = count % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-            const u32 ticket = MASKED ? draw_ticket(jobs + gridDim.x) : count * gridDim.x + seat;
+            const u32 ticket = draw_ticket(jobs + gridDim.x);
             if (ticket >= jobs) break;
             load(Job(problem, jobs - 1 - ticket), count);
         }

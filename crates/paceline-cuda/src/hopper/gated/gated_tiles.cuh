@@ -4,6 +4,7 @@
 // A block stays on its multiprocessor and works through tiles of sums. One thread loads the operands
 // in slices of 128 bytes along the summed axis, and two warpgroups multiply 64 rows each. Two blocks
 // form a cluster: they take tiles one above the other, and each loads half of the weights for both.
+// Clusters draw their tiles from a counter, so one that finds no free multiprocessors delays nothing.
 //
 // A finished tile is rounded into half as many registers, and the next one starts at once. Each
 // warp then finishes its 16 rows in steps between that tile's slices, while the tensor cores run.
@@ -22,11 +23,12 @@ constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64;
 constexpr u32 LEFT_BYTES = TILE_ROWS * ROW_BYTES, RIGHT_BYTES = TILE_COLUMNS * ROW_BYTES;
 constexpr u32 STAGE_BYTES = LEFT_BYTES + RIGHT_BYTES, PATCH_BYTES = PATCH_ROWS * ROW_BYTES;
 
-// Shared memory holds a ring of slices, two patches for each warp, and the barriers.
+// Shared memory holds a ring of slices, two patches for each warp, the barriers, and the notices.
 constexpr u32 PATCHES = STAGES * STAGE_BYTES;
 constexpr u32 BARRIERS = PATCHES + MULTIPLYING_WARPS * 2 * PATCH_BYTES;
+constexpr u32 NOTICES = BARRIERS + 8 * (2 * STAGES + MULTIPLYING_WARPS), KEPT_NOTICES = 8;
 
-static_assert(BARRIERS + 8 * (2 * STAGES + MULTIPLYING_WARPS) <= SHARED_BYTES);
+static_assert(NOTICES + 16 * KEPT_NOTICES <= SHARED_BYTES);
 
 DEVICE Barrier barrier(u32 index) { return {tile_memory() + BARRIERS + 8 * index}; }
 DEVICE Barrier patches_loaded(u32 warp) { return barrier(2 * STAGES + warp); }
@@ -47,6 +49,27 @@ struct Stage {
     }
 };
 
+// Tells both blocks which tile is their cluster's number `turn`. One past the last is the end.
+struct Notice {
+    u32 turn;
+
+    // The ring of slices keeps the sender within this many tiles of the slowest reader.
+    static_assert(KEPT_NOTICES >= STAGES + 2);
+
+    DEVICE Barrier sent() const { return {tile_memory() + NOTICES + 16 * (turn % KEPT_NOTICES)}; }
+
+    DEVICE void send(u32 tile) const {
+        UNROLL for (u32 rank = 0; rank < BLOCKS; ++rank) {
+            send_to_block(sent().address + 8, tile, sent(), rank);
+        }
+    }
+
+    DEVICE u32 receive() const {
+        sent().wait(turn / KEPT_NOTICES);
+        return shared_at<volatile u32>(sent().address + 8);
+    }
+};
+
 // The first token, and the first column of the activation.
 struct Corner { int row, column; };
 
@@ -55,9 +78,8 @@ struct Corner { int row, column; };
 struct Tiling {
     u32 rows, columns, band_rows, slices;
 
-    DEVICE u32 first() const { return blockIdx.x / BLOCKS; }
-    DEVICE u32 stride() const { return gridDim.x / BLOCKS; }
     DEVICE u32 count() const { return rows * columns; }
+    DEVICE u32 draw() const { return draw_ticket(count() + gridDim.x / BLOCKS); }
 
     // This block's part of a tile that spans `width` columns of the activation.
     DEVICE Corner corner(u32 tile, u32 width) const {
@@ -116,8 +138,13 @@ constexpr u32 SLICE_PRODUCTS = ROW_BYTES / 32;
 template <class Pass>
 DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling) {
     constexpr u32 SLICE = ROW_BYTES / (FP8 ? 1 : 2);
+    const bool draws = blockIdx.x % BLOCKS == 0;
     Stage stage = {0};
-    for (u32 tile = tiling.first(); tile < tiling.count(); tile += tiling.stride()) {
+    if (draws) Notice{0}.send(tiling.draw());
+    for (u32 turn = 0;; ++turn) {
+        const u32 tile = Notice{turn}.receive();
+        if (tile >= tiling.count()) break;
+        const u32 next = draws ? tiling.draw() : 0;
         const Corner corner = tiling.corner(tile, Pass::WIDTH);
         DO_NOT_UNROLL for (u32 slice = 0; slice < tiling.slices; ++slice, ++stage.count) {
             stage.freed().wait(stage.round() - 1);
@@ -134,6 +161,7 @@ DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling
             pass.load_factor(stage, blockIdx.x % BLOCKS, corner.column, depth);
             ++stage.count;
         }
+        if (draws) Notice{turn + 1}.send(next);
     }
 }
 
@@ -240,11 +268,14 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
     const float scale = FP8 ? *scaling.left * *scaling.weight : 1.0f;
     Product<Pass::WEIGHTS> product(warp / 4, tiling.slices);
     Finished finished = {warp};
-    for (u32 tile = tiling.first(); tile < tiling.count(); tile += tiling.stride()) {
+    for (u32 turn = 0;; ++turn) {
+        const u32 tile = __shfl_sync(ALL_LANES, Notice{turn}.receive(), 0);
+        if (tile >= tiling.count() && turn == 0) return;
+        if (tile >= tiling.count()) break;
         finished.next = tiling.corner(tile, Pass::WIDTH);
         finished.next.row += warp * PATCH_ROWS;
         product.begin();
-        pass.multiply(product, finished, tile != tiling.first());
+        pass.multiply(product, finished, turn > 0);
         product.template take<Pass::FACTOR>(scale, pass.term.products, finished.tile);
         finished.corner = finished.next;
     }
@@ -253,7 +284,7 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
     if (is_elected()) wait_for_stores<0>();
 }
 
-// Every cluster must have a tile, and every tile a slice.
+// Every tile must have a slice.
 template <class Pass>
 DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling scaling) {
     if (threadIdx.x == 0) {
@@ -262,6 +293,7 @@ DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling 
             Stage{count}.freed().initialize(BLOCKS * MULTIPLYING_WARPS);
         }
         for (u32 warp = 0; warp < MULTIPLYING_WARPS; ++warp) patches_loaded(warp).initialize(1);
+        for (u32 turn = 0; turn < KEPT_NOTICES; ++turn) Notice{turn}.sent().initialize(1);
         publish_barriers();
     }
     sync_cluster();

@@ -137,7 +137,7 @@ struct Tile { u32 expert, row, count, column, slices; };
 
 // What the first loading thread tells the others of the block's tile number `turn`. The multiplying
 // warps read it once its first slice is there. A tile without slices is the end.
-struct Notice { Tile tile; u32 next_index; };
+struct Notice { Tile tile; u32 index; };
 
 DEVICE Notice& notice(u32 turn) {
     return shared_at<Notice>(tile_memory() + NOTICES + turn % (2 * STAGES) * NOTICE_BYTES);
@@ -220,16 +220,19 @@ DEVICE void multiply_tiles(const Pass& pass, u32 warp) {
 template <class Pass>
 DEVICE void load_tiles(const Pass& pass, bool leads) {
     const bool is_first = threadIdx.x % WARPGROUP == 0;
-    const u32 count = pass.count();
+    const u32 count = pass.count(), loaders = pass.gathers() ? WARPGROUP : 32;
     Stage stage = {0};
     u32 turn = 0;
-    for (u32 index = blockIdx.x; index < count; index = notice(turn++).next_index) {
-        const u32 ticket = is_first ? draw_ticket(count) : 0;
+    if (is_first) notice(0).index = draw_ticket(count + gridDim.x);
+    for (;; ++turn) {
+        sync_threads(1, loaders);
+        const u32 index = notice(turn).index;
+        if (index >= count) break;
+        const u32 next = is_first ? draw_ticket(count + gridDim.x) : 0;
         const Tile tile = pass.tile(index, count);
         if (is_first) notice(turn).tile = tile;
         pass.load(tile, stage, leads);
-        if (is_first) notice(turn).next_index = gridDim.x + ticket;
-        sync_threads(1, pass.gathers() ? WARPGROUP : 32);
+        if (is_first) notice(turn + 1).index = next;
     }
     stage.freed().wait(stage.round() - 1);
     if (is_first) notice(turn).tile.slices = 0, stage.loaded().arrive();
