@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::json::Keys;
 use crate::targets::{ALL_LINEAR, names};
-use crate::weights::{ADAPTER_MISMATCH, MERGING, NO_PICKLES};
+use crate::weights::{ADAPTER_MISMATCH, MERGING, NO_PICKLES, ONE_EXPERT};
 use crate::{
     ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, BaseName, GENERATION_FILE, Json, LoraConfig,
     ModelConfig, Weights,
@@ -128,6 +128,14 @@ impl Adapter {
             base: keys.get("base_model_name_or_path", None)?.filter(|it: &String| !it.is_empty()),
             revision: keys.get("revision", None)?,
         };
+        let doubling = |pattern: &Value| pattern.get(".*\\.gate_up_proj").is_some();
+        require!(
+            !json.get("rank_pattern").is_some_and(doubling),
+            "rank_pattern",
+            "PEFT has doubled the rank of the experts' gates and ups, as it does when target_modules \
+             names them, and Paceline has one rank for all adapters. {MERGING}; or make the adapter \
+             with target_parameters = [\"gate_up_proj\", \"down_proj\"]"
+        );
         for (key, value) in json {
             let is_read = keys.resolved.contains_key(key) || keys.inspected.contains(&key.as_str());
             require!(
@@ -198,6 +206,13 @@ impl Adapter {
                 "target_parameters: {other:?} names no matrices of experts, and other parameters are not supported. {MERGING}"
             );
             return Err(Error::reading(path, cause));
+        }
+        let mut expert_paths = stacks().flat_map(|stack| stack.paths_of_first_expert());
+        if adapted.is_empty() && expert_paths.any(|it| self.targets.has(&it) == Ok(true)) {
+            return Err(Error::reading(
+                path,
+                format!("target_modules: each {ONE_EXPERT}. {MERGING}"),
+            ));
         }
         if adapted.is_empty() {
             let fault = format!("target_modules names no matrix of this {}", config.model_type());

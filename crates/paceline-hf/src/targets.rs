@@ -25,6 +25,11 @@ pub(crate) struct Matrix<'a> {
 }
 
 impl Matrix<'_> {
+    /// The modules that transformers 4 has for the first expert of a stack.
+    pub fn paths_of_first_expert(&self) -> impl Iterator<Item = String> {
+        self.other_paths.iter().map(|path| path.replace(".experts.", ".experts.0."))
+    }
+
     fn is_named(&self, target: &str) -> bool {
         self.other_paths.iter().chain([&self.path]).any(|path| names(target, path))
     }
@@ -82,11 +87,18 @@ impl ModelConfig {
         Ok(matrices)
     }
 
+    fn is_router(&self, target: &str) -> bool {
+        let places = self.tensors().iter().map(LogicalTensor::place);
+        let routers = places.filter(|place| place.module == TensorName::ROUTER);
+        routers.flat_map(|place| self.family.paths(place)).any(|path| names(target, &path))
+    }
+
     fn unknown_target(&self, target: &str, matrices: &[Matrix<'_>]) -> Problem {
         let known: BTreeSet<&str> = matrices.iter().map(|it| ending(&it.path, 1)).collect();
         let known: Vec<&str> = known.into_iter().collect();
         let fault = match self.tables().iter().any(|path| names(target, path)) {
             true => "is outside the blocks, and only their matrices take adapters".to_owned(),
+            false if self.is_router(target) => "is a router, and those take no adapter".to_owned(),
             false => format!("names no matrix of this {} model", self.model_type()),
         };
         let guess =

@@ -118,10 +118,7 @@ impl Weights {
         }
         if let Some(Entry { name, .. }) = found.values().find(|it| it.name.contains(".experts.0."))
         {
-            let cause = format!(
-                "{name} is one expert's, and Paceline reads the adapters of all experts together, as \
-                 PEFT's target_parameters makes them. {MERGING}"
-            );
+            let cause = format!("{name} {ONE_EXPERT}. {MERGING}");
             return Err(Error::reading(file, cause));
         }
         for tensor in config.adapters() {
@@ -251,7 +248,13 @@ impl Weights {
         let may_grow = matches!(tensor.place().module, TensorName::EMBEDDING | TensorName::HEAD)
             && config.overridden.iter().any(|key| key == "vocab_size");
         let is_there = |it: &StoredTensor| found.contains_key(&bare_name(config, &it.name));
-        let stacked = config.family.stored_stacked(tensor).filter(is_there);
+        // Files that stack other experts, and hold none apart, lack these under their stacked name.
+        let has = |part: &str| found.keys().any(|name| name.contains(part));
+        let is_usual = |it: &StoredTensor| {
+            it.name.contains(".experts.") && has(".experts.down_proj") && !has(".experts.0.")
+        };
+        let stacked =
+            config.family.stored_stacked(tensor).filter(|it| is_there(it) || is_usual(it));
         let parts = stacked.map_or_else(|| config.stored(tensor), |it| Ok(vec![it]))?;
         let part = |mut stored: StoredTensor| {
             let Some(Entry { name, shard, info }) = found.remove(&bare_name(config, &stored.name))
@@ -368,6 +371,8 @@ fn explain_header(bytes: &[u8], error: &SafeTensorError) -> String {
     }
 }
 
+pub(crate) const ONE_EXPERT: &str = "is one expert's, and Paceline reads the adapters of all experts \
+                                     together, as PEFT's target_parameters makes them";
 /// The way out for an adapter that does more than Paceline's.
 pub(crate) const MERGING: &str = "To use this adapter, load it with PEFT, save what \
                                   merge_and_unload() returns, and name that folder as the model";

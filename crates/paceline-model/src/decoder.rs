@@ -43,10 +43,12 @@ impl Input {
 
     pub fn forward(&self, tokens: Tokens<'_>, context: &mut Context) -> Result<Tensor> {
         let device = self.embedding.weight().device();
-        let mut x =
-            scaled(self.embedding.forward(&tokens.ids(device)?, context)?, self.multiplier)?;
+        let mut x = scaled(
+            self.embedding.forward(&tokens.ids(device, context)?, context)?,
+            self.multiplier,
+        )?;
         if let Some(positions) = &self.positions {
-            x = x.add(&positions.forward(&tokens.position_ids(device)?, context)?)?;
+            x = x.add(&positions.forward(&tokens.position_ids(device, context)?, context)?)?;
         }
         self.dropout.forward(&x, context)
     }

@@ -98,15 +98,22 @@ pub struct Tokens<'a> {
 }
 
 impl Tokens<'_> {
-    fn ids(self, device: &Device) -> Result<Tensor> {
-        Tensor::from_ids(device, &self.shape, self.inputs)
+    fn ids(self, device: &Device, context: &Context) -> Result<Tensor> {
+        self.own(self.inputs, device, context)
+    }
+
+    /// This rank's share of `all`, which has an id for each token.
+    fn own(self, all: &[i32], device: &Device, context: &Context) -> Result<Tensor> {
+        let own = context.own_tokens(all, 0);
+        let shape = if own.len() == all.len() { self.shape } else { [1, own.len()] };
+        Tensor::from_ids(device, &shape, &own)
     }
 
     /// Each token's index in its document, or else in its sequence.
-    fn position_ids(self, device: &Device) -> Result<Tensor> {
+    fn position_ids(self, device: &Device, context: &Context) -> Result<Tensor> {
         let [sequences, length] = self.shape;
         let counted = || (0..sequences).flat_map(|_| (0..).take(length)).collect();
-        Tensor::from_ids(device, &self.shape, &self.positions.map_or_else(counted, <[i32]>::to_vec))
+        self.own(&self.positions.map_or_else(counted, <[i32]>::to_vec), device, context)
     }
 }
 

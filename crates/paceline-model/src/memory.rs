@@ -51,7 +51,9 @@ impl MemoryPolicy {
         }
         let (all, place, trains) = (self.matrices, tensor.place(), parameter.is_trainable());
         Residence {
-            is_sharded: all.is_sharded && !place.is_adapter() && mesh.data().size() > 1,
+            is_sharded: all.is_sharded
+                && !place.is_adapter()
+                && mesh.data().size() * mesh.context().size() > 1,
             weights_on_host: all.weights_on_host && !place.is_adapter(),
             gradient_on_host: all.gradient_on_host && !place.is_adapter() && trains,
             optimizer_on_host: all.optimizer_on_host && trains,

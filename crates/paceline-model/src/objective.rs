@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use paceline::internal::of_all_tokens;
 use paceline::nn::Head;
 use paceline::{Context, Result, Tensor};
 
 /// Turns the model's last hidden states for one batch into a loss.
 pub trait Objective {
     /// The summed loss of the micro-batch that is made of these `tokens` of the batch. In training,
-    /// backward brings `gradient` to the result.
+    /// backward brings `gradient` to the result. The results of context ranks add up.
     fn loss(
         &mut self,
         head: &Head,
@@ -35,7 +36,12 @@ impl Objective for NextToken<'_> {
         gradient: f32,
         context: &Context,
     ) -> Result<Tensor> {
-        head.loss_of_targets(hidden, &self.targets[tokens], gradient, context)
+        head.loss_of_targets(
+            hidden,
+            &context.own_tokens(&self.targets[tokens], -1),
+            gradient,
+            context,
+        )
     }
 }
 
@@ -87,7 +93,7 @@ impl Objective for Dpo<'_> {
         context: &Context,
     ) -> Result<Tensor> {
         let Self { beta, targets, ref pairs, ref mut scores } = *self;
-        let criterion = |cross_entropies: &[f32]| {
+        let mut of_all = |cross_entropies: &[f32]| {
             let (mut loss, mut derivatives) = (0.0, vec![0.0; tokens.len()]);
             for pair in pairs.iter().filter(|pair| tokens.contains(&pair.tokens[0].start)) {
                 let sides =
@@ -106,7 +112,20 @@ impl Objective for Dpo<'_> {
             }
             (loss as f32, derivatives)
         };
-        head.loss_by(hidden, &targets[tokens.clone()], gradient, context, criterion)
+        let mut exchanged = Ok(());
+        let criterion = |own: &[f32]| match of_all_tokens(context, own) {
+            Ok((all, is_first)) => {
+                let (loss, derivatives) = of_all(&all);
+                (if is_first { loss } else { 0.0 }, context.own_tokens(&derivatives, 0.0))
+            }
+            Err(error) => {
+                exchanged = Err(error);
+                (0.0, vec![0.0; own.len()])
+            }
+        };
+        let targets = context.own_tokens(&targets[tokens.clone()], -1);
+        let loss = head.loss_by(hidden, &targets, gradient, context, criterion);
+        exchanged.and(loss)
     }
 }
 

@@ -15,13 +15,14 @@ use crate::record::Routing;
 pub(crate) struct Loads(BTreeMap<usize, (u32, Vec<u64>)>);
 
 impl Loads {
-    /// What this rank's layers have added up since the last call. Tensor ranks all find the same, so
-    /// only the first of them counts it.
+    /// What this rank's layers have added up since the last call. Tensor and context ranks all find
+    /// the same, so only the first of them counts it.
     pub fn take(model: &Model, mesh: &Mesh) -> Result<Self> {
+        let counts = mesh.tensor().rank() == 0 && mesh.context().rank() == 0;
         let mut layers = BTreeMap::new();
         for (&layer, balance) in model.balances() {
             let (loss, tokens) = balance.take()?;
-            layers.extend((mesh.tensor().rank() == 0).then_some((layer, (loss.to_bits(), tokens))));
+            layers.extend(counts.then_some((layer, (loss.to_bits(), tokens))));
         }
         Ok(Self(layers))
     }

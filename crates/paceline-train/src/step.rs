@@ -78,7 +78,7 @@ impl<'a> Runner<'a> {
     }
 
     /// The summed loss of this rank's share of a batch, without dropout and without gradients.
-    /// Only one rank of those that see the same samples counts it; the others return zero.
+    /// Only one rank of those that see the same tokens counts it; the others return zero.
     pub fn evaluate(&self, batch: &Batch) -> Result<f64> {
         Ok(self.evaluate_pairs(batch)?.0)
     }
@@ -125,7 +125,8 @@ impl<'a> Runner<'a> {
         let (beta, pairs) = (self.run.dpo.beta, pairs::preferences(batch, reference)?);
         let mut dpo = Dpo { beta, targets, pairs, scores: Vec::new() };
         let losses = work(&mut dpo)?;
-        Ok(Passed { losses, scores: if self.counts() { dpo.scores } else { Vec::new() } })
+        let counts = self.counts() && self.mesh.context().rank() == 0;
+        Ok(Passed { losses, scores: if counts { dpo.scores } else { Vec::new() } })
     }
 
     /// Ranks that share weights must take as many micro-batches. One that would take fewer, which is
@@ -243,7 +244,7 @@ impl<'a> Trainer<'a> {
         let micro_batches =
             |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
         let is_even = run.parallel.is_in_lockstep() || micro_batches(0) == micro_batches(ranks - 1);
-        let overlaps = ranks > 1 && is_even;
+        let overlaps = ranks * mesh.context().size() > 1 && is_even;
         model.round_for(run.run.seed, step);
         let terms = self.runner.terms(batch);
         let (architecture, sequences) = (&structure.architecture, run.sequences(samples));
@@ -350,6 +351,15 @@ impl Work<'_, '_> {
             ..((micro_batch.0 + 1) * size).min(self.batch.inputs.len() / self.length())
     }
 
+    /// `[batch, sequence]` of this rank's activations, before any sequence parallelism.
+    fn own_shape(&self, micro_batch: MicroBatch) -> [usize; 2] {
+        let sequences = self.sequences(micro_batch).len();
+        match self.runner.mesh.context().size() {
+            1 => [sequences, self.length()],
+            ranks => [1, (sequences * self.length()).div_ceil(ranks)],
+        }
+    }
+
     /// The tokens of a sequence before its padding.
     fn unpadded(&self, sequence: usize) -> usize {
         let (Batch { targets, positions, .. }, length) = (self.batch, self.length());
@@ -403,8 +413,10 @@ impl Stages for Work<'_, '_> {
             context = context
                 .with_lengths(&Vec::from_iter(sequences.clone().map(|it| self.unpadded(it))));
         }
+        context = context.context_parallel(mesh.context(), sequences.len(), length);
         if structure.sequence_parallel {
-            context = context.sequence_parallel(mesh.tensor(), sequences.len(), length);
+            let [batch, sequence] = self.own_shape(micro_batch);
+            context = context.sequence_parallel(mesh.tensor(), batch, sequence);
         }
 
         let x = inputs.pop().map_or_else(|| model.embed(tokens, &context), Ok)?;
@@ -428,14 +440,11 @@ impl Stages for Work<'_, '_> {
 
     fn boundary(&self, from: Stage, micro_batch: MicroBatch) -> Option<Vec<Boundary>> {
         let Runner { structure, mesh, model, .. } = self.runner;
-        let (sequences, hidden, ranks) = (
-            self.sequences(micro_batch).len(),
-            structure.architecture.hidden,
-            mesh.tensor().size(),
-        );
+        let [batch, sequence] = self.own_shape(micro_batch);
+        let (hidden, ranks) = (structure.architecture.hidden, mesh.tensor().size());
         let shape = match structure.sequence_parallel && ranks > 1 {
-            true => vec![(sequences * self.length()).div_ceil(ranks), hidden],
-            false => vec![sequences, self.length(), hidden],
+            true => vec![(batch * sequence).div_ceil(ranks), hidden],
+            false => vec![batch, sequence, hidden],
         };
         Some(vec![Boundary {
             shape,

@@ -34,6 +34,12 @@ impl TokenSplit {
         self.group.rank() * len..(self.group.rank() + 1) * len
     }
 
+    /// Those of this rank's elements that are no padding.
+    pub fn held(&self, width: usize) -> Range<usize> {
+        let (own, end) = (self.own(width), self.tokens() * width);
+        own.start.min(end)..own.end.min(end)
+    }
+
     /// Whether `x` has this rank's tokens along its first axis, and not the samples.
     pub fn is_share(&self, x: &Tensor) -> bool {
         match *x.shape() {
@@ -99,6 +105,8 @@ pub struct Context {
     pub(crate) balance: Option<(Balance, f32)>,
     /// How sequence parallelism has split the tokens of this pass, if it has.
     pub(crate) split: Option<TokenSplit>,
+    /// Likewise for context parallelism. Sequence parallelism then splits this rank's share further.
+    pub(crate) spread: Option<TokenSplit>,
     pub(crate) documents: Option<Documents>,
     /// The caches of the sequences that this pass continues, if it does.
     extension: Option<Arc<Mutex<Extension>>>,
@@ -118,6 +126,7 @@ impl Context {
             lengths: None,
             balance: None,
             split: None,
+            spread: None,
             documents: None,
             extension: None,
         }
@@ -161,6 +170,45 @@ impl Context {
         let split =
             (tensor.size() > 1).then(|| TokenSplit { group: tensor.clone(), batch, sequence });
         Self { split, ..self.clone() }
+    }
+
+    /// The same stream, for a pass in which the ranks of `group` share the tokens of `batch` sequences
+    /// of `sequence` tokens. Layers then take `[1, share, width]`, made from [`Self::own_tokens`], and
+    /// the ranks' losses and gradients add up to the batch's.
+    ///
+    /// [`Attention`](crate::nn::Attention) trades its share of the tokens for a share of the heads, so
+    /// the ranks must divide those as tensor ranks do. Documents and lengths stay those of the whole
+    /// batch. A [`DeltaNet`](crate::nn::DeltaNet) refuses such a pass.
+    ///
+    /// ```
+    /// use paceline::nn::{Attention, AttentionConfig, Embedding, Init, Layer};
+    /// use paceline::{Context, Device, Layout, Mesh, Result, Tensor};
+    ///
+    /// Mesh::on_threads(Layout::default().context(2), |mesh| -> Result<_> {
+    ///     let device = Device::cpu()?;
+    ///     let init = &mut Init::new(&device, 0);
+    ///     let embedding = Embedding::new(init, 10, 16)?;
+    ///     let attention = Attention::new(init, &AttentionConfig::new(16, 2))?;
+    ///     let context = &mut Context::training(0).context_parallel(mesh.context(), 1, 5);
+    ///     let ids = context.own_tokens(&[3, 1, 4, 1, 5], 0);
+    ///     let x = embedding.forward(&Tensor::from_ids(&device, &[1, ids.len()], &ids)?, context)?;
+    ///     assert_eq!(attention.forward(&x, context)?.shape(), [1, 3, 16]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), paceline::Error>(())
+    /// ```
+    #[must_use]
+    pub fn context_parallel(&self, group: &Group, batch: usize, sequence: usize) -> Self {
+        let spread =
+            (group.size() > 1).then(|| TokenSplit { group: group.clone(), batch, sequence });
+        Self { spread, ..self.clone() }
+    }
+
+    /// This rank's share of the batch's ids or targets, filled up with `padding` where the tokens do
+    /// not divide. Without [context parallelism](Self::context_parallel) that is `all`.
+    pub fn own_tokens<T: Copy>(&self, all: &[T], padding: T) -> Vec<T> {
+        let own = self.spread.as_ref().map_or(0..all.len(), |spread| spread.own(1));
+        own.map(|at| all.get(at).copied().unwrap_or(padding)).collect()
     }
 
     /// The same stream, in which the layers also drop the outputs that `policy` names. The results
@@ -226,10 +274,15 @@ impl Context {
         self.documents.as_ref().map(|documents| &documents.positions)
     }
 
+    /// `[batch, sequence]` of the whole batch, given that of this rank's activations.
+    pub(crate) fn whole_shape(&self, own: [usize; 2]) -> [usize; 2] {
+        self.spread.as_ref().map_or(own, |spread| [spread.batch, spread.sequence])
+    }
+
     /// Checks that any documents are those of `x`, which is `[batch, sequence, width]`.
     pub(crate) fn expect_documents_of(&self, op: &str, x: &Tensor) -> Result<()> {
         let Some(positions) = self.positions() else { return Ok(()) };
-        let (found, wanted) = (positions.shape(), &x.shape()[..2]);
+        let (found, wanted) = (positions.shape(), self.whole_shape([x.shape()[0], x.shape()[1]]));
         if found == wanted {
             return positions.expect_on(op, &x.device());
         }
@@ -298,6 +351,23 @@ impl Context {
         sample_len: usize,
         offset: usize,
     ) -> Option<Mask> {
+        let Some(spread) = &self.spread else {
+            return self.whole_mask(probability, sample_len, offset);
+        };
+        // This rank's one sample is a run of the batch's tokens.
+        let token_len = sample_len / spread.rows().max(1);
+        let (sample_len, start) =
+            (spread.sequence.wrapping_mul(token_len), spread.own(token_len).start);
+        self.whole_mask(probability, sample_len, start.wrapping_add(offset))
+    }
+
+    /// The same for a tensor that has whole sequences even under context parallelism.
+    pub(crate) fn whole_mask(
+        &mut self,
+        probability: f32,
+        sample_len: usize,
+        offset: usize,
+    ) -> Option<Mask> {
         let key = self.advance().key;
         let first_index =
             self.first_sample.wrapping_mul(sample_len as u64).wrapping_add(offset as u64);
@@ -309,4 +379,13 @@ impl Context {
 /// `[batch, sequence, width]` in tiles of so many `positions`, if it can.
 pub fn tiling_mlp(context: Context, positions: Option<usize>) -> Context {
     Context { mlp_tile: positions, ..context }
+}
+
+/// Undoes [`Context::own_tokens`] for a number of each token, and says whether this is the first of
+/// the ranks that share them. All of those call it, and the host waits.
+pub fn of_all_tokens(context: &Context, own: &[f32]) -> Result<(Vec<f32>, bool)> {
+    let Some(spread) = &context.spread else { return Ok((own.to_vec(), true)) };
+    let bytes = spread.group.exchange(bytemuck::cast_slice(own))?.concat();
+    let all = bytes.as_chunks().0.iter().take(spread.tokens()).map(|&it| f32::from_ne_bytes(it));
+    Ok((all.collect(), spread.group.rank() == 0))
 }

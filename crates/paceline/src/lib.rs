@@ -73,7 +73,7 @@ pub use tensor::{Fp8Tensor, Tensor};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::cache::expect_text;
-    pub use crate::context::tiling_mlp;
+    pub use crate::context::{of_all_tokens, tiling_mlp};
     pub use crate::mesh::alarm_of;
     pub use crate::nn::init::deferred;
     pub use crate::nn::rotary::RotaryFrequencies;

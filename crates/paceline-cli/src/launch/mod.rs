@@ -52,6 +52,9 @@ pub fn single_device(settings: &RunSettings, note: Note<'_>) -> Result<Device> {
     Hardware::choose(settings, 1, note)?.open(settings, Seat::local(0, 1))
 }
 
+/// Left to itself, NCCL chooses these by a message's size, and with them the order of its sums.
+const PINNED_NCCL: [(&str, &str); 2] = [("NCCL_ALGO", "Ring"), ("NCCL_PROTO", "Simple")];
+
 /// Runs `work` as every rank of `run` that falls to this process, and returns what it gave on
 /// world rank 0, if that was one of them. When a rank fails, the others stop too.
 ///
@@ -143,7 +146,11 @@ fn as_one_rank<T>(
     note: Note<'_>,
     work: impl Fn(&Device, &Mesh) -> Result<T>,
 ) -> Result<T> {
-    for (name, value) in devices::sharing_variables(&run.run, process.rank, process.world_size) {
+    let mut variables = devices::sharing_variables(&run.run, process.rank, process.world_size);
+    if run.run.deterministic {
+        variables.extend(PINNED_NCCL.map(|(name, value)| (name, value.to_owned())));
+    }
+    for (name, value) in variables {
         // SAFETY: the caller has no other thread that reads the environment, and no GPU is open yet.
         unsafe { env::set_var(name, value) };
     }

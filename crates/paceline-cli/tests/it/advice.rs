@@ -100,7 +100,6 @@ fn a_feature_that_is_lacking_is_named_and_leads_to_no_other_key() {
     for (set, part) in [
         ("run.max_hours=2", "no time limit"),
         ("lora.use_dora=true", "plain LoRA only"),
-        ("parallel.context=2", "no context parallelism"),
     ] {
         let text = refusal(&sandbox, set);
         assert!(text.contains(part), "{set}: {text}");

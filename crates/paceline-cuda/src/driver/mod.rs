@@ -70,7 +70,7 @@ api! {
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int) -> Status;
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) -> Status;
     fn cuCtxSetCurrent(context: CUcontext) -> Status;
-    fn cuStreamCreate(stream: *mut CUstream, flags: c_uint) -> Status;
+    fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int) -> Status;
     fn cuStreamDestroy_v2(stream: CUstream) -> Status;
     fn cuStreamSynchronize(stream: CUstream) -> Status;
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> Status;
@@ -258,11 +258,21 @@ unsafe impl Sync for Stream {}
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, 0)
+    }
+
+    /// One whose kernels get the next free multiprocessors before those of other streams.
+    pub fn urgent(context: &Arc<Context>) -> Result<Self> {
+        Self::with_priority(context, -1)
+    }
+
+    fn with_priority(context: &Arc<Context>, priority: c_int) -> Result<Self> {
         const NON_BLOCKING: c_uint = 1;
         context.bind()?;
         let mut raw = null_mut();
         // SAFETY: the pointer is valid.
-        unsafe { context.driver.cuStreamCreate(&mut raw, NON_BLOCKING) }.check("make a stream")?;
+        unsafe { context.driver.cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, priority) }
+            .check("make a stream")?;
         Ok(Self { context: Arc::clone(context), raw })
     }
 

@@ -39,6 +39,38 @@ impl Id {
     }
 }
 
+/// `ncclConfig_t` as of 2.18. Later releases give their own fields their defaults.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: u32,
+    version: u32,
+    blocking: c_int,
+    cluster_size: c_int,
+    fewest_blocks: c_int,
+    most_blocks: c_int,
+    network: *const c_char,
+    split_share: c_int,
+}
+
+impl Config {
+    /// The defaults, but for `maxCTAs`.
+    pub fn with_most_blocks(most_blocks: c_int) -> Self {
+        const UNSET: c_int = c_int::MIN;
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21800,
+            blocking: UNSET,
+            cluster_size: UNSET,
+            fewest_blocks: 1,
+            most_blocks,
+            network: std::ptr::null(),
+            split_share: UNSET,
+        }
+    }
+}
+
 /// `ncclResult_t`.
 #[must_use]
 #[repr(transparent)]
@@ -98,7 +130,7 @@ api! {
     fn ncclGetLastError(communicator: Communicator) -> *const c_char;
     fn ncclGetUniqueId(id: *mut Id) -> Status;
     fn ncclCommInitRank(new: *mut Communicator, ranks: c_int, id: Id, rank: c_int) -> Status;
-    fn ncclCommSplit(parent: Communicator, colour: c_int, key: c_int, new: *mut Communicator, config: *mut c_void) -> Status;
+    fn ncclCommSplit(parent: Communicator, colour: c_int, key: c_int, new: *mut Communicator, config: *const Config) -> Status;
     fn ncclCommGetAsyncError(communicator: Communicator, status: *mut Status) -> Status;
     fn ncclCommAbort(communicator: Communicator) -> Status;
     fn ncclCommDestroy(communicator: Communicator) -> Status;

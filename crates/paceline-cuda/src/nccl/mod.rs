@@ -8,13 +8,14 @@ mod api;
 mod watchdog;
 
 use std::ffi::c_int;
+use std::ptr;
 use std::sync::Arc;
 
 use paceline_device::transport::{Alarm, Group, Operation, Request, Started, Transport, Wait};
 use paceline_device::{Address, Buffer, Device, Error, Result};
 use parking_lot::Mutex;
 
-use self::api::{BYTES, Communicator, Id, NO_COLOUR, Nccl, SUM, Status, data_type};
+use self::api::{BYTES, Communicator, Config, Id, NO_COLOUR, Nccl, SUM, Status, data_type};
 use self::watchdog::Watchdog;
 use crate::backend::Cuda;
 use crate::driver::{Context, Event, Stream};
@@ -23,6 +24,9 @@ use crate::gpu::Gpu;
 /// Memory on the card for the host's messages. It lies outside the arena, as NCCL's own buffers
 /// do, so that the arena's peak does not depend on the transport.
 const SCRATCH_BYTES: usize = 1 << 20;
+
+/// The multiprocessors that a pipeline's transfer may take. A receive spins on them until its peer sends.
+const PIPELINE_BLOCKS: c_int = 4;
 
 fn gpu_of(device: &Device) -> Result<&Gpu> {
     let cuda = device.backend_as::<Cuda>();
@@ -156,7 +160,7 @@ impl End {
         size: usize,
         wait: Wait,
     ) -> Result<Self> {
-        let side = Stream::new(&gpu_of(&world.device)?.context)?;
+        let side = Stream::urgent(&gpu_of(&world.device)?.context)?;
         let closing = Wait { purpose: "the end of NCCL".to_owned(), ..wait };
         Ok(Self { world, communicator, side, rank, size, closing })
     }
@@ -185,38 +189,80 @@ impl End {
     }
 
     /// # Safety
-    /// Only within [`Self::enqueue`], and `buffer` must be on this card until the operation has ended.
-    unsafe fn call(&self, operation: Operation, buffer: &Buffer, stream: &Stream) -> Status {
+    /// Only within [`Self::enqueue`], and `buffers` must be on this card until the operation has ended.
+    unsafe fn calls(
+        &self,
+        operation: Operation,
+        buffers: &[Buffer],
+        stream: &Stream,
+    ) -> Vec<Status> {
         let (nccl, group, stream) = (self.world.nccl, self.communicator, stream.raw());
-        let (all, bytes, kind) = (buffer.address(), buffer.bytes(), data_type(buffer.dtype()));
+        let share = |buffer: &Buffer| buffer.bytes() / self.size;
+        let part =
+            |buffer: &Buffer, rank: usize| buffer.address() + (rank * share(buffer)) as Address;
         // NCCL works in place when a rank's part lies at its own position within the whole.
-        let own = all + (self.rank * (bytes / self.size)) as Address;
-        // SAFETY: each call stays within the buffer, whose length `Group` has checked.
+        let own = |buffer: &Buffer| part(buffer, self.rank);
+        let kind = |buffer: &Buffer| data_type(buffer.dtype());
+        let each = |call: &dyn Fn(&Buffer) -> Status| buffers.iter().map(call).collect();
+        // SAFETY: each call stays within its buffers, whose lengths `Group` has checked.
         unsafe {
+            let send =
+                |from, bytes, peer| nccl.ncclSend(from, bytes, BYTES, peer as c_int, group, stream);
+            let receive =
+                |to, bytes, peer| nccl.ncclRecv(to, bytes, BYTES, peer as c_int, group, stream);
             match operation {
-                Operation::SendTo(peer) => {
-                    nccl.ncclSend(all, bytes, BYTES, peer as c_int, group, stream)
-                }
-                Operation::ReceiveFrom(peer) => {
-                    nccl.ncclRecv(all, bytes, BYTES, peer as c_int, group, stream)
-                }
-                Operation::AllReduce => {
-                    nccl.ncclAllReduce(all, all, buffer.len(), kind, SUM, group, stream)
-                }
-                Operation::ReduceScatter => nccl.ncclReduceScatter(
-                    all,
-                    own,
-                    buffer.len() / self.size,
-                    kind,
-                    SUM,
-                    group,
-                    stream,
-                ),
-                Operation::AllGather => {
-                    nccl.ncclAllGather(own, all, bytes / self.size, BYTES, group, stream)
+                Operation::SendTo(peer) => each(&|it| send(it.address(), it.bytes(), peer)),
+                Operation::ReceiveFrom(peer) => each(&|it| receive(it.address(), it.bytes(), peer)),
+                Operation::AllReduce => each(&|it| {
+                    nccl.ncclAllReduce(
+                        it.address(),
+                        it.address(),
+                        it.len(),
+                        kind(it),
+                        SUM,
+                        group,
+                        stream,
+                    )
+                }),
+                Operation::ReduceScatter => each(&|it| {
+                    let len = it.len() / self.size;
+                    nccl.ncclReduceScatter(it.address(), own(it), len, kind(it), SUM, group, stream)
+                }),
+                Operation::AllGather => each(&|it| {
+                    nccl.ncclAllGather(own(it), it.address(), share(it), BYTES, group, stream)
+                }),
+                Operation::AllToAll => {
+                    let (from, to, bytes) = (&buffers[0], &buffers[1], share(&buffers[0]));
+                    let with = |peer| {
+                        [send(part(from, peer), bytes, peer), receive(part(to, peer), bytes, peer)]
+                    };
+                    (0..self.size).flat_map(with).collect()
                 }
             }
         }
+    }
+
+    /// Its end of the subgroup of `members`. Without a `config`, that inherits this group's.
+    fn subgroup(
+        &self,
+        members: &[usize],
+        wait: Wait,
+        config: Option<&Config>,
+    ) -> Result<Option<Box<dyn Transport>>> {
+        // NCCL allows no operation in flight on a communicator that is being split.
+        self.world.watchdog.drain(&wait)?;
+        let colour = if members.len() > 1 { members[0] as c_int } else { NO_COLOUR };
+        let (nccl, config) = (self.world.nccl, config.map_or(ptr::null(), ptr::from_ref));
+        // SAFETY: the parent is live, and the configuration is copied.
+        let communicator = self.world.create(&wait, |new| unsafe {
+            nccl.ncclCommSplit(self.communicator, colour, self.rank as c_int, new, config)
+        })?;
+        if communicator == Communicator::NONE {
+            return Ok(None);
+        }
+        let (world, rank) =
+            (Arc::clone(&self.world), members.partition_point(|&it| it < self.rank));
+        Ok(Some(Box::new(Self::new(world, communicator, rank, members.len(), wait)?)))
     }
 
     /// Every rank's `piece`, joined. All of them together must fit in the scratch memory.
@@ -270,8 +316,8 @@ impl Transport for End {
             self.side.wait(&ready)?;
         }
         // SAFETY: the buffers are on this card, and are not reused before `InFlight` has joined.
-        let call = |buffer: &Buffer| unsafe { self.call(operation, buffer, stream) };
-        let done = self.enqueue(stream, &wait, || buffers.iter().map(call).collect())?;
+        let done =
+            self.enqueue(stream, &wait, || unsafe { self.calls(operation, buffers, stream) })?;
         Ok(Box::new(InFlight { device: device.clone(), done: overlaps.then_some(done) }))
     }
 
@@ -288,30 +334,11 @@ impl Transport for End {
     }
 
     fn split(&self, members: &[usize], wait: Wait) -> Result<Option<Box<dyn Transport>>> {
-        // NCCL allows no operation in flight on a communicator that is being split.
-        self.world.watchdog.drain(&wait)?;
-        let colour = if members.len() > 1 { members[0] as c_int } else { NO_COLOUR };
-        // SAFETY: the parent is live, and a null configuration inherits its own.
-        let communicator = self.world.create(&wait, |new| unsafe {
-            self.world.nccl.ncclCommSplit(
-                self.communicator,
-                colour,
-                self.rank as c_int,
-                new,
-                std::ptr::null_mut(),
-            )
-        })?;
-        if communicator == Communicator::NONE {
-            return Ok(None);
-        }
-        let rank = members.partition_point(|&rank| rank < self.rank);
-        Ok(Some(Box::new(Self::new(
-            Arc::clone(&self.world),
-            communicator,
-            rank,
-            members.len(),
-            wait,
-        )?)))
+        self.subgroup(members, wait, None)
+    }
+
+    fn split_pipeline(&self, members: &[usize], wait: Wait) -> Result<Option<Box<dyn Transport>>> {
+        self.subgroup(members, wait, Some(&Config::with_most_blocks(PIPELINE_BLOCKS)))
     }
 
     fn connect_neighbours(&self, wait: Wait) -> Result<()> {

@@ -8,6 +8,9 @@ use std::time::Duration;
 use super::{Alarm, Operation, Request, Started, Transport, Wait};
 use crate::{Buffer, DType, Error, Result};
 
+/// The name of a pipeline's group; see [`Transport::split_pipeline`].
+pub const PIPELINE: &str = "pipeline";
+
 struct Shared {
     name: &'static str,
     rank: usize,
@@ -105,7 +108,11 @@ impl Group {
             return refuse(format!("rank {} of {} has no peer {peer}", self.rank(), self.size()));
         }
         let reduces = matches!(operation, Operation::AllReduce | Operation::ReduceScatter);
-        let has_parts = matches!(operation, Operation::ReduceScatter | Operation::AllGather);
+        let has_parts = operation.peer().is_none() && operation != Operation::AllReduce;
+        let is_pair = matches!(buffers, [a, b] if (a.dtype(), a.len()) == (b.dtype(), b.len()));
+        if operation == Operation::AllToAll && (!is_pair || self.size() == 1) {
+            return refuse(format!("needs several ranks and two buffers alike, not {buffers:?}"));
+        }
         for buffer in buffers {
             if !buffer.device().can_use(buffers[0].device()) {
                 return refuse(format!("{buffer:?} and {:?} are on different devices", buffers[0]));
@@ -247,8 +254,13 @@ impl Collectives for Group {
         let all_alone =
             own.len() == 1 && colours.iter().collect::<HashSet<_>>().len() == self.size();
         let transport = match &self.0.transport {
-            Some(transport) if !all_alone => transport
-                .split(&own, self.wait_for(None, &format_args!("forming the {name} group"))?)?,
+            Some(transport) if !all_alone => {
+                let wait = self.wait_for(None, &format_args!("forming the {name} group"))?;
+                match name {
+                    PIPELINE => transport.split_pipeline(&own, wait)?,
+                    _ => transport.split(&own, wait)?,
+                }
+            }
             _ => None,
         };
         let rank = own.partition_point(|&rank| rank < self.rank());

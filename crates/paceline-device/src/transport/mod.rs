@@ -18,7 +18,7 @@ pub mod threads;
 
 pub use alarm::{Alarm, Cause, Ranks, Wait};
 pub use dry::{Movement, Movements};
-pub use group::{Collectives, Group, Pending};
+pub use group::{Collectives, Group, PIPELINE, Pending};
 
 use crate::{Buffer, Result};
 
@@ -37,6 +37,8 @@ pub enum Operation {
     ReduceScatter,
     /// Copies part `r` from rank `r` to every rank.
     AllGather,
+    /// Takes two buffers alike. Part `r` of the second gets what rank `r` has for this rank in the first.
+    AllToAll,
 }
 
 impl Operation {
@@ -44,7 +46,7 @@ impl Operation {
     pub fn peer(self) -> Option<usize> {
         match self {
             Self::SendTo(peer) | Self::ReceiveFrom(peer) => Some(peer),
-            Self::AllReduce | Self::ReduceScatter | Self::AllGather => None,
+            Self::AllReduce | Self::ReduceScatter | Self::AllGather | Self::AllToAll => None,
         }
     }
 
@@ -55,6 +57,7 @@ impl Operation {
             Self::AllReduce => "an all-reduce",
             Self::ReduceScatter => "a reduce-scatter",
             Self::AllGather => "an all-gather",
+            Self::AllToAll => "an all-to-all",
         }
     }
 }
@@ -90,6 +93,12 @@ pub trait Transport: Send + Sync {
     /// Makes subgroups. Every rank calls it, with the members of its own in rising order, and gets
     /// its end of that subgroup, or none if it is the only member.
     fn split(&self, members: &[usize], wait: Wait) -> Result<Option<Box<dyn Transport>>>;
+
+    /// Like [`Self::split`], for a pipeline. Its receives wait beside other work, and should take
+    /// little of the device meanwhile.
+    fn split_pipeline(&self, members: &[usize], wait: Wait) -> Result<Option<Box<dyn Transport>>> {
+        self.split(members, wait)
+    }
 
     /// Sets up the links to the previous and the next rank, around the ring, so that the first
     /// transfer does not have to. Every rank calls it.

@@ -263,7 +263,9 @@ impl Mpi {
         buffer.slice(self.rank * len..(self.rank + 1) * len)
     }
 
-    fn begin(&self, flight: &mut Flight, operation: Operation, buffer: &Buffer) -> Result<()> {
+    /// Starts the work on the flight's buffer number `index`.
+    fn begin(&self, flight: &mut Flight, operation: Operation, index: usize) -> Result<()> {
+        let buffer = &flight.buffers[index].clone();
         let mut messages = (0..buffer.len())
             .step_by(LONGEST)
             .map(|at| buffer.slice(at..buffer.len().min(at + LONGEST)));
@@ -287,6 +289,16 @@ impl Mpi {
                 unsafe {
                     self.gather(flight, source, address(buffer), own.len(), own.dtype().size())
                 }
+            }
+            Operation::AllToAll if index > 0 => Ok(()),
+            Operation::AllToAll => {
+                let (from, to) = (address(buffer), address(&flight.buffers[1]));
+                let count = flight.count(buffer.len() / self.size)?;
+                let (kind, group) = (plain_type(buffer.dtype().size()), self.communicator);
+                // SAFETY: `flight` keeps both buffers, which hold a part for each rank.
+                flight.begin(|request| unsafe {
+                    sys::MPI_Ialltoall(from, count, kind, to, count, kind, group, request)
+                })
             }
         }
     }
@@ -356,7 +368,7 @@ impl Transport for Mpi {
             return Err(Error::invalid(wait.purpose, format!("MPI cannot reach {:?}", buffers[0])));
         }
         let mut flight = self.flight(buffers, wait);
-        buffers.iter().try_for_each(|buffer| self.begin(&mut flight, operation, buffer))?;
+        (0..buffers.len()).try_for_each(|index| self.begin(&mut flight, operation, index))?;
         Ok(Box::new(flight))
     }
 

@@ -2,7 +2,7 @@
 
 use paceline::nn::ExpertsConfig;
 use paceline_device::kernel::Router;
-use paceline_files::keys::{Checked, require};
+use paceline_files::keys::{Checked, Problem, require};
 use paceline_model::{Architecture, Mlps};
 use serde_json::json;
 
@@ -64,7 +64,13 @@ pub(super) fn read(
     let ([count_key, other_key], most) = (defaults.count_keys, Router::MOST_EXPERTS);
     let experts = keys.size(count_key, defaults.experts)?;
     require!(experts <= most, count_key, "{experts} is above the limit of {most}");
-    keys.only(other_key, json!(experts))?;
+    let other = keys.inspect(other_key).filter(|it| !it.is_null() && **it != json!(experts));
+    if let Some(other) = other {
+        let message = format!(
+            "is {other}, but this family goes by {count_key}, which is {experts}; state that alone"
+        );
+        return Err(Problem::new(other_key, message));
+    }
     let (top_k, most) = (keys.size(TOP_K, defaults.top_k)?, Router::MOST_CHOICES);
     require!(top_k <= experts, TOP_K, "{top_k} is more than the {experts} experts");
     require!(top_k <= most, TOP_K, "{top_k} is above the limit of {most}");

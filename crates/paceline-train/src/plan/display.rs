@@ -66,14 +66,12 @@ impl Setting {
             stages if stages > 2 => format!(" ({}, {stages} stages each)", parallel.schedule),
             _ => format!(" ({})", parallel.schedule),
         };
+        let sharding = if parallel.shards_weights() { " (sharded weights)" } else { "" };
         let axes = [
             ("tensor", parallel.tensor, sequence),
+            ("context", parallel.context, if parallel.data == 1 { sharding } else { "" }),
             ("pipeline", parallel.pipeline, &schedule),
-            (
-                "data",
-                parallel.data,
-                if parallel.shards_weights() { " (sharded weights)" } else { "" },
-            ),
+            ("data", parallel.data, sharding),
         ];
         let used = axes.iter().filter(|(_, degree, _)| *degree > 1);
         let names: Vec<String> =

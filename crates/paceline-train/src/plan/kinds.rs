@@ -29,13 +29,15 @@ struct Signature {
 
 /// For each world rank, the first rank of its kind.
 pub(super) fn representatives(run: &Run, structure: &Structure, info: &Info) -> Result<Vec<usize>> {
-    let layout @ Layout { tensor, data, pipeline, .. } = run.parallel.layout();
+    let layout @ Layout { tensor, pipeline, .. } = run.parallel.layout();
+    // Context ranks lie next within the data ranks, and count as such here.
+    let data = layout.data * layout.context;
     if layout.ranks() == pipeline {
         return Ok((0..pipeline).collect());
     }
     // A rank's distance from the first one of its pipeline rank.
     let offset = |data_rank: usize, tensor_rank: usize| {
-        data_rank * layout.stride(Axis::Data) + tensor_rank * layout.stride(Axis::Tensor)
+        data_rank * layout.stride(Axis::Context) + tensor_rank * layout.stride(Axis::Tensor)
     };
     let of_stages = |pipeline_rank: usize| {
         let world_rank = |data_rank, tensor_rank| {

@@ -78,6 +78,8 @@ impl Profile {
             }
             Operation::AllReduce => 2.0 * self.ring_seconds(bytes, members),
             Operation::ReduceScatter | Operation::AllGather => self.ring_seconds(bytes, members),
+            // The bytes are those of both its buffers.
+            Operation::AllToAll => self.ring_seconds(bytes / 2.0, members),
         }
     }
 

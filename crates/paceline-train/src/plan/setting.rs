@@ -64,12 +64,14 @@ impl Setting {
         entries.collect()
     }
 
-    /// Those of them that a run file needs: `[memory]` and `parallel.expert` are left out where they have
-    /// their defaults.
+    /// Those of them that a run file needs: `[memory]`, `parallel.expert` and `parallel.context` are left
+    /// out where they have their defaults.
     fn stated(&self) -> Vec<(&'static str, String, Value)> {
         let (mut entries, defaults) = (self.entries(), json!(MemorySettings::default()));
         entries.retain(|(section, key, value)| *section != "memory" || defaults[key] != *value);
-        entries.retain(|(_, key, value)| key != "expert" || *value != 1);
+        entries.retain(|(_, key, value)| {
+            !["expert", "context"].contains(&key.as_str()) || *value != 1
+        });
         entries
     }
 

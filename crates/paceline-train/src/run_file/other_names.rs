@@ -121,7 +121,8 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
     ("virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage",
      Similar("parallel.stages_per_rank", "It counts each rank's stages, with schedule = \"interleaved\"")),
     ("world_size num_gpus nproc_per_node num_processes",
-     NoKey("the run has parallel.pipeline times parallel.tensor times parallel.data ranks, one for each GPU")),
+     NoKey("the run has parallel.pipeline times parallel.tensor times parallel.data times parallel.context ranks, \
+            one for each GPU")),
     ("fsdp* deepspeed zero zero_stage use_distributed_optimizer data_parallel_shard_degree",
      Similar("parallel.shard", "It is \"optimizer\", as in ZeRO-1, or \"weights\", as in ZeRO-3 and FSDP, over the \
               ranks of parallel.data")),
@@ -165,7 +166,7 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
     ("qlora load_in_4bit load_in_8bit quantization* bnb_4bit_*",
      Similar("memory.frozen_weights", "It is \"nf4\", as in QLoRA, or \"fp8\"")),
     ("max_memory gpu_memory_limit", Similar("memory.limit_gib", "It is a number of GiB for each card")),
-    ("cp context_parallel* parallel.context", NoKey("Paceline has no context parallelism yet")),
+    ("cp context_parallel*", Same("parallel.context")),
     ("ep expert_parallel* expert_model_parallel_size", Same("parallel.expert")),
     ("router_aux_loss_coef moe_aux_loss_coeff aux_loss_coeff", Same("train.balance_weight")),
     ("momentum sgd_momentum nesterov", NoKey("Paceline's SGD has no momentum, and AdamW's is in optimizer.betas")),

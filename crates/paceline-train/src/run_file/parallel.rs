@@ -23,6 +23,8 @@ pub struct ParallelSettings {
     pub data: usize,
     /// Of the data ranks, how many share out the experts.
     pub expert: usize,
+    /// Ranks that share the tokens of each sequence. They share out state as data ranks do.
+    pub context: usize,
     /// What the data ranks share out.
     pub shard: Shard,
     /// Whether norms and residuals are split by token over the tensor ranks.
@@ -53,6 +55,7 @@ impl Default for ParallelSettings {
             tensor: 1,
             data: 1,
             expert: 1,
+            context: 1,
             shard: Shard::Optimizer,
             sequence: false,
             schedule: Schedule::default(),
@@ -70,7 +73,7 @@ impl ParallelSettings {
 
     /// Whether a rank keeps only a part of the weights that it computes with.
     pub fn shards_weights(&self) -> bool {
-        self.shard == Shard::Weights && self.data > 1
+        self.shard == Shard::Weights && self.data * self.context > 1
     }
 
     /// Whether the data ranks exchange something in every micro-batch.
@@ -78,9 +81,9 @@ impl ParallelSettings {
         self.shards_weights() || self.expert > 1
     }
 
-    /// The data ranks that have the same experts.
+    /// The data and context ranks that have the same experts.
     pub fn replicas(&self) -> usize {
-        self.data / self.expert
+        self.data / self.expert * self.context
     }
 
     /// The degrees, as a mesh takes them.
@@ -90,6 +93,7 @@ impl ParallelSettings {
             .data(self.data)
             .pipeline(self.pipeline)
             .expert(self.expert)
+            .context(self.context)
     }
 
     /// As stated, or else the fewest that the schedule runs with.
@@ -124,6 +128,13 @@ impl ParallelSettings {
         (1..=most).filter(move |&degree| mixers().all(|it| it.unsplittable(degree).is_none()))
     }
 
+    /// The context degrees that a model allows beside so many `tensor` ranks, in rising order.
+    pub fn context_degrees(model: &Architecture, tensor: usize) -> impl Iterator<Item = usize> {
+        let has_delta = has_delta(model);
+        let splits = Self::tensor_degrees(model).filter(move |it| it.is_multiple_of(tensor));
+        splits.map(move |it| it / tensor).filter(move |&degree| degree == 1 || !has_delta)
+    }
+
     /// The expert degrees that a model and so many `data` ranks allow, in rising order.
     pub fn expert_degrees(model: &Architecture, data: usize) -> impl Iterator<Item = usize> {
         let counts = || model.experts().map(|it| it.experts);
@@ -138,6 +149,7 @@ impl ParallelSettings {
             ("tensor", self.tensor),
             ("data", self.data),
             ("expert", self.expert),
+            ("context", self.context),
             ("stages_per_rank", self.stages_per_rank()),
         ] {
             require!(
@@ -170,7 +182,22 @@ impl ParallelSettings {
             let message = format!("{heads} cannot be split over tensor = {tensor}; use {degrees}");
             return Err(Problem::new("parallel.tensor", message));
         }
-        let Self { data, expert, .. } = *self;
+        let Self { data, expert, context, .. } = *self;
+        require!(
+            context == 1 || !has_delta(model),
+            "parallel.context",
+            "this model has gated DeltaNet layers, which cannot be split by tokens; use parallel.tensor \
+             with parallel.sequence"
+        );
+        let mut mixers = model.layers.iter().map(|layer| &layer.mixer);
+        if let Some(heads) = mixers.find_map(|mixer| mixer.unsplittable(tensor * context)) {
+            let degrees = alternatives(Self::context_degrees(model, tensor));
+            let beside =
+                if tensor > 1 { format!(" times tensor = {tensor}") } else { String::new() };
+            let message =
+                format!("{heads} cannot be split over context = {context}{beside}; use {degrees}");
+            return Err(Problem::new("parallel.context", message));
+        }
         if !Self::expert_degrees(model, data).any(|degree| degree == expert) {
             let fault = match model.experts().next() {
                 Some(it) => format!(
@@ -192,6 +219,10 @@ impl ParallelSettings {
                 .map_err(blaming(key)),
         }
     }
+}
+
+fn has_delta(model: &Architecture) -> bool {
+    model.layers.iter().any(|layer| layer.mixer.attention().is_none())
 }
 
 fn blaming(key: &str) -> impl Fn(paceline_schedule::Error) -> Problem {

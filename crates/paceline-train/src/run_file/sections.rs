@@ -203,7 +203,7 @@ impl TrainSettings {
         require!(
             (0.0..f32::INFINITY).contains(&(weight as f32)),
             "train.balance_weight",
-            "must be finite and at least 0, but is {weight}"
+            "must be at least 0 and within the range of f32, but is {weight:?}"
         );
         require!(self.most_skipped > 0, "train.most_skipped", "must be at least 1");
         require!(

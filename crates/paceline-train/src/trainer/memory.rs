@@ -46,7 +46,8 @@ impl Place {
 /// rehearsed, since its tokens may be too many for the host.
 fn oversized_activation(run: &Run, structure: &Structure, info: &Info) -> Option<usize> {
     let tokens = (run.sequences(run.micro_batch_size()) * structure.sequence_length) as f64;
-    let bytes = 2.0 * tokens * structure.architecture.hidden as f64 / run.parallel.tensor as f64;
+    let bytes = 2.0 * tokens * structure.architecture.hidden as f64
+        / (run.parallel.tensor * run.parallel.context) as f64;
     (bytes > info.capacity as f64).then_some(bytes as usize)
 }
 

@@ -152,6 +152,12 @@ fn with_the_experts_shared_out() {
 }
 
 #[test]
+fn with_the_tokens_shared_out() {
+    let layout = ["parallel.context=2", "parallel.data=2", "parallel.pipeline=2"];
+    CASES.into_iter().for_each(|case| trains_as_they_do(case, &layout));
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn on_a_gpu() {
     CASES.into_iter().for_each(|case| trains_as_they_do(case, &["run.device=cuda"]));

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use paceline_device::transport::PIPELINE;
 use paceline_device::{Error, Result};
 
 /// One way in which ranks share the work.
@@ -14,18 +15,21 @@ pub enum Axis {
     Data,
     /// They share the depth of the model.
     Pipeline,
+    /// They share the tokens of each sequence. Parameters and the optimizer treat them as data ranks.
+    Context,
 }
 
 impl Axis {
     /// From the innermost, whose ranks are neighbours on a node, to the outermost. All that
     /// depends on the order of the ranks follows from this table.
-    pub(crate) const ALL: [Self; 3] = [Self::Tensor, Self::Data, Self::Pipeline];
+    pub(crate) const ALL: [Self; 4] = [Self::Tensor, Self::Context, Self::Data, Self::Pipeline];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Tensor => "tensor",
             Self::Data => "data",
-            Self::Pipeline => "pipeline",
+            Self::Pipeline => PIPELINE,
+            Self::Context => "context",
         }
     }
 }
@@ -46,11 +50,13 @@ pub struct Layout {
     pub pipeline: usize,
     /// Of the data ranks, how many neighbours share out the experts. It divides `data`.
     pub expert: usize,
+    /// Ranks that share the tokens of each sequence.
+    pub context: usize,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { tensor: 1, data: 1, pipeline: 1, expert: 1 }
+        Self { tensor: 1, data: 1, pipeline: 1, expert: 1, context: 1 }
     }
 }
 
@@ -82,12 +88,19 @@ impl Layout {
         Self { expert, ..self }
     }
 
+    /// The same layout with this many ranks along the context axis.
+    #[must_use]
+    pub fn context(self, context: usize) -> Self {
+        Self { context, ..self }
+    }
+
     /// The number of ranks along `axis`.
     pub fn degree(self, axis: Axis) -> usize {
         match axis {
             Axis::Tensor => self.tensor,
             Axis::Data => self.data,
             Axis::Pipeline => self.pipeline,
+            Axis::Context => self.context,
         }
     }
 
@@ -135,7 +148,10 @@ impl Layout {
 
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let degrees = Axis::ALL.map(|axis| format!("{} {}", axis.name(), self.degree(axis)));
+        let shown =
+            Axis::ALL.into_iter().filter(|&axis| axis != Axis::Context || self.context != 1);
+        let degrees =
+            Vec::from_iter(shown.map(|axis| format!("{} {}", axis.name(), self.degree(axis))));
         f.write_str(&degrees.join(" x "))?;
         if self.expert == 1 { Ok(()) } else { write!(f, " with expert {}", self.expert) }
     }

@@ -28,6 +28,7 @@ pub struct Mesh {
     /// For each axis, the ranks that differ from this one along it alone.
     groups: HashMap<Axis, Group>,
     embedding: Group,
+    replicas: Group,
     experts: Group,
     expert_replicas: Group,
 }
@@ -41,6 +42,7 @@ impl Mesh {
             world: Group::single(),
             groups,
             embedding: Group::single(),
+            replicas: Group::single(),
             experts: Group::single(),
             expert_replicas: Group::single(),
         }
@@ -54,16 +56,26 @@ impl Mesh {
             let first = |rank| rank - layout.coordinate(rank, axis) * layout.stride(axis);
             groups.insert(axis, world.split(axis.name(), first)?);
         }
-        let (pipeline, last) = (&groups[&Axis::Pipeline], layout.pipeline - 1);
-        pipeline.connect_neighbours()?;
-        let embedding = pipeline.split("embedding", |rank| if rank == last { 0 } else { rank })?;
+        groups[&Axis::Pipeline].connect_neighbours()?;
+        // Split from the pipeline's group, it would inherit the limit on that one's multiprocessors.
+        let (stride, last) = (layout.stride(Axis::Pipeline), layout.pipeline - 1);
+        let embedding = world
+            .split("embedding", |rank| if rank / stride == last { rank % stride } else { rank })?;
         let data = &groups[&Axis::Data];
+        let replicas = match (layout.context, layout.data) {
+            (1, _) => data.clone(),
+            (_, 1) => groups[&Axis::Context].clone(),
+            _ => world.split("data and context", |rank| {
+                rank - rank % stride + layout.coordinate(rank, Axis::Tensor)
+            })?,
+        };
         let experts = data.split("expert", |rank| rank / layout.expert)?;
         let expert_replicas = match layout.expert {
-            1 => data.clone(),
-            degree => data.split("experts' data", |rank| rank % degree)?,
+            1 => replicas.clone(),
+            degree => replicas.split("experts' data", |rank| rank / layout.context % degree)?,
         };
-        Ok(Self { layout, world: world.clone(), groups, embedding, experts, expert_replicas })
+        let world = world.clone();
+        Ok(Self { layout, world, groups, embedding, replicas, experts, expert_replicas })
     }
 
     /// How many ranks lie along each axis.
@@ -91,12 +103,23 @@ impl Mesh {
         self.group(Axis::Data)
     }
 
-    /// The neighbours among those that share out the experts with this rank; see [`Layout::expert`].
+    /// The ranks that have this rank's weights, and other tokens of its samples. See
+    /// [`Context::context_parallel`](crate::Context::context_parallel).
+    pub fn context(&self) -> &Group {
+        self.group(Axis::Context)
+    }
+
+    /// All ranks that have this rank's weights: the data ranks, with each one's context ranks.
+    pub(crate) fn replicas(&self) -> &Group {
+        &self.replicas
+    }
+
+    /// The neighbours among the data ranks that share out the experts with this rank; see [`Layout::expert`].
     pub fn experts(&self) -> &Group {
         &self.experts
     }
 
-    /// The data ranks that have this rank's experts.
+    /// The replicas that have this rank's experts.
     pub(crate) fn expert_replicas(&self) -> &Group {
         &self.expert_replicas
     }

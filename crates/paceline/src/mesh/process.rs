@@ -4,9 +4,11 @@ use paceline_device::{Error, Result};
 
 /// A launcher's names for the rank, the size of the world and the rank on this machine. torchrun
 /// and mpirun often run inside a Slurm job, whose variables they leave in place, so they come first.
-const LAUNCHERS: [[&str; 3]; 3] = [
+const LAUNCHERS: [[&str; 3]; 4] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    // Hydra, which is the mpirun of MPICH and of Intel. srun can set the first two as well.
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     // The shell of a batch script has SLURM_PROCID and SLURM_NTASKS too. Only srun makes a step.
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
 ];
@@ -62,6 +64,10 @@ impl Process {
                 "{rank_name} is {rank}, but the world has only {world_size} ranks"
             )));
         }
+        let local_name = match local_name {
+            "MPI_LOCALRANKID" if variable(local_name).is_none() => "SLURM_LOCALID",
+            _ => local_name,
+        };
         Ok(Some(Self { rank, world_size, local_rank: number(local_name)?.unwrap_or(rank) }))
     }
 
@@ -112,6 +118,10 @@ mod tests {
         assert_eq!(place(srun)?, Some([9, 16, 1]));
         assert_eq!(place("SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_LOCALID=1")?, Some([1, 2, 1]));
         assert_eq!(place(&format!("{srun} {mpirun}"))?, Some([3, 4, 1]));
+        let hydra = "PMI_RANK=5 PMI_SIZE=8 MPI_LOCALRANKID=2";
+        assert_eq!(place(&format!("{batch} {hydra}"))?, Some([5, 8, 2]));
+        assert_eq!(place(&format!("{srun} {hydra}"))?, Some([5, 8, 2]));
+        assert_eq!(place(&format!("{srun} PMI_RANK=9 PMI_SIZE=16"))?, Some([9, 16, 1]));
         assert_eq!(place(&format!("{srun} RANK=5 WORLD_SIZE=8 LOCAL_RANK=2"))?, Some([5, 8, 2]));
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::attention_config::NAME;
 use super::key_value_cache::{KeysAndValues, NewTokens};
 use super::{AttentionConfig, Branch, Init, Layer, Linear, Module, Norm, Rotary, Visitor};
 use crate::cache::{Extension, Progress};
-use crate::ops::{Attend, NormalizeHeads, gate, split_gates};
+use crate::ops::{Attend, HeadExchange, NormalizeHeads, gate, split_gates};
 use crate::tensor::elements;
 use crate::tensor::tape::{Call, dropping_if};
 use crate::{Context, DType, Device, Error, Group, Result, Tensor};
@@ -81,9 +81,10 @@ impl Attention {
                 ));
             }
         };
-        let mask = mask.map(|mask| checked_mask(mask, heads, &qkv.device())).transpose()?;
+        let attending = self.exchange(heads, context)?.map_or(heads, |it| it.own());
+        let mask = mask.map(|mask| checked_mask(mask, attending, &qkv.device())).transpose()?;
         context.expect_documents_of(NAME, &qkv)?;
-        let dropout = self.dropout(heads, context);
+        let dropout = self.dropout(attending, context);
         if qkv.is_empty() {
             return qkv.narrow(2, 0..heads.out_width());
         }
@@ -114,9 +115,11 @@ impl Attention {
             }
             return self.attend_with_caches(qkv, heads, &mut extension);
         }
+        let exchange = self.exchange(heads, context)?;
+        let heads = exchange.as_ref().map_or(heads, HeadExchange::own);
         let whole = Progress { past: 0, text_len: heads.sequence };
         let angles = |it: &Rotary| it.angles(whole, heads.sequence, context.documents.as_ref());
-        let is_plain = !self.config.output_gate;
+        let is_plain = !self.config.output_gate && exchange.is_none();
         let attend = Attend {
             heads,
             scale: self.scale(heads),
@@ -131,7 +134,27 @@ impl Attention {
                 && self.qkv.weight().is_fp8()
                 && self.head_norms.is_none(),
         };
-        Call::new(attend).run_one(vec![qkv])
+        let Some(exchange) = exchange else { return Call::new(attend).run_one(vec![qkv]) };
+        exchange.to_tokens(Call::new(attend).run_one(vec![exchange.to_heads(qkv)?])?)
+    }
+
+    /// How context parallelism deals out these `heads`, in a pass that has it.
+    fn exchange(&self, heads: Heads, context: &Context) -> Result<Option<HeadExchange>> {
+        let Some(split) = &context.spread else { return Ok(None) };
+        let (own, ranks) = ([heads.batch, heads.sequence], split.group.size());
+        let reason = if context.extension().is_some() {
+            "takes no cache under context parallelism".to_owned()
+        } else if own != [1, split.rows()] {
+            format!("needs this context rank's [1, {}] tokens, and got {own:?}", split.rows())
+        } else if !self.config.splits_over(self.place.1 * ranks) {
+            let Heads { heads, kv_heads, .. } = heads;
+            format!(
+                "{heads} heads with {kv_heads} key heads cannot be split over context = {ranks}"
+            )
+        } else {
+            return Ok(Some(HeadExchange { split: split.clone(), all: heads }));
+        };
+        Err(Error::invalid(NAME, reason))
     }
 
     /// Each sequence attends to its own cache, so none depends on the others of its batch.
@@ -176,10 +199,12 @@ impl Attention {
     }
 
     fn dropout(&self, heads: Heads, context: &mut Context) -> Option<WeightDropout> {
-        let ((rank, ranks), own_weights) =
-            (self.place, elements(&[heads.heads, heads.sequence, heads.sequence]));
+        let (within, sharers) =
+            context.spread.as_ref().map_or((0, 1), |it| (it.group.rank(), it.group.size()));
+        let (rank, ranks) = (self.place.0 * sharers + within, self.place.1 * sharers);
+        let own_weights = elements(&[heads.heads, heads.sequence, heads.sequence]);
         let [sample_len, offset] = [ranks, rank].map(|ranks| own_weights.wrapping_mul(ranks));
-        let mask = context.mask(self.config.dropout, sample_len, offset)?;
+        let mask = context.whole_mask(self.config.dropout, sample_len, offset)?;
         Some(WeightDropout { mask, sample_stride: sample_len as u64 })
     }
 }

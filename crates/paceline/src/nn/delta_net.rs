@@ -164,6 +164,9 @@ impl DeltaNet {
 
     /// Everything before the output projection.
     fn mix(&self, input: Tensor, context: &mut Context) -> Result<Tensor> {
+        if context.spread.is_some() {
+            return Err(Error::invalid(NAME, "does not work under context parallelism"));
+        }
         self.qkv.weight().expect_input(NAME, &input)?;
         let x = self.qkv.enter(input, context)?;
         let &[batch, sequence, _] = x.shape() else {

@@ -161,7 +161,11 @@ impl Experts {
     /// The routing weights and the choices of the tokens `x`.
     fn route(&self, x: &Tensor, context: &mut Context) -> Result<[Tensor; 2]> {
         self.router.renew_masks(context);
-        let logits = self.router.project_entered(x.clone(), None, context)?;
+        let mut logits = self.router.project_entered(x.clone(), None, context)?;
+        // The balancing loss is one of whole sequences, so each context rank routes all their tokens.
+        if let Some(spread) = &context.spread {
+            logits = spread.join(logits.reshape(&logits.matrix())?)?;
+        }
         // The tensor ranks' gradients are summed, so one of them adds that of the balancing loss.
         let adds = self.split.as_ref().is_none_or(|split| split.group.rank() == 0);
         let lengths =
@@ -174,7 +178,9 @@ impl Experts {
         };
         let [weights, choices, loads, terms] = route.run(logits)?;
         context.balance.iter().try_for_each(|(balance, _)| balance.add(&terms, &loads))?;
-        Ok([weights, choices])
+        let Some(spread) = &context.spread else { return Ok([weights, choices]) };
+        let weights = weights.reshape(&[spread.batch, spread.sequence, self.config.top_k])?;
+        Ok([spread.share(weights)?, spread.share_ids(&choices)?])
     }
 
     /// The part of the output that this tensor rank's share of the routed experts gives.

@@ -159,6 +159,8 @@ impl Init {
         let is_replicated = |&axis: &Axis| match axis {
             Axis::Tensor => placement.is_whole_over_tensor_ranks(),
             Axis::Data => true,
+            // `Data` stands for it.
+            Axis::Context => false,
             Axis::Pipeline => self.tied_across_stages,
         };
         let replicated_over = Axis::ALL.into_iter().filter(is_replicated).collect();

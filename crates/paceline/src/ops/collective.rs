@@ -21,6 +21,27 @@ impl TokenSplit {
         }
     }
 
+    /// Every rank's `[rows, width]` as `[batch, sequence, width]`. All must then make the same of it.
+    pub fn join(&self, x: Tensor) -> Result<Tensor> {
+        Call::new(Pair(Step::Gather(self.clone()), Step::Scatter(self.clone()))).run_one(vec![x])
+    }
+
+    /// Undoes that, with zeros for padding.
+    pub fn share(&self, x: Tensor) -> Result<Tensor> {
+        Call::new(Pair(Step::Scatter(self.clone()), Step::Gather(self.clone()))).run_one(vec![x])
+    }
+
+    /// This rank's rows of the ids `[tokens, width]`, with -1 for padding.
+    pub fn share_ids(&self, ids: &Tensor) -> Result<Tensor> {
+        let (shape @ [rows, width], device) = ([self.rows(), ids.matrix()[1]], ids.device());
+        let own = match rows * self.group.size() == self.tokens() {
+            true => ids.sibling(&shape)?,
+            false => Tensor::from_ids(&device, &shape, &vec![-1; rows * width])?,
+        };
+        let input = &ids.buffer.slice(self.held(width))?;
+        ids.launch(Convert { input, out: &own.buffer.slice(0..input.len())? }).map(|()| own)
+    }
+
     /// `[rows, width]` of each rank to `[batch, sequence, width]`, without the padding.
     fn gather(&self, x: Tensor) -> Result<Tensor> {
         let width = self.expect(&x, &[self.rows()])?;
@@ -152,16 +173,12 @@ impl Tensor {
     /// the tokens do not divide, the last rows are padding. Without
     /// [`Context::sequence_parallel`] it changes nothing.
     pub fn split_tokens(&self, context: &Context) -> Result<Self> {
-        let Some(split) = context.split.clone() else { return Ok(self.clone()) };
-        Call::new(Pair(Step::Scatter(split.clone()), Step::Gather(split)))
-            .run_one(vec![self.clone()])
+        context.split.as_ref().map_or_else(|| Ok(self.clone()), |split| split.share(self.clone()))
     }
 
     /// Undoes [`Self::split_tokens`]. Every tensor rank must then compute the same loss from it.
     pub fn join_tokens(&self, context: &Context) -> Result<Self> {
-        let Some(split) = context.split.clone() else { return Ok(self.clone()) };
-        Call::new(Pair(Step::Gather(split.clone()), Step::Scatter(split)))
-            .run_one(vec![self.clone()])
+        context.split.as_ref().map_or_else(|| Ok(self.clone()), |split| split.join(self.clone()))
     }
 }
 

@@ -94,8 +94,10 @@ impl Reducer {
     pub(super) fn new(members: &[Member], mesh: &Mesh) -> Self {
         let (experts, others): (Vec<_>, Vec<_>) =
             members.iter().partition(|it| it.parameter.placement().expert_ranks() > 1);
-        let both =
-            [Buckets::new(&others, mesh.data()), Buckets::new(&experts, mesh.expert_replicas())];
+        let both = [
+            Buckets::new(&others, mesh.replicas()),
+            Buckets::new(&experts, mesh.expert_replicas()),
+        ];
         Self(Arc::new(Mutex::new(both)))
     }
 

@@ -91,9 +91,9 @@ impl Placement {
         self.stack.map_or(1, |(_, (_, ranks))| ranks)
     }
 
-    /// The data ranks that hold this same part.
+    /// The data and context ranks that hold this same part.
     pub(crate) fn replicas<'a>(&self, mesh: &'a Mesh) -> &'a Group {
-        if self.expert_ranks() > 1 { mesh.expert_replicas() } else { mesh.data() }
+        if self.expert_ranks() > 1 { mesh.expert_replicas() } else { mesh.replicas() }
     }
 
     /// Whether every tensor rank holds the same part.

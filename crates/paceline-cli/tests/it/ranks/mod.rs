@@ -121,7 +121,12 @@ impl Project {
     #[track_caller]
     fn train(&self, launcher: &[String], sets: &str) -> Trained {
         let dir = format!("run-{}", self.runs.fetch_add(1, Ordering::Relaxed));
-        self.start(self.command(launcher, &dir, sets)).exits(0, &[]);
+        self.train_in(&dir, launcher, sets)
+    }
+
+    #[track_caller]
+    fn train_in(&self, dir: &str, launcher: &[String], sets: &str) -> Trained {
+        self.start(self.command(launcher, dir, sets)).exits(0, &[]);
         assert!(!self.path(&format!("{dir}/.ranks")).exists());
         let lines = fs::read_to_string(self.path(&format!("{dir}/metrics.jsonl"))).unwrap();
         let lines = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());

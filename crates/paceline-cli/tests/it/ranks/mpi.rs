@@ -131,3 +131,9 @@ fn experts_that_are_shared_out_train_as_one_rank_does() {
         "parallel.data=4 parallel.expert=2",
     );
 }
+
+#[test]
+fn context_ranks_train_as_one_rank_does() {
+    let layout = "parallel.context=2 parallel.data=2";
+    Project::new(LLAMA).assert_data_ranks_agree(&mpirun(4), "data.sequence_length=15", layout);
+}

@@ -147,3 +147,41 @@ fn with_experts_depth_and_recomputation_change_no_bit() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn context_ranks_train_as_one_rank_does() {
+    let common =
+        "data.sequence_length=15 data.mask_documents=true run.device=cuda run.gpus=[0,0,0,0]";
+    for (model, other) in [("", "tensor=2"), (EXPERTS, "data=2 parallel.expert=2")] {
+        let common = format!("{common} {model} model.config.num_attention_heads=4");
+        let layout = format!("parallel.context=2 parallel.{other}");
+        Project::new(LLAMA).assert_data_ranks_agree(&[], &common, &layout);
+    }
+}
+
+/// From three ranks on, the order of a sum matters.
+fn assert_depth_and_resuming_change_no_bit(data: usize) {
+    let (project, gpus) = (Project::new(LLAMA), vec!["0"; 2 * data].join(","));
+    let common = format!("run.device=cuda run.gpus=[{gpus}] parallel.data={data}");
+    let mut first_step = project.command(&[], "resumed", &common);
+    first_step.arg("--stop-after=1");
+    let plain = thread::scope(|scope| {
+        scope.spawn(|| project.start(first_step).exits(0, &[]));
+        project.train(&[], &common)
+    });
+    let deeper = format!("{common} {}", layout("1f1b", 2));
+    assert!(project.train_in("resumed", &[], &deeper) == plain);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn with_three_data_ranks_depth_and_resuming_change_no_bit() {
+    assert_depth_and_resuming_change_no_bit(3);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn with_four_data_ranks_depth_and_resuming_change_no_bit() {
+    assert_depth_and_resuming_change_no_bit(4);
+}

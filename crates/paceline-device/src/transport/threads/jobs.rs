@@ -69,11 +69,12 @@ pub(super) fn cut(posted: Vec<Posted>) -> Result<(Vec<Job>, Vec<u8>), String> {
         }
     }
     let jobs = |operation| (0..buckets.len()).map(|part| job(operation, &buckets, part)).collect();
-    Ok((operation.map_or_else(Vec::new, jobs), gathered))
+    let jobs: Result<Vec<Job>> = operation.map_or(Ok(Vec::new()), jobs);
+    Ok((jobs.map_err(|error| error.to_string())?, gathered))
 }
 
 /// The work on one part of each buffer. `operation` is as the owner of `buckets[0]` sees it.
-fn job(operation: Operation, buckets: &[Vec<Buffer>], part: usize) -> Job {
+fn job(operation: Operation, buckets: &[Vec<Buffer>], part: usize) -> Result<Job> {
     let all = || (0..buckets.len()).collect::<Vec<_>>();
     let (sums, sources, targets) = match operation {
         Operation::SendTo(_) => (false, vec![0], vec![1]),
@@ -83,13 +84,25 @@ fn job(operation: Operation, buckets: &[Vec<Buffer>], part: usize) -> Job {
         Operation::AllGather => {
             (false, vec![part], all().into_iter().filter(|&rank| rank != part).collect())
         }
+        Operation::AllToAll => return deliveries(buckets, part),
     };
     let piece = |(index, buffer): (usize, &Buffer)| {
         let of = |ranks: &[usize]| ranks.iter().map(|&rank| buckets[rank][index].clone()).collect();
         let start = |part: usize| buffer.len() * part / buckets.len();
         Piece { sources: of(&sources), targets: of(&targets), range: start(part)..start(part + 1) }
     };
-    Job { sums, pieces: buckets[0].iter().enumerate().map(piece).collect() }
+    Ok(Job { sums, pieces: buckets[0].iter().enumerate().map(piece).collect() })
+}
+
+/// What all ranks have for `receiver` in an all-to-all.
+fn deliveries(buckets: &[Vec<Buffer>], receiver: usize) -> Result<Job> {
+    let len = buckets[0][0].len() / buckets.len();
+    let part = |buffer: &Buffer, rank: usize| buffer.slice(rank * len..(rank + 1) * len);
+    let piece = |sender: usize| {
+        let sources = vec![part(&buckets[sender][0], receiver)?];
+        Ok(Piece { sources, targets: vec![part(&buckets[receiver][1], sender)?], range: 0..len })
+    };
+    Ok(Job { sums: false, pieces: (0..buckets.len()).map(piece).collect::<Result<_>>()? })
 }
 
 impl Job {

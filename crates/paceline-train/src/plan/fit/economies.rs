@@ -83,7 +83,7 @@ impl Search<'_> {
                 let found = Search::new(&run, self.config, (self.ranks, self.machine), self.keeps)
                     .fastest(count)?;
                 let is_new = |plan: &Plan| {
-                    !is_open || shard == Shard::Optimizer || plan.setting.parallel.data > 1
+                    !is_open || shard == Shard::Optimizer || plan.setting.parallel.shards_weights()
                 };
                 plans.extend(found.into_iter().filter(is_new));
             }

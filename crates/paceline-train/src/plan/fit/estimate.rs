@@ -276,7 +276,7 @@ impl<'a> Estimator<'a> {
             each = each.max((play(&longer.map_err(Error::input)?)? - played) / (few / 2) as f64);
         }
         let further = self.candidate.micro_batches() - few as f64;
-        let stride = parallel.layout().stride(Axis::Data) * parallel.expert;
+        let stride = parallel.layout().stride(Axis::Context) * parallel.expert;
         let replicas: Vec<usize> = (0..parallel.replicas()).map(|rank| rank * stride).collect();
         if parallel.shards_weights() {
             // Each micro-batch gathers the weights twice and reduces the gradients, beside its work.

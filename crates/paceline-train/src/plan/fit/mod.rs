@@ -30,11 +30,12 @@ const MOST_CARDS: usize = 1 << 14;
 /// Beyond this many, advice counts cards in whole nodes.
 const FEW_CARDS: usize = 8;
 
-const SEARCHED_KEYS: [&str; 17] = [
+const SEARCHED_KEYS: [&str; 18] = [
     "parallel.tensor",
     "parallel.pipeline",
     "parallel.data",
     "parallel.expert",
+    "parallel.context",
     "parallel.shard",
     "parallel.sequence",
     "parallel.schedule",

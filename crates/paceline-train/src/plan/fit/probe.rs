@@ -68,7 +68,7 @@ pub(super) struct Footprint {
     pub transient: f64,
 }
 
-/// The parts of the model at one tensor degree, expert degree and micro-batch size.
+/// The parts of the model at one micro-batch size, and one degree of tensor, context and expert.
 #[derive(Clone, Debug)]
 pub(super) struct Probe {
     pub embedding: Footprint,
@@ -89,6 +89,7 @@ pub(super) struct Shape {
     pub tensor: usize,
     pub sequence: bool,
     pub expert: usize,
+    pub context: usize,
     pub micro_batch_size: usize,
 }
 
@@ -129,7 +130,7 @@ impl Probe {
 /// the second is timed, since the first includes work that is done once per step.
 fn footprint(
     search: &Search<'_>,
-    Shape { tensor, sequence, expert, micro_batch_size }: Shape,
+    Shape { tensor, sequence, expert, context, micro_batch_size }: Shape,
     layers: usize,
     recompute: &RecomputeSettings,
     stage: Stage,
@@ -140,6 +141,7 @@ fn footprint(
         tensor,
         data: expert,
         expert,
+        context,
         sequence,
         schedule,
         balance,
@@ -171,8 +173,8 @@ fn footprint(
         held_after_input_gradient: held(Work::BackwardInput, 1) / 2.0,
         weights: memory.weights_bytes as f64,
         gradients: memory.gradients_bytes as f64,
-        optimizer: memory.optimizer_bytes as f64,
-        update_seconds: update.seconds,
+        optimizer: (memory.optimizer_bytes * context) as f64,
+        update_seconds: update.seconds * context as f64,
     };
     let most = (memory.activations_bytes + memory.workspace_bytes) as f64;
     let transient = most - held(Work::Forward, 1).max(held(Work::BackwardInput, 1));

@@ -1,5 +1,7 @@
 //! The layouts and micro-batch sizes that the search considers.
 
+use std::iter::repeat;
+
 use paceline_schedule::Schedule;
 
 use super::Search;
@@ -9,6 +11,8 @@ use crate::run_file::{LayerCount, ParallelSettings};
 
 /// Larger micro-batches make no kernel faster.
 const MOST_MICRO_BATCH_TOKENS: usize = 1 << 17;
+/// Context parallelism is for long sequences. The search leaves a rank at least this much of each.
+const FEWEST_CONTEXT_TOKENS: usize = 4096;
 /// GPipe is left out, since 1F1B takes the same time in less memory.
 const SCHEDULES: [Schedule; 4] =
     [Schedule::OneFOneB, Schedule::ZbH1, Schedule::ZbV, Schedule::Interleaved];
@@ -26,8 +30,8 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub fn shape(&self) -> Shape {
-        let ParallelSettings { tensor, sequence, expert, .. } = self.parallel;
-        Shape { tensor, sequence, expert, micro_batch_size: self.micro_batch_size }
+        let ParallelSettings { tensor, sequence, expert, context, .. } = self.parallel;
+        Shape { tensor, sequence, expert, context, micro_batch_size: self.micro_batch_size }
     }
 
     pub fn all_micro_batches(&self) -> usize {
@@ -84,15 +88,16 @@ impl Search<'_> {
         let most =
             model.layers.iter().map(|it| it.mlp.narrowest()).fold(model.vocabulary, usize::min);
         let tensors = ParallelSettings::tensor_degrees(model).filter(|&tensor| tensor <= most);
-        for tensor in self.choices("parallel.tensor", stated.tensor, tensors) {
+        let tensors = self.choices("parallel.tensor", stated.tensor, tensors).into_iter();
+        for (tensor, context) in tensors.flat_map(|it| repeat(it).zip(self.context_degrees(it))) {
             let depths = 1..=self.ranks.min(config.architecture().layers.len() + 2);
             for pipeline in self.choices("parallel.pipeline", stated.pipeline, depths) {
-                let data = self.ranks / (tensor * pipeline);
+                let data = self.ranks / (tensor * context * pipeline);
                 let suits = match (self.keeps)("parallel.data") {
                     true => data == stated.data,
                     false => data <= self.run.train.batch_size,
                 };
-                if !suits || tensor * pipeline * data != self.ranks {
+                if !suits || tensor * context * pipeline * data != self.ranks {
                     continue;
                 }
                 let is_open =
@@ -104,6 +109,7 @@ impl Search<'_> {
                         pipeline,
                         data,
                         expert,
+                        context,
                         balance,
                         ..stated.clone()
                     });
@@ -111,6 +117,14 @@ impl Search<'_> {
             }
         }
         all
+    }
+
+    fn context_degrees(&self, tensor: usize) -> impl Iterator<Item = usize> {
+        let is_open = |&degree: &usize| match (self.keeps)("parallel.context") {
+            true => degree == self.run.parallel.context,
+            false => degree == 1 || self.run.data.sequence_length >= degree * FEWEST_CONTEXT_TOKENS,
+        };
+        ParallelSettings::context_degrees(self.config.architecture(), tensor).filter(is_open)
     }
 
     fn layouts(&self, degrees: &ParallelSettings) -> Vec<ParallelSettings> {

@@ -33,7 +33,8 @@ impl Rank<'_> {
             loss_scale,
             skipped,
         } = result;
-        let is_first_of_replica = mesh.tensor().rank() == 0 && mesh.pipeline().rank() == 0;
+        let is_first_of_replica =
+            [mesh.tensor(), mesh.context(), mesh.pipeline()].iter().all(|group| group.rank() == 0);
         let [own_tokens, own_flops] =
             if is_first_of_replica { work(structure, batch) } else { [0.0; 2] };
         let own = [loss_sum, own_tokens, own_flops, model.device().peak_bytes() as f64];

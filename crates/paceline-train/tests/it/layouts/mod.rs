@@ -1,5 +1,6 @@
 //! Any layout trains the model that one rank trains.
 
+mod context;
 mod documents;
 mod equivalence;
 mod evaluation;

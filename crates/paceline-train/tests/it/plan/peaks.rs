@@ -132,6 +132,17 @@ fn experts_case(seed: u64) -> (String, String) {
     (without_dense_width(&text, &family), sets)
 }
 
+fn context_case(seed: u64) -> (String, String) {
+    let (text, sets) = match seed % 4 {
+        0 => experts_case(seed),
+        1 => fine_tuning_case(seed),
+        2 => llama_case(seed),
+        _ => case(seed),
+    };
+    let [tensor, context] = [[1, 2], [1, 4], [2, 2]][seed as usize % 3];
+    (text, format!("{sets} parallel.tensor={tensor} parallel.context={context}"))
+}
+
 fn this_cpu() -> &'static Machine {
     static MACHINE: LazyLock<Machine> = LazyLock::new(|| {
         Machine::here(&run_file(LLAMA_1B, "run.device=cpu"), &paceline::Device::cpu().unwrap())
@@ -163,6 +174,26 @@ fn so_do_runs_of_the_later_families() {
 #[test]
 fn so_do_runs_with_experts() {
     assert_exact_peaks(30, experts_case);
+}
+
+#[test]
+fn so_do_runs_with_context_parallelism() {
+    assert_exact_peaks(36, context_case);
+}
+
+#[test]
+fn context_ranks_share_out_the_activations_and_the_optimizer() {
+    let memory = |context: usize, length: usize| {
+        let sets = format!("data.sequence_length={length} train.micro_batch_size=1 parallel.context={context}");
+        plan(&run_file(LLAMA_1B, &sets), &h100()).ranks[0].memory
+    };
+    let (one, four) = (memory(1, 8192), memory(4, 8192));
+    assert_eq!((four.weights_bytes, 4 * four.optimizer_bytes), (one.weights_bytes, one.optimizer_bytes));
+    // The growth with the length leaves out the head's logits, which come in parts of a fixed size.
+    let growth = |context| memory(context, 16384).activations_bytes - memory(context, 8192).activations_bytes;
+    // Attention's output is kept twice, by heads and by tokens, which adds about a twentieth.
+    let share = growth(4) as f64 / growth(1) as f64;
+    assert!((0.25..0.27).contains(&share), "{share}");
 }
 
 fn assert_exact_peaks(seeds: u64, case: fn(u64) -> (String, String)) {

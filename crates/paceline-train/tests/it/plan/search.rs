@@ -163,3 +163,12 @@ fn it_shares_out_experts_that_fit_no_card_whole() {
     assert!(best.fits && best.setting.parallel.expert > 1, "{best}");
     assert!(best.setting.to_string().contains("\nexpert = "));
 }
+
+#[test]
+fn it_shares_out_a_sequence_that_fits_no_card_whole() {
+    let sets =
+        format!("data.sequence_length=131072 train.batch_size=1 parallel.tensor=1 {PLAIN_MEMORY}");
+    let Fit { best, .. } = fit(&run_file(LLAMA_1B, &sets), 4, &h100()).unwrap();
+    assert!(best.fits && best.setting.parallel.context == 4, "{best}");
+    assert!(best.setting.to_string().contains("\ncontext = 4"));
+}
