@@ -97,10 +97,9 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
 #[test]
 fn a_feature_that_is_lacking_is_named_and_leads_to_no_other_key() {
     let sandbox = with_run_file();
-    for (set, part) in [
-        ("run.max_hours=2", "no time limit"),
-        ("lora.use_dora=true", "plain LoRA only"),
-    ] {
+    for (set, part) in
+        [("run.max_hours=2", "no time limit"), ("lora.use_dora=true", "plain LoRA only")]
+    {
         let text = refusal(&sandbox, set);
         assert!(text.contains(part), "{set}: {text}");
         assert!(!text.contains("did you mean") && !text.contains("fresh"), "{set}: {text}");
