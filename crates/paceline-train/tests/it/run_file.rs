@@ -49,7 +49,7 @@ fn defaults_are_the_documented_ones() {
             "weight_decay": 0.1, "clip_norm": 1.0, "warmup_steps": 0, "decay": "cosine",
             "decay_steps": null, "final_learning_rate": 0.0},
         "recompute": {"blocks": 0, "norms": 0, "activations": 0, "micro_batches": "always"},
-        "parallel": {"pipeline": 1, "tensor": 1, "data": 1, "sequence": false, "schedule": "1f1b",
+        "parallel": {"pipeline": 1, "tensor": 1, "data": 1, "expert": 1, "context": 1, "sequence": false, "schedule": "1f1b",
             "stages_per_rank": null, "balance": null, "shard": "optimizer"},
         "memory": {"offload": [], "state": "f32", "frozen_weights": "auto"},
         "checkpoint": {"every": 500, "keep": 3, "keep_every": 0},

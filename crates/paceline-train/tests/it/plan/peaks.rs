@@ -183,23 +183,18 @@ fn so_do_runs_with_context_parallelism() {
 
 #[test]
 fn context_ranks_share_out_the_activations_and_the_optimizer() {
-    let memory = |context: usize, length: usize| {
-        let sets = format!(
-            "data.sequence_length={length} train.micro_batch_size=1 parallel.context={context}"
-        );
-        plan(&run_file(LLAMA_1B, &sets), &h100()).ranks[0].memory
-    };
-    let (one, four) = (memory(1, 8192), memory(4, 8192));
+    // A small vocabulary leaves out the head's logits, which come in parts of a fixed size.
+    let sets = "data.sequence_length=8192 train.micro_batch_size=1 model.config.vocab_size=256";
+    let [one, four] = [1, 4].map(|context| {
+        let run = run_file(LLAMA_1B, &format!("{sets} parallel.context={context}"));
+        plan(&run, &h100()).ranks[0].memory
+    });
     assert_eq!(
         (four.weights_bytes, 4 * four.optimizer_bytes),
         (one.weights_bytes, one.optimizer_bytes)
     );
-    // The growth with the length leaves out the head's logits, which come in parts of a fixed size.
-    let growth = |context| {
-        memory(context, 16384).activations_bytes - memory(context, 8192).activations_bytes
-    };
     // Attention's output is kept twice, by heads and by tokens, which adds about a twentieth.
-    let share = growth(4) as f64 / growth(1) as f64;
+    let share = four.activations_bytes as f64 / one.activations_bytes as f64;
     assert!((0.25..0.27).contains(&share), "{share}");
 }
 
