@@ -248,14 +248,16 @@ impl Weights {
         let may_grow = matches!(tensor.place().module, TensorName::EMBEDDING | TensorName::HEAD)
             && config.overridden.iter().any(|key| key == "vocab_size");
         let is_there = |it: &StoredTensor| found.contains_key(&bare_name(config, &it.name));
-        // Files that stack other experts, and hold none apart, lack these under their stacked name.
-        let has = |part: &str| found.keys().any(|name| name.contains(part));
-        let is_usual = |it: &StoredTensor| {
-            it.name.contains(".experts.") && has(".experts.down_proj") && !has(".experts.0.")
+        let mut parts = config.stored(tensor)?;
+        // In files that hold no expert apart, it is the stack that is there or is missing.
+        let has_none_apart = || {
+            let is_apart = |name: &String| name.contains(".experts.0.");
+            is_apart(&parts[0].name) && !parts.iter().any(is_there) && !found.keys().any(is_apart)
         };
-        let stacked =
-            config.family.stored_stacked(tensor).filter(|it| is_there(it) || is_usual(it));
-        let parts = stacked.map_or_else(|| config.stored(tensor), |it| Ok(vec![it]))?;
+        let stacked = config.family.stored_stacked(tensor);
+        if let Some(stacked) = stacked.filter(|it| is_there(it) || has_none_apart()) {
+            parts = vec![stacked];
+        }
         let part = |mut stored: StoredTensor| {
             let Some(Entry { name, shard, info }) = found.remove(&bare_name(config, &stored.name))
             else {

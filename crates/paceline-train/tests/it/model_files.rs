@@ -210,6 +210,19 @@ fn weights_that_do_not_fit_the_config_are_refused() {
 }
 
 #[test]
+fn missing_experts_are_named_as_the_files_name_the_others() {
+    for (model, name) in [
+        ("qwen3_5_moe", "model.language_model.layers.0.mlp.experts.gate_up_proj"),
+        ("qwen3_5_moe", "model.language_model.layers.1.mlp.experts.down_proj"),
+        ("olmoe", "model.layers.0.mlp.experts.0.down_proj.weight"),
+        ("granitemoe", "model.layers.0.block_sparse_moe.input_linear.weight"),
+    ] {
+        let folder = altered(model, |tensors| drop(tensors.remove(name).unwrap()));
+        assert_refused(open(folder.path()), &[&format!("{name} is missing")]);
+    }
+}
+
+#[test]
 fn damaged_files_pickles_and_escaping_shards_are_refused() {
     let folder = altered("qwen3", |_| {});
     let file = folder.path().join("model.safetensors");

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 
 use super::{FROM, files, project_with, train};
 
@@ -45,4 +46,23 @@ fn new_weights_are_a_language_model_alone() {
     sandbox.succeeds(&train("run", &format!("{FROM} model.fresh=true")));
     let config = fs::read_to_string(sandbox.path("run/model/config.json")).unwrap();
     assert!(config.contains("Gemma3ForCausalLM") && !config.contains("vision"), "{config}");
+}
+
+#[test]
+fn an_adapter_may_have_factors_in_the_tower_only_if_they_add_nothing() {
+    let sandbox = project_with("gemma3");
+    sandbox.succeeds(&train("run", &format!("{FROM} lora.rank=2")));
+    let file = sandbox.path("run/adapter/adapter_model.safetensors");
+    let own = fs::read(&file).unwrap();
+    let add_to_tower = |byte: u8| {
+        let (bytes, mut tensors) = ([byte; 16], SafeTensors::deserialize(&own).unwrap().tensors());
+        let name =
+            "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj.lora_B.weight";
+        tensors.push((name.to_owned(), TensorView::new(Dtype::F32, vec![2, 2], &bytes).unwrap()));
+        safetensors::serialize_to_file(tensors, None, &file).unwrap();
+    };
+    add_to_tower(0);
+    sandbox.succeeds("export run/adapter merged");
+    add_to_tower(1);
+    sandbox.refuses("export run/adapter other", &["adapts the vision tower"]);
 }
