@@ -14,6 +14,7 @@ mod setup;
 mod summary;
 mod train;
 mod validation;
+mod waves;
 
 pub use evaluate::{Evaluator, Scored};
 pub use generate::{Answer, Generator, Prompter, SamplingChoices, Sequence, Style, logits};

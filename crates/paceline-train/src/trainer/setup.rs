@@ -8,6 +8,7 @@ use paceline::{Device, Mesh};
 use super::basis::Basis;
 use super::memory;
 use super::reference::{self, Wanted};
+use super::waves::in_waves;
 use super::{Event, Report, Runner};
 use crate::Result;
 use crate::checkpoint::{Base, BaseWeights, Checkpoint, Source, Store, check_base};
@@ -67,7 +68,8 @@ impl<'a> Setup<'a> {
     ) -> Result<Inputs> {
         let Self { run, report, .. } = *self;
         let commit = self.agree_on_commit(checkpoint, mesh)?;
-        let basis = self.basis.get(|| Basis::new(run, checkpoint, report))?;
+        let basis =
+            in_waves(mesh.world(), || self.basis.get(|| Basis::new(run, checkpoint, report)))?;
         // Checked before the data, whose error would give advice that does not work for a resume.
         checkpoint.map_or(Ok(()), |it| it.check_shape(&basis.config))?;
         let (corpus, room) = self.open_for(&basis, device, mesh)?;
@@ -85,7 +87,8 @@ impl<'a> Setup<'a> {
         let Self { run, task, report, .. } = *self;
         let model = (&basis.config, &basis.structure);
         let room = memory::prepare(run, model, task, (device, mesh), self.report_of(mesh))?;
-        Ok((self.corpus.get(|| open_corpus(run, basis, task, report))?, room))
+        let corpus = || self.corpus.get(|| open_corpus(run, basis, task, report));
+        Ok((in_waves(mesh.world(), corpus)?, room))
     }
 
     /// Has all ranks take `model.from` from one commit: the checkpoint's, or else the first rank's.
@@ -121,13 +124,14 @@ impl<'a> Setup<'a> {
             base.source = self.source()?;
         }
         let owner = checkpoint.folder();
-        let weights = self.base.get(|| base.open(owner, config, &mut self.progress()))?;
+        let open = || self.base.get(|| base.open(owner, config, &mut self.progress()));
+        let weights = in_waves(mesh.world(), open)?;
         base.verify(owner, config, &weights, mesh.world())?;
         weights.fill(model, &|tensor| !tensor.trained).map(|()| Some(base))
     }
 
     fn start(&self, config: &ModelConfig, model: &Model, mesh: &Mesh) -> Result<Option<Base>> {
-        self.start_weights(config, model)?;
+        self.start_weights(config, model, mesh)?;
         if !config.architecture().is_tuned() {
             return Ok(None);
         }
@@ -144,10 +148,11 @@ impl<'a> Setup<'a> {
         Ok(Some(Base::new(source, run.model.config.clone(), fingerprint)))
     }
 
-    /// Gives `model` the weights of `model.from` and `lora.from`, or fresh ones.
-    pub fn start_weights(&self, config: &ModelConfig, model: &Model) -> Result<()> {
+    /// Gives `model` the weights of `model.from` and `lora.from`, or fresh ones. All ranks call it.
+    pub fn start_weights(&self, config: &ModelConfig, model: &Model, mesh: &Mesh) -> Result<()> {
         let is_adapter = |tensor: &LogicalTensor| tensor.place().is_adapter();
-        self.named_weights(config)?.fill(model, &|tensor| !is_adapter(tensor))?;
+        in_waves(mesh.world(), || self.named_weights(config))?
+            .fill(model, &|tensor| !is_adapter(tensor))?;
         match self.run.adapter(&mut self.progress())? {
             Some(adapter) => model.load_some(&adapter.weights(config)?, &is_adapter),
             None => model.draw_some(self.run.run.seed, &is_adapter),
@@ -192,7 +197,7 @@ impl<'a> Setup<'a> {
         }
         let start = || {
             let runner = Runner::with_storage(Storage::Frozen, run, structure, device, mesh)?;
-            self.start_weights(config, &runner.model).map(|()| runner)
+            self.start_weights(config, &runner.model, mesh).map(|()| runner)
         };
         let mut scores = if has_checkpoint { reference::stored(run) } else { Reference::new() };
         let has_grown = wanted().complete(&mut scores, mesh, start, self.report_of(mesh))?;

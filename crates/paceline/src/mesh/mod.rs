@@ -1,5 +1,6 @@
 //! The ranks of a run, arranged along the axes of parallelism.
 
+mod doorbell;
 mod layout;
 mod process;
 mod pulse;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use paceline_device::transport::{Alarm, Cause, Ranks};
 
 use super::Process;
+use super::doorbell::Doorbell;
 use super::pulse::Neighbours;
 use super::rendezvous::{Folder, pause};
 use crate::{Error, Result};
@@ -33,12 +34,15 @@ impl Watch<'_> {
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         let (working, done) = mpsc::channel::<()>();
         let neighbours = Neighbours::find(self.folder, self.process);
+        let mut doorbell = Doorbell::join(self.launch);
         thread::scope(|scope| {
             let watch = move || {
                 while self.alarm.reason().is_none()
                     && done.recv_timeout(self.interval()) == Err(RecvTimeoutError::Timeout)
                 {
-                    if let Some((cause, reason)) = self.news(&neighbours) {
+                    if doorbell.must_look()
+                        && let Some((cause, reason)) = self.news(&neighbours)
+                    {
                         self.alarm.raise(cause, reason);
                     }
                 }
@@ -94,7 +98,7 @@ impl Watch<'_> {
             if silent.len() <= known_dead {
                 return Vec::new();
             }
-            if began.elapsed() > Duration::from_millis(500) + 2 * self.interval() {
+            if began.elapsed() > Duration::from_millis(500) + 3 * self.interval() {
                 return silent;
             }
             thread::sleep(pause(world_size));
