@@ -29,6 +29,7 @@ mod tests {
         assert!((0..=9).all(|minor| !has_them(90, Version(12, minor))));
     }
 
+    /// `PACELINE_TEST_ARCHITECTURES`, such as `80,89`, narrows it.
     #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_every_kernel_that_it_would_be_given() {
@@ -42,8 +43,9 @@ mod tests {
                 assert!(!log.contains("serialized"), "{}: {log}", source.name);
             }
         };
+        let listed = std::env::var("PACELINE_TEST_ARCHITECTURES").unwrap_or("80,89,90,100".into());
         std::thread::scope(|scope| {
-            for architecture in [80, 89, 90, 100] {
+            for architecture in listed.split(',').map(|it| it.parse::<u32>().unwrap()) {
                 if architecture < 100 || nvrtc.check_architecture(architecture).is_ok() {
                     scope.spawn(move || compile_all(architecture));
                 }
