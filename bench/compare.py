@@ -10,6 +10,9 @@ For models that do not fit the plain way, the peer keeps everything in bf16 and 
 `llama-8b:24-gib` (compact and offloaded, within that much of the card). The peer cannot run
 `llama-70b:nf4` (QLoRA) or `llama-8b:long` (LoRA on one sequence of 131,072 tokens).
 
+`llama-1b:deterministic` has `run.deterministic`, against the peer as it is. `--shape` changes a dense
+workload in both engines, with the peer's names: `--shape '{"kv_heads": 2, "qkv_bias": true, "seq": 3000}'`.
+
 `llama-8b-stage:held-2` and `:held-8` run Paceline alone, with that many multiprocessors taken from it.
 
 For `gemma3-1b` and the other newer families the peer is transformers' own model (`hf_train.py`).
@@ -73,6 +76,7 @@ MODES = {
     "fp8": Mode(FP8, ["--fp8"]),
     "recompute": Mode(RECOMPUTE, ["--recompute"]),
     "selective": Mode({"recompute.norms": "all", "recompute.activations": "all"}, []),
+    "deterministic": Mode({"run.deterministic": True}, []),
     "held-2": Mode({}, None, 2),
     "held-8": Mode({}, None, 8),
     "documents": Mode(DOCUMENTS, ["--documents=flex"]),
@@ -102,6 +106,21 @@ MODES = {
         },
         None,
     ),
+}
+
+
+# The run file's keys for the peer's.
+SHAPE_KEYS = {
+    "layers": "model.config.num_hidden_layers",
+    "hidden": "model.config.hidden_size",
+    "heads": "model.config.num_attention_heads",
+    "kv_heads": "model.config.num_key_value_heads",
+    "head_dim": "model.config.head_dim",
+    "ffn": "model.config.intermediate_size",
+    "vocab": "model.config.vocab_size",
+    "tied": "model.config.tie_word_embeddings",
+    "seq": "data.sequence_length",
+    "micro_batch": "train.micro_batch_size",
 }
 
 
@@ -162,6 +181,23 @@ def read_workload(workload: str, keys: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def shape_keys(workload: str, shape: dict[str, Any]) -> dict[str, Any]:
+    """The run file's keys that change the workload as the peer's `--shape` does."""
+    if not shape:
+        return {}
+    settings = read_workload(workload, {})
+    config, train = settings["model"]["config"], settings["train"]
+    head_dim = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    keys = {"model.config.head_dim": head_dim} | {SHAPE_KEYS[name]: shape[name] for name in shape.keys() & SHAPE_KEYS}
+    micro_batches = shape.get("micro_batches", train["batch_size"] // train["micro_batch_size"])
+    keys["train.batch_size"] = micro_batches * shape.get("micro_batch", train["micro_batch_size"])
+    keys["model.config.max_position_embeddings"] = shape.get("seq", settings["data"]["sequence_length"])
+    has_norms, has_biases = shape.get("qk_norm", config["model_type"] == "qwen3"), shape.get("qkv_bias", False)
+    if has_norms and has_biases:
+        raise RunError("no family has both qk_norm and qkv_bias")
+    return keys | {"model.config.model_type": "qwen3" if has_norms else "qwen2" if has_biases else "llama"}
+
+
 def document_lengths(micro_batch_tokens: int, micro_batches: int) -> Iterator[int]:
     """The documents of one step, as `torch_train.py` draws them. A micro-batch's end cuts its last one."""
     draw = random.Random(7)
@@ -190,13 +226,14 @@ def write_tokens(settings: dict[str, Any], steps: int) -> None:
 
 
 def measure_paceline(workload: str, mode: Mode, arguments: argparse.Namespace) -> Figures:
-    settings, timed = read_workload(workload, mode.keys), arguments.warm_up + arguments.steps
+    keys = shape_keys(workload, arguments.shape) | mode.keys
+    settings, timed = read_workload(workload, keys), arguments.warm_up + arguments.steps
     # The run's end waits for the whole card, so what is held is released a step before it.
     last = timed + bool(mode.held_multiprocessors)
     write_tokens(settings, last)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as scratch:
         # A run that stops early takes no trial step at its end.
-        keys = mode.keys | {"run.dir": folder, "train.steps": last + 1}
+        keys |= {"run.dir": folder, "train.steps": last + 1}
         sets = [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
         run_file = [str(BENCH / f"{workload}.toml"), *sets, *(f"--set={one}" for one in arguments.set)]
         command = [arguments.binary, "train", *run_file, f"--stop-after={last}", *["--profile"] * arguments.profile]
@@ -220,6 +257,7 @@ def measure_paceline(workload: str, mode: Mode, arguments: argparse.Namespace) -
 def measure_peer(workload: str, flags: list[str], arguments: argparse.Namespace) -> Figures:
     script = "hf_train.py" if workload in TRANSFORMERS_WORKLOADS else "torch_train.py"
     command = [arguments.python, str(BENCH / script), workload, f"--steps={arguments.steps}"]
+    command += [f"--shape={json.dumps(arguments.shape)}"] * bool(arguments.shape)
     finished = run(command + flags, arguments.timeout)
     report = json.loads(finished.stdout.splitlines()[-1])
     peak = report["peak_gib"] or finished.resident_gib
@@ -270,6 +308,7 @@ def main() -> int:
     parser.add_argument("--python", default=sys.executable, help="the interpreter that runs the peer")
     parser.add_argument("--no-peer", action="store_true", help="measure Paceline alone")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to Paceline")
+    parser.add_argument("--shape", type=json.loads, default={}, help="changes to the workload, as JSON")
     parser.add_argument("--profile", action="store_true", help="also print Paceline's kernels, which slows a step")
     parser.add_argument("--steps", type=int, default=8, help="timed steps (default: %(default)s)")
     parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS, help="Paceline's (default: %(default)s steps)")
@@ -286,7 +325,7 @@ def main() -> int:
         failed |= None in results.values()
         if arguments.json:
             with arguments.json.open("a") as file:
-                print(json.dumps({"case": case, "set": arguments.set} | results, default=asdict), file=file)
+                print(json.dumps({"case": case, "shape": arguments.shape, "set": arguments.set} | results, default=asdict), file=file)
     return int(failed)
 
 

@@ -129,11 +129,13 @@ fn hopper_attention_takes_the_benchmarks_shapes() -> Result<()> {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn hopper_attention_takes_windows_and_deterministic_runs_but_only_whole_tiles() -> Result<()> {
+fn hopper_attention_takes_windows_deterministic_runs_and_any_length() -> Result<()> {
     let (heads, _) = WORKLOADS[0];
     check(true, &HOPPER_FILES[1..3], |device| attend(device, heads, None, false))?;
     check(false, &HOPPER_FILES[1..3], |device| attend(device, heads, Some(512), false))?;
-    check(false, &[], |device| attend(device, Heads { sequence: 2000, ..heads }, None, false))
+    check(false, &HOPPER_FILES[1..3], |device| {
+        attend(device, Heads { sequence: 2000, ..heads }, None, false)
+    })
 }
 
 #[test]

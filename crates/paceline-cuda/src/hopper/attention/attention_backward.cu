@@ -25,8 +25,11 @@ KERNEL(THREADS) prepare(const Problem problem) {
     const Queries queries(problem, team, step);
     Statistics& statistics = problem.statistics[index];
 
-    Packed<bf16> outs[TILE / ROWS], gradients[TILE / ROWS];
+    const u32 position = queries.token - problem.first_token(team);
+    const auto has = [&](u32 row) { return !RAGGED || position + row < problem.sequence; };
+    Packed<bf16> outs[TILE / ROWS] = {}, gradients[TILE / ROWS] = {};
     UNROLL for (int pass = 0; pass < TILE / ROWS; ++pass) {
+        if (!has(pass * ROWS + threadIdx.x / LANES)) continue;
         const u64 token = queries.token + pass * ROWS + threadIdx.x / LANES;
         const u64 run = (token * problem.heads + queries.head) * LANES + threadIdx.x % LANES;
         outs[pass] = ((const Packed<bf16>*)problem.out)[run];
@@ -34,12 +37,13 @@ KERNEL(THREADS) prepare(const Problem problem) {
     }
     if (threadIdx.x < TILE) {
         const u64 row = (u64)(team / problem.teams_per_sample()) * problem.heads + queries.head;
-        const u64 first = row * problem.sequence + queries.token % problem.sequence;
-        statistics.log_sum_exp[threadIdx.x] = problem.log_sum_exp[first + threadIdx.x] * LOG2_E;
+        const u64 own = row * problem.sequence + position + threadIdx.x;
+        // A row past the sequence's end gives every key the weight zero.
+        statistics.log_sum_exp[threadIdx.x] =
+            has(threadIdx.x) ? problem.log_sum_exp[own] * LOG2_E : INFINITE;
 #if MASKED
-        const u32 position = queries.token % problem.sequence + threadIdx.x;
         statistics.first_keys[threadIdx.x] =
-            problem.mask.first_key_in(problem.first_token(team), position);
+            problem.mask.first_key_in(problem.first_token(team), position + threadIdx.x);
 #endif
     }
     if (index == 0 && threadIdx.x == 0 && problem.amax) *problem.amax = 0.0f;
@@ -87,7 +91,9 @@ struct KeyHolder {
         : block(block), half(half), joint_steps(block.steps(problem, block.position(1))) {}
 
     DEVICE void run(const Problem& problem) {
-        const u32 steps = block.steps(problem, block.position(half)), whole = steps - problem.group;
+        const u32 steps = block.steps(problem, block.position(half));
+        // A half past the sequence's end has no steps.
+        const u32 whole = RAGGED && steps == 0 ? 0 : steps - problem.group;
         const u32 hidden = MASKED ? hidden_steps(problem) : 0;
         const u32 cut = MASKED ? max(cut_steps(problem), hidden) : 0;
         block.keys_loaded().wait(0);
@@ -109,10 +115,10 @@ struct KeyHolder {
         const u32 tile = block.values(half), token = block.token(problem, half);
         PairAmax amax;
         store_sums(tile, value_sums);
-        problem.rows(tile, token, block.value_column(problem)).write(amax);
+        problem.rows(tile, token, block.position(half), block.value_column(problem)).write(amax);
         __syncwarp();
         store_sums(tile, key_sums, SCALE);
-        problem.rows(tile, token, block.key_column(problem))
+        problem.rows(tile, token, block.position(half), block.key_column(problem))
             .write_unrotated<2 * PANELS>(block.angles(problem, half), amax);
         amax.publish_of_warp(problem.amax);
     }
@@ -273,7 +279,7 @@ struct QueryHolder {
             else make_piece<1>(sums, index, true);
             transpose(sums, index % PANELS);
             if (index % PANELS != PANELS - 1) continue;
-            problem.rows(block.finished(), queries.token, queries.head * HEAD_DIM)
+            problem.rows(block.finished(), queries.token, block.position(half), queries.head * HEAD_DIM)
                 .write_unrotated<1>(block.angles(problem, half), amax);
             queries.advance(problem);
         }

@@ -57,18 +57,22 @@ struct Problem {
     u32 sharing_teams;
     Mask mask;
 
-    DEVICE u32 members() const { return sequence / KEYS; }
+    DEVICE u32 members() const { return (sequence + (RAGGED ? KEYS - 1 : 0)) / KEYS; }
     DEVICE u32 sharers() const { return SHARING ? sharing_teams : 1; }
     DEVICE u32 teams_per_sample() const { return kv_heads * sharers(); }
     DEVICE u32 first_token(u32 team) const { return team / teams_per_sample() * sequence; }
     DEVICE u32 qkv_width() const { return (heads + 2 * kv_heads) * HEAD_DIM; }
 
-    DEVICE Rows rows(u32 tile, u32 token, u32 column) const {
-        return {tile, qkv_gradient + (u64)token * qkv_width() + column, qkv_width()};
+    DEVICE Rows rows(u32 tile, u32 token, u32 position, u32 column) const {
+        return {tile, qkv_gradient + (u64)token * qkv_width() + column, qkv_width(),
+                int(sequence - position)};
     }
 
     // The steps that see the keys from `position` on.
-    DEVICE u32 steps(u32 position = 0) const { return (sequence - position) / TILE * group; }
+    DEVICE u32 steps(u32 position = 0) const {
+        const u32 end = whole_tiles(sequence);
+        return (end - (RAGGED ? min(position, end) : position)) / TILE * group;
+    }
 };
 
 // The queries of a team's step.
@@ -76,7 +80,7 @@ struct Queries {
     u32 token, head, heads_left;
 
     DEVICE Queries(const Problem& problem, u32 team, u32 step)
-        : token((team / problem.teams_per_sample() + 1) * problem.sequence -
+        : token(problem.first_token(team) + whole_tiles(problem.sequence) -
                 (step / problem.group + 1) * TILE),
           head(team % problem.teams_per_sample() * problem.group + step % problem.group),
           heads_left(problem.group - step % problem.group) {}
@@ -194,7 +198,8 @@ struct Block {
     }
 
     DEVICE Angles angles(const Problem& problem, u32 half) const {
-        return {problem.angles, position(half), MASKED ? offset(half * TILE + lane_row()) : 0};
+        return {problem.angles, position(half), MASKED ? offset(half * TILE + lane_row()) : 0,
+                problem.mask.last_offset};
     }
 
     // The tile in which a step's finished pieces are transposed.

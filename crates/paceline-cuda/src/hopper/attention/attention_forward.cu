@@ -113,7 +113,10 @@ struct Taker {
 
     // The index of one of the slot's queries in its document.
     DEVICE u32 offset(Slot slot, u32 row) const {
-        if (!MASKED || !problem.mask.offsets) return slot.task().position + row;
+        const u32 position = slot.task().position + row;
+        if (RAGGED || !MASKED || !problem.mask.offsets) {
+            return problem.mask.offset(slot.task().sample * problem.sequence + position, position);
+        }
         return problem.mask.clamped(shared_at<int>(slot.offsets() + row * sizeof(int)));
     }
 
@@ -131,13 +134,15 @@ struct Taker {
     DEVICE Rows rows(Slot slot, bf16* buffer, u32 heads) const {
         const Task task = slot.task();
         const u64 token = task.sample * problem.sequence + task.position;
-        return {slot.tile(), buffer + (token * heads + task.head) * HEAD_DIM, heads * HEAD_DIM};
+        return {slot.tile(), buffer + (token * heads + task.head) * HEAD_DIM, heads * HEAD_DIM,
+                int(problem.sequence - task.position)};
     }
 
     // Both in shared and in global memory.
     DEVICE void rotate_queries(Slot slot) const {
         const Rows own = rows(slot, problem.qkv, problem.heads + 2 * problem.kv_heads);
-        const Angles angles(problem.angles, slot.task().position, offset(slot, lane_row()));
+        const Angles angles(problem.angles, slot.task().position, offset(slot, lane_row()),
+                            problem.mask.last_offset);
         own.rotate<false, 2 * PANELS>(angles, [&](u32 row, u32 run, Packed<bf16> elements) {
             own.shared(row, run) = elements;
             if (RESIDENT) own.store(row, run, elements);
@@ -265,7 +270,9 @@ struct Taker {
         const Task task = slot.task();
         const u32 lane = threadIdx.x % 32, row = first_row() + lane / 4 + lane % 2 * 8;
         const u64 first = ((u64)task.sample * problem.heads + task.head) * problem.sequence;
-        if (lane % 4 < 2) problem.log_sum_exp[first + task.position + row] = softmax.log_sum(lane % 2);
+        if (lane % 4 < 2 && (!RAGGED || task.position + row < problem.sequence)) {
+            problem.log_sum_exp[first + task.position + row] = softmax.log_sum(lane % 2);
+        }
     }
 };
 

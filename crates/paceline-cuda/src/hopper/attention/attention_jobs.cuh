@@ -108,7 +108,8 @@ struct Job {
 
     DEVICE u32 position(const Problem& problem, u32 taker) const {
         const u32 from_end = ((first_tile + taker) / problem.group + 1) * TILE;
-        return from_end <= problem.sequence ? problem.sequence - from_end : ABSENT;
+        const u32 end = whole_tiles(problem.sequence);
+        return from_end <= end ? end - from_end : ABSENT;
     }
 };
 
@@ -160,7 +161,8 @@ struct Loader {
         slot.wait_until_freed();
         slot.task() = task;
         if (task.position == ABSENT) return slot.loaded().arrive();
-        const int* offsets = MASKED ? problem.mask.offsets : nullptr;
+        // In a ragged sequence the offsets lack the alignment for this.
+        const int* offsets = MASKED && !RAGGED ? problem.mask.offsets : nullptr;
         slot.loaded().arrive_expecting(TILE_BYTES + (offsets ? OFFSET_BYTES : 0));
         const u32 token = task.sample * problem.sequence + task.position;
         load_head(slot.tile(), queries, token, task.head * HEAD_DIM, slot.loaded());

@@ -15,8 +15,10 @@ struct Mask {
 
     DEVICE u32 clamped(int offset) const { return min((u32)max(offset, 0), last_offset); }
 
+    // Past the sequence's end, each row is a document.
     DEVICE u32 offset(u32 token, u32 position) const {
-        return MASKED && offsets ? clamped(offsets[token]) : position;
+        if (!MASKED || !offsets) return position;
+        return RAGGED && position > last_offset ? 0 : clamped(offsets[token]);
     }
 
     // The position of the first key that a query sees.

@@ -33,8 +33,8 @@ struct QuerySums {
         if (!MASKED) return 0;
         if (problem.mask.reach >= problem.mask.last_offset) return earliest_key / KEYS;
         const u32 tiles = (block.skipped + index / PANELS) / problem.group + 1;
-        const u32 in_window = problem.mask.first_key(problem.sequence - tiles * TILE, ~0u);
-        return max(earliest_key, in_window) / KEYS;
+        const u32 position = whole_tiles(problem.sequence) - tiles * TILE;
+        return max(earliest_key, problem.mask.first_key(position, ~0u)) / KEYS;
     }
 
     // Waits until the members from `first` to before `end` have delivered a piece.

@@ -8,6 +8,10 @@ constexpr int WARPS = WARPGROUP / 32;
 constexpr int PANELS = HEAD_DIM / 64;
 constexpr u32 PANEL_BYTES = TILE * ROW_BYTES, TILE_BYTES = PANELS * PANEL_BYTES;
 
+// With `RAGGED`, a sequence may end within its last tile. The rows past its end are loaded from
+// whatever follows it, reach no other row, and are never stored.
+DEVICE u32 whole_tiles(u32 sequence) { return RAGGED ? (sequence + TILE - 1) / TILE * TILE : sequence; }
+
 DEVICE void load_head(u32 tile, const TensorMap& map, u32 token, u32 column, Barrier loaded,
                       u32 panel_bytes = PANEL_BYTES) {
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
@@ -62,15 +66,20 @@ DEVICE u32 lane_row() { return first_row() + threadIdx.x % 16; }
 struct Angles {
     // Null if there is no rotation.
     const float* table;
-    u32 lane_index;
+    u32 lane_index, last_index;
 
-    // `index` is the table's row for `lane_row()`, and `first` that for the tile's first row.
-    DEVICE Angles(const float* all, u32 first, u32 index)
-        : table(MASKED || !all ? all : all + (u64)first * HEAD_DIM), lane_index(index) {}
+    // `index` is the table's row for `lane_row()`, `first` that for the tile's first row, and
+    // `last` its last.
+    DEVICE Angles(const float* all, u32 first, u32 index, u32 last) : lane_index(index) {
+        const u32 skipped = MASKED ? 0 : RAGGED ? min(first, last) : first;
+        table = all ? all + (u64)skipped * HEAD_DIM : all;
+        last_index = last - skipped;
+    }
 
     // Which row of `table` turns one of the warp's rows. All lanes must call it.
     DEVICE u32 index(u32 row) const {
-        return MASKED ? __shfl_sync(ALL_LANES, lane_index, row % 16) : row;
+        const u32 index = MASKED ? __shfl_sync(ALL_LANES, lane_index, row % 16) : row;
+        return RAGGED ? min(index, last_index) : index;
     }
 };
 
@@ -79,6 +88,8 @@ struct Rows {
     u32 tile;
     bf16* global;
     u32 stride;
+    // The tile's rows before its sequence ends.
+    int count;
 
     static constexpr int RUNS = HEAD_DIM / VECTOR<bf16>;
 
@@ -87,15 +98,17 @@ struct Rows {
     }
 
     DEVICE void store(u32 row, u32 run, const Packed<bf16>& elements) const {
-        store_vector(global + (row * stride + run * VECTOR<bf16>), elements.words);
+        if (has(row)) store_vector(global + (row * stride + run * VECTOR<bf16>), elements.words);
     }
+
+    DEVICE bool has(u32 row) const { return !RAGGED || (int)row < count; }
 
     // Copies them to global memory.
     DEVICE void write(PairAmax& amax) const {
         UNROLL for (int pass = 0; pass < RUNS / 2; ++pass) {
             const u32 index = pass * 32 + threadIdx.x % 32, row = first_row() + index / RUNS;
             const Packed<bf16> elements = shared(row, index % RUNS);
-            amax.note(elements.words);
+            if (has(row)) amax.note(elements.words);
             store(row, index % RUNS, elements);
         }
     }
@@ -133,7 +146,7 @@ struct Rows {
     DEVICE void write_unrotated(Angles angles, PairAmax& amax) const {
         if (!angles.table) return write(amax);
         rotate<true, AT_ONCE>(angles, [&](u32 row, u32 run, const Packed<bf16>& elements) {
-            amax.note(elements.words);
+            if (has(row)) amax.note(elements.words);
             store(row, run, elements);
         });
     }

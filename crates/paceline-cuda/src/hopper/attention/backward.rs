@@ -3,7 +3,10 @@
 use paceline_device::kernel::{Attention, AttentionBackward, Heads};
 use paceline_device::{ALIGNMENT, Address, Buffer, DType, Result};
 
-use super::{KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, is_aligned, is_tiled, tensor_map};
+use super::{
+    KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, is_aligned, is_tiled, query_tiles,
+    tensor_map,
+};
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 use crate::kernels::address;
@@ -58,7 +61,7 @@ pub(super) struct Form {
 }
 
 impl Form {
-    pub fn defines(self, head: (usize, f32)) -> Vec<String> {
+    pub fn defines(self, head: (Heads, f32)) -> Vec<String> {
         let Self { masked, sharing, in_turn } = self;
         super::defines(head, &[("MASKED", masked), ("SHARING", sharing), ("IN_TURN", in_turn)])
     }
@@ -91,7 +94,7 @@ impl Teams {
     }
 
     fn members(self) -> usize {
-        self.heads.sequence / KEYS
+        self.heads.sequence.div_ceil(KEYS)
     }
 
     fn blocks(self) -> usize {
@@ -100,7 +103,7 @@ impl Teams {
 
     /// The bytes of the workspace's parts, in the order of [`Problem`]'s fields.
     fn workspace_parts(self) -> [usize; 5] {
-        let (rows, head_dim) = (self.heads.tokens() * self.heads.heads, self.heads.head_dim);
+        let (rows, head_dim) = (query_tiles(self.heads) * TILE, self.heads.head_dim);
         let handing_blocks = self.blocks() / self.sharers * (self.sharers - 1);
         let statistics = 3 * rows;
         let query_sums = rows * head_dim;
@@ -182,10 +185,8 @@ pub(crate) unsafe fn launch(
     let teams = Teams::filling(heads);
     let masked = Mask::of(&call.forward).hides_keys();
     let form = Form { masked, sharing: teams.sharers > 1, in_turn: repeatable };
-    let (problem, defines) = (
-        problem(gpu, call, teams, workspace, form),
-        form.defines((heads.head_dim, call.forward.scale)),
-    );
+    let (problem, defines) =
+        (problem(gpu, call, teams, workspace, form), form.defines((heads, call.forward.scale)));
     let function = |name| gpu.function(SOURCE, &defines, name);
     let map = |buffer, width| tensor_map(gpu, buffer, width, TILE);
     let problem = Argument::of(problem);
@@ -194,10 +195,10 @@ pub(crate) unsafe fn launch(
         map(call.gradient, heads.out_width())?,
         problem,
     ];
-    let steps = Geometry::new(heads.tokens() / TILE * heads.heads, THREADS);
+    let steps = Geometry::new(query_tiles(heads), THREADS);
     let blocks =
         Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(teams.blocks(), 3 * WARPS * 32) };
-    // SAFETY: these are the kernels' parameters, the shape is whole tiles of the checked buffers,
+    // SAFETY: these are the kernels' parameters, they store no row past the checked buffers,
     // and the workspace has room for its parts.
     unsafe {
         gpu.launch_early(function("prepare")?, steps, &[problem])?;

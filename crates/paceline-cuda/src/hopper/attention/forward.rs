@@ -1,6 +1,6 @@
 //! Launches the forward. `attention_forward.cu` says how the work is divided.
 
-use paceline_device::kernel::Attention;
+use paceline_device::kernel::{Attention, Heads};
 use paceline_device::{Address, Result};
 
 use super::{KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, tensor_map};
@@ -35,7 +35,7 @@ struct Problem {
     mask: Mask,
 }
 
-pub(super) fn defines(head: (usize, f32), masked: bool) -> Vec<String> {
+pub(super) fn defines(head: (Heads, f32), masked: bool) -> Vec<String> {
     super::defines(head, &[("MASKED", masked)])
 }
 
@@ -46,7 +46,7 @@ pub(super) fn defines(head: (usize, f32), masked: bool) -> Vec<String> {
 pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
     let Attention { heads, rotation, qkv, out, log_sum_exp, amax, .. } = *call;
     let (teams, group) = (heads.batch * heads.kv_heads, heads.heads / heads.kv_heads);
-    let jobs = (heads.sequence / TILE * group).div_ceil(TAKERS);
+    let jobs = (heads.sequence.div_ceil(TILE) * group).div_ceil(TAKERS);
     let team_bytes = 2 * heads.sequence * heads.head_dim * qkv.dtype().size();
     let problem = Problem {
         qkv: qkv.address(),
@@ -63,13 +63,13 @@ pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
         wave: (WAVE_BYTES / team_bytes).clamp(1, teams) as u32,
         mask: Mask::of(call),
     };
-    let defines = defines((heads.head_dim, call.scale), problem.mask.hides_keys());
+    let defines = defines((heads, call.scale), problem.mask.hides_keys());
     let map = |rows| tensor_map(gpu, qkv, heads.qkv_width(), rows);
     let arguments = [map(TILE)?, map(KEYS)?, Argument::of(problem)];
     let blocks = Geometry::new((teams * jobs).min(gpu.processors), (TAKERS + 1) * WARPS * 32);
     let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
     // SAFETY: the amax is one `f32`, the rotation was checked with the call, these are the
-    // kernel's parameters, and the shape is whole tiles of the checked buffers.
+    // kernel's parameters, and they store no row past the checked buffers.
     unsafe {
         amax.map_or(Ok(()), |amax| gpu.memset(amax.address(), 0, amax.bytes()))?;
         call.rope().map_or(Ok(()), |rope| kernels::rotate_keys(gpu, &rope))?;

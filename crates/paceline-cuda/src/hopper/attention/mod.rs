@@ -50,11 +50,11 @@ impl Mask {
     }
 }
 
-/// The macros for heads of that size and that scale of the scores, with each of the `switches` as
-/// 0 or 1.
-fn defines((head_dim, scale): (usize, f32), switches: &[(&str, bool)]) -> Vec<String> {
+/// The macros for those heads and that scale of the scores, with each of the `switches` as 0 or 1.
+fn defines((heads, scale): (Heads, f32), switches: &[(&str, bool)]) -> Vec<String> {
     let sizes = [
-        format!("HEAD_DIM={head_dim}"),
+        format!("HEAD_DIM={}", heads.head_dim),
+        format!("RAGGED={}", u8::from(!heads.sequence.is_multiple_of(KEYS))),
         format!("SCALE={scale:e}f"),
         format!("SHARED_BYTES={SHARED_BYTES}"),
     ];
@@ -62,29 +62,40 @@ fn defines((head_dim, scale): (usize, f32), switches: &[(&str, bool)]) -> Vec<St
     sizes.into_iter().chain(switches).collect()
 }
 
-/// Those with the usual scale. Any other differs in that constant alone.
+/// Those with the usual scale, since any other differs in that constant alone. Of those for ragged
+/// sequences, a sample.
 pub(super) fn variants() -> Vec<Variant> {
     let variant =
         |source, defines, preload| Variant { source, defines, preload, oldest: ARCHITECTURE };
     let mut all = Vec::new();
     for (head_dim, masked) in HEAD_DIMS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let heads = Heads { batch: 1, sequence: KEYS, heads: 1, kv_heads: 1, head_dim };
-        let head = (head_dim, heads.usual_scale());
+        let head = (heads, heads.usual_scale());
         for (sharing, in_turn) in [(false, false), (true, false), (false, true), (true, true)] {
             let defines = backward::Form { masked, sharing, in_turn }.defines(head);
             all.push(variant(backward::SOURCE, defines, !sharing && !in_turn));
         }
         all.push(variant(forward::SOURCE, forward::defines(head, masked), true));
+        if masked == (head_dim == HEAD_DIMS[0]) {
+            let ragged = (Heads { sequence: 1, ..heads }, head.1);
+            let form = backward::Form { masked, sharing: masked, in_turn: !masked };
+            all.push(variant(backward::SOURCE, form.defines(ragged), false));
+            all.push(variant(forward::SOURCE, forward::defines(ragged, masked), false));
+        }
     }
     all
 }
 
-/// Whether the shape is whole tiles, and small enough for the kernels' 32-bit indices: they count
-/// all queries, and the elements in one tile's tokens.
+/// The tiles of queries in all sequences and heads.
+fn query_tiles(heads: Heads) -> usize {
+    heads.batch * heads.sequence.div_ceil(TILE) * heads.heads
+}
+
+/// Whether the heads fit the tiles, and the shape is small enough for the kernels' 32-bit indices:
+/// they count all queries, and the elements in one tile's tokens.
 fn is_tiled(heads: Heads) -> bool {
     HEAD_DIMS.contains(&heads.head_dim)
-        && heads.sequence.is_multiple_of(KEYS)
-        && [heads.tokens() * heads.heads, TILE * heads.qkv_width()]
+        && [query_tiles(heads) * TILE, TILE * heads.qkv_width()]
             .iter()
             .all(|count| (1..=i32::MAX as usize).contains(count))
 }
@@ -125,10 +136,10 @@ mod tests {
     }
 
     #[test]
-    fn other_shapes_than_whole_tiles_are_left_to_cudnn() {
+    fn other_heads_and_huge_shapes_are_left_to_cudnn() {
         assert!(is_tiled(heads([1, 128, 1, 1, 64])));
+        assert!(is_tiled(heads([8, 1983, 32, 8, 64])));
         for shape in [
-            [8, 1984, 32, 8, 64],
             [8, 2048, 32, 8, 96],
             [0, 2048, 8, 8, 64],
             [1 << 10, 1 << 17, 16, 16, 64],

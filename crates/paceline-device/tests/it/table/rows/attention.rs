@@ -80,6 +80,12 @@ pub(super) fn small(table: &mut Table) {
         }
         attention(table, BF16, [2, 384, 2, 1, head_dim], &[Causal, UNEVEN, Rotated, Measured]);
     }
+    // Sequences that end in the first and in the second tile of a block's keys, or at that tile's edge.
+    for (head_dim, sequence) in [(64, 131), (128, 321), (64, 192), (128, 250), (128, 1)] {
+        attention(table, BF16, [3, sequence, 2, 1, head_dim], &[Causal, Rotated, Measured]);
+        attention(table, BF16, [3, sequence, 1, 1, head_dim], &[Causal, UNEVEN, Rotated, Measured]);
+    }
+    attention(table, BF16, [2, 301, 1, 1, 64], &[Causal, Window(70), Rotated]);
     attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, Rotated]);
     attention(table, BF16, [1, 256, 3, 1, 64], &[Causal, Packed(&[1]), Rotated]);
     attention(table, BF16, [2, 384, 1, 1, 64], &[Causal, Window(70), UNEVEN, Rotated]);
@@ -98,6 +104,8 @@ pub(super) fn large(table: &mut Table) {
     const DOCUMENTS: Extra = Packed(&[300, 1, 17, 1024, 128, 2, 513]);
     attention(table, BF16, [2, 1024, 9, 3, 64], &[Causal, Rotated, Measured]);
     attention(table, BF16, [1, 1024, 8, 2, 128], &[Causal, Rotated, Measured]);
+    attention(table, BF16, [3, 1000, 8, 2, 128], &[Causal, Rotated, Measured]);
+    attention(table, BF16, [3, 899, 4, 2, 64], &[Causal, Window(300), DOCUMENTS, Rotated]);
     attention(table, BF16, [3, 203, 4, 4, 128], &[]);
     attention(table, F16, [2, 1024, 4, 4, 64], &[Causal]);
     attention(table, BF16, [2, 1024, 4, 1, 64], &[Causal, Window(300)]);
