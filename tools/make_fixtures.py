@@ -177,12 +177,27 @@ def floats(values: torch.Tensor) -> list[float]:
     return [float(f"{value:.9g}") for value in values.flatten().tolist()]
 
 
-def make_fixture(folder: Path, keys: dict[str, Any], tokens: list[int]) -> None:
-    make_model(keys).save_pretrained(folder, save_original_format=folder.name != STACKED)
-    model: Any = model_class(keys).from_pretrained(
+def load(folder: Path, keys: dict[str, Any]) -> Any:
+    return model_class(keys).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+
+
+def make_muon_fixture(tokens: list[int]) -> None:
+    """Each step's loss under Muon: with matrices apart, merged and transposed, beside DeltaNet, and of experts."""
     run = tomllib.loads(RUN_FILE)
+    run["optimizer"]["name"] = "muon"
+    losses = {
+        name: [step.loss for step in reference.train(load(FIXTURES / name, MODELS[name]), tokens, run)]
+        for name in ["llama-biased", "phi3-short", "gpt2", "qwen3_5-text", "qwen3_moe"]
+    }
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in losses.items())
+    (FIXTURES / "muon.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+def make_fixture(folder: Path, keys: dict[str, Any], tokens: list[int]) -> None:
+    make_model(keys).save_pretrained(folder, save_original_format=folder.name != STACKED)
+    model, run = load(folder, keys), tomllib.loads(RUN_FILE)
     steps = [asdict(step) for step in reference.train(model, tokens, run)]
     rows = reference.samples(tokens, run["data"]["sequence_length"])
     # Those of the layers with full attention, and of a short text.
@@ -214,6 +229,7 @@ def main() -> None:
     (FIXTURES / "run.toml").write_text(RUN_FILE)
     for name, keys in MODELS.items():
         make_fixture(FIXTURES / name, keys, tokens)
+    make_muon_fixture(tokens)
 
 
 if __name__ == "__main__":

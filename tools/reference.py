@@ -74,17 +74,50 @@ def learning_rate(settings: dict[str, Any], step: int, steps: int) -> float:
     return end + (peak - end) * left
 
 
-def make_optimizer(model: nn.Module, settings: dict[str, Any]) -> torch.optim.Optimizer:
-    matrices = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+def takes_muon(name: str, parameter: Tensor) -> bool:
+    """Whether it is a matrix of the blocks, or a stack of the experts' matrices."""
+    is_router = name.endswith(("mlp.gate.weight", "shared_expert_gate.weight"))
+    is_matrix = parameter.ndim == 2 or ".experts." in name
+    return is_matrix and (".layers." in name or ".h." in name) and not is_router
+
+
+def matrices_in(name: str, tensor: Tensor) -> list[Tensor]:
+    """Views of each expert's matrices, or else the tensor itself."""
+    if tensor.ndim == 2:
+        return [tensor]
+    return [part for expert in tensor for part in expert.chunk(2 if "gate_up" in name else 1)]
+
+
+def make_muon(named: dict[str, nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
+    views = {name: matrices_in(name, parameter.data) for name, parameter in named.items()}
+
+    def hand_gradients_over(*_: object) -> None:
+        for name, parameter in named.items():
+            assert parameter.grad is not None
+            for view, gradient in zip(views[name], matrices_in(name, parameter.grad), strict=True):
+                view.grad = gradient
+
+    matrices = [view for own in views.values() for view in own]
+    muon = torch.optim.Muon(matrices, weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
+    muon.register_step_pre_hook(hand_gradients_over)
+    return muon
+
+
+def make_optimizers(model: nn.Module, settings: dict[str, Any]) -> list[torch.optim.Optimizer]:
+    named = dict(model.named_parameters())
+    is_muon = settings["name"] == "muon"
+    muon = {name: named.pop(name) for name in list(named) if is_muon and takes_muon(name, named[name])}
+    matrices = [parameter for parameter in named.values() if parameter.ndim > 1]
     vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
     groups = [
         {"params": matrices, "weight_decay": settings["weight_decay"]},
         {"params": vectors, "weight_decay": 0.0},
     ]
     if settings["name"] == "sgd":
-        return torch.optim.SGD(groups)
+        return [torch.optim.SGD(groups)]
     first, second = settings["betas"]
-    return torch.optim.AdamW(groups, betas=(float(first), float(second)), eps=settings["epsilon"])
+    adamw = torch.optim.AdamW(groups, betas=(float(first), float(second)), eps=settings["epsilon"])
+    return [adamw, make_muon(muon, settings["weight_decay"])] if muon else [adamw]
 
 
 def gradient_norm(model: nn.Module) -> Tensor:
@@ -103,17 +136,18 @@ def optimize(model: nn.Module, run: dict[str, Any], loss_of: Callable[[Tensor], 
     """Takes the run's steps without dropout. `loss_of` gets the numbers of a step's samples, counted from the start."""
     settings = OPTIMIZER_DEFAULTS | run.get("optimizer", {})
     steps, batch_size = int(run["train"]["steps"]), int(run["train"]["batch_size"])
-    optimizer = make_optimizer(model, settings)
+    optimizers = make_optimizers(model, settings)
     model.eval()
     for step in range(1, steps + 1):
         loss = loss_of(torch.arange((step - 1) * batch_size, step * batch_size))
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         norm = gradient_norm(model)
         if settings["clip_norm"] > 0:
             nn.utils.clip_grads_with_norm_(model.parameters(), settings["clip_norm"], norm.float())
         rate = learning_rate(settings, step, steps)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.step()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
         yield Step(loss.item(), norm.item(), rate)

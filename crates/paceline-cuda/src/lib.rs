@@ -31,7 +31,7 @@ pub mod nccl;
 mod peak;
 mod report;
 
-pub use backend::{RESERVE_BYTES, fallbacks, open, workspace_bytes};
+pub use backend::{RESERVE_BYTES, fallbacks, open, taken_bytes, workspace_bytes};
 pub use driver::Card;
 pub use peak::peak_flops;
 pub use report::{Component, Report, device_count, report};

@@ -5,13 +5,14 @@ use std::ops::Range;
 /// The target of an input whose successor is not to be predicted.
 pub(super) const NO_TARGET: i32 = -1;
 
-/// One sample of the [`Corpus`](super::Corpus) that gave it out. It has the same tokens in every
-/// epoch and on every rank.
+/// One sample of the [`Corpus`](super::Corpus) that gave it out. It has the same tokens on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SampleId {
     /// Among the training sources and then the validation sources.
     pub(super) source: usize,
     pub(super) index: u64,
+    /// The tokens by which a sample of documents starts later.
+    pub(super) shift: u64,
 }
 
 /// Some samples' tokens, as `[sequences, sequence_length]`. A sample is one sequence, or for pairs

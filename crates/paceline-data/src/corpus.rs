@@ -26,6 +26,7 @@ pub struct Corpus {
     pub(super) holds: Holds,
     pub(super) sequence_length: usize,
     pub(super) shuffle_seed: Option<u64>,
+    pub(super) shift_seed: Option<u64>,
     pub(super) end_of_document: Option<u32>,
     pub(super) has_positions: bool,
 }
@@ -41,7 +42,13 @@ impl Corpus {
                 Some(seed) => order::shuffled(taken % count, count, seed, taken / count),
                 None => taken % count,
             };
-            SampleId { source, index }
+            let shift =
+                self.shift_seed.filter(|_| self.sources[source].holds() == Holds::Documents);
+            // Each offset comes once before any comes again.
+            let (epoch, length) = (taken / count, self.sequence_length as u64);
+            let shift =
+                shift.map(|seed| order::shuffled(epoch % length, length, !seed, epoch / length));
+            SampleId { source, index, shift: shift.unwrap_or(0) }
         };
         draws.map(sample).collect()
     }
@@ -63,11 +70,11 @@ impl Corpus {
     /// Like [`Self::read`], for one rank's `share` of a step's `samples`.
     pub fn read_share(&self, samples: &[SampleId], share: Range<usize>) -> Result<Batch> {
         let mut batch = Batch { positions: self.has_positions.then(Vec::new), ..Batch::default() };
-        for &SampleId { source, index } in samples {
-            self.sources[source].count(index, &mut batch)?;
+        for &sample in samples {
+            self.sources[sample.source].count(sample, &mut batch)?;
         }
-        for &SampleId { source, index } in &samples[share] {
-            self.sources[source].append(index, &mut batch)?;
+        for &sample in &samples[share] {
+            self.sources[sample.source].append(sample, &mut batch)?;
         }
         Ok(batch)
     }
@@ -99,7 +106,9 @@ impl Corpus {
         let sources = self.sources.iter().enumerate().skip(self.training.len());
         let set = |(source, it): (usize, &Source)| ValidationSet {
             name: it.name.clone(),
-            samples: (0..it.samples.min(limit)).map(|index| SampleId { source, index }).collect(),
+            samples: (0..it.samples.min(limit))
+                .map(|index| SampleId { source, index, shift: 0 })
+                .collect(),
         };
         sources.map(set).collect()
     }
@@ -123,6 +132,11 @@ impl Corpus {
     /// Whether some training source was tokenized here, and not given as tokens.
     pub fn has_text(&self) -> bool {
         self.sources[..self.training.len()].iter().any(Source::has_text)
+    }
+
+    /// Whether some training source is cut from documents.
+    pub fn has_documents(&self) -> bool {
+        self.sources[..self.training.len()].iter().any(|it| it.holds() == Holds::Documents)
     }
 
     /// Whether some training example went through the chat template.

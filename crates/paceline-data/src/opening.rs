@@ -137,6 +137,7 @@ impl Opener<'_> {
             holds,
             sequence_length: settings.sequence_length,
             shuffle_seed: settings.shuffle.then_some(self.context.seed),
+            shift_seed: settings.shift.then_some(self.context.seed),
             end_of_document: self.end_of_document().ok(),
             has_positions: settings.mask_documents || holds != Holds::Documents,
         })

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::{fmt, slice};
@@ -52,6 +53,12 @@ pub struct Settings {
     /// Whether each epoch is a new permutation of the samples.
     #[serde(default = "yes")]
     pub shuffle: bool,
+    /// Whether each epoch cuts the documents into samples at other places.
+    #[serde(default)]
+    pub shift: bool,
+    /// Ranges of steps, with both ends, whose samples are passed over when the run comes to the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skip_steps: Vec<[u64; 2]>,
     /// Whether attention and positions restart with each document.
     #[serde(default)]
     pub mask_documents: bool,
@@ -90,7 +97,20 @@ impl Settings {
             "data.validation_share",
             "must be at least 0 and below 1, but is {share}; 0.05 holds out one in twenty"
         );
+        for &[first, last] in &self.skip_steps {
+            require!(
+                (1..=last).contains(&first),
+                "data.skip_steps",
+                "[{first}, {last}] is no range of steps; give the first and the last, counted from 1"
+            );
+        }
         Ok(())
+    }
+
+    /// How many steps' samples `skip_steps` passes over while the run takes `steps`.
+    pub fn skipped_steps(&self, steps: RangeInclusive<u64>) -> u64 {
+        let ranges = self.skip_steps.iter().filter(|[first, _]| steps.contains(first));
+        ranges.map(|[first, last]| last - first + 1).fold(0, u64::saturating_add)
     }
 
     /// Whether there is anything to validate on: files of its own, or a share of the training data.

@@ -6,7 +6,7 @@ use paceline_files::Result;
 
 use super::packing::{Packed, Totals};
 use super::windows::{Documents, Windows};
-use super::{Batch, Holds};
+use super::{Batch, Holds, SampleId};
 
 pub(super) struct Source {
     pub name: String,
@@ -55,10 +55,10 @@ impl Source {
     }
 
     /// Adds the targets and pairs of `sample` to those of the batch's step.
-    pub fn count(&self, sample: u64, batch: &mut Batch) -> Result<()> {
+    pub fn count(&self, sample: SampleId, batch: &mut Batch) -> Result<()> {
         let (targets, examples) = match &self.content {
             Content::Documents(windows) => (windows.targets(sample)?, 0),
-            Content::Examples(packed) => packed.counts(sample)?,
+            Content::Examples(packed) => packed.counts(sample.index)?,
         };
         batch.step_targets += targets;
         batch.step_pairs += if self.holds() == Holds::Pairs { examples } else { 0 };
@@ -66,10 +66,10 @@ impl Source {
     }
 
     /// Adds the tokens of `sample` to `batch`.
-    pub fn append(&self, sample: u64, batch: &mut Batch) -> Result<()> {
+    pub fn append(&self, sample: SampleId, batch: &mut Batch) -> Result<()> {
         match &self.content {
             Content::Documents(windows) => windows.append(sample, batch),
-            Content::Examples(packed) => packed.append(sample, batch),
+            Content::Examples(packed) => packed.append(sample.index, batch),
         }
     }
 }
@@ -80,6 +80,13 @@ pub struct SourceSummary<'a> {
     pub(super) sequence_length: usize,
     /// How often training goes through it. `None` for validation data.
     pub epochs: Option<f64>,
+}
+
+impl SourceSummary<'_> {
+    /// What its samples are made of.
+    pub fn holds(&self) -> Holds {
+        self.source.holds()
+    }
 }
 
 impl fmt::Display for SourceSummary<'_> {

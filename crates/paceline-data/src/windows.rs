@@ -7,7 +7,7 @@ use std::sync::Arc;
 use paceline_files::Result;
 use twox_hash::XxHash64;
 
-use super::batch::{Batch, NO_TARGET};
+use super::batch::{Batch, NO_TARGET, SampleId};
 use super::selection::{self, Selection, Split, share_of};
 use super::stream::Stream;
 
@@ -94,7 +94,7 @@ impl Windows {
     }
 
     /// How many of a sample's targets count. Only loss masks are read for that.
-    pub fn targets(&self, sample: u64) -> Result<u64> {
+    pub fn targets(&self, sample: SampleId) -> Result<u64> {
         Ok(match self.mask(sample)? {
             Some(mask) => mask.into_iter().filter(|&counts| counts).count() as u64,
             None => self.cut.sequence_length as u64,
@@ -102,11 +102,11 @@ impl Windows {
     }
 
     /// Adds a sample to `batch`.
-    pub fn append(&self, sample: u64, batch: &mut Batch) -> Result<()> {
+    pub fn append(&self, sample: SampleId, batch: &mut Batch) -> Result<()> {
         let Cut { sequence_length: length, masks_documents, end_of_document } = self.cut;
         let (mut ids, mut positions) = (Vec::new(), Vec::new());
         // Spans meet only where a document starts.
-        for span in self.tokens.spans(self.window(sample)) {
+        for span in self.spans(self.window(sample)) {
             let part = self.stream.read(span.clone())?;
             if masks_documents {
                 positions.extend(self.stream.positions(span.start, &part, end_of_document)?);
@@ -129,18 +129,27 @@ impl Windows {
     }
 
     /// The places of a sample's inputs, and of the token after them.
-    fn window(&self, sample: u64) -> Range<u64> {
+    fn window(&self, sample: SampleId) -> Range<u64> {
         let length = self.cut.sequence_length as u64;
-        sample * length..(sample + 1) * length + 1
+        let start = sample.index * length + sample.shift;
+        start..start + length + 1
+    }
+
+    /// The stream's tokens at `places`. A shifted epoch's last sample goes on at the start.
+    fn spans(&self, places: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        let count = self.tokens();
+        let parts =
+            [places.start.min(count)..places.end.min(count), 0..places.end.saturating_sub(count)];
+        parts.into_iter().filter(|part| !part.is_empty()).flat_map(|part| self.tokens.spans(part))
     }
 
     /// Whether each of a sample's targets counts, if some file has a loss mask.
-    fn mask(&self, sample: u64) -> Result<Option<Vec<bool>>> {
+    fn mask(&self, sample: SampleId) -> Result<Option<Vec<bool>>> {
         if !self.has_masks() {
             return Ok(None);
         }
         let Range { start, end } = self.window(sample);
-        let spans = self.tokens.spans(start + 1..end).map(|span| self.stream.mask(span));
+        let spans = self.spans(start + 1..end).map(|span| self.stream.mask(span));
         Ok(Some(spans.collect::<Result<Vec<_>>>()?.concat()))
     }
 }

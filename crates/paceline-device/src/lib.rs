@@ -21,7 +21,7 @@ pub mod transport;
 pub use cache::cache_root;
 pub use device::{
     ALIGNMENT, Address, Backend, Buffer, Copying, Device, Direction, Finish, HostBuffer, Info,
-    Launch, Loan, Stored, Target, kernel,
+    Launch, Loan, Patience, Stored, Target, kernel,
 };
 pub use dry::{Dry, WorkspaceRule};
 pub use dtype::DType;

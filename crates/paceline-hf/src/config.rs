@@ -241,7 +241,8 @@ fn read_keys(family: &Family, keys: &mut Keys) -> Checked<(Architecture, Vec<u32
     keys.only("pruned_heads", json!({}))?;
     keys.only("per_layer_config", json!({}))?;
     keys.get("bos_token_id", None::<i64>)?;
-    let architecture = (family.read)(keys)?;
+    let architecture =
+        Architecture { stored_whole: family.whole_modules(), ..(family.read)(keys)? };
     Ok((architecture, keys.inspect("eos_token_id").map_or(Ok(Vec::new()), token_ids)?))
 }
 

@@ -77,6 +77,15 @@ impl Family {
         paths.filter(|_| name.is_stack()).map(|path| path.replace(".*", "")).collect()
     }
 
+    /// The modules that its files have as one tensor.
+    pub fn whole_modules(&self) -> Vec<&'static str> {
+        let is_whole = |&module: &&str| {
+            let name = TensorName { layer: None, module, ending: "" };
+            self.paths_in(self.names.modules, ["", ""], name).len() == 1
+        };
+        self.names.modules.iter().copied().flatten().map(|it| it.0).filter(is_whole).collect()
+    }
+
     fn loaded_prefixes(&self) -> [&str; 2] {
         [self.tower.map_or(self.names.prefix, |_| "model.language_model."), ""]
     }

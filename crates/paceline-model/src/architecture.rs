@@ -40,6 +40,8 @@ pub struct Architecture {
     pub initial_residual_deviation: f32,
     /// What the experts' balancing loss is multiplied by, unless a run says otherwise.
     pub balance_weight: f64,
+    /// The modules whose weight is one tensor in the family's files, whatever is merged in it.
+    pub stored_whole: Vec<&'static str>,
     /// What is frozen outside the blocks.
     pub tuning: Tuning,
 }

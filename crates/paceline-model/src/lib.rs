@@ -49,6 +49,8 @@ pub struct Arithmetic {
     pub dtype: DType,
     /// Whether the blocks' linear layers multiply in FP8.
     pub fp8: bool,
+    /// How many of the first and of the last blocks do not, even then.
+    pub without_fp8: [usize; 2],
 }
 
 /// What one layer recomputes. With `block`, the other two are false.
@@ -157,7 +159,7 @@ impl Model {
         device: &Device,
         mesh: &Mesh,
     ) -> paceline_files::Result<Self> {
-        let (Arithmetic { dtype, fp8 }, model) = (arithmetic, &structure.architecture);
+        let (Arithmetic { dtype, fp8, without_fp8 }, model) = (arithmetic, &structure.architecture);
         let init = Init::new(device, 0)
             .dtype(dtype)
             .fp8(fp8)
@@ -171,11 +173,18 @@ impl Model {
         };
         let place = (structure.cut(), Rank(mesh.pipeline().rank()));
         // The sizes that a layer refuses, such as too few MLP units for the ranks, are the user's.
-        let slice = Slice::new(init, storage, device, model, structure.sequence_length, place)
-            .map_err(|error| match error {
-                Error::Invalid { .. } => paceline_files::Error::input(error),
-                _ => error.into(),
-            })?;
+        let slice = Slice::new(
+            (init, without_fp8),
+            storage,
+            device,
+            model,
+            structure.sequence_length,
+            place,
+        )
+        .map_err(|error| match error {
+            Error::Invalid { .. } => paceline_files::Error::input(error),
+            _ => error.into(),
+        })?;
 
         let slots: HashMap<&String, usize> =
             structure.tensors.iter().map(|it| &it.name).zip(0..).collect();

@@ -36,9 +36,10 @@ pub(crate) struct Slice {
 
 impl Slice {
     /// The parts of `rank`, for sequences of up to `length` tokens. `init` is for `device`, and
-    /// `storage` for the weights that train. Frozen ones keep only their working copy.
+    /// `storage` for the weights that train. Frozen ones keep only their working copy. So many of the
+    /// model's first and last layers are `without_fp8`.
     pub fn new(
-        init: Init,
+        (init, without_fp8): (Init, [usize; 2]),
         storage: Storage,
         device: &Device,
         model: &Architecture,
@@ -48,7 +49,7 @@ impl Slice {
         let init = init.storage(storage);
         let base_storage = if model.is_tuned() { Storage::Frozen } else { storage };
         let base_init = &mut init.clone().storage(base_storage);
-        let mut slice = Self::base(base_init, device, model, length, place)?;
+        let mut slice = Self::base((base_init, without_fp8), device, model, length, place)?;
         if model.is_tuned() {
             if storage != Storage::Frozen {
                 slice.unfreeze(|name| model.trains(TensorName::of(name)))?;
@@ -60,7 +61,7 @@ impl Slice {
     }
 
     fn base(
-        init: &mut Init,
+        (init, [first, last]): (&mut Init, [usize; 2]),
         device: &Device,
         model: &Architecture,
         length: usize,
@@ -80,6 +81,8 @@ impl Slice {
                 let layer = &model.layers[index];
                 let rotary = layer.rotary.as_ref().zip(layer.mixer.attention());
                 let rotary = rotary.map(|(it, attention)| angles.table(it, attention.head_dim));
+                let is_outer = index < first || model.layers.len() - index <= last;
+                let init = &mut if is_outer { init.clone().fp8(false) } else { init.clone() };
                 Ok((index, Block::new(init, model, layer, rotary.transpose()?)?))
             });
             stages.insert(stage, blocks.collect::<Result<_>>()?);

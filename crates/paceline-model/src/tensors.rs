@@ -41,6 +41,13 @@ impl LogicalTensor {
         self.shape.len() == 2 && self.place().module != TensorName::CONVOLUTION
     }
 
+    /// Whether it is the weight of a block's linear layer or experts, and not of what routes tokens.
+    pub fn is_block_matrix(&self) -> bool {
+        let place = self.place();
+        let routes = [TensorName::ROUTER, "mlp.shared_gate"].contains(&place.module);
+        self.is_matrix() && place.layer.is_some() && !place.is_adapter() && !routes
+    }
+
     /// The number of values.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
@@ -72,7 +79,7 @@ impl Architecture {
         let stages =
             Schedule::GPipe.stage_map(1, 1).map_err(|it| paceline::Error::invalid("model", it))?;
         let place = (Cut { stages, balance: &[self.layers.len()] }, Rank(0));
-        let whole = Slice::new(init, Storage::Frozen, &device, &model, 0, place)?;
+        let whole = Slice::new((init, [0; 2]), Storage::Frozen, &device, &model, 0, place)?;
         let tensor = |(name, parameter): (String, Parameter)| LogicalTensor {
             initial: self.initial(TensorName::of(&name), parameter.shape()),
             shape: parameter.shape().to_vec(),

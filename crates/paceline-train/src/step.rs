@@ -5,14 +5,15 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use paceline::internal::{Boundary, Stages, execute, tiling_mlp};
-use paceline::nn::Storage;
+use paceline::nn::{Start, Storage};
 use paceline::pipeline::{Recompute, Stage};
-use paceline::{Context, DType, Device, Mesh, Optimizer, Tensor};
+use paceline::{Axis, Context, DType, Device, Mesh, Optimizer, Tensor};
+use paceline_device::Patience;
 use paceline_schedule::{Action, MicroBatch, Program, Rank};
 
 use crate::data::{Batch, Holds};
 use crate::model::{
-    Dpo, LayerPolicy, Model, NextToken, Objective, PairScore, Pass, Structure, Tokens,
+    Dpo, Held, LayerPolicy, Model, NextToken, Objective, PairScore, Pass, Structure, Tokens,
 };
 use crate::pairs::{self, PairSums, Reference};
 use crate::ranks::from_all;
@@ -56,7 +57,7 @@ impl<'a> Runner<'a> {
         device: &Device,
         mesh: &'a Mesh,
     ) -> Result<Self> {
-        let arithmetic = run.train.precision.arithmetic(device)?;
+        let arithmetic = run.train.arithmetic(device)?;
         let model = Model::with_memory(
             structure,
             arithmetic,
@@ -201,6 +202,8 @@ pub struct StepResult {
     pub loss_scale: Option<f32>,
     /// Whether the loss or the gradient was not finite, so that no rank changed anything.
     pub skipped: bool,
+    /// Whether this rank has lost its patience, which skips the step too.
+    pub abandoned: bool,
 }
 
 /// A rank's model with its optimizer.
@@ -214,7 +217,8 @@ pub struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     /// Gives a model its gradients and its optimizer's state. Set its weights first.
     pub fn new(runner: Runner<'a>) -> Result<Self> {
-        let (mut config, model) = (runner.run.optimizer.config(), &runner.model);
+        let model = &runner.model;
+        let mut config = runner.run.optimizer.config(&runner.structure.architecture, model.held());
         if model.dtype() == DType::F16 {
             config = config.loss_scaling(INITIAL_LOSS_SCALE);
         }
@@ -225,26 +229,34 @@ impl<'a> Trainer<'a> {
         Ok(Self { runner, optimizer })
     }
 
-    /// Takes step number `step`, from 1, on this rank's [share](Runner::share) of its batch.
-    pub fn step(&mut self, step: u64, batch: &Batch) -> Result<StepResult> {
-        self.step_watched(step, batch, &mut |_| Ok(()))
+    /// The same for a model whose trained weights a checkpoint will set afterwards.
+    pub(crate) fn blank(runner: Runner<'a>) -> Result<Self> {
+        // The optimizer checks that the ends of a pipeline agree on the weights that they share.
+        let is_tied = |held: &&Held| held.parameter.replicated_over().contains(&Axis::Pipeline);
+        for held in runner.model.trained().filter(is_tied) {
+            held.parameter.draw(0, Start::Constant(0.0), None)?;
+        }
+        Self::new(runner)
     }
 
-    /// As [`Self::step`], and calls `watcher` after each action of the schedule.
-    pub(crate) fn step_watched(
+    /// Takes step number `step`, from 1, on this rank's [share](Runner::share) of its batch.
+    pub fn step(&mut self, step: u64, batch: &Batch) -> Result<StepResult> {
+        self.step_watched(step, batch, None, &mut |_| Ok(()))
+    }
+
+    /// As [`Self::step`], and calls `watcher` after each action of the schedule. If `patience` runs
+    /// out before the update, the rank hurries through the rest, and all ranks skip the step.
+    pub fn step_watched(
         &mut self,
         step: u64,
         batch: &Batch,
+        patience: Option<Patience>,
         watcher: Watcher<'_>,
     ) -> Result<StepResult> {
         let Runner { run, structure, mesh, model, .. } = &self.runner;
         let (samples, ranks) = (run.train.batch_size, mesh.data().size());
         let loss_scale = self.optimizer.loss_scale();
-        // The reductions can only start within the schedule if all replicas run the same one.
-        let micro_batches =
-            |rank| share(samples, rank, ranks).len().div_ceil(run.micro_batch_size());
-        let is_even = run.parallel.is_in_lockstep() || micro_batches(0) == micro_batches(ranks - 1);
-        let overlaps = ranks * mesh.context().size() > 1 && is_even;
+        let overlaps = ranks * mesh.context().size() > 1;
         model.round_for(run.run.seed, step);
         let terms = self.runner.terms(batch);
         let (architecture, sequences) = (&structure.architecture, run.sequences(samples));
@@ -263,10 +275,16 @@ impl<'a> Trainer<'a> {
             _ => Context::training(run.run.seed),
         };
         let context = context.fork(step).starting_at(self.runner.share(samples).start);
-        let Passed { losses, scores } =
-            self.runner.pass(batch, Some(&self.runner.reference), context, Some(training))?;
+        let pass =
+            || self.runner.pass(batch, Some(&self.runner.reference), context, Some(training));
+        let (passed, abandoned) = model.device().raw().with_patience(patience, pass);
+        let Passed { mut losses, scores } = passed?;
+        if abandoned {
+            losses = vec![Tensor::full(model.device(), &[], f32::NAN)?];
+        }
 
-        self.optimizer.set_learning_rate(run.learning_rate(step))?;
+        self.optimizer
+            .set_learning_rates(&vec![run.learning_rate(step); run.optimizer.groups()])?;
         let outcome = self.optimizer.step_if_finite(&losses)?;
         let routing = || Loads::take(model, mesh)?.over_ranks(mesh, sequences);
         Ok(StepResult {
@@ -277,11 +295,13 @@ impl<'a> Trainer<'a> {
             gradient_norm: outcome.gradient_norm,
             loss_scale: (model.dtype() == DType::F16).then_some(loss_scale),
             skipped: outcome.skipped,
+            abandoned,
         })
     }
 }
 
-type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
+/// Is told of each action that is done.
+pub type Watcher<'a> = &'a mut dyn FnMut(Action) -> paceline::Result<()>;
 
 struct Training<'a> {
     /// The loss scale over the step's [terms](Runner::terms) on all ranks: never a mean of means.

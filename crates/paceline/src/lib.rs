@@ -74,11 +74,11 @@ pub use tensor::{Fp8Tensor, Tensor};
 pub mod internal {
     pub use crate::cache::expect_text;
     pub use crate::context::{of_all_tokens, tiling_mlp};
-    pub use crate::mesh::alarm_of;
+    pub use crate::mesh::{Communicator, alarm_of};
     pub use crate::nn::init::deferred;
     pub use crate::nn::rotary::RotaryFrequencies;
     pub use crate::ops::Offloader;
-    pub use crate::optim::{LossScale, ShardState, ShardValues, Shards};
+    pub use crate::optim::{LossScale, ShardState, ShardValues, Shards, of_whole_matrices};
     pub use crate::parameter::{Itinerary, Loader, Managed, Residence};
     pub use crate::pipeline::boundary::Boundary;
     pub use crate::pipeline::executor::{Stages, execute};

@@ -26,7 +26,7 @@ fn assert_advice(cases: &[(&str, &str)]) {
 fn a_slip_gets_the_near_key_of_any_section() {
     assert_advice(&[
         ("train.Batch-Size=1", "did you mean `batch_size`?"),
-        ("optimizer.warmup=1", "did you mean `warmup_steps`?"),
+        ("optimizer.warmup=1", "did you mean `warmup_steps` or `warmup_share`?"),
         ("data.sequence=1", "did you mean `sequence_length`?"),
         ("train.lerning_rate=1", "did you mean `optimizer.learning_rate`?"),
         ("model.tokenizer=bytes", "did you mean `data.tokenizer`?"),

@@ -30,7 +30,7 @@ use crate::libraries::matmul::Products;
 use crate::libraries::{CublasLt, Cudnn, Warnings};
 
 /// Free memory that the arena leaves alone, for what the driver allocates later: the libraries'
-/// kernels, threads' stacks and NCCL's buffers.
+/// kernels, threads' stacks, and the spare output of a product that is being timed.
 pub const RESERVE_BYTES: usize = 1536 << 20;
 
 /// The CUDA back end.
@@ -113,6 +113,13 @@ pub fn fallbacks(device: &Device) -> Vec<String> {
         .backend_as::<Cuda>()
         .map(|cuda| std::mem::take(&mut cuda.warnings.lock().unread))
         .unwrap_or_default()
+}
+
+/// What has been taken of the arena's room since `device` was opened, by NCCL above all.
+pub fn taken_bytes(device: &Device) -> Result<usize> {
+    let Some(cuda) = device.backend_as::<Cuda>() else { return Ok(0) };
+    let room = cuda.bound()?.context.free_bytes()? + cuda.range.lock().mapped();
+    Ok((cuda.info.capacity + RESERVE_BYTES).saturating_sub(room))
 }
 
 impl Cuda {

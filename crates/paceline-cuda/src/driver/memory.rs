@@ -33,6 +33,11 @@ impl Range {
         Ok(Self { context: Arc::clone(context), start, reserved, mappings: Vec::new(), mapped: 0 })
     }
 
+    /// The bytes that have memory behind them.
+    pub fn mapped(&self) -> usize {
+        self.mapped
+    }
+
     /// Puts memory behind the first `bytes`, and returns the start. `label` names the device.
     pub fn grow(&mut self, bytes: usize, label: &str) -> Result<Address> {
         if bytes <= self.mapped {

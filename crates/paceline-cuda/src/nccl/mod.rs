@@ -11,7 +11,9 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
-use paceline_device::transport::{Alarm, Group, Operation, Request, Started, Transport, Wait};
+use paceline_device::transport::{
+    Alarm, Group, Operation, Request, Started, Traffic, Transport, Wait,
+};
 use paceline_device::{Address, Buffer, Device, Error, Result};
 use parking_lot::Mutex;
 
@@ -27,6 +29,22 @@ const SCRATCH_BYTES: usize = 1 << 20;
 
 /// The multiprocessors that a pipeline's transfer may take. A receive spins on them until its peer sends.
 const PIPELINE_BLOCKS: c_int = 4;
+
+/// What a communicator of so many `ranks` takes of each card once it is connected, over NVLink.
+/// Other links have fewer channels, and take less.
+pub fn memory_bytes(ranks: usize, traffic: Traffic) -> usize {
+    const CHANNEL_BYTES: usize = 12 << 20;
+    const RING_CHANNELS: usize = 24;
+    const PEER_CHANNELS: usize = 32;
+    let peers = ranks.saturating_sub(1);
+    let channels = match traffic {
+        Traffic::Collective => RING_CHANNELS,
+        Traffic::Pipeline => PIPELINE_BLOCKS as usize * (1 + peers.min(2)),
+        // Peers on other machines take little beside the seven of its own.
+        Traffic::AllToAll => RING_CHANNELS + PEER_CHANNELS * peers.min(7),
+    };
+    channels * CHANNEL_BYTES
+}
 
 fn gpu_of(device: &Device) -> Result<&Gpu> {
     let cuda = device.backend_as::<Cuda>();

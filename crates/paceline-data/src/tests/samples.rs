@@ -169,3 +169,19 @@ proptest! {
         prop_assert!(order.into_iter().eq(0..count));
     }
 }
+
+#[test]
+fn each_shifted_epoch_starts_at_another_offset_and_its_last_sample_wraps_around() {
+    let scratch = Scratch::new();
+    let train = scratch.write("a.bin", u16_bytes(0..13));
+    let corpus = scratch.open(json!({"train": train, "token_bytes": 2, "shift": true})).unwrap();
+    let Batch { inputs, targets, .. } = first_batch(&corpus, 4 * 3);
+    let mut offsets: Vec<i32> = inputs.iter().copied().step_by(12).collect();
+    for (epoch, offset) in offsets.iter().enumerate() {
+        let expected = |first: i32| Vec::from_iter((first..first + 12).map(|id| id % 13));
+        assert_eq!(inputs[12 * epoch..][..12], expected(*offset));
+        assert_eq!(targets[12 * epoch..][..12], expected(offset + 1));
+    }
+    offsets.sort_unstable();
+    assert_eq!(offsets, [0, 1, 2, 3]);
+}

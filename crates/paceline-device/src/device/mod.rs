@@ -8,6 +8,7 @@ mod backend;
 mod buffer;
 mod host;
 pub mod kernel;
+mod patience;
 mod stored;
 
 use std::any::Any;
@@ -23,6 +24,7 @@ pub use self::buffer::Buffer;
 use self::host::HostPool;
 pub use self::host::{Copying, HostBuffer};
 use self::kernel::{Cost, Kernel, KernelKind};
+pub use self::patience::Patience;
 pub use self::stored::{Loan, Stored};
 use crate::{DType, Error, Result};
 
@@ -52,6 +54,7 @@ struct Shared {
     checking: bool,
     failure: OnceLock<Error>,
     trace: Mutex<Option<Vec<Launch>>>,
+    patience: Mutex<Option<Patience>>,
 }
 
 impl Drop for Shared {
@@ -74,6 +77,7 @@ impl Device {
             checking: std::env::var_os(CHECK_MEMORY).is_some(),
             failure: OnceLock::new(),
             trace: Mutex::default(),
+            patience: Mutex::default(),
         }))
     }
 
@@ -168,6 +172,9 @@ impl Device {
     fn dispatch(&self, kernel: &Kernel<'_>) -> Result<()> {
         let cost = kernel.check(self)?;
         let workspace = self.allocate(DType::F32, self.workspace_bytes(kernel).div_ceil(4))?;
+        if self.0.patience.lock().as_mut().is_some_and(Patience::has_run_out) {
+            return Ok(());
+        }
         let mut trace = self.0.trace.lock();
         let Some(launches) = trace.as_mut() else {
             drop(trace);
@@ -179,6 +186,19 @@ impl Device {
         self.backend().timestamp()?;
         let outcome = self.backend().launch(kernel, &workspace);
         self.backend().timestamp().and(outcome)
+    }
+
+    /// Runs `work`, and leaves out all its kernels from the moment that `patience` runs out. Its
+    /// copies and collectives go on, so other ranks need not know. The flag says whether it came to
+    /// that, which makes all results void.
+    pub fn with_patience<T>(
+        &self,
+        patience: Option<Patience>,
+        work: impl FnOnce() -> T,
+    ) -> (T, bool) {
+        *self.0.patience.lock() = patience;
+        let result = work();
+        (result, self.0.patience.lock().take().is_some_and(|it| it.had_run_out()))
     }
 
     /// Waits for all work enqueued so far.
@@ -201,6 +221,11 @@ impl Device {
     /// Records and times every kernel from now until [`Self::take_trace`].
     pub fn start_trace(&self) {
         self.0.trace.lock().get_or_insert_default();
+    }
+
+    /// The kernels in the trace so far.
+    pub(crate) fn traced(&self) -> usize {
+        self.0.trace.lock().as_ref().map_or(0, Vec::len)
     }
 
     /// Ends the trace, and returns its kernels in order.

@@ -1,12 +1,13 @@
 //! The transport that moves nothing, and notes what would have moved.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::{Alarm, Group, Operation, Request, Started, Transport, Wait};
-use crate::{Buffer, Result};
+use crate::{Buffer, Device, Result};
 
 /// One operation of a dry run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,11 +20,14 @@ pub struct Movement {
     pub bytes: usize,
     /// Whether it would have run beside the device's other work.
     pub overlaps: bool,
+    /// The kernels of the device's trace between its start and the wait for it. It is empty if that
+    /// wait had not come when the movement was taken.
+    pub beside: Range<usize>,
 }
 
 /// The operations of a dry world and all of its subgroups. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub struct Movements(Arc<Mutex<Vec<Movement>>>);
+pub struct Movements(Arc<Mutex<Vec<Arc<Mutex<Movement>>>>>);
 
 impl Movements {
     /// The world of `size` ranks as `rank` sees it, with no other rank behind it. Buffers stay as
@@ -35,7 +39,7 @@ impl Movements {
 
     /// Returns and forgets the operations so far, in the order in which they were started.
     pub fn take(&self) -> Vec<Movement> {
-        std::mem::take(&mut self.0.lock())
+        self.0.lock().drain(..).map(|movement| movement.lock().clone()).collect()
     }
 }
 
@@ -44,10 +48,14 @@ struct Dry {
     movements: Movements,
 }
 
-struct Done;
+struct Noted {
+    movement: Arc<Mutex<Movement>>,
+    device: Device,
+}
 
-impl Started for Done {
+impl Started for Noted {
     fn wait(self: Box<Self>) -> Result<()> {
+        self.movement.lock().beside.end = self.device.traced();
         Ok(())
     }
 }
@@ -59,8 +67,12 @@ impl Transport for Dry {
     ) -> Result<Box<dyn Started>> {
         let bytes = buffers.iter().map(Buffer::bytes).sum();
         let members = Arc::clone(&self.members);
-        self.movements.0.lock().push(Movement { operation, members, bytes, overlaps });
-        Ok(Box::new(Done))
+        let device = buffers[0].device().clone();
+        let beside = device.traced()..device.traced();
+        let movement =
+            Arc::new(Mutex::new(Movement { operation, members, bytes, overlaps, beside }));
+        self.movements.0.lock().push(Arc::clone(&movement));
+        Ok(Box::new(Noted { movement, device }))
     }
 
     fn gather_bytes(&self, bytes: &[u8], _: Wait) -> Result<Vec<u8>> {

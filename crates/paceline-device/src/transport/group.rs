@@ -5,11 +5,8 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Alarm, Operation, Request, Started, Transport, Wait};
+use super::{Alarm, Operation, Request, Started, Traffic, Transport, Wait};
 use crate::{Buffer, DType, Error, Result};
-
-/// The name of a pipeline's group; see [`Transport::split_pipeline`].
-pub const PIPELINE: &str = "pipeline";
 
 struct Shared {
     name: &'static str,
@@ -215,7 +212,17 @@ pub trait Collectives: Sized {
 
     /// The subgroup of the ranks to which `colour` gives the same number as to this one, in their
     /// present order. Every rank has to pass the same function.
-    fn split(&self, name: &'static str, colour: impl Fn(usize) -> usize) -> Result<Self>;
+    fn split(&self, name: &'static str, colour: impl Fn(usize) -> usize) -> Result<Self> {
+        self.split_for(Traffic::Collective, name, colour)
+    }
+
+    /// The same for a subgroup with that kind of `traffic`.
+    fn split_for(
+        &self,
+        traffic: Traffic,
+        name: &'static str,
+        colour: impl Fn(usize) -> usize,
+    ) -> Result<Self>;
 
     /// See [`Transport::connect_neighbours`].
     fn connect_neighbours(&self) -> Result<()>;
@@ -247,7 +254,12 @@ impl Collectives for Group {
         self.begin(operation, buffers, true, purpose)
     }
 
-    fn split(&self, name: &'static str, colour: impl Fn(usize) -> usize) -> Result<Self> {
+    fn split_for(
+        &self,
+        traffic: Traffic,
+        name: &'static str,
+        colour: impl Fn(usize) -> usize,
+    ) -> Result<Self> {
         let colours: Vec<usize> = (0..self.size()).map(colour).collect();
         let own: Vec<usize> =
             (0..self.size()).filter(|&rank| colours[rank] == colours[self.rank()]).collect();
@@ -256,9 +268,9 @@ impl Collectives for Group {
         let transport = match &self.0.transport {
             Some(transport) if !all_alone => {
                 let wait = self.wait_for(None, &format_args!("forming the {name} group"))?;
-                match name {
-                    PIPELINE => transport.split_pipeline(&own, wait)?,
-                    _ => transport.split(&own, wait)?,
+                match traffic {
+                    Traffic::Pipeline => transport.split_pipeline(&own, wait)?,
+                    Traffic::Collective | Traffic::AllToAll => transport.split(&own, wait)?,
                 }
             }
             _ => None,

@@ -5,8 +5,9 @@
 //!
 //! The operations of a group run one at a time, in the order in which they were started, and each
 //! only once all of its ranks have come to it. Nothing is buffered and nothing has a tag. Starting
-//! an operation may also block until the others start it, as NCCL does while it connects. So order
-//! operations, across all groups, such that they would finish even if each were waited for at once.
+//! a transfer, or a group's first collective of its kind, may also block until the others start it,
+//! as NCCL does while it connects. So order these, across all groups, such that they would finish
+//! even if each were waited for at once.
 
 mod alarm;
 mod dry;
@@ -18,7 +19,7 @@ pub mod threads;
 
 pub use alarm::{Alarm, Cause, Ranks, Wait};
 pub use dry::{Movement, Movements};
-pub use group::{Collectives, Group, PIPELINE, Pending};
+pub use group::{Collectives, Group, Pending};
 
 use crate::{Buffer, Result};
 
@@ -60,6 +61,17 @@ impl Operation {
             Self::AllToAll => "an all-to-all",
         }
     }
+}
+
+/// What a group is used for. Each kind includes collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    /// Sums and gathers alone.
+    Collective,
+    /// Also transfers between neighbours.
+    Pipeline,
+    /// Also transfers between any two ranks.
+    AllToAll,
 }
 
 /// An operation whose arguments [`Group`] has checked.

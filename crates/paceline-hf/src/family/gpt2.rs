@@ -100,6 +100,7 @@ fn read(keys: &mut Keys) -> Checked<Architecture> {
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation * (2.0 * layers as f32).sqrt().recip(),
+        stored_whole: Vec::new(),
         balance_weight: 0.0,
         tuning: Tuning::default(),
     })

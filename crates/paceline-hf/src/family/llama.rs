@@ -165,6 +165,7 @@ pub(super) fn read_shared(keys: &mut Keys, defaults: &Defaults) -> Checked<Archi
         tied,
         initial_deviation,
         initial_residual_deviation: initial_deviation,
+        stored_whole: Vec::new(),
         balance_weight: 0.0,
         tuning: Tuning::default(),
     })

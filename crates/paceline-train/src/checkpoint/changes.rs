@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Checkpoint;
-use super::identity::{Identity, differences, line};
+use super::identity::{Identity, differences, in_force, line};
 use crate::hf::{FineTuning, FloatType, Json, ModelConfig};
 use crate::{Error, Result};
 
@@ -21,12 +21,12 @@ impl Identity {
             )));
         }
         let mut lines = config_differences(checkpoint.config(), &config);
-        let mut settings = self.settings.clone();
+        let mut settings = in_force(&self.settings, step);
         if earlier.base.is_some() {
             // Its fingerprint tells whether the base model is the same, so it is free to move.
             settings.retain(|key, _| key != "model.from" && key != "model.revision");
         }
-        lines.extend(differences("", &earlier.settings, &settings));
+        lines.extend(differences("", &in_force(&earlier.settings, step), &settings));
         if self.precision != earlier.precision && self.arithmetic != earlier.arithmetic {
             lines.push(line("train.precision", &json!(earlier.precision), &json!(self.precision)));
         }

@@ -208,11 +208,14 @@ fn settings(run: &Run, &Contents { config, corpus, tokenizer, .. }: &Contents<'_
         ("data.train (shares of the sources)", json!(corpus.shares())),
         ("data.sequence_length", json!(run.data.sequence_length)),
         ("data.shuffle", json!(run.data.shuffle)),
+        ("data.shift", json!(run.data.shift)),
+        (SKIP_STEPS, json!(run.data.skip_steps)),
         ("data.mask_documents", json!(masks)),
         ("data.validation_share", json!(run.data.validation_share)),
         ("data.loss_on", json!(run.data.loss_on)),
         ("data.pack", json!(run.data.pack)),
         ("train.batch_size", json!(run.train.batch_size)),
+        ("train.bf16_layers", json!(run.train.bf16_layers)),
     ];
     let mut settings: Json = stated.into_iter().map(|(key, value)| (key.into(), value)).collect();
     settings.extend(base(run));
@@ -244,6 +247,24 @@ fn settings(run: &Run, &Contents { config, corpus, tokenizer, .. }: &Contents<'_
         settings.extend(named);
     }
     settings
+}
+
+const SKIP_STEPS: &str = "data.skip_steps";
+
+/// `settings` as far as they have shaped the steps up to `step`. Keys that came after release 0.1.0
+/// have their defaults there.
+pub(super) fn in_force(settings: &Json, step: u64) -> Json {
+    let mut all = Json::from_iter([
+        ("data.shift".into(), json!(false)),
+        (SKIP_STEPS.into(), json!([])),
+        ("train.bf16_layers".into(), json!([0, 0])),
+        ("optimizer.warmup_share".into(), Value::Null),
+    ]);
+    all.extend(settings.clone());
+    if let Value::Array(ranges) = &mut all[SKIP_STEPS] {
+        ranges.retain(|range| range[0].as_u64() <= Some(step));
+    }
+    all
 }
 
 /// A line for each key whose value differs. A key that only one side has is ignored, since another

@@ -21,6 +21,7 @@ mod save;
 mod saved;
 mod snapshot;
 mod store;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -32,7 +33,8 @@ pub(crate) use self::identity::{Contents, Identity};
 pub(crate) use self::manifest::Skips;
 pub use self::piece::Kind;
 pub use self::read::Checkpoint;
-pub(crate) use self::resume::{Search, newest};
+pub(crate) use self::read::Reader;
+pub(crate) use self::resume::{Rejected, Search, newest, search};
 pub use self::run_dir::RunDir;
 pub(crate) use self::save::Saver;
 pub use self::saved::{SavedModel, SavedWeights};

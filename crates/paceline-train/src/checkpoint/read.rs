@@ -1,37 +1,46 @@
 //! One checkpoint on disk: checking it, and reading any rectangle of any tensor.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use std::{io, thread};
 
-use rayon::prelude::*;
-use safetensors::tensor::Metadata;
+use paceline::Group;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Identity;
-use super::manifest::{self, Fault, Manifest, Seal, Skips};
+use super::manifest::{self, Fault, Manifest, Skips};
 use super::piece::{Kind, Rectangle};
 use super::store::is_part;
+use super::stored::{Entry, Span, Stored, patiently};
 use crate::data::Tokenizer;
 use crate::hf::ModelConfig;
 use crate::model::{LogicalTensor, WeightSource};
+use crate::ranks::from_all;
 use crate::{Error, Result, thread_pool};
 
 /// A vision tower's tensors, which a run only carries. With frozen weights, the base model has them.
 pub(crate) const CARRIED_FILE: &str = "carried.safetensors";
 
-/// How much of a file one thread checks at a time.
-const CHUNK_BYTES: u64 = 4 << 20;
-/// The limit of the safetensors format.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+/// Who opens a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reader {
+    /// Anyone beside a run that may be going. All files are opened and verified at once, so the
+    /// checkpoint can be read to the end even if that run prunes it.
+    Outsider,
+    /// The run that holds the folder's lock. A rank opens only the files that it reads, and the
+    /// tensors are [verified](Checkpoint::verify) once they are loaded.
+    Owner,
+}
 
-/// The pauses between attempts to open a checkpoint while the disk fails.
-const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// What all ranks have found, or the first fault that any has. The outer error is that of the ranks' links.
+pub(super) type Agreed<T> = Result<Result<T, Fault>>;
 
-/// An open checkpoint. It can be read to the end even if a running run prunes it meanwhile.
+fn agreed<T: Serialize + DeserializeOwned>(world: &Group, own: Result<T, Fault>) -> Agreed<Vec<T>> {
+    Ok(from_all(world, &own)?.into_iter().collect())
+}
+
+/// An open checkpoint.
 pub struct Checkpoint {
     folder: PathBuf,
     pub(super) manifest: Manifest,
@@ -41,14 +50,6 @@ pub struct Checkpoint {
     files: Vec<Stored>,
     /// By [`Kind::of`].
     tensors: HashMap<String, Tensor>,
-}
-
-/// A file that the manifest lists.
-struct Stored {
-    name: String,
-    path: PathBuf,
-    file: File,
-    seal: Seal,
 }
 
 struct Tensor {
@@ -66,55 +67,89 @@ struct Piece {
 impl Checkpoint {
     /// Opens the checkpoint in `folder`, and verifies all of it.
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self::open_as_one_of(folder, 0, 1)?)
+        Ok(Self::open_together(folder, &Group::single(), Reader::Outsider)??)
     }
 
-    /// Opens it, and verifies the files that fall to `rank` of `ranks`.
-    pub(super) fn open_as_one_of(folder: &Path, rank: usize, ranks: usize) -> Result<Self, Fault> {
-        thread_pool::start().map_err(|error| Fault::Unreadable(error.to_string()))?;
-        for pause in PAUSES {
-            match Self::attempt(folder, rank, ranks) {
-                Err(Fault::Unreadable(_)) => thread::sleep(pause),
-                outcome => return outcome,
-            }
-        }
-        Self::attempt(folder, rank, ranks)
-    }
-
-    fn attempt(folder: &Path, rank: usize, ranks: usize) -> Result<Self, Fault> {
+    /// Opens it on all ranks of `world`, which share out the headers and the checking.
+    pub(super) fn open_together(folder: &Path, world: &Group, reader: Reader) -> Agreed<Self> {
+        thread_pool::start()?;
         allow_many_files();
-        let (manifest, checksum) = Manifest::read(folder)?;
+        let listed = Self::listed(folder);
+        let own = listed.as_ref().map_err(Fault::clone).and_then(|it| it.look(world, reader));
+        let found = agreed(world, own)?.and_then(|headers| {
+            let mut checkpoint = listed?;
+            checkpoint.find_pieces(headers.concat()).map(|()| checkpoint)
+        });
+        match found {
+            Ok(it) if reader == Reader::Outsider => Ok(it.verify(world)?.map(|()| it)),
+            found => Ok(found),
+        }
+    }
+
+    /// As its manifest has it, without the places of its tensors.
+    fn listed(folder: &Path) -> Result<Self, Fault> {
+        let (manifest, checksum) = patiently(|| Manifest::read(folder))?;
         let config = manifest.run.model_config();
         let config = config.map_err(|cause| Fault::damaged(&folder.join(manifest::FILE), cause))?;
-        let files = manifest.files.iter().map(|(name, &seal)| Stored::open(folder, name, seal));
+        let files = manifest.files.iter().map(|(name, &seal)| Stored::new(folder, name, seal));
         let files = files.collect::<Result<Vec<_>, _>>()?;
-        files.iter().skip(rank).step_by(ranks).try_for_each(Stored::verify)?;
         let (folder, tensors) = (folder.to_owned(), HashMap::new());
-        let mut checkpoint = Self { folder, manifest, checksum, config, files, tensors };
-        checkpoint.find_pieces()?;
-        Ok(checkpoint)
+        Ok(Self { folder, manifest, checksum, config, files, tensors })
     }
 
-    fn find_pieces(&mut self) -> Result<(), Fault> {
+    /// The files of tensors that this rank answers for. On the layout that wrote them, its own.
+    fn own_parts(&self, world: &Group) -> impl Iterator<Item = (usize, &Stored)> {
+        let parts = self.files.iter().enumerate().filter(|(_, it)| is_part(&it.name));
+        parts.skip(world.rank()).step_by(world.size())
+    }
+
+    /// The headers of this rank's files. The first rank also verifies those that hold no tensors.
+    fn look(&self, world: &Group, reader: Reader) -> Result<Vec<(usize, Vec<Entry>)>, Fault> {
+        for file in &self.files {
+            if reader == Reader::Outsider {
+                file.open()?;
+            }
+            if world.rank() == 0 && !is_part(&file.name) {
+                file.verify(Vec::new())?;
+            }
+        }
+        self.own_parts(world).map(|(index, file)| Ok((index, file.entries()?))).collect()
+    }
+
+    /// Checks the files of tensors, and reads only what no rank has read so far. All ranks call it.
+    pub(super) fn verify(&self, world: &Group) -> Agreed<()> {
+        let own = self.files.iter().map(Stored::take_spans).enumerate();
+        let own: Vec<_> = own.filter(|(_, spans)| !spans.is_empty()).collect();
+        let mut known = HashMap::<usize, Vec<Span>>::new();
+        for (index, spans) in from_all(world, &own)?.into_iter().flatten() {
+            known.entry(index).or_default().extend(spans);
+        }
+        let verify =
+            |(index, file): (usize, &Stored)| file.verify(known.remove(&index).unwrap_or_default());
+        Ok(agreed(world, self.own_parts(world).try_for_each(verify))?.map(drop))
+    }
+
+    fn find_pieces(&mut self, headers: Vec<(usize, Vec<Entry>)>) -> Result<(), Fault> {
         let mut tensors = HashMap::new();
         for LogicalTensor { name, shape, .. } in self.config.trained() {
             let empty = || Tensor { whole: Rectangle::whole(shape), pieces: Vec::new() };
             tensors.extend(self.kinds().map(|kind| (kind.of(name), empty())));
         }
         self.tensors = tensors;
-        for (index, stored) in self.files.iter().enumerate().filter(|(_, it)| is_part(&it.name)) {
-            let (start, header) = stored.header().map_err(|cause| stored.unread(&cause))?;
-            for (name, info) in header.tensors() {
-                let stray = || stored.damaged(format!("{name} is no part of the model"));
-                let (tensor, rectangle) = Rectangle::parse(&name, &info.shape).ok_or_else(stray)?;
+        for (index, entries) in headers {
+            for Entry(name, shape, offset) in entries {
+                let stray = || self.files[index].damaged(format!("{name} is no part of the model"));
+                let (tensor, rectangle) = Rectangle::parse(&name, &shape).ok_or_else(stray)?;
                 let tensor = self.tensors.get_mut(tensor).ok_or_else(stray)?;
                 if rectangle.within(&tensor.whole) != rectangle {
                     return Err(stray());
                 }
-                let offset = start.saturating_add(info.data_offsets.0 as u64);
                 tensor.pieces.push(Piece { rectangle, file: index, offset });
             }
         }
+        // Of the optimizer's state, a tensor has only what its own rule keeps.
+        let is_weights = |name: &str| name.starts_with(&Kind::Weights.of(""));
+        self.tensors.retain(|name, tensor| is_weights(name) || !tensor.pieces.is_empty());
         let stored = |it: &Tensor| it.pieces.iter().map(|it| it.rectangle.area()).sum::<usize>();
         match self.tensors.iter().find(|(_, tensor)| stored(tensor) != tensor.whole.area()) {
             Some((name, _)) => Err(Fault::damaged(&self.folder, format!("{name} is incomplete"))),
@@ -147,7 +182,7 @@ impl Checkpoint {
         &self.manifest.run
     }
 
-    /// What it holds of each trained parameter: the weights, and then the optimizer's state.
+    /// What it holds of trained parameters: the weights, and then each kind of the optimizer's state.
     pub fn kinds(&self) -> impl Iterator<Item = Kind<'_>> {
         [Kind::Weights].into_iter().chain(self.manifest.state.list().into_iter().map(Kind::State))
     }
@@ -164,9 +199,7 @@ impl Checkpoint {
         let mut start = 0;
         for wanted in all {
             for piece in pieces.iter().filter(|piece| piece.rectangle.within(wanted).area() > 0) {
-                let stored = &self.files[piece.file];
-                (piece.copy(&stored.file, wanted, &mut values[start..]))
-                    .map_err(|cause| stored.unread(&cause))?;
+                piece.copy(&self.files[piece.file], wanted, &mut values[start..])?;
             }
             start += wanted.area();
         }
@@ -195,11 +228,7 @@ impl Checkpoint {
     }
 
     fn whole_files(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Vec<u8>)>> {
-        let read = |Stored { name, path, file, seal }: &Stored| {
-            let mut bytes = vec![0; seal.bytes as usize];
-            file.read_exact_at(&mut bytes, 0).map_err(|cause| Fault::reading(path, &cause))?;
-            Ok((name.clone(), bytes))
-        };
+        let read = |file: &Stored| Ok((file.name.clone(), file.whole()?));
         self.files.iter().filter(|it| is_wanted(&it.name)).map(read).collect()
     }
 }
@@ -213,78 +242,25 @@ impl WeightSource for Checkpoint {
 
 impl Piece {
     /// Copies this piece's overlap with `wanted` to its place in `values`, which hold `wanted`.
-    fn copy(&self, file: &File, wanted: &Rectangle, values: &mut [f32]) -> io::Result<()> {
+    fn copy(&self, file: &Stored, wanted: &Rectangle, values: &mut [f32]) -> Result<(), Fault> {
         let (own, common) = (&self.rectangle, self.rectangle.within(wanted));
-        let first = own.index(common.rows.start, own.columns.start);
+        // Where the columns differ, whole rows are read at once, and the others' columns dropped.
+        let is_contiguous = own.columns == wanted.columns || common.rows.len() == 1;
+        let left = if is_contiguous { common.columns.start } else { own.columns.start };
+        let first = own.index(common.rows.start, left);
         let offset = self.offset.saturating_add((first * size_of::<f32>()) as u64);
         let place = |row| wanted.index(row, common.columns.start);
-        if own.columns == wanted.columns {
+        if is_contiguous {
             let values = &mut values[place(common.rows.start)..][..common.area()];
-            return file.read_exact_at(bytemuck::cast_slice_mut(values), offset);
+            return file.read(bytemuck::cast_slice_mut(values), offset);
         }
         let mut rows = vec![0.0; common.rows.len() * own.columns.len()];
-        file.read_exact_at(bytemuck::cast_slice_mut(&mut rows), offset)?;
+        file.read(bytemuck::cast_slice_mut(&mut rows), offset)?;
         let (skipped, width) = (common.columns.start - own.columns.start, common.columns.len());
         for (row, stored) in common.rows.clone().zip(rows.chunks(own.columns.len())) {
             values[place(row)..][..width].copy_from_slice(&stored[skipped..][..width]);
         }
         Ok(())
-    }
-}
-
-impl Stored {
-    fn open(folder: &Path, name: &str, seal: Seal) -> Result<Self, Fault> {
-        let path = folder.join(name);
-        if !manifest::stays_inside(name) {
-            let cause = format!("it lists {name:?}, which is not a file of its folder");
-            return Err(Fault::damaged(&folder.join(manifest::FILE), cause));
-        }
-        let opened = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file)));
-        let (bytes, file) = opened.map_err(|cause| Fault::reading(&path, &cause))?;
-        if bytes != seal.bytes {
-            let cause = format!("it has {bytes} bytes, and was saved with {}", seal.bytes);
-            return Err(Fault::damaged(&path, cause));
-        }
-        Ok(Self { name: name.to_owned(), path, file, seal })
-    }
-
-    fn damaged(&self, cause: impl std::fmt::Display) -> Fault {
-        Fault::damaged(&self.path, cause)
-    }
-
-    fn unread(&self, cause: &io::Error) -> Fault {
-        Fault::reading(&self.path, cause)
-    }
-
-    fn verify(&self) -> Result<(), Fault> {
-        let hash = |bytes: &mut Vec<u8>, chunk: u64| {
-            let start = chunk * CHUNK_BYTES;
-            bytes.resize(CHUNK_BYTES.min(self.seal.bytes - start) as usize, 0);
-            let mut hasher = crc32fast::Hasher::new();
-            self.file.read_exact_at(bytes, start).map(|()| hasher.update(bytes)).map(|()| hasher)
-        };
-        let chunks = (0..self.seal.bytes.div_ceil(CHUNK_BYTES)).into_par_iter();
-        let hashes = chunks.map_init(Vec::new, hash).collect::<io::Result<Vec<_>>>();
-        let mut all = crc32fast::Hasher::new();
-        hashes.map_err(|cause| self.unread(&cause))?.iter().for_each(|hash| all.combine(hash));
-        match all.finalize() == self.seal.crc32 {
-            true => Ok(()),
-            false => Err(self.damaged("its checksum does not match")),
-        }
-    }
-
-    /// Where the tensors' bytes start, and the list of them.
-    fn header(&self) -> io::Result<(u64, Metadata)> {
-        let mut word = [0; size_of::<u64>()];
-        self.file.read_exact_at(&mut word, 0)?;
-        let (start, len) = (word.len() as u64, u64::from_le_bytes(word));
-        if len > self.seal.bytes.min(MOST_HEADER_BYTES) {
-            let cause = format!("it announces a header of {len} bytes");
-            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
-        }
-        let mut text = vec![0; len as usize];
-        self.file.read_exact_at(&mut text, start)?;
-        Ok((start + len, serde_json::from_slice(&text)?))
     }
 }
 

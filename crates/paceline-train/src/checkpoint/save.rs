@@ -82,7 +82,7 @@ impl<'a> Saver<'a> {
         let publisher = Arc::new(Publisher {
             store: Store::of(&run.run.dir),
             side_files: if world.rank() == 0 { side_files } else { Vec::new() },
-            values: run.optimizer.saved_values() * structure.trained_parameters(),
+            values: run.optimizer.saved_values(&structure.tensors),
             parameters: structure.parameters(),
         });
         thread_pool::start()?;
@@ -183,7 +183,7 @@ impl<'a> Saver<'a> {
             skips: self.pruning.skips,
             loss_scale: scale
                 .map(|it| LossScale { scale: it.scale, steady_steps: it.steady_steps }),
-            state: StateNames::new(self.run.optimizer.config().state_names()),
+            state: StateNames::new(&self.run.optimizer.state_names()),
             position: position.clone(),
             run: self.identity.clone(),
             files: Default::default(),

@@ -107,7 +107,7 @@ fn pass_through(folder: &Path, layout: Layout, step: u64) -> Result<State> {
         let device = Device::cpu_with_threads(1)?;
         let runner = Runner::new(&run, &structure, &device, mesh)?;
         let checkpoint = newest(&Store::of(folder), mesh.world(), &|it| panic!("{it}"))?.checkpoint;
-        checkpoint.as_ref().map_or_else(|| runner.model.draw(0), |it| runner.model.load(it))?;
+        runner.model.draw(step)?;
         let (mut trainer, mut position) = (Trainer::new(runner)?, Position::default());
         if let Some(checkpoint) = &checkpoint {
             position = checkpoint.restore(&mut trainer)?;

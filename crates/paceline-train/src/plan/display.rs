@@ -181,7 +181,13 @@ impl fmt::Display for Plan {
         }
         writeln!(f, "Recomputes  {}\n", setting.recomputed())?;
         self.write_ranks(f)?;
-        write!(f, "\nMemory      {}", self.need())?;
+        writeln!(f)?;
+        if !self.communicators.is_empty() {
+            let each =
+                self.communicators.iter().map(|it| format!("{} {}", it.group, Bytes(it.bytes)));
+            writeln!(f, "NCCL        {}", each.collect::<Vec<_>>().join(", "))?;
+        }
+        write!(f, "Memory      {}", self.need())?;
         let difference = Bytes(needed_bytes.abs_diff(*memory_bytes));
         match needed_bytes <= memory_bytes {
             true => writeln!(f, ": fits, with {difference} to spare")?,

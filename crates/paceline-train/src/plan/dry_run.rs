@@ -102,13 +102,15 @@ impl Memory {
 /// One action of the schedule, or all that follows the last.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Stretch {
-    /// The time of its kernels and the collectives that they wait for, or that of the loader's copies
-    /// and collectives beside them if that is longer.
+    /// The time of its kernels and of what collectives add to that, or that of the loader's copies
+    /// beside them if that is longer.
     pub seconds: f64,
     /// Of the transfer that it starts.
     pub send_seconds: f64,
     /// The time of each gradient reduction that it starts, which overlaps the kernels.
     pub reductions: Vec<f64>,
+    /// The time of each all-gather of new weights that it starts, which overlaps the next step.
+    pub gathers: Vec<f64>,
     /// Live bytes at its end.
     pub live_bytes: usize,
     /// What the loader holds of those.
@@ -157,6 +159,7 @@ impl Trace {
                     device,
                     loader: trainer.runner.model.loader().cloned(),
                     is_sharded: run.parallel.shards_weights(),
+                    tensor_ranks: trainer.runner.mesh.tensor().members(),
                     movements,
                     points,
                     memory,
@@ -165,8 +168,9 @@ impl Trace {
                 let mut actions = Vec::new();
                 let watcher =
                     &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
-                trainer.step_watched(1, &batch, watcher)?;
-                let update = meter.read()?;
+                trainer.step_watched(1, &batch, None, watcher)?;
+                let mut update = meter.read()?;
+                update.seconds += meter.gathering(&update.gathers, &actions);
                 let host = HostNeeds::of(&trainer.runner, host_copy_bytes(&trainer)?);
                 let memory = Memory { offloaded_bytes: host.pinned.iter().sum(), ..meter.finish() };
                 Ok(Self { memory, host, actions, update })
@@ -194,6 +198,7 @@ struct Meter<'a> {
     copied: [usize; 2],
     loader: Option<Loader>,
     is_sharded: bool,
+    tensor_ranks: &'a [usize],
     movements: &'a Movements,
     /// In the curve of each stretch.
     points: usize,
@@ -232,15 +237,31 @@ impl Meter<'_> {
             match movement.operation {
                 Operation::SendTo(_) => stretch.send_seconds += seconds,
                 Operation::ReceiveFrom(_) => {}
-                _ if movement.overlaps && self.is_sharded => sharing += seconds,
-                _ if movement.overlaps => stretch.reductions.push(seconds),
-                _ => stretch.seconds += seconds,
+                _ if !movement.overlaps => stretch.seconds += seconds,
+                _ if *movement.members == *self.tensor_ranks => {
+                    let beside = launches.get(movement.beside).unwrap_or_default();
+                    let work = beside.iter().map(|launch| launch.seconds).sum();
+                    stretch.seconds += profile.exposed_seconds(seconds, work);
+                }
+                _ if self.is_sharded => sharing += seconds,
+                Operation::AllGather => stretch.gathers.push(seconds),
+                _ => stretch.reductions.push(seconds),
             }
         }
+        stretch.seconds += profile.overlap_cost(stretch.reductions.iter().sum(), stretch.seconds);
+        stretch.seconds += profile.exposed_seconds(sharing, stretch.seconds);
         let [up, down] = std::mem::replace(&mut self.copied, self.device.copied_bytes());
         let crossed = (self.copied[0] - up).max(self.copied[1] - down);
         let copying = crossed as f64 / (profile.host_gb_per_second * 1e9);
-        Ok(Stretch { seconds: stretch.seconds.max(sharing).max(copying), ..stretch })
+        Ok(Stretch { seconds: stretch.seconds.max(copying), ..stretch })
+    }
+
+    /// What the `gathers` of new weights add to the next step. Its first action waits for the first of
+    /// them, and runs beside the others.
+    fn gathering(&self, gathers: &[f64], actions: &[(Action, Stretch)]) -> f64 {
+        let Some((first, rest)) = gathers.split_first() else { return 0.0 };
+        let forward = actions.first().map_or(0.0, |(_, stretch)| stretch.seconds);
+        first + self.machine.profile.exposed_seconds(rest.iter().sum(), forward)
     }
 
     fn finish(self) -> Memory {

@@ -6,8 +6,10 @@ use paceline::DType;
 use paceline_device::{Info, Target};
 
 use super::ceilings::{copy_rate, product_rate};
+use super::communicators::{self, CommunicatorPlan};
 use super::profile::{AMOUNTS, Kind, Profile};
-use crate::run_file::Run;
+use crate::model::Architecture;
+use crate::run_file::{ParallelSettings, Run};
 use crate::{Error, Result};
 
 pub(super) const GIB: f64 = (1u64 << 30) as f64;
@@ -29,7 +31,7 @@ pub struct Machine {
     memory_bytes: usize,
     /// Of one node, where that is known. Otherwise the profile gives each card's share.
     host_bytes: Option<usize>,
-    /// What each rank takes of that beside its arena.
+    /// What each rank takes of that beside its arena and NCCL.
     pub(crate) reserve_bytes: usize,
     /// The part of the profile's rates that one rank can use at most.
     most_share: f64,
@@ -127,10 +129,25 @@ impl Machine {
         self.is_cpu() && run.memory.limit_gib.is_none()
     }
 
-    /// What the arena of one of `ranks` may span, unless offloading would not spare its memory.
-    pub(crate) fn arena_bytes(&self, run: &Run, ranks: usize) -> Option<usize> {
-        let share = self.memory_for(run) / self.sharers(run, ranks);
-        (!self.is_one_memory(run)).then(|| share.saturating_sub(self.reserve_bytes))
+    /// What the arena of one rank may span, unless offloading would not spare its memory.
+    pub(crate) fn arena_bytes(&self, run: &Run, model: &Architecture) -> Option<usize> {
+        let share = self.memory_for(run) / self.sharers(run, run.parallel.ranks());
+        let beside = self.reserve_bytes + self.nccl_bytes(&run.parallel, model);
+        (!self.is_one_memory(run)).then(|| share.saturating_sub(beside))
+    }
+
+    /// NCCL's communicators in a run of `model` on that layout.
+    pub(super) fn communicators(
+        &self,
+        parallel: &ParallelSettings,
+        model: &Architecture,
+    ) -> Vec<CommunicatorPlan> {
+        if self.is_cpu() { Vec::new() } else { communicators::planned(parallel, model) }
+    }
+
+    /// What they take of each rank's card.
+    pub(crate) fn nccl_bytes(&self, parallel: &ParallelSettings, model: &Architecture) -> usize {
+        self.communicators(parallel, model).iter().map(|it| it.bytes).sum()
     }
 
     pub(super) fn is_cpu(&self) -> bool {

@@ -5,6 +5,7 @@
 //! played through the schedule's simulator.
 
 mod ceilings;
+mod communicators;
 mod display;
 mod dry_run;
 mod fit;
@@ -27,6 +28,8 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 pub(crate) use self::ceilings::{copy_rate, product_rate};
+pub use self::communicators::CommunicatorPlan;
+pub(crate) use self::communicators::communicators;
 pub(crate) use self::display::at_least;
 pub use self::dry_run::Memory;
 use self::dry_run::Trace;
@@ -38,7 +41,7 @@ pub(crate) use self::needs::{Task, filling, needs};
 pub use self::setting::Setting;
 use self::timing::Timing;
 use crate::hf::ModelConfig;
-use crate::model::Structure;
+use crate::model::{LogicalTensor, Structure};
 use crate::run_file::Run;
 use crate::{Error, Result, thread_pool};
 
@@ -57,6 +60,8 @@ pub struct Plan {
     pub peak_bytes: Vec<usize>,
     /// What each rank takes beside its arena, for the CUDA context, the libraries and NCCL.
     pub reserve_bytes: usize,
+    /// NCCL's part of that.
+    pub communicators: Vec<CommunicatorPlan>,
     /// On a CPU, a host's part of the copy from which checkpoints are written.
     pub saving_bytes: usize,
     /// All of these together, on the fullest card or host.
@@ -102,7 +107,7 @@ impl Plan {
         thread_pool::start()?;
         let structure = run.structure(config.architecture())?;
         let firsts = kinds::representatives(run, &structure, &machine.info(run))?;
-        let arena = machine.arena_bytes(run, run.parallel.ranks());
+        let arena = machine.arena_bytes(run, &structure.architecture);
         Self::of_kinds(run, &structure, (machine, arena), &firsts)
     }
 
@@ -133,7 +138,7 @@ impl Plan {
         };
         let ranks: Vec<RankPlan> = firsts.iter().enumerate().map(rank_plan).collect();
         let peak_bytes: Vec<usize> = ranks.iter().map(|rank| rank.memory.peak_bytes).collect();
-        let checkpoint_bytes = checkpoint_bytes(run, structure.trained_parameters());
+        let checkpoint_bytes = checkpoint_bytes(run, &structure.tensors);
         let on_node = |bytes: &dyn Fn(&Trace) -> usize| {
             machine
                 .fullest_node(&firsts.iter().map(|first| bytes(&traces[first])).collect::<Vec<_>>())
@@ -142,7 +147,9 @@ impl Plan {
         let most_saved = if run.run.save { checkpoint_bytes } else { 0 };
         let saved = on_node(&|trace| trace.host.saving).min(most_saved);
         let offloaded = on_node(&|trace| trace.host.offloading());
-        let taken = peak_bytes.iter().map(|peak| peak + machine.reserve_bytes);
+        let model = &structure.architecture;
+        let reserve_bytes = machine.reserve_bytes + machine.nccl_bytes(parallel, model);
+        let taken = peak_bytes.iter().map(|peak| peak + reserve_bytes);
         let (saving_bytes, beside) = match machine.is_one_memory(run) {
             true => (
                 saved.min(machine.saving_bytes(run, parallel.ranks(), checkpoint_bytes)),
@@ -175,7 +182,8 @@ impl Plan {
             parameters: structure.parameters(),
             trained_parameters: structure.trained_parameters(),
             peak_bytes,
-            reserve_bytes: machine.reserve_bytes,
+            reserve_bytes,
+            communicators: machine.communicators(parallel, model),
             saving_bytes,
             needed_bytes,
             memory_bytes,
@@ -208,6 +216,6 @@ impl Plan {
 }
 
 /// Each master weight with the optimizer's state, in `f32`.
-fn checkpoint_bytes(run: &Run, parameters: usize) -> usize {
-    parameters.saturating_mul(run.optimizer.saved_values() * size_of::<f32>())
+fn checkpoint_bytes(run: &Run, tensors: &[LogicalTensor]) -> usize {
+    run.optimizer.saved_values(tensors).saturating_mul(size_of::<f32>())
 }

@@ -13,6 +13,9 @@ const INNER_SPLITS: [f64; 5] = [1.0, 2.0, 4.0, 8.0, 16.0];
 /// The share of a product's rate that the delta rule reaches on an H100. It stands for every device.
 const DELTA_SHARE: f64 = 0.09;
 
+/// The share of a card that a collective holds while it runs: 24 of an H100's 132 multiprocessors.
+const COLLECTIVE_SHARE: f64 = 0.18;
+
 impl Profile {
     pub fn kernel_seconds(&self, Launch { kind, cost, .. }: &Launch) -> f64 {
         let memory = cost.bytes as f64 / (self.memory_gb_per_second * 1e9);
@@ -83,6 +86,17 @@ impl Profile {
         }
     }
 
+    /// What kernels that take `work` seconds lose to a collective of `seconds` beside them. On a GPU it
+    /// holds some multiprocessors, and on a CPU the same cores do its copies and sums.
+    pub fn overlap_cost(&self, seconds: f64, work: f64) -> f64 {
+        seconds.min(work) * if self.kind == Kind::Cpu { 1.0 } else { COLLECTIVE_SHARE }
+    }
+
+    /// What such a collective adds to the time of those kernels, if the next ones wait for it.
+    pub fn exposed_seconds(&self, seconds: f64, work: f64) -> f64 {
+        self.overlap_cost(seconds, work) + (seconds - work).max(0.0)
+    }
+
     pub fn send_seconds(&self, bytes: f64, ranks: [usize; 2]) -> f64 {
         let (rate, latency) = self.link(&ranks);
         latency + bytes / rate
@@ -135,6 +149,12 @@ mod tests {
             let ratio = h100().kernel_seconds(&launch) / measured;
             assert!((0.9..1.1).contains(&ratio), "{m}x{n}x{k} in {dtype}: {ratio}");
         }
+    }
+
+    #[test]
+    fn a_collective_beside_kernels_costs_its_share_and_what_outlasts_them() {
+        let exposed = |seconds| h100().exposed_seconds(seconds, 100.0).round();
+        assert_eq!([0.0, 50.0, 130.0].map(exposed), [0.0, 9.0, 48.0]);
     }
 
     #[test]

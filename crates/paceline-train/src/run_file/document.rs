@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Number, Value};
 use toml::de::{DeTable, DeValue};
 
-use super::epochs::LENGTH_KEYS;
+use super::epochs::{LENGTH_KEYS, WARMUP_KEYS};
 use super::unknown::for_bare_key;
 use crate::hf::Json;
 use crate::keys::{Checked, Problem};
@@ -117,8 +117,9 @@ fn apply(set: &str, tables: &mut Json, origins: &mut Origins) -> Result<()> {
         let inner = table.entry(parent).or_insert_with(|| Json::new().into()).as_object_mut();
         table = inner.ok_or_else(|| Error::input(format!("{place}: {path} is not a table")))?;
     }
-    if parents == "train" && LENGTH_KEYS.contains(&name) {
-        for other in LENGTH_KEYS.into_iter().filter(|&other| other != name) {
+    let rivals = [("train", LENGTH_KEYS), ("optimizer", WARMUP_KEYS)];
+    if let Some((_, keys)) = rivals.into_iter().find(|it| it.0 == parents && it.1.contains(&name)) {
+        for other in keys.into_iter().filter(|&other| other != name) {
             table.shift_remove(other);
             origins.places.remove(&dotted(parents, other));
         }

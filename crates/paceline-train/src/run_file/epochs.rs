@@ -1,10 +1,24 @@
-//! `train.epochs`, which stands for a count of steps once the data is known.
+//! `train.epochs` and `optimizer.warmup_share`, which stand for counts of steps once the data is known.
 
 use crate::hf::Json;
 use crate::keys::{Checked, require};
 
 /// The two keys of `[train]` that give a run's length. A `--set` of one takes the other's place.
 pub(super) const LENGTH_KEYS: [&str; 2] = ["steps", "epochs"];
+
+/// The same for `[optimizer]` and the length of its warm-up.
+pub(super) const WARMUP_KEYS: [&str; 2] = ["warmup_steps", "warmup_share"];
+
+/// Refuses a run file that has both of [`WARMUP_KEYS`].
+pub(super) fn check_one_warmup(tables: &Json) -> Checked {
+    let has = |key| tables.get("optimizer").is_some_and(|section| section.get(key).is_some());
+    require!(
+        !WARMUP_KEYS.into_iter().all(has),
+        "optimizer.warmup_share",
+        "stands in place of optimizer.warmup_steps; remove one"
+    );
+    Ok(())
+}
 
 /// Refuses a run file that has both of [`LENGTH_KEYS`], or neither.
 pub(super) fn check_one_length(tables: &Json) -> Checked {

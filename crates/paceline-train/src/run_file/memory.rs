@@ -120,7 +120,7 @@ impl Run {
             matrices,
             offloads_activations: offloads(Offload::Activations),
             room: self.room,
-            state_values: self.optimizer.saved_values() - 1,
+            state_values: self.optimizer.matrix_state(),
         }
     }
 

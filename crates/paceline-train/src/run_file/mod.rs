@@ -33,7 +33,7 @@ pub use self::sections::{
     RunSettings, TrainSettings,
 };
 use self::unknown::check_keys;
-use crate::data::{Corpus, Holds, Rules, Tokenizer};
+use crate::data::{Corpus, Holds, Position, Rules, SampleId, Tokenizer};
 use crate::hf::{ConfigError, Json, ModelConfig, Weights};
 use crate::hub::{self, Download, FileSet, Hub};
 use crate::keys::{Checked, Problem, parse, require};
@@ -119,6 +119,7 @@ impl Run {
             run.run.dir.push(path.file_stem().unwrap_or_default());
         }
         epochs::check_one_length(tables)?;
+        epochs::check_one_warmup(tables)?;
         run.check()?;
         run.settle_memory()?;
         Ok(run)
@@ -131,7 +132,19 @@ impl Run {
         check_count("data.sequence_length", self.data.sequence_length)?;
         self.data.check()?;
         self.train.check(&self.data)?;
+        let skipped =
+            self.data.skipped_steps(0..=u64::MAX).saturating_mul(self.train.batch_size as u64);
+        require!(
+            skipped <= LARGEST_COUNT as u64,
+            "data.skip_steps",
+            "passes over {skipped} samples, and the limit is {LARGEST_COUNT}"
+        );
         self.optimizer.check(self.train.epochs.map_or(self.train.steps, |_| u64::MAX))?;
+        require!(
+            self.optimizer.name != OptimizerKind::Muon || self.lora.is_none(),
+            "optimizer.name",
+            "\"muon\" is for the matrices of the blocks, which [lora] freezes; use \"adamw\""
+        );
         self.dpo.check()?;
         self.parallel.check(self.train.batch_size)?;
         self.recompute.check(self.parallel.stages())?;
@@ -166,6 +179,15 @@ impl Run {
             self.origins.blame(&problem).followed_by(origin)
         })?;
         Ok(run)
+    }
+
+    /// The samples of `step`, which `position` stands before. It moves past them, and first past any
+    /// that `data.skip_steps` leaves out there.
+    pub fn samples_of(&self, step: u64, corpus: &Corpus, position: &mut Position) -> Vec<SampleId> {
+        let size = self.train.batch_size;
+        corpus
+            .pass_over(position, self.data.skipped_steps(step..=step).saturating_mul(size as u64));
+        corpus.next_step(position, size)
     }
 
     /// The learning rate of `step`, counted from 1.
@@ -288,6 +310,12 @@ impl Run {
                     || model.experts().next().is_some(),
                 "train.balance_weight",
                 "this model has no experts; remove the key"
+            );
+            let ([first, last], layers) = (self.train.bf16_layers, model.layers.len());
+            require!(
+                first.saturating_add(last) < layers.max(1),
+                "train.bf16_layers",
+                "leaves none of the model's {layers} layers in FP8"
             );
             self.parallel.check_model(model)?;
             self.recompute.check_model(model)

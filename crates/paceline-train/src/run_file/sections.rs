@@ -168,6 +168,9 @@ pub struct TrainSettings {
     /// The type of the arithmetic.
     #[serde(default)]
     pub precision: Precision,
+    /// In FP8, how many of the first and of the last layers stay in bf16.
+    #[serde(default)]
+    pub bf16_layers: [usize; 2],
     /// What the experts' balancing loss is multiplied by. By default the model's config says.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub balance_weight: Option<f64>,
@@ -190,6 +193,11 @@ fn default_most_skipped() -> u64 {
 }
 
 impl TrainSettings {
+    /// What its precision means on `device`, which must be able to do it.
+    pub fn arithmetic(&self, device: &Device) -> crate::Result<Arithmetic> {
+        Ok(Arithmetic { without_fp8: self.bf16_layers, ..self.precision.arithmetic(device)? })
+    }
+
     pub(super) fn check(&self, data: &data::Settings) -> Checked {
         match self.epochs {
             Some(epochs) => {
@@ -204,6 +212,11 @@ impl TrainSettings {
             (0.0..f32::INFINITY).contains(&(weight as f32)),
             "train.balance_weight",
             "must be at least 0 and within the range of f32, but is {weight:?}"
+        );
+        require!(
+            self.bf16_layers == [0; 2] || self.precision == Precision::Fp8,
+            "train.bf16_layers",
+            "is for train.precision = \"fp8\"; remove the key"
         );
         require!(self.most_skipped > 0, "train.most_skipped", "must be at least 1");
         require!(
@@ -249,7 +262,7 @@ impl Precision {
                 info.name
             )));
         }
-        Ok(Arithmetic { dtype, fp8 })
+        Ok(Arithmetic { dtype, fp8, without_fp8: [0; 2] })
     }
 }
 

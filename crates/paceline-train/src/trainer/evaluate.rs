@@ -106,11 +106,14 @@ impl<'a> Evaluator<'a> {
         let run = &run.with_room(room);
         let scored = Scored::of(run, checkpoint.as_ref());
         note(&scored.announcement(run));
-        let wanted = || Wanted::new(run, &corpus, Position::default(), 0);
+        let wanted = || Wanted::new(run, &corpus, Position::default(), 0..0);
         let reference =
             setup.reference(wanted, (&basis, room), checkpoint.is_some(), device, mesh)?;
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         setup.load(checkpoint.as_ref(), &basis.config, &runner.model, mesh)?;
+        if let Some(checkpoint) = &checkpoint {
+            runner.model.load_some(checkpoint, &|tensor| tensor.trained)?;
+        }
         Ok((scored, score(&Runner { reference, ..runner }, &corpus)?))
     }
 
@@ -133,7 +136,7 @@ impl<'a> Evaluator<'a> {
         let weights = saved.weights(&mut |download| report(Event::Download(download)))?;
         let mut reference = Reference::new();
         if run.holds() == Holds::Pairs {
-            let wanted = || Wanted::new(run, &corpus, Position::default(), 0);
+            let wanted = || Wanted::new(run, &corpus, Position::default(), 0..0);
             reference = setup.reference(
                 wanted,
                 (&Basis::new(run, None, report)?, room),

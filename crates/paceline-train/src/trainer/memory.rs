@@ -10,7 +10,7 @@ use super::{Event, Report};
 use crate::hf::ModelConfig;
 use crate::model::Structure;
 use crate::plan::{
-    HostNeeds, Machine, Task, at_least, cheapest_change, check_step, filling, needs,
+    HostNeeds, Machine, Task, at_least, cheapest_change, check_step, communicators, filling, needs,
 };
 use crate::ranks::from_all;
 use crate::run_file::Run;
@@ -24,6 +24,7 @@ struct Claim {
     capacity: usize,
     /// Whether that is `memory.limit_gib`. The arena then counts with its reserve.
     is_limit: bool,
+    /// With NCCL's buffers.
     arena: usize,
     /// For the copy from which checkpoints are written.
     saving: usize,
@@ -119,21 +120,26 @@ pub(super) fn prepare(
     (device, mesh): (&Device, &Mesh),
     report: Report<'_>,
 ) -> Result<usize> {
-    let (info, world) = (device.raw().info(), mesh.world());
-    check_step(run, &structure.architecture)?;
+    let (world, model) = (mesh.world(), &structure.architecture);
+    check_step(run, model)?;
+    let nccl = Machine::of_device(device.raw().info(), None)?.nccl_bytes(&run.parallel, model);
+    let unplanned = connect(run, structure, device, mesh)?.saturating_sub(nccl);
+    let info = &mut device.raw().info().clone();
+    info.capacity = info.capacity.saturating_sub(unplanned);
+    let info = &*info;
     let capacity = from_all(world, &info.capacity)?.into_iter().fold(info.capacity, usize::min);
     let smallest = &Info { capacity, ..info.clone() };
     let (filled, (arena, host)) = match oversized_activation(run, structure, smallest) {
         Some(bytes) => (run.clone(), (bytes, HostNeeds::default())),
         None => {
             let (place, machine) = ((info, world.rank()), Machine::of_device(smallest, None)?);
-            let filled =
-                filling(run, structure, task, place, machine.arena_bytes(run, world.size()))?;
+            let filled = filling(run, structure, task, place, machine.arena_bytes(run, model))?;
             let needs = needs(&filled, structure, task, place)?;
             (filled, needs)
         }
     };
-    let Some(place) = overfull(from_all(world, &claims(run, info, arena, &host))?) else {
+    let claims = claims(run, info, arena.saturating_add(nccl), &host);
+    let Some(place) = overfull(from_all(world, &claims)?) else {
         return pin(device, &host.pinned, report).map(|()| filled.room());
     };
     let speaks = world.rank() == place.ranks[0];
@@ -142,10 +148,27 @@ pub(super) fn prepare(
     Err(Error::input(from_all(world, &words)?.concat()))
 }
 
+/// Has NCCL make the connections that a step will use, and returns what it has taken of the card.
+fn connect(run: &Run, structure: &Structure, device: &Device, mesh: &Mesh) -> Result<usize> {
+    /// NCCL treats all larger messages alike.
+    const LARGEST_MESSAGE: usize = 256 << 20;
+    let device = device.raw();
+    if device.info().target == Target::Cpu || mesh.world().size() == 1 {
+        return Ok(0);
+    }
+    let bytes = structure.parameters().saturating_mul(size_of::<f32>()).min(LARGEST_MESSAGE);
+    for communicator in communicators(&run.parallel, &structure.architecture) {
+        device.outside_peak(|| communicator.connect(mesh, device, bytes))?;
+    }
+    // On a shared card it would count the other ranks' memory too.
+    Ok(if run.run.gpus.is_empty() { paceline_cuda::taken_bytes(device)? } else { 0 })
+}
+
 /// Pins `blocks` of host memory, so that a limit on locked memory shows before the first step.
 fn pin(device: &Device, blocks: &[usize], report: Report<'_>) -> Result<()> {
     let (device, total) = (device.raw(), blocks.iter().sum::<usize>());
-    if total == 0 {
+    // A resume that has met a damaged checkpoint comes here again.
+    if total == 0 || !device.host_blocks().is_empty() {
         return Ok(());
     }
     thread_pool::start()?;
@@ -184,6 +207,8 @@ fn refusal(
     }
     let machine = Machine::of_device(info, (!is_limit).then_some(place.ranks.len())).ok();
     let reserve = machine.as_ref().map_or(0, |machine| machine.reserve_bytes);
+    let nccl =
+        machine.as_ref().map_or(0, |it| it.nccl_bytes(&run.parallel, &structure.architecture));
     let search = |machine| cheapest_change(run, config, &machine).ok();
     let advice = machine.filter(|_| task == Task::Train).and_then(search);
     let advice = advice.unwrap_or_else(|| general_advice(run, info).to_owned());
@@ -209,7 +234,9 @@ fn refusal(
     let share = match (reserve, saving) {
         (0, 0) => String::new(),
         (0, _) => format!(" Of that need, {} is a copy for saving.", Bytes(saving)),
-        _ => format!(" That counts a rank's reserve of {} for CUDA and NCCL.", Bytes(reserve)),
+        _ => {
+            format!(" That counts a rank's reserve of {} for CUDA and NCCL.", Bytes(reserve + nccl))
+        }
     };
     format!(
         "{who} {bound}{needed} of memory on {label} ({name}), which has {free} free.{share}\n{advice}"

@@ -63,7 +63,8 @@ impl Preview {
         step: u64,
     ) -> Result<impl Iterator<Item = Result<Vec<ShownSequence<'_>>>>> {
         let batch_size = self.run.train.batch_size;
-        let passed = step.saturating_sub(1).saturating_mul(batch_size as u64);
+        let passed = step.saturating_sub(1).saturating_add(self.run.data.skipped_steps(1..=step));
+        let passed = passed.saturating_mul(batch_size as u64);
         if passed > MOST_PASSED_SAMPLES {
             return Err(Error::input(format!(
                 "step {step} comes after more than {MOST_PASSED_SAMPLES} samples; choose one up to {}",

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use paceline::Mesh;
@@ -29,10 +30,15 @@ pub(super) struct Wanted<'a> {
 }
 
 impl<'a> Wanted<'a> {
-    /// The validation data, and the samples of so many `steps` from `position` on.
-    pub fn new(run: &'a Run, corpus: &'a Corpus, mut position: Position, steps: u64) -> Self {
+    /// The validation data, and the samples of `steps`, which `position` stands before.
+    pub fn new(
+        run: &'a Run,
+        corpus: &'a Corpus,
+        mut position: Position,
+        steps: Range<u64>,
+    ) -> Self {
         let (size, mut seen) = (run.train.batch_size, HashSet::new());
-        let taken = (0..steps).flat_map(|_| corpus.next_step(&mut position, size));
+        let taken = steps.flat_map(|step| run.samples_of(step, corpus, &mut position));
         let distinct = taken.filter(|sample| seen.insert(*sample));
         let training: Vec<_> = distinct.take(corpus.epoch_samples() as usize).collect();
         let sets = validation_sets(run, corpus).into_iter().map(|set| set.samples);

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use paceline::nn::Storage;
-use paceline::{Device, Mesh};
+use paceline::{Device, Group, Mesh};
 
 use super::basis::Basis;
 use super::memory;
@@ -108,7 +108,7 @@ impl<'a> Setup<'a> {
         Ok(commit.inspect(|commit| self.run.pin_model_commit(commit)))
     }
 
-    /// Gives `model` the weights of `checkpoint` and of its base model, or else those that the run
+    /// Gives `model` the weights of the base model of `checkpoint`, or without one all that the run
     /// starts from. It returns what the run's checkpoints must record of the base. All ranks call it.
     pub fn load(
         &self,
@@ -118,7 +118,6 @@ impl<'a> Setup<'a> {
         mesh: &Mesh,
     ) -> Result<Option<Base>> {
         let Some(checkpoint) = checkpoint else { return self.start(config, model, mesh) };
-        model.load_some(checkpoint, &|tensor| tensor.trained)?;
         let Some(mut base) = checkpoint.identity().base.clone() else { return Ok(None) };
         if checkpoint.identity().moved_base(self.run, None).is_some() {
             base.source = self.source()?;
@@ -207,6 +206,15 @@ impl<'a> Setup<'a> {
         Ok(scores)
     }
 
+    /// Drops what was made for a checkpoint that has turned out to be damaged. All ranks call this.
+    pub fn forget(&self, world: &Group) -> Result<()> {
+        world.barrier()?;
+        self.basis.forget();
+        self.corpus.forget();
+        self.base.forget();
+        Ok(world.barrier()?)
+    }
+
     /// The process's report for the first rank, and silence for the others.
     pub fn report_of(&self, mesh: &Mesh) -> Report<'a> {
         if mesh.world().rank() == 0 { self.report } else { &|_| {} }
@@ -242,6 +250,10 @@ pub(super) fn open_corpus(
                      remove [dpo], or name files of such pairs";
         return Err(run.error_at("dpo.beta", cause));
     }
+    if task == Task::Train && run.data.shift && !corpus.has_documents() {
+        let cause = "is for documents, and examples are never cut; remove the key";
+        return Err(run.error_at("data.shift", cause));
+    }
     Ok(corpus)
 }
 
@@ -255,6 +267,10 @@ impl<T> Default for Shared<T> {
 }
 
 impl<T> Shared<T> {
+    fn forget(&self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+
     fn get(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let value = slot.take().map_or_else(|| make().map(Arc::new), Ok)?;

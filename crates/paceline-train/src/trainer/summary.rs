@@ -1,11 +1,15 @@
 //! What a run is about to do, in a few lines before its first step.
 
-use crate::data::{Corpus, Position, counted};
+use crate::data::{Corpus, Holds, Position, SourceSummary, counted};
 use crate::hf::{ALL_TARGETS, FineTuning, LoraConfig, ModelConfig};
 use crate::run_file::{FrozenWeights, Run, State};
 
 /// A longer list of adapted matrices is only counted.
 const MOST_TARGETS: usize = 10;
+
+/// From this many on, samples that are always cut alike begin to be learnt by heart.
+const SEVERAL_EPOCHS: f64 = 3.0;
+const SHIFT: &str = "  Every epoch cuts the documents at the same places. data.shift = true varies them, and overfits less.";
 
 const TOWER: &str = "  only its language model: the vision tower, and any other tensors, go into the export unchanged";
 
@@ -36,13 +40,22 @@ pub(super) fn lines(
         run.sequences(batch_size),
         run.data.sequence_length,
     );
-    let sources = corpus.summary(position, (steps - done) as f64 * batch_size as f64);
+    let skipped = run.data.skipped_steps(done + 1..=steps);
+    let sources = corpus.summary(position, (steps - done + skipped) as f64 * batch_size as f64);
+    let is_repeated =
+        |it: &SourceSummary| it.holds() == Holds::Documents && it.epochs >= Some(SEVERAL_EPOCHS);
+    let advises_shift = !run.states("data.shift") && sources.iter().any(is_repeated);
     [model]
         .into_iter()
         .chain(config.has_tower().then(|| TOWER.to_owned()))
         .chain(fine_tuning(run, config))
         .chain(rounding(run).map(|it| format!("  with {it}")))
         .chain(sources.iter().map(|source| format!("  {source}")))
+        .chain(
+            (skipped > 0)
+                .then(|| format!("  passing over the samples of {}", counted(skipped, "step"))),
+        )
+        .chain(advises_shift.then(|| SHIFT.to_owned()))
         .collect()
 }
 

@@ -9,9 +9,9 @@ use super::setup::{Inputs, Setup};
 use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
 use crate::checkpoint::{
-    self, CARRIED_FILE, Checkpoint, Contents, Identity, RunDir, Search, Store,
+    self, CARRIED_FILE, Checkpoint, Contents, Identity, Reader, Rejected, RunDir, Search, Store,
 };
-use crate::data::Tokenizer;
+use crate::data::{Position, Tokenizer};
 use crate::model::Arithmetic;
 use crate::plan::Task;
 use crate::ranks::on_any_rank;
@@ -46,11 +46,29 @@ impl<'a> Training<'a> {
 
     /// Takes the run's remaining steps as one rank of `mesh`.
     pub fn on_rank(&self, device: &Device, mesh: &Mesh) -> Result<Outcome> {
+        let rejected = &mut Rejected::default();
+        loop {
+            if let Some(outcome) = self.attempt(rejected, device, mesh)? {
+                return Ok(outcome);
+            }
+            self.setup.forget(mesh.world())?;
+        }
+    }
+
+    /// The same from the newest checkpoint that is not `rejected`. Its tensors are verified as they
+    /// are loaded, and there is no outcome if it joins the others then.
+    fn attempt(
+        &self,
+        rejected: &mut Rejected,
+        device: &Device,
+        mesh: &Mesh,
+    ) -> Result<Option<Outcome>> {
         let Self { run, options, setup, .. } = self;
         let report = setup.report_of(mesh);
         let note = &|line: &str| report(Event::Note(line));
         let store = Store::of(&run.run.dir);
-        let Search { checkpoint, damaged } = checkpoint::newest(&store, mesh.world(), note)?;
+        let Search { checkpoint, damaged } =
+            checkpoint::search(&store, mesh.world(), (Reader::Owner, rejected), note)?;
         let Inputs { basis, corpus, commit, room } =
             setup.open(checkpoint.as_ref(), device, mesh)?;
         let run = &run.with_steps(&corpus)?.with_room(room);
@@ -63,31 +81,38 @@ impl<'a> Training<'a> {
             commit: commit.as_deref(),
         };
         let mut identity = Identity::of(run, contents, device)?;
+        let mut accepted = Vec::new();
         if let Some(checkpoint) = &checkpoint {
-            let accepted = identity.may_follow(checkpoint, options.accept_changes)?;
+            accepted = identity.may_follow(checkpoint, options.accept_changes)?;
             if let Some(outcome) = self.without_work(run, checkpoint, mesh)? {
-                return Ok(outcome);
+                return Ok(rejected.accepts(checkpoint, mesh.world())?.then_some(outcome));
             }
-            note(&format!("Resuming from {}.", checkpoint.folder().display()));
-            accepted.iter().for_each(|change| note(&format!("Accepted: {change}")));
         }
 
         let done = checkpoint.as_ref().map_or(0, Checkpoint::step);
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let start = checkpoint.as_ref().map(Checkpoint::position).cloned().unwrap_or_default();
-        let wanted = || Wanted::new(run, &corpus, start, run.train.steps.saturating_sub(done));
+        let wanted = || Wanted::new(run, &corpus, start, done + 1..run.train.steps + 1);
         let reference =
             || setup.reference(wanted, (&basis, room), checkpoint.is_some(), device, mesh);
         let reference = device.raw().outside_peak(reference)?;
         let runner = Runner { reference, ..Runner::new(run, structure, device, mesh)? };
         // A fresh start and a resume allocate in the same order, so they have the same `peak_bytes`.
         identity.base = setup.load(checkpoint.as_ref(), config, &runner.model, mesh)?;
-        let mut trainer = Trainer::new(runner)?;
+        let mut trainer =
+            if checkpoint.is_some() { Trainer::blank(runner)? } else { Trainer::new(runner)? };
         let holds_tower = run.run.save && identity.base.is_none() && mesh.world().rank() == 0;
         let carried =
             holds_tower.then(|| setup.carried(checkpoint.as_ref(), config)).transpose()?;
-        let position =
-            checkpoint.map(|it| it.restore(&mut trainer)).transpose()?.unwrap_or_default();
+        let mut position = Position::default();
+        if let Some(checkpoint) = checkpoint {
+            position = checkpoint.restore(&mut trainer)?;
+            if !rejected.accepts(&checkpoint, mesh.world())? {
+                return Ok(None);
+            }
+            note(&format!("Resuming from {}.", checkpoint.folder().display()));
+            accepted.iter().for_each(|change| note(&format!("Accepted: {change}")));
+        }
         let summary = summary::lines(run, config, &corpus, &position, done);
         let mut side_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
         side_files.extend(carried.flatten().map(|bytes| (CARRIED_FILE.to_owned(), bytes)));
@@ -106,7 +131,7 @@ impl<'a> Training<'a> {
         })?;
         summary.iter().chain(&basis.warnings(run, &corpus)).for_each(|line| note(line));
         report(started(run, device, mesh, done)?);
-        rank.run()
+        rank.run().map(Some)
     }
 
     /// The outcome, if the run is as far already as it was asked to go.
@@ -141,7 +166,7 @@ impl<'a> Training<'a> {
 }
 
 fn started(run: &Run, device: &Device, mesh: &Mesh, steps_done: u64) -> Result<Event<'static>> {
-    let Arithmetic { dtype, fp8 } = run.train.precision.arithmetic(device)?;
+    let Arithmetic { dtype, fp8, .. } = run.train.precision.arithmetic(device)?;
     let peak = paceline_cuda::peak_flops(
         &device.raw().info().name,
         if fp8 { paceline::DType::F8E4M3 } else { dtype },

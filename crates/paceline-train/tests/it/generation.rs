@@ -32,8 +32,10 @@ impl Case {
         let config = ModelConfig::open(&fixtures::path(name))?;
         let (architecture, stages) = (config.architecture(), ParallelSettings::default());
         let length = architecture.learned_positions.unwrap_or(1040);
-        let (structure, arithmetic) =
-            (stages.structure(architecture, length)?, Arithmetic { dtype, fp8: false });
+        let (structure, arithmetic) = (
+            stages.structure(architecture, length)?,
+            Arithmetic { dtype, fp8: false, without_fp8: [0; 2] },
+        );
         let model = Model::new(&structure, arithmetic, Storage::Frozen, device, &Mesh::single())?;
         model.load(&Weights::open(&fixtures::path(name), &config)?)?;
         let short = match architecture.layers[0].rotary.as_ref().map(|it| &it.scaling) {

@@ -6,6 +6,7 @@ mod hub;
 mod layouts;
 mod model_config;
 mod model_files;
+mod muon;
 mod peft;
 mod plan;
 mod run_file;

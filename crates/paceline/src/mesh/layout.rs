@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use paceline_device::transport::PIPELINE;
+use paceline_device::transport::Traffic;
 use paceline_device::{Error, Result};
 
 /// One way in which ranks share the work.
@@ -28,8 +28,16 @@ impl Axis {
         match self {
             Self::Tensor => "tensor",
             Self::Data => "data",
-            Self::Pipeline => PIPELINE,
+            Self::Pipeline => "pipeline",
             Self::Context => "context",
+        }
+    }
+
+    pub(super) fn traffic(self) -> Traffic {
+        match self {
+            Self::Tensor | Self::Data => Traffic::Collective,
+            Self::Pipeline => Traffic::Pipeline,
+            Self::Context => Traffic::AllToAll,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The ranks of a run, arranged along the axes of parallelism.
 
+mod communicator;
 mod doorbell;
 mod layout;
 mod process;
@@ -11,6 +12,7 @@ mod watch;
 
 use std::collections::HashMap;
 
+pub use communicator::Communicator;
 pub use layout::{Axis, Layout};
 use paceline_device::Result;
 use paceline_device::transport::{Collectives, Group};
@@ -55,7 +57,7 @@ impl Mesh {
         let mut groups = HashMap::new();
         for axis in Axis::ALL {
             let first = |rank| rank - layout.coordinate(rank, axis) * layout.stride(axis);
-            groups.insert(axis, world.split(axis.name(), first)?);
+            groups.insert(axis, world.split_for(axis.traffic(), axis.name(), first)?);
         }
         groups[&Axis::Pipeline].connect_neighbours()?;
         // Split from the pipeline's group, it would inherit the limit on that one's multiprocessors.

@@ -81,7 +81,8 @@ impl Attention {
                 ));
             }
         };
-        let attending = self.exchange(heads, context)?.map_or(heads, |it| it.own());
+        let exchange = self.exchange(heads, context)?;
+        let attending = exchange.as_ref().map_or(heads, HeadExchange::own);
         let mask = mask.map(|mask| checked_mask(mask, attending, &qkv.device())).transpose()?;
         context.expect_documents_of(NAME, &qkv)?;
         let dropout = self.dropout(attending, context);
@@ -89,10 +90,10 @@ impl Attention {
             return qkv.narrow(2, 0..heads.out_width());
         }
         if !self.config.output_gate {
-            return self.attend(qkv, heads, (mask, dropout), context);
+            return self.attend(qkv, (heads, exchange), (mask, dropout), context);
         }
         let [qkv, gates] = split_gates(heads, qkv)?;
-        let mixed = self.attend(qkv, heads, (mask, dropout), context)?;
+        let mixed = self.attend(qkv, (heads, exchange), (mask, dropout), context)?;
         dropping_if(context.recompute.activation, || gate(Function::Sigmoid, gates, mixed))
     }
 
@@ -100,7 +101,7 @@ impl Attention {
     fn attend(
         &self,
         mut qkv: Tensor,
-        heads: Heads,
+        (heads, exchange): (Heads, Option<HeadExchange>),
         (mask, dropout): (Option<Tensor>, Option<WeightDropout>),
         context: &Context,
     ) -> Result<Tensor> {
@@ -115,7 +116,6 @@ impl Attention {
             }
             return self.attend_with_caches(qkv, heads, &mut extension);
         }
-        let exchange = self.exchange(heads, context)?;
         let heads = exchange.as_ref().map_or(heads, HeadExchange::own);
         let whole = Progress { past: 0, text_len: heads.sequence };
         let angles = |it: &Rotary| it.angles(whole, heads.sequence, context.documents.as_ref());

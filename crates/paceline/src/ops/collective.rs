@@ -3,8 +3,9 @@
 
 use std::slice;
 
+use paceline_device::Buffer;
 use paceline_device::kernel::{Convert, Fill};
-use paceline_device::transport::Collectives;
+use paceline_device::transport::{Collectives, Operation};
 
 use crate::context::TokenSplit;
 use crate::tensor::tape::{Backward, Call, Op, Slot};
@@ -56,19 +57,19 @@ impl TokenSplit {
 
     /// `[batch, sequence, width]`, or its sum over the ranks, to this rank's rows. Padding rows are
     /// zeros, so in backward they add nothing to any parameter's gradient.
-    fn scatter(&self, x: Tensor, sum: bool) -> Result<Tensor> {
+    fn scatter(&self, x: Tensor, sum: Option<Summing<'_>>) -> Result<Tensor> {
         let width = self.expect(&x, &[self.batch, self.sequence])?;
         let padded = self.group.size() * self.rows() * width;
         let all = if padded == x.len() {
-            if sum { x.into_unique()? } else { x }
+            if sum.is_some() { x.into_unique()? } else { x }
         } else {
             let all = x.sibling(&[padded])?;
             x.launch(Convert { input: &x.buffer, out: &all.buffer.slice(0..x.len())? })?;
             x.launch(Fill { out: &all.buffer.skip(x.len())?, value: 0.0 })?;
             all
         };
-        if sum {
-            self.group.reduce_scatter(slice::from_ref(&all.buffer))?;
+        if let Some(sum) = sum {
+            sum(&self.group, Operation::ReduceScatter, &all.buffer)?;
         }
         // A copy, since a view would keep all the ranks' rows alive.
         Tensor::from_buffer(all.buffer.slice(self.own(width))?, &[self.rows(), width])
@@ -118,6 +119,7 @@ impl TensorSplit {
             None => Call::new(Pair(Step::Same, Step::Sum(self.group.clone())))
                 .dropped_if(x.is_dropped()),
         }
+        .communicating()
         .run_one(vec![x])
     }
 
@@ -192,13 +194,16 @@ enum Step {
     SumScatter(TokenSplit),
 }
 
+/// Runs a collective that sums a buffer.
+type Summing<'a> = &'a mut dyn FnMut(&Group, Operation, &Buffer) -> Result<()>;
+
 impl Step {
-    fn apply(&self, x: Tensor) -> Result<Tensor> {
+    fn apply(&self, x: Tensor, summing: Summing<'_>) -> Result<Tensor> {
         match self {
             Self::Same => Ok(x),
             Self::Sum(group) => {
                 let sum = x.into_unique()?;
-                group.all_reduce(slice::from_ref(&sum.buffer))?;
+                summing(group, Operation::AllReduce, &sum.buffer)?;
                 Ok(sum)
             }
             Self::Stack(group) => {
@@ -209,13 +214,13 @@ impl Step {
             }
             Self::SumUnstack(group) => {
                 let all = x.into_unique()?;
-                group.reduce_scatter(slice::from_ref(&all.buffer))?;
+                summing(group, Operation::ReduceScatter, &all.buffer)?;
                 Tensor::from_buffer(group.own_part(&all.buffer)?, &all.shape()[1..])
                     .copied(all.dtype())
             }
             Self::Gather(split) => split.gather(x),
-            Self::Scatter(split) => split.scatter(x, false),
-            Self::SumScatter(split) => split.scatter(x, true),
+            Self::Scatter(split) => split.scatter(x, None),
+            Self::SumScatter(split) => split.scatter(x, Some(summing)),
         }
     }
 }
@@ -229,7 +234,10 @@ impl Op for Pair {
     }
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        inputs.into_iter().map(|x| self.0.apply(x)).collect()
+        let in_line = &mut |group: &Group, operation, buffer: &Buffer| {
+            group.run(operation, slice::from_ref(buffer))
+        };
+        inputs.into_iter().map(|x| self.0.apply(x, in_line)).collect()
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
@@ -237,7 +245,9 @@ impl Op for Pair {
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
-        let gradient = self.1.apply(pass.take_gradient()?)?;
+        let gradient = self.1.apply(pass.take_gradient()?, &mut |group, operation, buffer| {
+            pass.beside_jobs(group, operation, buffer)
+        })?;
         pass.give(0, gradient)
     }
 }

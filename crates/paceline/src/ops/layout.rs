@@ -167,7 +167,7 @@ fn repeat(x: &Tensor, shape: &[usize]) -> Result<Tensor> {
 }
 
 /// Copies `[rows, columns]` between two buffers, each given with its row stride.
-pub(super) fn copy_rows(
+pub(crate) fn copy_rows(
     [rows, columns]: [usize; 2],
     input: (&Buffer, usize),
     out: (&Buffer, usize),

@@ -198,7 +198,7 @@ impl Project {
     fn train_float(&self, pass: &mut Backward<'_>, gradient: &Tensor, x: Saved) {
         let [rows, outputs] = gradient.matrix();
         let (weight, gradient) = (self.weight.clone(), gradient.clone());
-        pass.defer(move || {
+        pass.defer_reading(Some(x.clone()), move || {
             add_weight_gradient(
                 &weight,
                 Operand::outer(&gradient.buffer, outputs),
@@ -220,8 +220,8 @@ impl Project {
         let gradient =
             Quantized { rows: None, columns: Some(columns), scale: gradient.scale.clone() };
         let ([outputs, inputs], weight) = (self.widths(), self.weight.clone());
-        let x = Fp8Input::take(pass, x)?;
-        pass.defer(move || {
+        let (float, x) = (x.clone(), Fp8Input::take(pass, x)?);
+        pass.defer_reading(float, move || {
             let x = x.read()?;
             weight.contribute_product(|out, present| {
                 let product =

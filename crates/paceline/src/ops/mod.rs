@@ -31,6 +31,7 @@ pub(crate) use gated::Gated;
 pub(crate) use head::HeadLoss;
 pub(crate) use head_exchange::HeadExchange;
 pub(crate) use layout::after_backward;
+pub(crate) use layout::copy_rows;
 pub(crate) use linear::Project;
 pub(crate) use lora::{InputDropout, LowRank};
 pub use loss::Reduce;

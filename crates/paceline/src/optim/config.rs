@@ -43,6 +43,12 @@ impl OptimizerConfig {
         Self::of(Algorithm::AdamW, learning_rate).weight_decay(0.01)
     }
 
+    /// Muon, for a [group](Self::group) of matrices, with PyTorch's `match_rms_adamw`: it takes
+    /// AdamW's learning rate. Queries, keys, values, gates, ups and experts are matrices of their own.
+    pub fn muon(learning_rate: f64) -> Self {
+        Self::of(Algorithm::Muon, learning_rate).momentum(0.95).weight_decay(0.1)
+    }
+
     fn of(algorithm: Algorithm, learning_rate: f64) -> Self {
         let rule = Rule {
             algorithm,
@@ -52,6 +58,7 @@ impl OptimizerConfig {
             epsilon: 1e-8,
             weight_decay: 0.0,
             decays_vectors: true,
+            splits_sections: true,
         };
         Self {
             rule,
@@ -62,7 +69,7 @@ impl OptimizerConfig {
         }
     }
 
-    /// SGD's momentum.
+    /// The momentum of SGD or Muon.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { rule: Rule { momentum, ..self.rule }, ..self }
     }
@@ -175,12 +182,17 @@ impl OptimizerConfig {
     }
 }
 
+/// Muon's `config`, for parameters that are one matrix each, whatever is merged in them.
+pub fn of_whole_matrices(config: OptimizerConfig) -> OptimizerConfig {
+    OptimizerConfig { rule: Rule { splits_sections: false, ..config.rule }, ..config }
+}
+
 pub(super) fn check_rule(rule: &Rule) -> Result<()> {
     let Rule { algorithm, learning_rate, momentum, betas, epsilon, weight_decay, .. } = *rule;
     let fraction = |value| (0.0..1.0).contains(&value);
     require("learning rate", learning_rate, at_least(0.0, learning_rate), AT_LEAST_ZERO)?;
     require("momentum", momentum, fraction(momentum), FRACTION)?;
-    let is_plain = momentum == 0.0 || algorithm == Algorithm::Sgd;
+    let is_plain = momentum == 0.0 || matches!(algorithm, Algorithm::Sgd | Algorithm::Muon);
     require("momentum", momentum, is_plain, "0 in Adam, which has betas instead")?;
     require("first beta", betas[0], fraction(betas[0]), FRACTION)?;
     require("second beta", betas[1], fraction(betas[1]), FRACTION)?;

@@ -1,9 +1,10 @@
-//! SGD, Adam and AdamW, with clipping and loss scaling, on one rank or many.
+//! SGD, Adam, AdamW and Muon, with clipping and loss scaling, on one rank or many.
 
 mod config;
 mod guard;
 mod loss_scale;
 mod member;
+mod muon;
 mod norm;
 mod reduce;
 mod rule;
@@ -14,14 +15,14 @@ mod update;
 use std::collections::HashSet;
 use std::slice;
 
-pub use config::OptimizerConfig;
+pub use config::{OptimizerConfig, of_whole_matrices};
 use guard::Guard;
 pub use loss_scale::LossScale;
 use member::Member;
 use norm::{SquaredNorm, Stages};
 use paceline_device::transport::Collectives;
 use reduce::Reducer;
-use rule::{Rule, Scaling, State};
+use rule::{Algorithm, Rule, Scaling, State};
 pub use shards::{ShardState, ShardValues, Shards};
 use update::Update;
 
@@ -229,7 +230,8 @@ impl Optimizer {
     /// Updates each parameter that has a gradient, and then makes the gradients absent. Where it is
     /// summed over ranks, an absent gradient counts as zeros, since another rank may have one.
     ///
-    /// It waits for the device once, at its end, to report the gradient's norm.
+    /// It waits for the device once, at its end, to report the gradient's norm. The data ranks then
+    /// still gather the new weights, beside the next forward.
     pub fn step(&mut self) -> Result<Step> {
         self.step_if_finite(&[])
     }
@@ -257,11 +259,15 @@ impl Optimizer {
         let factor = self.loss_scale().recip();
         let norm = no_grad(|| SquaredNorm::of(self, &counted, losses, factor))?;
         let updated = self.members.iter().zip(&self.states).filter(|(member, _)| is_active(member));
-        update::apply(updated.map(|(Member { parameter, group, .. }, state)| {
+        let updates = updated.map(|(Member { parameter, group, .. }, state)| {
             let squared_norm = norm.on(parameter.device());
             let scaling = Scaling { factor, squared_norm, clip_norm: self.clip_norm };
             Update { rule: &self.rules[*group], parameter, state, scaling }
-        }))?;
+        });
+        let (matrices, others): (Vec<_>, Vec<_>) =
+            updates.partition(|update| update.rule.algorithm == Algorithm::Muon);
+        update::apply(others.into_iter())?;
+        muon::apply(matrices, &self.mesh)?;
         self.members.iter().for_each(|member| member.parameter.clear_gradient());
         self.reducer.gather_weights()?;
 

@@ -10,6 +10,7 @@ use paceline_device::{Buffer, Stored};
 use parking_lot::Mutex;
 
 use super::member::{Member, is_tied_across_stages};
+use crate::parameter::Arrival;
 use crate::{DType, Group, Mesh, Parameter, Result};
 
 /// A bucket closes once it has this many elements: enough to fill the links, and few enough that
@@ -73,6 +74,15 @@ struct Buckets {
     offloaded: Vec<Parameter>,
     finished: HashSet<u64>,
     started: Vec<Pending>,
+    /// The gathering of each bucket's new weights.
+    arrivals: Vec<Arrival>,
+}
+
+impl Drop for Buckets {
+    /// The other ranks count on this one's part in the gathering.
+    fn drop(&mut self) {
+        let _ = self.await_weights();
+    }
 }
 
 fn buckets<'a>(members: impl Iterator<Item = &'a Member>) -> Vec<Vec<Parameter>> {
@@ -112,9 +122,10 @@ impl Reducer {
         self.0.lock().iter_mut().try_for_each(Buckets::finish)
     }
 
-    /// Gives every rank the working weights that the others have updated.
+    /// Starts to give every rank the working weights that the others have updated. Each parameter
+    /// waits for its own when they are next used.
     pub(super) fn gather_weights(&self) -> Result<()> {
-        self.0.lock().iter().try_for_each(Buckets::gather_weights)
+        self.0.lock().iter_mut().try_for_each(Buckets::gather_weights)
     }
 }
 
@@ -137,7 +148,7 @@ impl Buckets {
         let early = all.len();
         all.extend(buckets(members.filter(|member| member.is_incomplete())));
         let (data, finished, started) = (data.clone(), HashSet::new(), Vec::new());
-        Self { data, buckets: all, early, offloaded, finished, started }
+        Self { data, buckets: all, early, offloaded, finished, started, arrivals: Vec::new() }
     }
 
     fn finished(&mut self, parameters: &[Parameter]) -> Result<()> {
@@ -160,14 +171,23 @@ impl Buckets {
         })
     }
 
-    fn gather_weights(&self) -> Result<()> {
-        self.buckets.iter().rev().try_for_each(|bucket| {
-            let working = bucket.iter().map(|parameter| parameter.working_room().fetch());
-            self.data.all_gather(&working.collect::<Result<Vec<_>>>()?)
-        })?;
+    fn gather_weights(&mut self) -> Result<()> {
+        self.await_weights()?;
         self.offloaded.iter().try_for_each(|parameter| {
             parameter.working_room().edit(|all| self.data.all_gather(slice::from_ref(all)))
-        })
+        })?;
+        for bucket in self.buckets.iter().rev() {
+            let working = bucket.iter().map(|parameter| parameter.working_room().fetch());
+            let working = working.collect::<Result<Vec<_>>>()?;
+            let arrival = Arrival::new(self.data.start(Operation::AllGather, &working)?);
+            bucket.iter().for_each(|parameter| parameter.expect(&arrival));
+            self.arrivals.push(arrival);
+        }
+        Ok(())
+    }
+
+    fn await_weights(&mut self) -> Result<()> {
+        self.arrivals.drain(..).try_for_each(|arrival| arrival.wait())
     }
 
     fn start_up_to(&mut self, end: usize) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The update rules. Each names the state that it keeps, and nothing else knows one from another.
+//! The update rules. Each names the state that it keeps. All but Muon work element by element.
 
 use paceline_device::kernel::{Adam, CompactAdam, Sgd, Update};
 use paceline_device::{Buffer, Stored};
@@ -10,6 +10,7 @@ pub(super) enum Algorithm {
     Sgd,
     Adam,
     AdamW,
+    Muon,
 }
 
 /// How one group of parameters is updated.
@@ -22,6 +23,8 @@ pub(super) struct Rule {
     pub epsilon: f64,
     pub weight_decay: f64,
     pub decays_vectors: bool,
+    /// Whether Muon takes the matrices that are merged in a parameter apart.
+    pub splits_sections: bool,
 }
 
 /// What a rule remembers about this rank's shard of one parameter.
@@ -75,6 +78,7 @@ impl Rule {
         match self.algorithm {
             Algorithm::Sgd if self.momentum == 0.0 => &[],
             Algorithm::Sgd => &["velocity"],
+            Algorithm::Muon => &["momentum"],
             Algorithm::Adam | Algorithm::AdamW => &["first_moment", "second_moment"],
         }
     }
@@ -82,7 +86,12 @@ impl Rule {
     /// The state before the first step. A compact parameter's lies in its codes.
     pub fn new_state(&self, parameter: &Parameter) -> Result<State> {
         let (residence, len) = (parameter.residence(), parameter.shard()?.range.len());
-        if residence.is_compact && self.algorithm == Algorithm::Sgd {
+        if self.algorithm == Algorithm::Muon && parameter.shape().len() != 2 {
+            let reason =
+                format!("Muon is for matrices, and not for a {parameter:?}; give it a group");
+            return Err(Error::invalid("optimizer", reason));
+        }
+        if residence.is_compact && matches!(self.algorithm, Algorithm::Sgd | Algorithm::Muon) {
             return Err(Error::invalid("optimizer", "compact state is for Adam and AdamW"));
         }
         let zeros = |_| {
@@ -105,7 +114,7 @@ impl Rule {
         let decays = self.decays_vectors || parameter.shape().len() > 1;
         let decay = if decays { self.weight_decay } else { 0.0 };
         let (shrink, l2) = match self.algorithm {
-            Algorithm::AdamW => (decay, 0.0),
+            Algorithm::AdamW | Algorithm::Muon => (decay, 0.0),
             Algorithm::Sgd | Algorithm::Adam => (0.0, decay),
         };
         let update = Update {
@@ -127,6 +136,7 @@ impl Rule {
                 let momentum = state.first().map(|velocity| (velocity, self.momentum as f32));
                 device.launch(Sgd { update, momentum })
             }
+            (Algorithm::Muon, _) => Err(Error::invalid("optimizer", "Muon needs whole matrices")),
             (_, Some(weights)) if parameter.residence().is_compact => device.launch(CompactAdam {
                 update: Update { master: weights, working: None, ..update },
                 codes: master,

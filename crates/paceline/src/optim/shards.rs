@@ -26,8 +26,7 @@ pub struct ShardState {
     pub gradient_bytes: usize,
 }
 
-/// A shard's master weights and state. The weights are only to be read:
-/// [`Parameter::load`](crate::Parameter::load) sets them together with the working copy.
+/// A shard's master weights and state, to be read. [`Shards::load_shard`] sets them.
 #[derive(Debug)]
 pub enum ShardValues {
     /// In `f32`.
@@ -50,6 +49,13 @@ pub enum ShardValues {
 pub trait Shards {
     /// The state of each trainable parameter, in order.
     fn shard_states(&self) -> Result<Vec<ShardState>>;
+
+    /// Overwrites this rank's shard of trainable parameter number `index`: its `weights`, and each of
+    /// its `state`'s values, unless that is empty.
+    fn load_shard(&self, index: usize, weights: &[f32], state: &[Vec<f32>]) -> Result<()>;
+
+    /// Gives every data rank the weights that the others have loaded. All of them call it.
+    fn share_weights(&self) -> Result<()>;
 
     /// The steps that were not skipped, for a model whose parameters all train in every step.
     fn updates(&self) -> u64;
@@ -81,6 +87,17 @@ impl Shards for Optimizer {
             })
         };
         self.members.iter().zip(&self.states).map(shard_state).collect()
+    }
+
+    fn load_shard(&self, index: usize, weights: &[f32], state: &[Vec<f32>]) -> Result<()> {
+        let moments = state.first_chunk().map(|[first, second]| [&first[..], second]);
+        self.members[index].parameter.load_shard(weights, moments)?;
+        let mut pairs = self.states[index].buffers.iter().zip(state);
+        pairs.try_for_each(|(buffer, values)| buffer.write(values))
+    }
+
+    fn share_weights(&self) -> Result<()> {
+        self.reducer.gather_weights()
     }
 
     fn updates(&self) -> u64 {

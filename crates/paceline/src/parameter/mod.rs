@@ -1,6 +1,7 @@
 //! Trainable weights. They live outside the tape, in flat buffers that kernels update in place.
 
 mod accumulation;
+mod arrival;
 mod gradient;
 mod loader;
 mod managed;
@@ -13,6 +14,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use arrival::Arrival;
 use gradient::Gradient;
 use loader::WeakLoader;
 pub use loader::{Itinerary, Loader};
@@ -316,6 +318,11 @@ impl Parameter {
         elements(self.shape())
     }
 
+    /// The same with the zeros that make the data ranks' shards equal.
+    pub(crate) fn padded_len(&self) -> usize {
+        self.shared.weights.lock().padded_len
+    }
+
     /// Whether its products are in FP8.
     pub(crate) fn is_fp8(&self) -> bool {
         self.shared.weights.lock().is_fp8
@@ -341,6 +348,16 @@ impl Parameter {
     /// What this rank keeps of the working copy, with its padding.
     pub(crate) fn working_room(&self) -> Stored {
         self.shared.weights.lock().working.clone()
+    }
+
+    /// Has whatever next touches the working copy wait for `arrival`.
+    pub(crate) fn expect(&self, arrival: &Arrival) {
+        self.shared.weights.lock().arrival = arrival.clone();
+    }
+
+    /// Overwrites the [`Shard`] with these `values`, and with compact state also its `moments`.
+    pub(crate) fn load_shard(&self, values: &[f32], moments: Option<[&[f32]; 2]>) -> Result<()> {
+        self.shared.weights.lock().load_shard(values, moments)
     }
 
     /// Keeps only this rank's share of the master weights.

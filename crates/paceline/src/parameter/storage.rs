@@ -8,6 +8,7 @@ use paceline_device::kernel::{Convert, DequantizeBlocks};
 use paceline_device::transport::Collectives;
 use paceline_device::{Buffer, Copying, Stored, compact};
 
+use super::arrival::Arrival;
 use super::{Placement, Residence};
 use crate::tensor::tape::Version;
 use crate::tensor::{Layouts, Quantized, elements};
@@ -62,6 +63,8 @@ pub(super) struct Weights {
     master: Option<Stored>,
     /// The ranks that hold the other shards.
     pub data: Option<Group>,
+    /// The gathering of their parts of the working copy.
+    pub arrival: Arrival,
     pub is_fp8: bool,
     /// The working copy in FP8, and the version that it was made from.
     fp8: Option<(Quantized, Option<u64>)>,
@@ -136,6 +139,7 @@ impl Weights {
             working,
             master,
             data: None,
+            arrival: Arrival::default(),
             is_fp8,
             fp8: fp8.map(|room| (room, None)),
             residence: Residence::default(),
@@ -217,6 +221,7 @@ impl Weights {
 
     /// The working copy, where it is kept ready for use.
     pub fn resident(&self) -> Result<Buffer> {
+        self.arrival.wait()?;
         let is_ready = !self.residence.is_sharded && self.residence.format.is_none();
         let working = self.working.on_device().filter(|_| is_ready);
         let absent = || Error::invalid("parameter", "its weights are elsewhere, and need a loader");
@@ -236,6 +241,7 @@ impl Weights {
 
     /// A buffer on the device for the whole working copy, into which this rank's part is coming.
     pub fn start_loading(&self) -> Result<(Buffer, Copying)> {
+        self.arrival.wait()?;
         if let Some(whole) = self.working.on_device().filter(|_| !self.residence.is_sharded) {
             return Ok((whole.clone(), Copying::default()));
         }
@@ -299,6 +305,7 @@ impl Weights {
     }
 
     pub fn shard(&self) -> Result<Shard> {
+        self.arrival.wait()?;
         let range = self.range();
         let len = if self.residence.is_compact { compact::words(range.len()) } else { range.len() };
         Ok(Shard { master: self.master()?.slice(0..len)?, range, working: self.own_working()? })

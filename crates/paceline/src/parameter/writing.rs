@@ -33,10 +33,9 @@ impl Weights {
 
     /// Overwrites all the weights from the host. Frozen and compact ones are rounded there.
     pub fn load(&mut self, placement: &Placement, values: &[f32]) -> Result<()> {
-        let rounded = |round: fn(&f32) -> u16| values[self.held()].iter().map(round).collect();
-        let working: Vec<u16> = match (self.storage(), self.working.dtype()) {
-            (Storage::Frozen, DType::BF16) => rounded(|&value| bf16::from_f32(value).to_bits()),
-            (Storage::Frozen, DType::F16) => rounded(|&value| f16::from_f32(value).to_bits()),
+        self.arrival.wait()?;
+        let working = match (self.storage(), self.working.dtype()) {
+            (Storage::Frozen, DType::BF16 | DType::F16) => self.rounded(&values[self.held()]),
             _ if self.residence.is_compact => {
                 self.master()?.write(&compact::pack(&values[self.range()], None))?;
                 compact::working_copies(&values[self.held()])
@@ -47,9 +46,30 @@ impl Weights {
         self.working.slice(0..working.len())?.write(&working)
     }
 
+    /// Overwrites this rank's shard from the host. Compact weights take their `moments` with them.
+    pub fn load_shard(&mut self, values: &[f32], moments: Option<[&[f32]; 2]>) -> Result<()> {
+        let Shard { master, working, .. } = self.shard()?;
+        self.version.advance();
+        if self.residence.is_compact {
+            master.write(&compact::pack(values, moments))?;
+            return working.write(&compact::working_copies(values));
+        }
+        master.write(values)?;
+        if self.dtype == DType::F32 { Ok(()) } else { working.write(&self.rounded(values)) }
+    }
+
+    /// The bits of `values` in a working copy of 16 bits.
+    fn rounded(&self, values: &[f32]) -> Vec<u16> {
+        match self.dtype {
+            DType::F16 => values.iter().map(|&value| f16::from_f32(value).to_bits()).collect(),
+            _ => values.iter().map(|&value| bf16::from_f32(value).to_bits()).collect(),
+        }
+    }
+
     /// Overwrites all the weights with what `source` gives for the rows of [`Self::source`]. Compact
     /// ones start as their working copy.
     pub fn rewrite(&mut self, placement: &Placement, source: Source<'_>) -> Result<()> {
+        self.arrival.wait()?;
         self.version.advance();
         let device = self.working.device().clone();
         if self.phase != Phase::Immediate {

@@ -214,3 +214,24 @@ fn runs_share_a_token_cache_whose_locks_do_not_work() {
         assert_eq!(kept.filter(|path| path.ends_with("tokens.bin")).count(), 1);
     }
 }
+
+#[test]
+fn a_resume_of_64_ranks_opens_a_few_files_for_each_and_reads_each_byte_once() {
+    let sandbox = project_with_faults();
+    let sets = "parallel.data=64 model.config.n_embd=32 train.validation_samples=1";
+    sandbox.succeeds(&train("disturbed", &format!("{sets} --stop-after=1")));
+    let saved = files(&sandbox.checkpoint("disturbed", 1));
+    let parts = saved.iter().filter(|(name, _)| name.to_str().unwrap().starts_with("rank-"));
+    let saved_bytes: usize = parts.map(|(_, bytes)| bytes.len()).sum();
+    for (other, most_opens) in [("", 64), ("parallel.data=5", 5 * 64)] {
+        let sets = format!("{sets} {other} run.save=false --stop-after=2");
+        start(&sandbox, &sets, &[("FAULT_READS", "reads")]).exits(0, &["Resuming"]);
+        let log = fs::read_to_string(sandbox.path("reads")).unwrap();
+        let lines = log.lines().filter(|line| line.contains("step-00000001/rank-"));
+        let opens = lines.clone().filter(|line| line.starts_with("open")).count();
+        let bytes = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap());
+        assert_eq!(bytes.sum::<usize>(), saved_bytes, "{other}");
+        assert!(opens <= most_opens, "{opens}");
+        fs::remove_file(sandbox.path("reads")).unwrap();
+    }
+}

@@ -117,3 +117,25 @@ fn a_run_moves_between_a_gpu_and_the_cpu() {
     }
     sandbox.assert_close_run("parts", "whole");
 }
+
+#[test]
+fn muon_on_shifted_epochs_resumes_with_the_same_bits_and_on_another_layout() {
+    let sandbox = project();
+    let sets = "optimizer.name=muon data.shift=true parallel.data=2";
+    sandbox.succeeds(&train("whole", sets));
+    sandbox.succeeds(&train("run", &format!("{sets} --stop-after=6")));
+    sandbox.succeeds(&train("run", sets));
+    sandbox.assert_same_run("run", "whole");
+    let plan = sandbox.succeeds("plan run.toml --set optimizer.name=muon --on H100 --json").stdout;
+    let plan: serde_json::Value = serde_json::from_str(&plan).unwrap();
+    // Two values for each weight of the blocks' matrices, and three for each other one.
+    let parameters = plan["parameters"].as_u64().unwrap();
+    assert_eq!(plan["checkpoint_bytes"], 4 * (3 * parameters - 2 * 12 * 16 * 16));
+    sandbox.succeeds(&train(
+        "run",
+        "optimizer.name=muon data.shift=true parallel.tensor=2 train.steps=16",
+    ));
+    sandbox.refuses(&train("run", "train.steps=17"), &["optimizer.name", "data.shift: was true"]);
+    sandbox.succeeds(&train("run", "train.steps=17 --accept-changes"));
+    assert_eq!(sandbox.manifest("run", 17)["updates"], 1);
+}

@@ -8,6 +8,7 @@
 // It also makes reading fail, and reports the size of a disk:
 //
 //   FAULT_READ    a line such as "open disturbed/a.json" or "read disturbed/a.json"
+//   FAULT_READS   a file that gets those lines, each read with its bytes
 //   FAULT_ERRNO   the error that this call gets
 //   FAULT_ONCE    if set, it gets that only the first time
 //   FAULT_DISK    the disk's size and its free room, in KiB
@@ -57,9 +58,14 @@ static int is_chosen_file(const char *call, int descriptor) {
     return is_chosen(call, path_of(descriptor, path));
 }
 
-static int fails_to_read(const char *call, const char *path) {
+static int fails_to_read(const char *call, const char *path, size_t bytes) {
     static int count;
     const char *inside = strstr(path, "disturbed"), *chosen = getenv("FAULT_READ");
+    FILE *file = inside && getenv("FAULT_READS") ? fopen(getenv("FAULT_READS"), "a") : NULL;
+    if (file) {
+        fprintf(file, "%s %s %zu\n", call, inside, bytes);
+        fclose(file);
+    }
     if (!inside || !chosen) return 0;
     char line[LINE_BYTES];
     snprintf(line, sizeof line, "%s %s", call, inside);
@@ -81,7 +87,7 @@ int open64(const char *path, int flags, ...) {
     va_start(rest, flags);
     int mode = flags & O_CREAT ? va_arg(rest, int) : 0;
     va_end(rest);
-    if (fails_to_read("open", path)) return -1;
+    if (fails_to_read("open", path, 0)) return -1;
     return flags & O_CREAT && is_chosen("create", path) ? act() : REAL(open64)(path, flags, mode);
 }
 
@@ -89,7 +95,7 @@ ssize_t pread64(int file, void *bytes, size_t count, off64_t offset) {
     char path[LINE_BYTES / 2];
     const char *slow = getenv("FAULT_SLOW");
     if (slow && strstr(path_of(file, path), "disturbed")) usleep(1000 * atoi(slow));
-    return fails_to_read("read", path_of(file, path)) ? -1 : REAL(pread64)(file, bytes, count, offset);
+    return fails_to_read("read", path_of(file, path), count) ? -1 : REAL(pread64)(file, bytes, count, offset);
 }
 
 int flock(int file, int operation) {

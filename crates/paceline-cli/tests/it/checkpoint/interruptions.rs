@@ -183,3 +183,20 @@ fn sixty_kills_at_random_moments_lose_no_checkpoint_and_change_no_bit() {
         sandbox.assert_same_run(dir, "whole");
     }
 }
+
+#[test]
+fn a_step_that_outlasts_the_signal_is_abandoned_and_the_one_before_is_saved() {
+    let sandbox = project();
+    let sets = "train.batch_size=1200 train.precision=f16 parallel.pipeline=2";
+    let mut running = sandbox.start(&train("run", sets));
+    sandbox.wait_for_step("run", 1);
+    // The suspension makes the step a long one.
+    for (signal, milliseconds) in [("TERM", 50), ("STOP", 100), ("CONT", 3100)] {
+        thread::sleep(Duration::from_millis(milliseconds));
+        running.signal(signal);
+    }
+    running.exits(0, &["Abandoning step 2", "Stopped after step 1, which is saved"]);
+    sandbox.succeeds(&train("whole", &format!("{sets} --stop-after=1")));
+    let [run, whole] = ["run", "whole"].map(|dir| super::files(&sandbox.checkpoint(dir, 1)));
+    assert!(run == whole && sandbox.record("run") == sandbox.record("whole"));
+}

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::hf::ModelConfig;
 use crate::plan::{Machine, Plan, Setting, checkpoint_bytes};
-use crate::run_file::{LayerCount, RecomputeMicroBatches, Run};
+use crate::run_file::{LayerCount, ParallelSettings, RecomputeMicroBatches, Run};
 
 /// The search for a run's settings on a number of ranks.
 pub(super) struct Search<'a> {
@@ -17,8 +17,8 @@ pub(super) struct Search<'a> {
     /// Of blocks, activations and norms.
     pub kept_counts: [Option<LayerCount>; 3],
     pub slowdown: f64,
-    /// The bytes that a rank's arena may span.
-    pub budget: f64,
+    /// The bytes that a rank's arena and NCCL may take together.
+    room: f64,
 }
 
 impl<'a> Search<'a> {
@@ -37,8 +37,7 @@ impl<'a> Search<'a> {
             ("recompute.norms", &recompute.norms),
         ]
         .map(|(key, count)| (is_off || keeps(key)).then(|| count.clone()));
-        let saving =
-            machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.trained_parameters()));
+        let saving = machine.saving_bytes(run, ranks, checkpoint_bytes(run, config.tensors()));
         let share = machine.memory_for(run).saturating_sub(saving) / machine.sharers(run, ranks);
         Self {
             run,
@@ -49,8 +48,13 @@ impl<'a> Search<'a> {
             kept_balance: run.parallel.balance.clone().filter(|_| keeps("parallel.balance")),
             kept_counts,
             slowdown: machine.slowdown(run, ranks),
-            budget: share as f64 - machine.reserve_bytes as f64,
+            room: share as f64 - machine.reserve_bytes as f64,
         }
+    }
+
+    /// The bytes that a rank's arena may span on that layout.
+    pub fn budget(&self, parallel: &ParallelSettings) -> f64 {
+        self.room - self.machine.nccl_bytes(parallel, self.config.architecture()) as f64
     }
 
     /// The exact plan of the run with `setting`.

@@ -104,7 +104,7 @@ impl Search<'_> {
         let each = if run.memory.state == State::Compact {
             7
         } else {
-            4 * (1 + run.optimizer.saved_values())
+            4 * (2 + run.optimizer.matrix_state())
         };
         let cards = self.machine.memory_for(run) as f64 * self.ranks as f64;
         let nodes = self.ranks.div_ceil(self.machine.profile.cards_per_node) as f64;

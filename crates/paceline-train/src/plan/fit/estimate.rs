@@ -282,15 +282,17 @@ impl<'a> Estimator<'a> {
             // Each micro-batch gathers the weights twice and reduces the gradients, beside its work.
             let sharing =
                 most(&|it| profile.ring_seconds(2.0 * it.weights + it.gradients, &replicas));
-            let waiting = self.candidate.micro_batches() * (sharing - each).max(0.0);
+            let waiting = self.candidate.micro_batches() * profile.exposed_seconds(sharing, each);
             let update = most(&|load| load.update_seconds) / replicas.len() as f64;
             return Ok(played + further * each + waiting + update);
         }
         let ending = |load: Load| {
             let backward = load.input_gradient_seconds + load.weight_gradient_seconds;
-            let reduction = (profile.ring_seconds(load.gradients, &replicas) - backward).max(0.0);
+            let reduction =
+                profile.exposed_seconds(profile.ring_seconds(load.gradients, &replicas), backward);
             // Frozen weights are not gathered, and have no gradient.
             let gathering = profile.ring_seconds(load.weights.min(load.gradients), &replicas);
+            let gathering = profile.exposed_seconds(gathering, load.forward_seconds);
             reduction + load.update_seconds / replicas.len() as f64 + gathering
         };
         Ok(played + further * each + most(&ending))

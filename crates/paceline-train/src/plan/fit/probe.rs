@@ -150,6 +150,7 @@ fn footprint(
     let (recompute, memory) = (recompute.clone(), search.run.memory.clone());
     let setting = Setting { micro_batch_size, parallel, recompute, memory };
     let mut run = setting.applied_to(search.run);
+    run.train.bf16_layers = [0; 2];
     run.train.batch_size = 2 * micro_batch_size * expert;
     let structure = run.structure(&search.config.architecture().with_layers(layers))?;
     let rank = stage.0 * run.parallel.layout().stride(Axis::Pipeline);

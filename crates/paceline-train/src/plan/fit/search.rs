@@ -50,7 +50,7 @@ impl Search<'_> {
 
     /// Whether some setting is estimated to fit, if there is any candidate.
     pub fn may_fit(&self) -> Result<Option<bool>> {
-        Ok(self.leanest_estimate()?.map(|estimate| estimate.excess <= self.budget))
+        Ok(self.leanest_estimate()?.map(|it| it.excess <= self.budget(&it.candidate.parallel)))
     }
 
     /// With a budget of nothing, an estimate's excess is its highest peak.
@@ -63,7 +63,8 @@ impl Search<'_> {
         let probes = self.probes(&candidates)?;
         let estimates = candidates.par_iter().map(|it| self.estimate(it, &probes, 0.0));
         let estimates = estimates.collect::<Result<Vec<_>>>()?;
-        Ok(estimates.into_iter().min_by(|a, b| a.excess.total_cmp(&b.excess)))
+        let lack = |it: &Estimate| it.excess - self.budget(&it.candidate.parallel);
+        Ok(estimates.into_iter().min_by(|a, b| lack(a).total_cmp(&lack(b))))
     }
 
     fn probes(&self, candidates: &[Candidate]) -> Result<Probes> {
@@ -89,7 +90,8 @@ impl Search<'_> {
         let (mut ranking, mut limit) = (Vec::<Estimate>::new(), f64::INFINITY);
         for chunk in bounded.chunks(CHUNK) {
             let hopeful = chunk.par_iter().filter(|(bound, _)| *bound <= limit);
-            let estimates = hopeful.map(|(_, it)| self.estimate(it, probes, self.budget));
+            let estimates =
+                hopeful.map(|(_, it)| self.estimate(it, probes, self.budget(&it.parallel)));
             ranking.extend(estimates.collect::<Result<Vec<_>>>()?);
             ranking.retain(|estimate| estimate.excess == 0.0);
             ranking.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
@@ -110,13 +112,14 @@ impl Search<'_> {
         let least = Load::default().plus(&probe.block.load, layers / pipeline);
         let bytes = least.state(&candidate.parallel) + least.held_after_forward;
         let whole = probe.head.load.plus(&probe.plain.load, layers);
-        (bytes <= self.budget).then(|| candidate.micro_batches() * whole.work_seconds() / pipeline)
+        (bytes <= self.budget(&candidate.parallel))
+            .then(|| candidate.micro_batches() * whole.work_seconds() / pipeline)
     }
 }
 
-fn degrees(estimate: &Estimate) -> [usize; 3] {
+fn degrees(estimate: &Estimate) -> [usize; 4] {
     let parallel = &estimate.candidate.parallel;
-    [parallel.tensor, parallel.pipeline, parallel.expert]
+    [parallel.tensor, parallel.pipeline, parallel.context, parallel.expert]
 }
 
 /// Picks `count` estimates: first the fastest of each set of degrees, and then

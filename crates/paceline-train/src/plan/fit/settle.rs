@@ -27,7 +27,8 @@ pub(super) fn settle(
     let estimator = Estimator::new(search, probe, candidate)?;
     let is_shortened = candidate.few_micro_batches() < candidate.all_micro_batches();
     let may_grow = is_shortened && candidate.parallel.pipeline > 1;
-    let aim = search.budget * if may_grow { 1.0 - GAP_GROWTH } else { 1.0 };
+    let budget = search.budget(&candidate.parallel);
+    let aim = budget * if may_grow { 1.0 - GAP_GROWTH } else { 1.0 };
     let Some((mut estimate, mut budgets)) = by_short_steps(search, &estimator, candidate, aim)?
     else {
         return Ok(None);
@@ -37,7 +38,7 @@ pub(super) fn settle(
         if plan.fits {
             return Ok(Some(plan));
         }
-        let corrected = corrected(&estimate, &plan, search.budget * (1.0 - GAP_GROWTH));
+        let corrected = corrected(&estimate, &plan, budget * (1.0 - GAP_GROWTH));
         budgets = lower(&budgets, &corrected);
         let next = estimator.estimate(&budgets)?;
         if next.setting == estimate.setting {

@@ -33,6 +33,13 @@ impl Rank<'_> {
                 ));
                 self.stop()?
             }
+            Halt::Abandoned => {
+                self.note(&format!(
+                    "Abandoning step {}, as a signal asked. A second SIGTERM or Ctrl-C exits at once.",
+                    step + 1
+                ));
+                self.save_all()?.map(|()| Ending::Stopped)
+            }
             Halt::Failed(error) => Err(self.after_saving(error)?),
             Halt::NotFinite { loss, norm } => Err(self.after_trial(
                 &format!(
@@ -91,14 +98,22 @@ impl Rank<'_> {
         Ok(is_finite.map(|_| Ending::Stopped))
     }
 
-    /// Saves the last step. Returns false if a trial step then finds the weights ruined.
-    fn save_and_try(&mut self, always_tries: bool) -> Result<Result<bool>> {
+    /// Saves the last step, and waits until that is done.
+    fn save_all(&mut self) -> Result<Result<()>> {
         self.save()?;
         self.record(Recorder::sync)?;
         let saved = self.lookout.finish_save();
         self.lookout.endure(saved)?;
-        if let Err(error) = self.lookout.agreed(Ok(()))? {
-            return self.after_saving(error).map(Err);
+        match self.lookout.agreed(Ok(()))? {
+            Ok(()) => Ok(Ok(())),
+            Err(error) => self.after_saving(error).map(Err),
+        }
+    }
+
+    /// Saves the last step. Returns false if a trial step then finds the weights ruined.
+    fn save_and_try(&mut self, always_tries: bool) -> Result<Result<bool>> {
+        if let Err(error) = self.save_all()? {
+            return Ok(Err(error));
         }
         let prunes = self.skips.not_finite == 0 && self.lookout.saver.iter().any(Saver::has_spares);
         if !prunes && !always_tries {

@@ -2,8 +2,10 @@
 //! of them. So before every batch the ranks tell each other of any signal or failure.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use paceline::Group;
+use paceline_device::Patience;
 use paceline_device::transport::Collectives;
 use serde::{Deserialize, Serialize};
 
@@ -11,10 +13,15 @@ use crate::checkpoint::Saver;
 use crate::ranks::from_all;
 use crate::{Error, Result};
 
+/// Launchers kill a run some time after their signal, torchrun after 30 s. Most of that is for saving.
+const GRACE: Duration = Duration::from_secs(3);
+
 /// Why the steps ended. All ranks find the same, and all hold the state after the same step.
 pub(super) enum Halt {
     LastStep,
     Signal,
+    /// A signal has cut the next step short.
+    Abandoned,
     /// Something has failed outside a step.
     Failed(Error),
     /// The next step had this loss and gradient norm, and `train.on_non_finite` is `"stop"`.
@@ -47,6 +54,11 @@ pub(super) struct Lookout<'a> {
 impl<'a> Lookout<'a> {
     pub fn new(world: Group, saver: Option<Saver<'a>>, stop: Option<&'static AtomicBool>) -> Self {
         Self { saver, world, stop, failure: None }
+    }
+
+    /// How long a step may go on after a signal.
+    pub fn patience(&self) -> Option<Patience> {
+        self.stop.map(|is_asked| Patience::new(is_asked, GRACE))
     }
 
     /// Defers an error that left the training state intact until the ranks' next exchange. If the

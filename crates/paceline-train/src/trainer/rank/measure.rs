@@ -32,6 +32,7 @@ impl Rank<'_> {
             gradient_norm,
             loss_scale,
             skipped,
+            ..
         } = result;
         let is_first_of_replica =
             [mesh.tensor(), mesh.context(), mesh.pipeline()].iter().all(|group| group.rank() == 0);

@@ -76,12 +76,12 @@ impl Rank<'_> {
             return Ok(halt);
         }
         let (corpus, share) = (self.corpus, self.trainer.runner.share(run.train.batch_size));
-        let read = |mut position: Position| {
-            let samples = corpus.next_step(&mut position, run.train.batch_size);
+        let read = |step: u64, mut position: Position| {
+            let samples = run.samples_of(step, corpus, &mut position);
             corpus.read_share(&samples, share.clone()).map(|batch| (batch, position))
         };
         let (first, mut began) = (self.done + 1, Instant::now());
-        let mut next = read(self.position.clone());
+        let mut next = read(first, self.position.clone());
         for step in first..=last {
             let (batch, position) = match self.lookout.go_on_with(next)? {
                 Ok(next) => next,
@@ -95,11 +95,22 @@ impl Rank<'_> {
             let (scale, computing) = (self.trainer.optimizer.loss_scale_state(), Instant::now());
             // The next batch comes off the disk while this one is computed.
             let (result, computed);
+            let patience = self.lookout.patience();
             ((result, computed), next) = beside(
-                || (self.trainer.step(step, &batch), computing.elapsed()),
-                || read(position.clone()),
+                || {
+                    (
+                        self.trainer.step_watched(step, &batch, patience, &mut |_| Ok(())),
+                        computing.elapsed(),
+                    )
+                },
+                || read(step + 1, position.clone()),
             );
-            let metrics = self.measure(step, (&batch, &position), result?, &mut began)?;
+            let result = result?;
+            if result.skipped && on_any_rank(mesh.world(), result.abandoned)? {
+                self.trainer.optimizer.resume(self.trainer.optimizer.updates(), scale);
+                return Ok(Halt::Abandoned);
+            }
+            let metrics = self.measure(step, (&batch, &position), result, &mut began)?;
 
             let is_finite = is_finite_but_for_scale(&metrics);
             if !is_finite && run.train.on_non_finite == OnNonFinite::Stop {

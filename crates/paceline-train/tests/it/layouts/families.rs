@@ -47,3 +47,12 @@ fn in_every_precision_depth_recomputation_and_offloading_change_no_bit() {
         }
     }
 }
+
+#[test]
+fn layers_that_stay_in_bf16_are_the_same_at_any_depth() {
+    let losses =
+        |sets: &str| train(&run_file(LLAMA, &words(&format!("train.precision=fp8 {sets}")))).losses;
+    let [first, last] = ["[1,0]", "[0,1]"].map(|it| losses(&format!("train.bf16_layers={it}")));
+    assert!(first != last && first != losses("") && last != losses(""));
+    assert_eq!(last, losses("train.bf16_layers=[0,1] parallel.pipeline=3"));
+}

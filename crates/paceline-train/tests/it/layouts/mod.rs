@@ -1,5 +1,6 @@
 //! Any layout trains the model that one rank trains.
 
+mod abandoning;
 mod context;
 mod documents;
 mod equivalence;
@@ -8,6 +9,7 @@ mod experts;
 mod families;
 mod fine_tuning;
 mod memory;
+mod muon;
 mod sparing;
 mod targets;
 

@@ -292,3 +292,15 @@ fn two_rounds_of_micro_batches_hold_what_a_long_step_holds() {
         }
     }
 }
+
+#[test]
+fn each_communicator_adds_its_buffers_to_the_reserve() {
+    let alone = plan(&run_file(LLAMA_1B, ""), &h100());
+    let plan = plan(&run_file(LLAMA_1B, "parallel.pipeline=4 parallel.data=2"), &h100());
+    let mib: Vec<_> = plan.communicators.iter().map(|it| (it.group, it.bytes >> 20)).collect();
+    assert_eq!(mib, [("world", 288), ("data", 288), ("pipeline", 144), ("embedding", 288)]);
+    assert_eq!(
+        (alone.communicators.len(), plan.reserve_bytes - alone.reserve_bytes),
+        (0, 1008 << 20)
+    );
+}

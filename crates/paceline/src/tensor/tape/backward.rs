@@ -1,9 +1,12 @@
 //! The walk from a loss back to the parameters.
 
 use std::collections::BTreeMap;
+use std::slice;
 use std::sync::Arc;
 
+use paceline_device::Buffer;
 use paceline_device::kernel::Operator;
+use paceline_device::transport::{Collectives, Group, Operation};
 
 use super::node::{Form, Node, Role, Step};
 use super::{Edge, Saved, Slot, Stamp, no_grad};
@@ -12,11 +15,16 @@ use crate::{Error, Result, Tensor};
 
 /// Work that adds to parameters' gradients, and that no input's gradient waits for. It owns what
 /// it reads. Jobs must run in the order in which they were made.
-pub(crate) struct WeightJob(Box<dyn FnOnce() -> Result<()> + Send>);
+pub(crate) struct WeightJob {
+    work: Box<dyn FnOnce() -> Result<()> + Send>,
+    /// A second claim on a saved tensor that the work reads, to make that again ahead of it.
+    input: Option<Saved>,
+}
 
 impl WeightJob {
     pub fn run(self) -> Result<()> {
-        no_grad(self.0)
+        drop(self.input);
+        no_grad(self.work)
     }
 }
 
@@ -28,6 +36,13 @@ impl Frontier {
     fn slot(&mut self, edge: &Edge) -> &mut Option<Tensor> {
         let new = || (Arc::clone(&edge.node), vec![None; edge.node.outputs.len()]);
         &mut self.0.entry(edge.node.number).or_insert_with(new).1[edge.output]
+    }
+
+    /// Whether the node that comes next waits for other ranks.
+    fn communicates_next(&self) -> bool {
+        self.0.last_key_value().is_some_and(|(_, (node, _))| {
+            matches!(&*node.role.lock(), Role::Op(Some(step)) if step.communicates)
+        })
     }
 
     fn add(&mut self, op: &str, edge: &Edge, gradient: Tensor) -> Result<()> {
@@ -74,13 +89,13 @@ pub(crate) fn backward(
         })?;
         frontier.add("backward", edge, gradient)?;
     }
-    let defers = deferred.is_some();
+    let (defers, mut jobs) = (deferred.is_some(), Vec::new());
     while let Some((_, (node, gradients))) = frontier.0.pop_last() {
-        for job in no_grad(|| visit(&node, gradients, &mut frontier, defers))? {
-            match &mut deferred {
-                Some(jobs) => jobs.push(job),
-                None => job.run()?,
-            }
+        no_grad(|| visit(&node, gradients, &mut frontier, (&mut jobs, defers)))?;
+        match &mut deferred {
+            Some(all) => all.append(&mut jobs),
+            None if frontier.communicates_next() => {}
+            None => jobs.drain(..).try_for_each(WeightJob::run)?,
         }
     }
     Ok(())
@@ -90,12 +105,14 @@ fn visit(
     node: &Node,
     gradients: Vec<Option<Tensor>>,
     frontier: &mut Frontier,
-    defers: bool,
-) -> Result<Vec<WeightJob>> {
+    (jobs, defers): (&mut Vec<WeightJob>, bool),
+) -> Result<()> {
     let step = match &mut *node.role.lock() {
         Role::Leaf(sum) => {
-            gradients.into_iter().flatten().try_for_each(|gradient| accumulate(sum, gradient))?;
-            return Ok(Vec::new());
+            return gradients
+                .into_iter()
+                .flatten()
+                .try_for_each(|gradient| accumulate(sum, gradient));
         }
         Role::Op(step) => step.take().ok_or_else(|| {
             let reason = "has already run through this tensor and freed what it needs; \
@@ -106,21 +123,13 @@ fn visit(
     let op = Arc::clone(&step.op);
     Stamp::check_all(&step.stamps, op.name())?;
     let owed = step.edges.iter().map(Option::is_some).collect();
-    let mut pass = Backward {
-        step,
-        forms: &node.outputs,
-        gradients,
-        owed,
-        frontier,
-        jobs: Vec::new(),
-        defers,
-    };
+    let mut pass = Backward { step, forms: &node.outputs, gradients, owed, frontier, jobs, defers };
     op.backward(&mut pass)?;
     match pass.owed.iter().position(|&owed| owed) {
         Some(input) => {
             Err(Error::invalid(op.name(), format!("has no gradient for its input {input}")))
         }
-        None => Ok(pass.jobs),
+        None => Ok(()),
     }
 }
 
@@ -155,7 +164,7 @@ pub struct Backward<'a> {
     /// Which inputs still wait for a gradient.
     owed: Vec<bool>,
     frontier: &'a mut Frontier,
-    jobs: Vec<WeightJob>,
+    jobs: &'a mut Vec<WeightJob>,
     /// Whether the schedule runs the jobs later, and not right after this op.
     defers: bool,
 }
@@ -230,7 +239,34 @@ impl Backward<'_> {
 
     /// Leaves work on the parameters' gradients for after this op, or for later in the schedule.
     pub(crate) fn defer(&mut self, job: impl FnOnce() -> Result<()> + Send + 'static) {
-        self.jobs.push(WeightJob(Box::new(job)));
+        self.defer_reading(None, job);
+    }
+
+    /// The same for a job that reads the saved `input`.
+    pub(crate) fn defer_reading(
+        &mut self,
+        input: Option<Saved>,
+        job: impl FnOnce() -> Result<()> + Send + 'static,
+    ) {
+        self.jobs.push(WeightJob { work: Box::new(job), input });
+    }
+
+    /// Runs a collective on `buffer`, beside the weight jobs that have waited for it.
+    pub(crate) fn beside_jobs(
+        &mut self,
+        group: &Group,
+        operation: Operation,
+        buffer: &Buffer,
+    ) -> Result<()> {
+        if self.jobs.is_empty() {
+            return group.run(operation, slice::from_ref(buffer));
+        }
+        // To make an input again may take a collective too, which must not queue behind this one.
+        let mut inputs = self.jobs.iter_mut().filter_map(|job| job.input.take());
+        inputs.try_for_each(|input| input.read().map(drop))?;
+        let pending = group.start(operation, slice::from_ref(buffer))?;
+        self.jobs.drain(..).try_for_each(WeightJob::run)?;
+        pending.wait()
     }
 
     /// Runs the jobs so far, unless the schedule wants them later, so that they free what they hold.

@@ -92,11 +92,12 @@ pub(crate) struct Call {
     /// The parameters that the op reads, beside its inputs.
     stamps: Vec<Stamp>,
     mode: Mode,
+    communicates: bool,
 }
 
 impl Call {
     pub fn new(op: impl Op) -> Self {
-        Self { op: Arc::new(op), stamps: Vec::new(), mode: Mode::current() }
+        Self { op: Arc::new(op), stamps: Vec::new(), mode: Mode::current(), communicates: false }
     }
 
     /// Names parameters that the op reads, and whose gradients it adds to.
@@ -119,6 +120,12 @@ impl Call {
             self.mode = Mode::Keep;
         }
         self
+    }
+
+    /// Has the weight jobs of the op that backward visits just before this one wait for
+    /// [`Backward::beside_jobs`].
+    pub fn communicating(self) -> Self {
+        Self { communicates: true, ..self }
     }
 
     /// Runs the op. An input that nothing else holds may be overwritten.
@@ -169,7 +176,13 @@ impl Call {
                 Slot::Output(index) => Some(index),
             })?);
             Node::attach(
-                node::Step { op: self.op, stamps: self.stamps, edges, saved },
+                node::Step {
+                    op: self.op,
+                    stamps: self.stamps,
+                    edges,
+                    saved,
+                    communicates: self.communicates,
+                },
                 &mut outputs,
             );
         }

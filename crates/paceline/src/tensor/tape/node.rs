@@ -55,6 +55,8 @@ pub(super) struct Step {
     /// For each input that needs a gradient, where that goes.
     pub edges: Vec<Option<Edge>>,
     pub saved: Vec<(Slot, Saved)>,
+    /// Whether its backward waits for other ranks, and can run weight jobs meanwhile.
+    pub communicates: bool,
 }
 
 impl Node {
