@@ -325,7 +325,12 @@ def main() -> int:
         failed |= None in results.values()
         if arguments.json:
             with arguments.json.open("a") as file:
-                print(json.dumps({"case": case, "shape": arguments.shape, "set": arguments.set} | results, default=asdict), file=file)
+                print(
+                    json.dumps(
+                        {"case": case, "shape": arguments.shape, "set": arguments.set} | results, default=asdict
+                    ),
+                    file=file,
+                )
     return int(failed)
 
 

@@ -1,6 +1,7 @@
 //! The `paceline` command: arguments in, results on standard output, all else on standard error.
 
 mod commands;
+mod events;
 mod launch;
 mod output;
 mod progress;
@@ -10,30 +11,47 @@ use std::panic;
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use paceline_train::Error;
+use serde_json::json;
 
 use crate::commands::Command;
 
 const FAILURE: u8 = 1;
 const BAD_INPUT: u8 = 2;
 
+const EXAMPLES: &str = "Examples:
+  paceline init finetune --data chats.jsonl > run.toml
+  paceline train run.toml
+  paceline generate runs/run/model --chat";
+
 /// Trains transformer language models.
 #[derive(Parser)]
-#[command(name = "paceline", version)]
+#[command(name = "paceline", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// Print everything as JSON lines on standard output, for another program to read
+    #[arg(long, global = true)]
+    events: bool,
 }
 
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
-    let Err(error) = without_panics(|| command.run()) else { return ExitCode::SUCCESS };
-    output::note(format_args!("error: {error}"));
-    ExitCode::from(match error {
-        Error::Input(_) => BAD_INPUT,
-        Error::Failure(_) => FAILURE,
-    })
+    let Arguments { command, events } = Arguments::parse();
+    if events {
+        events::want();
+    }
+    let Err(error) = without_panics(|| command.run(Arguments::command)) else {
+        return ExitCode::SUCCESS;
+    };
+    let (kind, code) = match error {
+        Error::Input(_) => ("input", BAD_INPUT),
+        Error::Failure(_) => ("failure", FAILURE),
+    };
+    if !events::send("error", || json!({ "kind": kind, "message": error.to_string() })) {
+        output::note(format_args!("error: {error}"));
+    }
+    ExitCode::from(code)
 }
 
 /// Turns a panic into a failure that asks for a report. The hook only takes note, because some

@@ -6,11 +6,14 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use paceline_train::data;
 use paceline_train::hub::Download;
+use serde_json::json;
 
-use crate::output;
+use crate::{events, output};
 
 /// The time between two lines of one task in a log.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
+/// The same for its events, from which another program draws a bar.
+const EVENT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Shows one task at a time, with notes above it.
 #[derive(Default)]
@@ -55,9 +58,18 @@ impl Progress {
             task.bar.set_message(detail.to_string());
         }
         if is_last || task.is_due() {
-            output::note(format_args!("{name} {detail}"));
+            let fields =
+                || json!({ "task": name.trim_end_matches(':'), "done": done, "total": total });
+            if !events::send("progress", fields) {
+                output::note(format_args!("{name} {detail}"));
+            }
             task.last_line = Some(Instant::now());
         }
+    }
+
+    /// Whether a task is drawn as a bar, which leaves no lines behind.
+    pub fn has_bar(&self) -> bool {
+        self.task.as_ref().is_some_and(|task| !task.bar.is_hidden() && !task.bar.is_finished())
     }
 
     /// Shows a task that is measured in bytes.
@@ -93,7 +105,11 @@ impl Progress {
 
 impl Task {
     fn new(name: &str, total: u64) -> Self {
-        let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::stderr_with_hz(5));
+        let target = match events::are_wanted() {
+            true => ProgressDrawTarget::hidden(),
+            false => ProgressDrawTarget::stderr_with_hz(5),
+        };
+        let bar = ProgressBar::with_draw_target(Some(total), target);
         if let Ok(style) = ProgressStyle::with_template("{prefix} {msg} {wide_bar}") {
             bar.set_style(style);
         }
@@ -102,7 +118,8 @@ impl Task {
     }
 
     fn is_due(&self) -> bool {
-        self.bar.is_hidden() && self.last_line.is_none_or(|time| time.elapsed() >= LINE_INTERVAL)
+        let interval = if events::are_wanted() { EVENT_INTERVAL } else { LINE_INTERVAL };
+        self.bar.is_hidden() && self.last_line.is_none_or(|time| time.elapsed() >= interval)
     }
 }
 

@@ -1,19 +1,19 @@
 //! Puts the trainer's events into words.
 
-use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use indicatif::FormattedDuration;
 use paceline_train::Result;
-use paceline_train::record::{Rewards, StepMetrics};
+use paceline_train::record::{self, Rewards, StepMetrics};
 use paceline_train::trainer::Event;
+use serde_json::{Value, json};
 
 use crate::progress::Progress;
-use crate::{launch, output};
+use crate::{events, launch, output};
 
-/// The weight of the newest step in the running mean of step times.
-const SMOOTHING: f64 = 0.1;
+/// About how many steps of a run leave their line on a terminal.
+const KEPT_LINES: u64 = 25;
 
 /// Shows the events of one command, from whichever thread they come.
 #[derive(Default)]
@@ -31,18 +31,14 @@ struct Pace {
     steps: u64,
     /// The operations that the cards can do in a second.
     peak_flops: Option<f64>,
-    steps_seen: u64,
-    /// Running means.
-    step_seconds: f64,
-    step_tokens: f64,
-    step_flops: f64,
+    means: record::Pace,
 }
 
 impl Reporter {
-    /// Prints the `line` of the answer that makes `done` of `total`.
-    pub fn answered(&self, line: impl Display, done: u64, total: u64) -> Result<()> {
+    /// Prints the `row` of the answer that makes `done` of `total`.
+    pub fn answered(&self, row: Value, done: u64, total: u64) -> Result<()> {
         let progress = &mut self.state().progress;
-        progress.aside(|| output::line(line))?;
+        progress.aside(|| output::object(row))?;
         progress.advance("answering:", done, total, format_args!("{done} of {total} prompts"));
         Ok(())
     }
@@ -61,6 +57,9 @@ impl Reporter {
 
     pub fn report(&self, event: Event) {
         let State { progress, pace } = &mut *self.state();
+        if events::are_wanted() && send(&event) {
+            return;
+        }
         match event {
             Event::Download(download) => progress.download(download),
             Event::Data(data) => progress.data(data),
@@ -78,7 +77,10 @@ impl Reporter {
             }
             Event::Step(metrics) => {
                 let detail = pace.describe(metrics);
-                progress.advance("step", metrics.step, pace.steps, detail);
+                progress.advance("step", metrics.step, pace.steps, &detail);
+                if progress.has_bar() && metrics.step % pace.steps.div_ceil(KEPT_LINES) == 0 {
+                    progress.note(format_args!("step {detail}"));
+                }
             }
             Event::Validation { step, loss, rewards } => {
                 let (steps, rewards) = (pace.steps, further(rewards));
@@ -98,6 +100,24 @@ impl Reporter {
     }
 }
 
+/// Sends what has figures as an event of its own kind, and says whether `event` is such.
+fn send(event: &Event) -> bool {
+    match *event {
+        Event::Started { steps_done, steps, .. } => {
+            events::send("started", || json!({ "steps_done": steps_done, "steps": steps }))
+        }
+        Event::Step(metrics) => events::send("step", || json!(metrics)),
+        Event::Validation { step, loss, rewards } => events::send("validation", || {
+            let mut fields = json!({ "step": step, "validation_loss": loss });
+            for (key, value) in rewards.into_iter().flat_map(Rewards::named) {
+                fields[format!("validation_{key}")] = value.into();
+            }
+            fields
+        }),
+        _ => false,
+    }
+}
+
 /// DPO's figures, to follow a loss on its line.
 fn further(rewards: Option<Rewards>) -> String {
     rewards.map(|it| format!("  {it}")).unwrap_or_default()
@@ -106,24 +126,19 @@ fn further(rewards: Option<Rewards>) -> String {
 impl Pace {
     /// Takes the step into the running mean, and gives its line.
     fn describe(&mut self, metrics: &StepMetrics) -> String {
-        let StepMetrics { step, loss, tokens_per_second, skipped, rewards, seconds, .. } = *metrics;
-        // The first step also compiles kernels and picks algorithms, so the second replaces it.
-        let weight = (1.0 / self.steps_seen.max(1) as f64).max(SMOOTHING);
-        self.step_seconds += weight * (seconds - self.step_seconds);
-        self.step_tokens += weight * (tokens_per_second * seconds - self.step_tokens);
-        self.step_flops += weight * (metrics.flops - self.step_flops);
-        self.steps_seen += 1;
-
-        let speed = self.step_tokens / self.step_seconds;
+        let StepMetrics { step, loss, learning_rate, skipped, rewards, .. } = *metrics;
+        self.means.add(metrics);
+        let record::Pace { seconds, tokens, flops, .. } = self.means;
+        let speed = tokens / seconds;
         let skipped = if skipped { " (skipped)" } else { "" };
         let (steps, rewards) = (self.steps, further(rewards));
-        let mut line =
-            format!("{step}/{steps}  loss {loss:.4}{skipped}{rewards}  {speed:.0} tokens/s");
+        let mut line = format!(
+            "{step}/{steps}  loss {loss:.4}{skipped}{rewards}  lr {learning_rate:.1e}  {speed:.0} tokens/s"
+        );
         if let Some(peak) = self.peak_flops {
-            line +=
-                &format!("  {:.0}% of peak", 100.0 * self.step_flops / self.step_seconds / peak);
+            line += &format!("  {:.0}% of peak", 100.0 * flops / seconds / peak);
         }
-        let seconds_left = self.steps.saturating_sub(step) as f64 * self.step_seconds;
+        let seconds_left = self.steps.saturating_sub(step) as f64 * seconds;
         if let (Ok(left), true) = (Duration::try_from_secs_f64(seconds_left), step < self.steps) {
             line += &format!("  {} left", FormattedDuration(left));
         }
@@ -143,6 +158,7 @@ mod tests {
             pace.describe(&StepMetrics {
                 step,
                 loss: 2.5,
+                learning_rate: 3e-4,
                 tokens_per_second,
                 seconds,
                 flops: 4000.0,
@@ -150,7 +166,10 @@ mod tests {
             })
         };
         step(1, 10.0);
-        assert_eq!(step(2, 400.0), "2/47  loss 2.5000  400 tokens/s  40% of peak  00:01:30 left");
-        assert_eq!(step(47, 400.0), "47/47  loss 2.5000  400 tokens/s  40% of peak");
+        assert_eq!(
+            step(2, 400.0),
+            "2/47  loss 2.5000  lr 3.0e-4  400 tokens/s  40% of peak  00:01:30 left"
+        );
+        assert_eq!(step(47, 400.0), "47/47  loss 2.5000  lr 3.0e-4  400 tokens/s  40% of peak");
     }
 }

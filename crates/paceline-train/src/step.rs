@@ -241,7 +241,7 @@ impl<'a> Trainer<'a> {
 
     /// Takes step number `step`, from 1, on this rank's [share](Runner::share) of its batch.
     pub fn step(&mut self, step: u64, batch: &Batch) -> Result<StepResult> {
-        self.step_watched(step, batch, None, &mut |_| Ok(()))
+        self.step_watched(step, batch, Patience::default(), &mut |_| Ok(()))
     }
 
     /// As [`Self::step`], and calls `watcher` after each action of the schedule. If `patience` runs
@@ -250,7 +250,7 @@ impl<'a> Trainer<'a> {
         &mut self,
         step: u64,
         batch: &Batch,
-        patience: Option<Patience>,
+        patience: Patience,
         watcher: Watcher<'_>,
     ) -> Result<StepResult> {
         let Runner { run, structure, mesh, model, .. } = &self.runner;

@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             object["pairs"] = pairs.into();
             rewards.named().into_iter().for_each(|(key, value)| object[key] = value.into());
         }
-        return output::line(object);
+        return output::object(object);
     }
     output::line(match rewards {
         Some(rewards) => format!("loss {loss:.4}  {rewards}  over {pairs} pairs"),

@@ -72,12 +72,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let search = || plan::fit(&run, &config, cards.count, &machine);
         let fit = announced("Searching the settings", search)?;
         arguments.draw(&fit.best)?;
-        return if arguments.json { output::line(json!(fit)) } else { output::line(fit) };
+        return if arguments.json { output::object(json!(fit)) } else { output::line(fit) };
     }
     let plan = announced("Rehearsing a step", || Plan::new(&run, &config, &machine))?;
     arguments.draw(&plan)?;
     if arguments.json {
-        return output::line(json!(plan));
+        return output::object(json!(plan));
     }
     output::line(&plan)?;
     if !plan.fits {

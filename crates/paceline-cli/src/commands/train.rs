@@ -10,11 +10,12 @@ use paceline_train::run_file::Run;
 use paceline_train::trainer::{
     Ending, Event, Options, Outcome, Prompter, SamplingChoices, Style, Training,
 };
+use serde_json::json;
 
 use super::generate;
 use super::run_file::RunFile;
 use crate::reporter::Reporter;
-use crate::{launch, output};
+use crate::{events, launch, output};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -60,6 +61,12 @@ fn train(run: &Run, options: &Options, reporter: &Reporter) -> Result<Option<Out
 
 fn print_outcome(run: &Run, outcome: Outcome) -> Result<()> {
     let Outcome { step, skipped, ending, model, has_chats } = outcome;
+    events::send("result", || {
+        let is_finished = ending != Ending::Stopped;
+        let [run_dir, model] =
+            [Some(&run.run.dir), model.as_ref()].map(|it| it.map(|it| it.to_string_lossy()));
+        json!({ "value": { "step": step, "finished": is_finished, "skipped": skipped, "run_dir": run_dir, "model_dir": model } })
+    });
     let mut news = match ending {
         Ending::Finished => format!("Trained to step {step}."),
         Ending::AlreadyFinished => format!("The run is already finished, at step {step}."),

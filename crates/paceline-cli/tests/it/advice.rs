@@ -72,7 +72,8 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
         ("train.save_steps=2", "`checkpoint.every`?"),
         ("checkpoint.steps=2", "`every`?"),
         ("train.lr=1", "`optimizer.learning_rate`?"),
-        ("train.warmup_ratio=0.1", "multiply the share by train.steps"),
+        ("train.warmup_ratio=0.1", "`optimizer.warmup_share`"),
+        ("run.max_hours=2", "`time_limit`"),
         ("train.gradient_checkpointing=true", "`recompute.blocks`?"),
         ("model.qlora=true", "`memory.frozen_weights`?"),
         ("train.offload_optimizer=true", "`memory.offload`?"),
@@ -98,7 +99,7 @@ fn another_trainers_name_gets_ours_with_its_meaning() {
 fn a_feature_that_is_lacking_is_named_and_leads_to_no_other_key() {
     let sandbox = with_run_file();
     for (set, part) in
-        [("run.max_hours=2", "no time limit"), ("lora.use_dora=true", "plain LoRA only")]
+        [("dpo.loss_type=ipo", "sigmoid loss"), ("lora.use_dora=true", "plain LoRA only")]
     {
         let text = refusal(&sandbox, set);
         assert!(text.contains(part), "{set}: {text}");

@@ -9,6 +9,7 @@ mod dpo;
 mod gpu;
 mod half_precision;
 mod hub;
+mod init;
 mod packing;
 mod plan;
 mod ranks;

@@ -42,17 +42,35 @@ fn listed_in(variable: &str) -> Vec<PathBuf> {
     env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect()
 }
 
-/// The prefixes of the active Python environments.
+/// The prefixes of the Python environment that this program was installed into, and of the active ones.
 fn environments() -> Vec<PathBuf> {
+    let own = env::current_exe().ok().and_then(|program| installed_in(&program));
     let python = listed_in("PATH").into_iter().find(|folder| folder.join("python3").is_file());
     let prefix = python.and_then(|folder| Some(folder.parent()?.to_owned()));
-    [listed_in("VIRTUAL_ENV"), listed_in("CONDA_PREFIX"), Vec::from_iter(prefix)].concat()
+    [
+        Vec::from_iter(own),
+        listed_in("VIRTUAL_ENV"),
+        listed_in("CONDA_PREFIX"),
+        Vec::from_iter(prefix),
+    ]
+    .concat()
 }
 
 /// The library folders of the wheels in the Python environment at `prefix`.
 fn in_environment(prefix: &Path) -> Vec<PathBuf> {
-    let versions = starting(&prefix.join("lib"), "python3");
-    versions.iter().flat_map(|version| in_packages(&version.join("site-packages"))).collect()
+    packages(prefix).flat_map(|packages| in_packages(&packages)).collect()
+}
+
+/// Where that environment may have its packages.
+fn packages(prefix: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let versions = starting(&prefix.join("lib"), "python3").into_iter();
+    versions.flat_map(|version| ["site-packages", "dist-packages"].map(|name| version.join(name)))
+}
+
+/// The prefix of the environment that has `program` as the command of Paceline's wheel.
+fn installed_in(program: &Path) -> Option<PathBuf> {
+    let prefix = program.parent()?.parent()?;
+    packages(prefix).any(|packages| packages.join("paceline").is_dir()).then(|| prefix.to_owned())
 }
 
 fn in_packages(packages: &Path) -> Vec<PathBuf> {
@@ -90,5 +108,10 @@ mod tests {
         folders.iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
         assert_eq!(in_environment(prefix.path()), folders);
         assert!(in_environment(&prefix.path().join("absent")).is_empty());
+
+        let program = prefix.path().join("bin/paceline");
+        assert_eq!(installed_in(&program), None);
+        std::fs::create_dir(wheels.with_file_name("paceline")).unwrap();
+        assert_eq!(installed_in(&program).as_deref(), Some(prefix.path()));
     }
 }

@@ -54,7 +54,7 @@ struct Shared {
     checking: bool,
     failure: OnceLock<Error>,
     trace: Mutex<Option<Vec<Launch>>>,
-    patience: Mutex<Option<Patience>>,
+    patience: Mutex<Patience>,
 }
 
 impl Drop for Shared {
@@ -172,7 +172,7 @@ impl Device {
     fn dispatch(&self, kernel: &Kernel<'_>) -> Result<()> {
         let cost = kernel.check(self)?;
         let workspace = self.allocate(DType::F32, self.workspace_bytes(kernel).div_ceil(4))?;
-        if self.0.patience.lock().as_mut().is_some_and(Patience::has_run_out) {
+        if self.0.patience.lock().has_run_out() {
             return Ok(());
         }
         let mut trace = self.0.trace.lock();
@@ -191,14 +191,10 @@ impl Device {
     /// Runs `work`, and leaves out all its kernels from the moment that `patience` runs out. Its
     /// copies and collectives go on, so other ranks need not know. The flag says whether it came to
     /// that, which makes all results void.
-    pub fn with_patience<T>(
-        &self,
-        patience: Option<Patience>,
-        work: impl FnOnce() -> T,
-    ) -> (T, bool) {
+    pub fn with_patience<T>(&self, patience: Patience, work: impl FnOnce() -> T) -> (T, bool) {
         *self.0.patience.lock() = patience;
         let result = work();
-        (result, self.0.patience.lock().take().is_some_and(|it| it.had_run_out()))
+        (result, std::mem::take(&mut *self.0.patience.lock()).had_run_out())
     }
 
     /// Waits for all work enqueued so far.

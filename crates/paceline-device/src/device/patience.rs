@@ -1,27 +1,33 @@
-//! How long work may go on once the process has been asked to stop.
+//! How long work may go on in a process that has to stop.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// A time that starts to run when a flag is seen to be set.
-#[derive(Clone, Copy, Debug)]
+/// A deadline, which a request to stop can bring forward. By default there is neither.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Patience {
-    is_asked: &'static AtomicBool,
-    grace: Duration,
-    since: Option<Instant>,
+    deadline: Option<Instant>,
+    request: Option<(&'static AtomicBool, Duration)>,
     has_run_out: bool,
 }
 
 impl Patience {
-    /// It runs out `grace` after `is_asked` is first seen to be set.
-    pub fn new(is_asked: &'static AtomicBool, grace: Duration) -> Self {
-        Self { is_asked, grace, since: None, has_run_out: false }
+    /// It runs out at `deadline`, if there is one.
+    pub fn until(deadline: Option<Instant>) -> Self {
+        Self { deadline, ..Self::default() }
+    }
+
+    /// It also runs out `grace` after `is_asked` is first seen to be set.
+    #[must_use]
+    pub fn or_after(self, is_asked: &'static AtomicBool, grace: Duration) -> Self {
+        Self { request: Some((is_asked, grace)), ..self }
     }
 
     pub(super) fn has_run_out(&mut self) -> bool {
-        if !self.has_run_out && self.is_asked.load(Ordering::Relaxed) {
-            self.has_run_out = self.since.get_or_insert_with(Instant::now).elapsed() >= self.grace;
+        if let Some((_, grace)) = self.request.take_if(|it| it.0.load(Ordering::Relaxed)) {
+            self.deadline = self.deadline.into_iter().chain([Instant::now() + grace]).min();
         }
+        self.has_run_out |= self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
         self.has_run_out
     }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::hf::{BaseName, Json, ModelConfig, Weights};
 use crate::hub::{self, DEFAULT_REVISION, Download, FileSet, Hub};
-use crate::model::{Chosen, LogicalTensor, Model};
+use crate::model::{Chosen, LogicalTensor, Model, WeightSource};
 use crate::ranks::from_all;
 use crate::run_file::Run;
 use crate::{Error, Result, thread_pool};
@@ -108,7 +108,17 @@ impl std::fmt::Display for Source {
 /// The weights of a model before any training.
 pub(crate) enum BaseWeights {
     Files(Weights),
-    Drawn { seed: u64 },
+    /// Only where all weights train.
+    Saved(Box<dyn SavedSource>),
+    Drawn {
+        seed: u64,
+    },
+}
+
+/// A checkpoint, as the weights that a new run starts from.
+pub(crate) trait SavedSource: WeightSource + Send + Sync {
+    /// See [`Weights::carried`].
+    fn carried(&self) -> Result<Option<Vec<u8>>>;
 }
 
 impl BaseWeights {
@@ -116,6 +126,7 @@ impl BaseWeights {
     pub fn fill(&self, model: &Model, chosen: Chosen<'_>) -> Result<()> {
         match self {
             Self::Files(weights) => model.load_some(weights, chosen),
+            Self::Saved(weights) => model.load_some(&**weights, chosen),
             Self::Drawn { seed } => model.draw_some(*seed, chosen),
         }
     }
@@ -124,6 +135,7 @@ impl BaseWeights {
     pub fn carried(&self) -> Result<Option<Vec<u8>>> {
         match self {
             Self::Files(weights) => weights.carried(),
+            Self::Saved(weights) => weights.carried(),
             Self::Drawn { .. } => Ok(None),
         }
     }
@@ -135,6 +147,7 @@ impl BaseWeights {
         let entry = |tensor: &LogicalTensor| {
             let checksum = match self {
                 Self::Files(weights) => checksum(weights, tensor)?,
+                Self::Saved(weights) => checksum(&**weights, tensor)?,
                 Self::Drawn { seed } => config.architecture().digest_of_draw(tensor, *seed),
             };
             Ok((tensor.name.clone(), checksum))
@@ -146,7 +159,7 @@ impl BaseWeights {
 }
 
 /// The CRC-32 of a tensor's values in `f32`.
-fn checksum(weights: &Weights, tensor: &LogicalTensor) -> Result<u32> {
+fn checksum(weights: &(dyn WeightSource + Sync), tensor: &LogicalTensor) -> Result<u32> {
     let (rows, at_once) = (tensor.shape[0], CHUNK_VALUES.div_ceil(tensor.columns()));
     let hash = |first: usize| {
         let (values, mut hasher) = (

@@ -45,6 +45,22 @@ impl Identity {
     }
 }
 
+impl Identity {
+    /// A warning if the step after `checkpoint` has quite another learning rate than it would have had.
+    pub fn rate_jump(&self, checkpoint: &Checkpoint) -> Option<String> {
+        const MOST_FACTOR: f64 = 1.1;
+        let (step, earlier) = (checkpoint.step() + 1, checkpoint.identity());
+        let (was, is) =
+            (earlier.learning_rate(step.min(earlier.steps))?, self.learning_rate(step)?);
+        (step <= self.steps && was.max(is) > MOST_FACTOR * was.min(is)).then(|| {
+            format!(
+                "warning: the learning rate jumps from {was:.2e} to {is:.2e} at step {step}. Its \
+                 schedule counts from step 1, and follows from [optimizer] and train.steps."
+            )
+        })
+    }
+}
+
 impl Checkpoint {
     /// Refuses a model that its weights do not fit.
     pub(crate) fn check_shape(&self, config: &ModelConfig) -> Result<()> {

@@ -10,7 +10,7 @@ use super::base::{Base, Source};
 use crate::data::{ChatTemplate, Corpus, Fingerprint, Holds, Rules, StartOfDocument, Tokenizer};
 use crate::hf::{FineTuning, FloatType, Json, LoraConfig, ModelConfig};
 use crate::model::Arithmetic;
-use crate::run_file::{Precision, Run};
+use crate::run_file::{OptimizerSettings, Precision, Run};
 use crate::{Error, Result};
 
 /// The settings that decide what a run learns. Layout, schedule and device are not among them.
@@ -38,6 +38,18 @@ pub(crate) struct Identity {
     /// The model that holds the other weights, if there are any.
     #[serde(default)]
     pub base: Option<Base>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Parent>,
+}
+
+/// The checkpoint that a run has branched from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Parent {
+    /// `run.start_from`, as it was given.
+    pub(super) name: PathBuf,
+    pub step: u64,
+    /// That of its manifest.
+    pub(super) checksum: u64,
 }
 
 /// What the config and the tokenizer were made from. While the run file says the same, a resume
@@ -90,6 +102,7 @@ impl Identity {
             config: config.config_json(FloatType::F32),
             fine_tuning: config.fine_tuning().clone(),
             base: None,
+            parent: None,
             generation_config: config.generation,
             steps: run.train.steps,
             precision: run.train.precision,
@@ -99,6 +112,15 @@ impl Identity {
             rules,
             origin: Some(origin),
         })
+    }
+
+    /// The learning rate that the run would take `step` with.
+    pub fn learning_rate(&self, step: u64) -> Option<f64> {
+        let own = |(key, value): (&String, &Value)| {
+            Some((key.strip_prefix("optimizer.")?.to_owned(), value.clone()))
+        };
+        let settings = Value::Object(self.settings.iter().filter_map(own).collect());
+        Some(OptimizerSettings::deserialize(settings).ok()?.learning_rate_at(step, self.steps))
     }
 
     pub fn rules(&self) -> Rules {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::identity::Identity;
 use crate::data::Position;
+pub(super) use crate::run_file::MANIFEST_FILE as FILE;
 use crate::{Error, Result};
 
-pub(super) const FILE: &str = "manifest.json";
 pub(super) const VERSION: u64 = 2;
 
 /// Why a checkpoint cannot be used. The text names the file.

@@ -5,6 +5,7 @@
 
 mod adapter;
 mod base;
+mod branch;
 mod changes;
 mod export;
 mod identity;
@@ -28,6 +29,7 @@ mod write;
 
 pub(crate) use self::adapter::check_base;
 pub(crate) use self::base::{Base, BaseWeights, Source};
+pub(crate) use self::branch::Origin;
 pub use self::export::ADAPTER_FOLDER;
 pub(crate) use self::identity::{Contents, Identity};
 pub(crate) use self::manifest::Skips;

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Identity;
+use super::base::SavedSource;
 use super::manifest::{self, Fault, Manifest, Skips};
 use super::piece::{Kind, Rectangle};
 use super::store::is_part;
@@ -237,6 +238,12 @@ impl WeightSource for Checkpoint {
     fn read(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
         let columns = self.tensor(Kind::Weights, name)?.whole.columns.clone();
         self.rectangles(Kind::Weights, name, &[Rectangle { rows, columns }])
+    }
+}
+
+impl SavedSource for Checkpoint {
+    fn carried(&self) -> Result<Option<Vec<u8>>> {
+        Self::carried(self)
     }
 }
 

@@ -42,6 +42,8 @@ pub(crate) struct Saver<'a> {
     pending: Option<Save>,
     /// The step of the newest checkpoint, or 0.
     newest: u64,
+    /// The longest that a save of this start has taken.
+    slowest: Option<Duration>,
     pruning: Pruning,
     /// Whether the last pruning kept more than the settings ask for.
     has_spares: bool,
@@ -107,6 +109,7 @@ impl<'a> Saver<'a> {
             preparation,
             pending: None,
             newest: 0,
+            slowest: None,
             pruning: Pruning { settings, last_update: 0, skips: Skips::default() },
             has_spares: false,
         })
@@ -141,6 +144,18 @@ impl<'a> Saver<'a> {
     /// The step of the newest checkpoint that is published, or 0.
     pub fn newest(&self) -> u64 {
         self.newest
+    }
+
+    /// The time to allow for the save that is under way, if any, and for one more.
+    pub fn time_needed(&self) -> Duration {
+        /// What a rank is taken to write in a second, until a save has been timed.
+        const SLOW_DISK_BYTES: f64 = 2e8;
+        let guess = || Duration::from_secs_f64(self.own_bytes as f64 / SLOW_DISK_BYTES);
+        let each = self.slowest.map_or_else(guess, |took| took.mul_f64(1.5));
+        each + self
+            .pending
+            .as_ref()
+            .map_or(Duration::ZERO, |it| each.saturating_sub(it.began.elapsed()))
     }
 
     /// Whether older checkpoints are kept only until the newest is known to be sound.
@@ -269,6 +284,7 @@ impl<'a> Saver<'a> {
             Stage::Publishing(job, bytes, held_up) => {
                 let Some(warnings) = job.agreed(&self.world, patience)? else { return Ok(false) };
                 let took = save.began.elapsed();
+                self.slowest = self.slowest.max(Some(took));
                 (self.note)(&format!(
                     "Saved {} ({bytes}) in {:.1} s; it held training up for {:.2} s.",
                     self.publisher.store.folder(save.step).display(),

@@ -182,6 +182,7 @@ impl SavedModel {
         let base: Box<dyn WeightSource + Send + Sync> = match base {
             None => return Ok(SavedWeights { own, base: None }),
             Some(BaseWeights::Files(weights)) => Box::new(weights),
+            Some(BaseWeights::Saved(weights)) => weights,
             Some(BaseWeights::Drawn { seed }) => Box::new(Drawn::new(config.architecture(), seed)?),
         };
         let frozen = config.tensors().iter().filter(|it| !it.trained).map(|it| it.name.as_str());

@@ -7,6 +7,7 @@ use paceline_device::Bytes;
 
 use super::fit::ARITHMETIC_NOTE;
 use super::{Fit, Plan, RankPlan, Setting};
+use crate::record::rough_duration;
 
 /// Longer lists of ranks or layers are cut short. `--json` has them whole.
 const MOST_RUNS: usize = 4;
@@ -172,6 +173,7 @@ impl fmt::Display for Plan {
         writeln!(f, "Device      {} ({})", self.device, self.device_source)?;
         let (layout, size) = (setting.layout(), setting.micro_batch_size);
         writeln!(f, "Layout      {layout}, micro-batches of {size}")?;
+        writeln!(f, "Parameters  {}", self.parameters)?;
         if self.trained_parameters < self.parameters {
             writeln!(
                 f,
@@ -197,7 +199,13 @@ impl fmt::Display for Plan {
         writeln!(f, "Checkpoint  {}", Bytes(self.checkpoint_bytes))?;
         let (step, speed) = (duration(self.step_seconds), self.tokens_per_second);
         let idle = 100.0 * self.idle_share;
-        write!(f, "Predicted   {step} a step, {speed:.0} tokens/s, {idle:.1}% idle")
+        write!(f, "Predicted   {step} a step, {speed:.0} tokens/s, {idle:.1}% idle")?;
+        self.peak_share.into_iter().try_for_each(|it| write!(f, ", {:.0}% of peak", 100.0 * it))?;
+        let (seconds, work) = match self.total_hours {
+            Some(hours) => (3600.0 * hours, "all steps"),
+            None => (1e9 / speed, "each billion tokens"),
+        };
+        write!(f, "\nTotal       {} for {work}", rough_duration(seconds))
     }
 }
 

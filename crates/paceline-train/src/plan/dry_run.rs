@@ -4,7 +4,7 @@ use paceline::internal::{Loader, Shards};
 use paceline::nn::Storage;
 use paceline::{Device, Mesh};
 use paceline_device::transport::{Movements, Operation};
-use paceline_device::{Dry, Info, Target, WorkspaceRule};
+use paceline_device::{Dry, Info, Patience, Target, WorkspaceRule};
 use paceline_schedule::Action;
 use serde::Serialize;
 
@@ -168,7 +168,7 @@ impl Trace {
                 let mut actions = Vec::new();
                 let watcher =
                     &mut |action| meter.read().map(|stretch| actions.push((action, stretch)));
-                trainer.step_watched(1, &batch, None, watcher)?;
+                trainer.step_watched(1, &batch, Patience::default(), watcher)?;
                 let mut update = meter.read()?;
                 update.seconds += meter.gathering(&update.gathers, &actions);
                 let host = HostNeeds::of(&trainer.runner, host_copy_bytes(&trainer)?);

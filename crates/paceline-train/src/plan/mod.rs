@@ -22,7 +22,7 @@ mod timing;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use paceline::Axis;
+use paceline::{Axis, DType};
 use paceline_schedule::{Program, Rank};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -42,7 +42,7 @@ pub use self::setting::Setting;
 use self::timing::Timing;
 use crate::hf::ModelConfig;
 use crate::model::{LogicalTensor, Structure};
-use crate::run_file::Run;
+use crate::run_file::{Precision, Run};
 use crate::{Error, Result, thread_pool};
 
 /// What a run will take.
@@ -80,6 +80,10 @@ pub struct Plan {
     pub step_seconds: f64,
     /// For all ranks together.
     pub tokens_per_second: f64,
+    /// The model's operations in that time, over the most that the cards can do, where that is known.
+    pub peak_share: Option<f64>,
+    /// The time of all steps, unless their number follows from the data.
+    pub total_hours: Option<f64>,
     /// The share of the ranks' time in which they wait for each other or for the reductions.
     pub idle_share: f64,
     /// The keys that were planned with.
@@ -176,7 +180,20 @@ impl Plan {
             Program::new(parallel.schedule, map, samples.div_ceil(run.micro_batch_size()));
         let timing = Timing::of(&program.map_err(Error::input)?, &pipeline)?;
         let tokens = run.sequences(run.train.batch_size) as f64 * run.data.sequence_length as f64;
+        let length = run.data.sequence_length;
+        let flops = structure.flops(&[length], length) * run.sequences(run.train.batch_size) as f64;
+        let cards = parallel.ranks().div_ceil(machine.sharers(run, parallel.ranks())) as f64;
+        let operands = match run.train.precision {
+            Precision::F32 => DType::F32,
+            Precision::Fp8 => DType::F8E4M3,
+            _ => DType::BF16,
+        };
+        let peak =
+            paceline_cuda::peak_flops(&machine.profile.name.replace("RTX", "RTX "), operands);
         Ok(Self {
+            peak_share: peak.map(|peak| flops / timing.step_seconds / (peak * cards)),
+            total_hours: (run.train.steps > 0)
+                .then(|| run.train.steps as f64 * timing.step_seconds / 3600.0),
             device: machine.profile.name.clone(),
             device_source: machine.profile.source.clone(),
             parameters: structure.parameters(),

@@ -5,8 +5,10 @@
 
 mod chart;
 mod curve;
+mod lineage;
 mod metrics;
 mod report;
+mod standing;
 mod tensorboard;
 #[cfg(test)]
 mod tests;
@@ -19,6 +21,8 @@ use std::time::{Duration, Instant};
 use metrics::{Line, MetricsFile, ValidationMetrics};
 pub use metrics::{Rewards, Routing, StepMetrics};
 use report::Report;
+pub(crate) use standing::rough_duration;
+pub use standing::{Pace, State};
 use tensorboard::EventFile;
 
 use crate::{Error, Result};
@@ -38,6 +42,19 @@ pub(crate) fn foreign_file(run_dir: &Path) -> Option<PathBuf> {
     foreign(metrics::FILE, metrics::is_own).or_else(|| foreign(report::FILE, report::is_own))
 }
 
+/// What the report says of a run, beside its metrics.
+#[derive(Clone, Debug, Default)]
+pub struct Course {
+    /// It is shown as it is.
+    pub settings: String,
+    /// Those of the whole run.
+    pub steps: u64,
+    /// The step of the checkpoint that it has branched from, now or earlier.
+    pub branched_at: Option<u64>,
+    /// The folder of that checkpoint's run, if it branches now.
+    pub parent_dir: Option<PathBuf>,
+}
+
 /// Records one run. Only one rank has one.
 pub struct Recorder {
     metrics: MetricsFile,
@@ -48,15 +65,19 @@ pub struct Recorder {
     reported: Option<Instant>,
     has_report_failed: bool,
     warnings: Vec<String>,
-    finished: bool,
+    state: State,
 }
 
 impl Recorder {
     /// Carries on after `resumed_step`, or starts with 0. What `run_dir` holds about later steps is
-    /// dropped, since they will be taken again. The report shows `settings` as it is.
-    pub fn open(run_dir: &Path, resumed_step: u64, settings: &str) -> Result<Self> {
+    /// dropped, since they will be taken again.
+    pub fn open(run_dir: &Path, resumed_step: u64, course: &Course) -> Result<Self> {
         fs::create_dir_all(run_dir).map_err(|cause| Error::writing(run_dir, cause))?;
-        let mut report = Report::new(run_dir, settings);
+        let mut report = Report::new(run_dir, course.settings.clone(), course.steps);
+        let inherited = course.parent_dir.as_ref().map(|parent| lineage::inherit(run_dir, parent));
+        if let Some(step) = course.branched_at {
+            report.branch(step, lineage::inherited(run_dir));
+        }
         let metrics = MetricsFile::open(run_dir, resumed_step, |line| report.add(line))?;
         let mut recorder = Self {
             metrics,
@@ -64,8 +85,12 @@ impl Recorder {
             report,
             reported: None,
             has_report_failed: false,
-            warnings: Vec::new(),
-            finished: false,
+            warnings: Vec::from_iter(
+                inherited
+                    .and_then(Result::err)
+                    .map(|it| format!("{it}; the report lacks the parent's curve")),
+            ),
+            state: State::Running,
         };
         let first_step = if resumed_step == 0 { 0 } else { resumed_step + 1 };
         match EventFile::create(run_dir, first_step) {
@@ -128,8 +153,8 @@ impl Recorder {
     }
 
     /// Writes the final report, which does not reload itself, and returns the last warnings.
-    pub fn finish(mut self) -> Vec<String> {
-        self.finished = true;
+    pub fn finish(mut self, state: State) -> Vec<String> {
+        self.state = state;
         self.write_report();
         self.take_warnings()
     }
@@ -149,7 +174,7 @@ impl Recorder {
     }
 
     fn write_report(&mut self) {
-        if let Err(error) = self.report.write(!self.finished)
+        if let Err(error) = self.report.write(self.state)
             && !std::mem::replace(&mut self.has_report_failed, true)
         {
             self.warnings.push(format!("{error}; the run goes on, and the report may fall behind"));
@@ -160,9 +185,9 @@ impl Recorder {
 impl Drop for Recorder {
     /// A run that fails shows its last steps too.
     fn drop(&mut self) {
-        if !self.finished {
+        if self.state == State::Running {
             // The error that ended the run is the one to report.
-            let _ = self.report.write(false);
+            let _ = self.report.write(State::Failed);
         }
     }
 }

@@ -9,6 +9,7 @@ use paceline_schedule::svg::escape;
 use super::chart::{Scale, chart, short};
 use super::curve::Curve;
 use super::metrics::{Line, Rewards};
+use super::standing::{self, Pace, State};
 use crate::{Error, Result};
 
 const STYLE: &str = include_str!("report.css");
@@ -24,7 +25,11 @@ const RELOAD: &str = "<meta http-equiv=\"refresh\" content=\"15\">\n";
 pub(super) struct Report {
     run_dir: PathBuf,
     settings: String,
+    steps: u64,
+    pace: Pace,
     latest: StepMetrics,
+    /// The step that the run has branched off after, and what its parent had recorded by then.
+    parent: Option<(u64, Box<Report>)>,
     /// The latest validation's step and loss.
     validated: Option<(u64, f64)>,
     skipped_steps: u64,
@@ -59,8 +64,15 @@ impl RewardCurves {
 }
 
 impl Report {
-    pub(super) fn new(run_dir: &Path, settings: &str) -> Self {
-        Self { run_dir: run_dir.to_owned(), settings: settings.to_owned(), ..Self::default() }
+    pub(super) fn new(run_dir: &Path, settings: String, steps: u64) -> Self {
+        Self { run_dir: run_dir.to_owned(), settings, steps, ..Self::default() }
+    }
+
+    /// Shows the `lines` of a parent, which the run has left after `step`.
+    pub(super) fn branch(&mut self, step: u64, lines: impl Iterator<Item = Line>) {
+        let mut parent = Box::<Self>::default();
+        lines.for_each(|line| parent.add(line));
+        self.parent = Some((step, parent));
     }
 
     pub(super) fn add(&mut self, line: Line) {
@@ -76,6 +88,10 @@ impl Report {
                 if let Some(routing) = metrics.routing {
                     self.balance_loss.add(step, routing.balance_loss);
                     self.busiest_expert.add(step, routing.busiest_expert_share);
+                }
+                // Lines that are read back have no time of their own.
+                if metrics.seconds > 0.0 {
+                    self.pace.add(&metrics);
                 }
                 self.latest = metrics;
             }
@@ -93,11 +109,11 @@ impl Report {
     }
 
     /// Replaces the file in one move, so that a browser never loads half of it. While the run is
-    /// `live`, the page reloads itself.
-    pub(super) fn write(&self, live: bool) -> Result<()> {
+    /// going, the page reloads itself.
+    pub(super) fn write(&self, state: State) -> Result<()> {
         let path = self.run_dir.join(FILE);
         let partial = self.run_dir.join(".report.html.partial");
-        (fs::write(&partial, self.page(live)).and_then(|()| fs::rename(&partial, &path)))
+        (fs::write(&partial, self.page(state)).and_then(|()| fs::rename(&partial, &path)))
             .map_err(|cause| Error::writing(&path, cause))
     }
 
@@ -114,10 +130,11 @@ impl Report {
         &mut curves[index].1
     }
 
-    fn page(&self, live: bool) -> String {
+    fn page(&self, state: State) -> String {
         let name = self.run_dir.file_name().unwrap_or(self.run_dir.as_os_str());
         let name = escape(&name.to_string_lossy());
-        let reload = if live { RELOAD } else { "" };
+        let reload = if state == State::Running { RELOAD } else { "" };
+        let standing = standing::html(state, &self.latest, self.steps, self.pace);
         let (figures, charts, settings) = (self.figures(), self.charts(), escape(&self.settings));
         format!(
             r#"<!doctype html>
@@ -129,6 +146,7 @@ impl Report {
 <style>
 {STYLE}</style>
 <h1>{name}</h1>
+{standing}
 {figures}
 <main>
 {charts}</main>
@@ -152,6 +170,9 @@ impl Report {
         let share = |rewards: Rewards| format!("{:.1}%", 100.0 * rewards.accuracy);
         let figures = [
             ("Step", Some(latest.step.to_string())),
+            ("Branched after step", self.parent.as_ref().map(|(step, _)| step.to_string())),
+            ("Tokens", (latest.tokens_seen > 0).then(|| short(latest.tokens_seen as f64))),
+            ("Epoch", (latest.epoch > 0.0).then(|| format!("{:.2}", latest.epoch))),
             ("Loss", Some(short(latest.loss))),
             ("Validation loss", self.validated.map(|(_, loss)| short(loss))),
             ("Margin", rewards.map(|it| short(it.margin))),
@@ -175,10 +196,21 @@ impl Report {
     }
 
     fn charts(&self) -> String {
-        let losses = [("training", &self.loss), ("validation", &self.validation)];
+        let parent = self.parent.as_ref().map(|(_, parent)| &**parent);
+        let mut losses = vec![("training", &self.loss), ("validation", &self.validation)];
+        losses.extend(
+            parent
+                .into_iter()
+                .flat_map(|it| [("parent", &it.loss), ("parent's validation", &it.validation)]),
+        );
+        let with_parent = |curve: fn(&Self) -> &Curve| match parent {
+            Some(parent) => vec![("this run", curve(self)), ("parent", curve(parent))],
+            None => vec![("", curve(self))],
+        };
         let sources: Vec<_> =
             self.validation_by_source.iter().map(|(name, curve)| (name.as_str(), curve)).collect();
-        let (step, rewards, held_out) = (self.latest.step, &self.rewards, &self.validation_rewards);
+        let step = self.latest.step.max(parent.map_or(0, |it| it.latest.step));
+        let (rewards, held_out) = (&self.rewards, &self.validation_rewards);
         let margins = [("training", &rewards.margin), ("validation", &held_out.margin)];
         let shares = [("training", &rewards.accuracy), ("validation", &held_out.accuracy)];
         [
@@ -192,8 +224,8 @@ impl Report {
                 step,
                 Scale::FromZero,
             ),
-            chart("Gradient norm", &[("", &self.grad_norm)], step, Scale::Wide),
-            chart("Learning rate", &[("", &self.learning_rate)], step, Scale::FromZero),
+            chart("Gradient norm", &with_parent(|it| &it.grad_norm), step, Scale::Wide),
+            chart("Learning rate", &with_parent(|it| &it.learning_rate), step, Scale::FromZero),
             chart("Tokens per second", &[("", &self.speed)], step, Scale::FromZero),
             chart("Validation loss by source", &sources, step, Scale::Fitted),
         ]

@@ -23,7 +23,7 @@ fn metrics(step: u64) -> StepMetrics {
 
 /// Takes the steps after `resumed` up to `last`, with a validation after the even ones.
 fn run(run_dir: &Path, resumed: u64, last: u64) {
-    let mut recorder = Recorder::open(run_dir, resumed, "").unwrap();
+    let mut recorder = Recorder::open(run_dir, resumed, &Course::default()).unwrap();
     for step in resumed.max(1)..=last {
         if step > resumed {
             recorder.step(&metrics(step)).unwrap();
@@ -41,7 +41,7 @@ fn read(run_dir: &TempDir, name: &str) -> String {
 #[test]
 fn lines_have_the_documented_form() {
     let dir = TempDir::new().unwrap();
-    let mut recorder = Recorder::open(dir.path(), 0, "").unwrap();
+    let mut recorder = Recorder::open(dir.path(), 0, &Course::default()).unwrap();
     recorder.step(&metrics(1)).unwrap();
     recorder.validation(1, 2.61, &[("only".into(), 2.61)], None).unwrap();
     recorder.step(&StepMetrics { grad_norm: f64::INFINITY, skipped: true, ..metrics(2) }).unwrap();
@@ -68,7 +68,7 @@ fn lines_have_the_documented_form() {
 fn rewards_and_the_first_validation_survive_a_resume_and_not_a_new_start() {
     let dir = TempDir::new().unwrap();
     let rewards = Some(Rewards { margin: 0.5, accuracy: 0.75, chosen: 0.25, rejected: f64::NAN });
-    let mut recorder = Recorder::open(dir.path(), 0, "").unwrap();
+    let mut recorder = Recorder::open(dir.path(), 0, &Course::default()).unwrap();
     recorder.validation(0, 0.69, &[], rewards).unwrap();
     recorder.step(&StepMetrics { rewards, ..metrics(1) }).unwrap();
     drop(recorder);
@@ -83,9 +83,9 @@ fn rewards_and_the_first_validation_survive_a_resume_and_not_a_new_start() {
     assert_eq!(report.matches("<dd>75.0%</dd>").count(), 2);
     assert!(metrics::is_own(&text) && metrics::is_own(&text[..20]));
 
-    drop(Recorder::open(dir.path(), 1, "").unwrap());
+    drop(Recorder::open(dir.path(), 1, &Course::default()).unwrap());
     assert_eq!((read(&dir, "metrics.jsonl"), read(&dir, "report.html")), (text, report));
-    drop(Recorder::open(dir.path(), 0, "").unwrap());
+    drop(Recorder::open(dir.path(), 0, &Course::default()).unwrap());
     assert_eq!(read(&dir, "metrics.jsonl"), "");
 }
 
@@ -132,11 +132,13 @@ fn records_are_framed_as_tensorboard_frames_them() {
 fn users_text_stays_text() {
     let dir = TempDir::new().unwrap();
     let (run_dir, markup) = (dir.path().join("<em>"), "</pre><script>&lt;");
-    let mut recorder = Recorder::open(&run_dir, 0, markup).unwrap();
+    let mut recorder =
+        Recorder::open(&run_dir, 0, &Course { settings: markup.to_owned(), ..Course::default() })
+            .unwrap();
     recorder.step(&metrics(1)).unwrap();
     recorder.validation(1, 2.0, &[(markup.into(), 1.0), ("b".into(), 3.0)], None).unwrap();
     assert!(read(&dir, "<em>/report.html").contains("refresh"));
-    assert!(recorder.finish().is_empty());
+    assert!(recorder.finish(State::Finished).is_empty());
     let page = read(&dir, "<em>/report.html");
     assert_eq!(page.matches("&lt;/pre&gt;&lt;script&gt;&amp;lt;").count(), 2);
     assert_eq!(page.matches("<svg").count(), 5);

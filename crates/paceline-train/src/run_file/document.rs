@@ -13,8 +13,9 @@ use crate::keys::{Checked, Problem};
 use crate::{Error, Result};
 
 /// The keys whose strings are paths. No shell is there to expand a leading `~` in them.
-const PATH_KEYS: [&str; 7] = [
+const PATH_KEYS: [&str; 8] = [
     "run.dir",
+    "run.start_from",
     "model.from",
     "lora.from",
     "data.train",

@@ -11,7 +11,9 @@ mod optimizer;
 mod other_names;
 mod parallel;
 mod recompute;
+mod saved_base;
 mod sections;
+mod time_limit;
 mod unknown;
 
 use std::path::{Path, PathBuf};
@@ -28,10 +30,12 @@ pub use self::optimizer::{Decay, OptimizerKind, OptimizerSettings};
 pub(crate) use self::parallel::MOST_RANKS;
 pub use self::parallel::{ParallelSettings, Shard};
 pub use self::recompute::{LayerCount, RecomputeMicroBatches, RecomputeSettings};
+pub(crate) use self::saved_base::MANIFEST_FILE;
 pub use self::sections::{
     CheckpointSettings, DeviceChoice, DpoSettings, ModelSettings, OnNonFinite, Precision,
     RunSettings, TrainSettings,
 };
+pub use self::time_limit::TimeLimit;
 use self::unknown::check_keys;
 use crate::data::{Corpus, Holds, Position, Rules, SampleId, Tokenizer};
 use crate::hf::{ConfigError, Json, ModelConfig, Weights};
@@ -256,7 +260,10 @@ impl Run {
     /// The config of `[model]`, checked against the rest of the run.
     pub fn base_config(&self, progress: &mut dyn FnMut(Download)) -> Result<ModelConfig> {
         let folder = self.model_folder(FileSet::Config, progress)?;
-        let config = ModelConfig::resolve(folder.as_deref(), &self.model.config);
+        let config = match self.base_checkpoint() {
+            Some(checkpoint) => self.saved_config(checkpoint).map_err(ConfigError::File),
+            None => ModelConfig::resolve(folder.as_deref(), &self.model.config),
+        };
         let config = config.map_err(|error| match error {
             ConfigError::File(error) => error,
             ConfigError::Override(problem) => self.origins.blame(&problem.inside("model.config")),

@@ -145,7 +145,7 @@ impl OptimizerSettings {
     }
 
     /// The rate of `step`, from 1, in a run of `steps`.
-    pub(super) fn learning_rate_at(&self, step: u64, steps: u64) -> f64 {
+    pub(crate) fn learning_rate_at(&self, step: u64, steps: u64) -> f64 {
         let (peak, end) = (self.learning_rate, self.final_learning_rate);
         let warmup = self.warmup(steps);
         if step <= warmup {

@@ -151,9 +151,9 @@ pub(super) const KEYS: &[(&str, Advice)] = &[
      NoKey("Paceline has plain LoRA only, in which nothing but the adapters trains")),
     ("lora peft peft_config peft_type use_peft use_lora adapter lora.enabled lora.task_type",
      NoKey("the section [lora] turns LoRA on, even if it is empty")),
-    ("max_hours max_minutes max_seconds max_time max_duration max_runtime time_limit walltime hours \
+    ("max_hours max_minutes max_seconds max_time max_duration max_runtime walltime hours \
       exit_duration_in_mins",
-     NoKey("Paceline has no time limit yet. SIGTERM saves and stops a run, and so does --stop-after STEP")),
+     Similar("run.time_limit", "It has its units, as in \"3h50m\"")),
     ("dpo_beta rl_beta pref_beta", Same("dpo.beta")),
     ("rl dpo.loss_type dpo.label_smoothing",
      NoKey("rows with prompt, chosen and rejected are trained on by DPO with its sigmoid loss. Paceline has \

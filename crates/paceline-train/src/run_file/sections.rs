@@ -6,7 +6,7 @@ use paceline::{DType, Device};
 use paceline_device::Target;
 use serde::{Deserialize, Serialize};
 
-use super::check_count;
+use super::{TimeLimit, check_count};
 use crate::data;
 use crate::hf::Json;
 use crate::hub::{DEFAULT_REVISION, is_revision};
@@ -38,6 +38,10 @@ pub struct RunSettings {
     pub save: bool,
     /// A prompt that the trained model continues, after the last step.
     pub sample: Option<String>,
+    /// How long after its start the command must have saved and ended.
+    pub time_limit: Option<TimeLimit>,
+    /// A checkpoint of another run, which this one branches from.
+    pub start_from: Option<PathBuf>,
 }
 
 impl Default for RunSettings {
@@ -52,6 +56,8 @@ impl Default for RunSettings {
             timeout_seconds: 600,
             save: true,
             sample: None,
+            time_limit: None,
+            start_from: None,
         }
     }
 }

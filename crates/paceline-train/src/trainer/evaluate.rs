@@ -11,7 +11,7 @@ use super::reference::Wanted;
 use super::setup::{Inputs, Setup};
 use super::validation::{Evaluation, validate};
 use super::{Event, Report, Runner};
-use crate::checkpoint::{self, Checkpoint, SavedModel, Store};
+use crate::checkpoint::{Checkpoint, Origin, Reader, Rejected, SavedModel, Search};
 use crate::data::{Corpus, Holds, Position};
 use crate::pairs::Reference;
 use crate::plan::Task;
@@ -100,15 +100,20 @@ impl<'a> Evaluator<'a> {
     fn score_run(&self, device: &Device, mesh: &Mesh) -> Result<(Scored, Evaluation)> {
         let (setup, run, report) = (&self.setup, self.setup.run, self.setup.report_of(mesh));
         let note = &|line: &str| report(Event::Note(line));
-        let checkpoint =
-            checkpoint::newest(&Store::of(&run.run.dir), mesh.world(), note)?.checkpoint;
+        let Origin { search: Search { checkpoint, .. }, branches, .. } =
+            Origin::find(run, mesh.world(), (Reader::Outsider, &mut Rejected::default()), note)?;
         let Inputs { basis, corpus, room, .. } = setup.open(checkpoint.as_ref(), device, mesh)?;
         let run = &run.with_room(room);
         let scored = Scored::of(run, checkpoint.as_ref());
         note(&scored.announcement(run));
         let wanted = || Wanted::new(run, &corpus, Position::default(), 0..0);
-        let reference =
-            setup.reference(wanted, (&basis, room), checkpoint.is_some(), device, mesh)?;
+        let reference = setup.reference(
+            wanted,
+            (&basis, room),
+            checkpoint.is_some() && !branches,
+            device,
+            mesh,
+        )?;
         let runner = Runner::with_storage(Storage::Frozen, run, &basis.structure, device, mesh)?;
         setup.load(checkpoint.as_ref(), &basis.config, &runner.model, mesh)?;
         if let Some(checkpoint) = &checkpoint {

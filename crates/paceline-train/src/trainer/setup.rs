@@ -46,7 +46,8 @@ pub(super) struct Inputs {
 impl<'a> Setup<'a> {
     /// Refuses a new run whose model cannot work before any rank is started. No weights are fetched.
     pub fn new(run: &'a Run, task: Task, report: Report<'a>) -> Result<Self> {
-        if Store::of(&run.run.dir).steps().unwrap_or_default().is_empty() {
+        let is_new = Store::of(&run.run.dir).steps().unwrap_or_default().is_empty();
+        if is_new && run.run.start_from.is_none() {
             let config = run.model_config(&mut |download| report(Event::Download(download)))?;
             run.structure(config.architecture())?;
         }
@@ -169,6 +170,9 @@ impl<'a> Setup<'a> {
 
     fn named_weights(&self, config: &ModelConfig) -> Result<Arc<BaseWeights>> {
         self.weights.get(|| {
+            if let Some(folder) = self.run.base_checkpoint().filter(|_| !self.run.model.fresh) {
+                return Ok(BaseWeights::Saved(Box::new(Checkpoint::open(folder)?)));
+            }
             let weights = self.run.weights(config, &mut self.progress())?;
             let notes = weights.iter().flat_map(Weights::notes);
             notes.for_each(|line| (self.report)(Event::Note(line)));

@@ -1,5 +1,7 @@
 //! A training run, from its first step to its model folder.
 
+use std::time::Instant;
+
 use paceline::{Device, Mesh};
 
 use super::basis::Basis;
@@ -9,7 +11,7 @@ use super::setup::{Inputs, Setup};
 use super::{Ending, Event, Options, Outcome, Report, Runner, Trainer, summary};
 use crate::Result;
 use crate::checkpoint::{
-    self, CARRIED_FILE, Checkpoint, Contents, Identity, Reader, Rejected, RunDir, Search, Store,
+    CARRIED_FILE, Checkpoint, Contents, Identity, Origin, Reader, Rejected, RunDir, Search,
 };
 use crate::data::{Position, Tokenizer};
 use crate::model::Arithmetic;
@@ -24,14 +26,17 @@ pub struct Training<'a> {
     options: &'a Options,
     report: Report<'a>,
     setup: Setup<'a>,
+    /// When `run.time_limit` began to count.
+    began: Instant,
 }
 
 impl<'a> Training<'a> {
     /// Refuses a new run whose model cannot work. Give a `report` that is silent in every process
     /// but the first rank's.
     pub fn new(run: &'a Run, options: &'a Options, report: Report<'a>) -> Result<Self> {
+        let began = Instant::now();
         RunDir::check_adapter(run)?;
-        Ok(Self { run, options, report, setup: Setup::new(run, Task::Train, report)? })
+        Ok(Self { run, options, report, began, setup: Setup::new(run, Task::Train, report)? })
     }
 
     /// Writes the model of a run that has finished, given the first rank's `outcome`. No other rank
@@ -66,9 +71,8 @@ impl<'a> Training<'a> {
         let Self { run, options, setup, .. } = self;
         let report = setup.report_of(mesh);
         let note = &|line: &str| report(Event::Note(line));
-        let store = Store::of(&run.run.dir);
-        let Search { checkpoint, damaged } =
-            checkpoint::search(&store, mesh.world(), (Reader::Owner, rejected), note)?;
+        let Origin { search: Search { checkpoint, damaged }, parent, branches } =
+            Origin::find(run, mesh.world(), (Reader::Owner, rejected), note)?;
         let Inputs { basis, corpus, commit, room } =
             setup.open(checkpoint.as_ref(), device, mesh)?;
         let run = &run.with_steps(&corpus)?.with_room(room);
@@ -81,9 +85,10 @@ impl<'a> Training<'a> {
             commit: commit.as_deref(),
         };
         let mut identity = Identity::of(run, contents, device)?;
-        let mut accepted = Vec::new();
+        identity.parent = parent;
+        let mut news = Vec::new();
         if let Some(checkpoint) = &checkpoint {
-            accepted = identity.may_follow(checkpoint, options.accept_changes)?;
+            news = self.news(run, &identity, checkpoint, branches)?;
             if let Some(outcome) = self.without_work(run, checkpoint, mesh)? {
                 return Ok(rejected.accepts(checkpoint, mesh.world())?.then_some(outcome));
             }
@@ -93,8 +98,9 @@ impl<'a> Training<'a> {
         let skips = checkpoint.as_ref().map(Checkpoint::skips).unwrap_or_default();
         let start = checkpoint.as_ref().map(Checkpoint::position).cloned().unwrap_or_default();
         let wanted = || Wanted::new(run, &corpus, start, done + 1..run.train.steps + 1);
-        let reference =
-            || setup.reference(wanted, (&basis, room), checkpoint.is_some(), device, mesh);
+        let reference = || {
+            setup.reference(wanted, (&basis, room), checkpoint.is_some() && !branches, device, mesh)
+        };
         let reference = device.raw().outside_peak(reference)?;
         let runner = Runner { reference, ..Runner::new(run, structure, device, mesh)? };
         // A fresh start and a resume allocate in the same order, so they have the same `peak_bytes`.
@@ -105,13 +111,15 @@ impl<'a> Training<'a> {
         let carried =
             holds_tower.then(|| setup.carried(checkpoint.as_ref(), config)).transpose()?;
         let mut position = Position::default();
+        let parent_dir = checkpoint.as_ref().filter(|_| branches).and_then(Checkpoint::run_dir);
         if let Some(checkpoint) = checkpoint {
             position = checkpoint.restore(&mut trainer)?;
-            if !rejected.accepts(&checkpoint, mesh.world())? {
+            if branches {
+                checkpoint.expect_sound(mesh.world())?;
+            } else if !rejected.accepts(&checkpoint, mesh.world())? {
                 return Ok(None);
             }
-            note(&format!("Resuming from {}.", checkpoint.folder().display()));
-            accepted.iter().for_each(|change| note(&format!("Accepted: {change}")));
+            news.iter().for_each(|line| note(line));
         }
         let summary = summary::lines(run, config, &corpus, &position, done);
         let mut side_files = tokenizer.as_ref().map(Tokenizer::files).unwrap_or_default();
@@ -123,6 +131,8 @@ impl<'a> Training<'a> {
             done,
             skips,
             damaged,
+            parent_dir,
+            began: self.began,
             identity,
             side_files,
             options,
@@ -132,6 +142,30 @@ impl<'a> Training<'a> {
         summary.iter().chain(&basis.warnings(run, &corpus)).for_each(|line| note(line));
         report(started(run, device, mesh, done)?);
         rank.run().map(Some)
+    }
+
+    /// Checks that the run may follow `checkpoint`, and returns the lines that say so. What `branches`
+    /// is meant to differ.
+    fn news(
+        &self,
+        run: &Run,
+        identity: &Identity,
+        checkpoint: &Checkpoint,
+        branches: bool,
+    ) -> Result<Vec<String>> {
+        let (step, folder) = (checkpoint.step(), checkpoint.folder().display());
+        if branches && run.train.steps <= step {
+            let cause = format!(
+                "{folder} is at step {step}, and a branch counts on from there; raise train.steps or train.epochs"
+            );
+            return Err(run.error_at("run.start_from", cause));
+        }
+        let changes = identity.may_follow(checkpoint, self.options.accept_changes || branches)?;
+        let [doing, taking] =
+            if branches { ["Branching", "Changed"] } else { ["Resuming", "Accepted"] };
+        let changes = changes.into_iter().map(|change| format!("{taking}: {change}"));
+        let first = format!("{doing} from {folder}.");
+        Ok([first].into_iter().chain(changes).chain(identity.rate_jump(checkpoint)).collect())
     }
 
     /// The outcome, if the run is as far already as it was asked to go.

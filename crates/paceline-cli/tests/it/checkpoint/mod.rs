@@ -14,6 +14,7 @@ mod folder;
 mod interruptions;
 mod memory;
 mod skips;
+mod steering;
 mod tower;
 
 use std::collections::BTreeMap;

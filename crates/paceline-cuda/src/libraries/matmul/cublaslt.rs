@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::{cublasComputeType_t, cublasLtMatmulAlgo_t, cudaDataType_t};
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use cudarc::driver::sys::CUstream;
 use paceline_device::{Address, DType, Error, Result};
 
@@ -198,6 +199,8 @@ impl Settings {
 /// The library's state for one card.
 pub(super) struct Handle {
     pub object: Object,
+    /// The card's multiprocessors.
+    pub processors: usize,
     context: Arc<Context>,
 }
 
@@ -208,7 +211,9 @@ impl Handle {
         // SAFETY: the pointer is valid.
         let object =
             Object::new(api, api.cublasLtDestroy, |raw| unsafe { api.cublasLtCreate(raw) })?;
-        Ok(Self { object, context: Arc::clone(context) })
+        let processors =
+            context.hardware.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        Ok(Self { object, processors, context: Arc::clone(context) })
     }
 
     /// Up to `most` algorithms, best first, for `operation` on the layouts of A, B, and C and D.

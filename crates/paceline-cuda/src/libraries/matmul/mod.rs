@@ -34,7 +34,8 @@ pub(crate) struct Products {
 impl Products {
     pub fn new(context: &Arc<Context>, deterministic: bool) -> Result<Self> {
         let handle = Handle::new(context)?;
-        let setting = format!("{:?} {}", context.hardware.card()?, handle.object.api.version());
+        let (card, version) = (context.hardware.card()?, handle.object.api.version());
+        let setting = format!("{card:?} {version} sparing");
         Ok(Self { plans: HashMap::new(), tuner: Tuner::new(setting, deterministic), handle })
     }
 

@@ -14,6 +14,10 @@ use crate::driver::Stream;
 /// where the arena puts a buffer.
 const FULL_ALIGNMENT: u32 = 16;
 
+/// Multiprocessors that a product leaves to NCCL, unless it is clearly faster with them. cuBLASLt
+/// deals its tiles out in advance, so one block that finds no room can double a product's time.
+const SPARED_PROCESSORS: usize = 4;
+
 /// What cuBLASLt gets for an `[m, n, k]` product: room to split the sum 32 ways, up to the size
 /// that NVIDIA recommends.
 pub(crate) fn workspace_bytes([m, n, k]: [usize; 3]) -> usize {
@@ -106,16 +110,23 @@ impl Problem {
     }
 }
 
+/// An algorithm, and whether it counts on all multiprocessors.
+#[derive(Clone, Copy)]
+pub(super) struct Way {
+    candidate: Candidate,
+    pub takes_all: bool,
+}
+
 /// A product's descriptors, with the algorithms that can compute it, best first.
 pub(super) struct Plan {
     operation: Settings,
     /// Of A, B, and both C and D.
     layouts: [Object; 3],
-    pub candidates: Vec<Candidate>,
+    pub candidates: Vec<Way>,
 }
 
 impl Plan {
-    /// Asks for up to `most` algorithms, and may get none.
+    /// Asks for up to `most` algorithms, and may get none. The last third take the whole card.
     pub fn new(&Call { handle, product, batch, .. }: &Call<'_>, most: usize) -> Result<Self> {
         let (api, problem) = (handle.object.api, Problem::new(product, batch));
         let Problem { shape: [m, n, k], left, right, out, .. } = problem;
@@ -128,9 +139,27 @@ impl Plan {
             Self { operation: operation(api, &problem)?, layouts, candidates: Vec::new() };
         // The heuristic reads the alignments of the bias and the scales from their addresses.
         plan.point_at(product)?;
-        plan.candidates =
-            handle.candidates(&plan.operation, &plan.layouts, &preference(api, &problem)?, most)?;
+        let on_whole_card = most / 3;
+        for (takes_all, most) in [(false, most - on_whole_card), (true, on_whole_card)] {
+            if most > 0 {
+                plan.aim(handle, takes_all)?;
+                let found = handle.candidates(
+                    &plan.operation,
+                    &plan.layouts,
+                    &preference(api, &problem)?,
+                    most,
+                )?;
+                plan.candidates
+                    .extend(found.into_iter().map(|candidate| Way { candidate, takes_all }));
+            }
+        }
         Ok(plan)
+    }
+
+    fn aim(&self, handle: &Handle, takes_all: bool) -> Result<()> {
+        let spared = if takes_all { 0 } else { SPARED_PROCESSORS };
+        let processors = handle.processors.saturating_sub(spared).max(1);
+        self.operation.set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET as u32, processors as i32)
     }
 
     fn point_at(&self, product: &Matmul<'_>) -> Result<()> {
@@ -162,13 +191,14 @@ impl Call<'_> {
     /// Enqueues the product.
     ///
     /// # Safety
-    /// `plan` must be for the product's [`Problem`], `candidate` one of its own, and `out` as large
+    /// `plan` must be for the product's [`Problem`], `way` one of its own, and `out` as large
     /// and as aligned as the product's output.
-    pub unsafe fn run(&self, plan: &Plan, candidate: &Candidate) -> Result<()> {
+    pub unsafe fn run(&self, plan: &Plan, way: &Way) -> Result<()> {
         let (api, product, [a, b, d]) = (self.handle.object.api, self.product, &plan.layouts);
         let (beta, addend) =
             product.addend.map_or((0.0, self.out), |addend| (1.0, addend.address()));
         plan.point_at(product)?;
+        plan.aim(self.handle, way.takes_all)?;
         // SAFETY: the device has checked the buffers against the shape that the layouts describe.
         let status = unsafe {
             api.cublasLtMatmul(
@@ -184,7 +214,7 @@ impl Call<'_> {
                 d.raw,
                 self.out,
                 d.raw,
-                &candidate.algorithm,
+                &way.candidate.algorithm,
                 self.workspace.address(),
                 self.workspace.bytes(),
                 self.stream.raw(),

@@ -25,6 +25,8 @@ const LEAST_WORK: f64 = 4e9;
 const WORK_PER_TIMING: f64 = 2e11;
 /// How much faster than the heuristic's choice another must be, to be more than noise.
 const MARGIN: f64 = 1.015;
+/// How much faster again one must be that leaves NCCL no room.
+const WHOLE_CARD_MARGIN: f64 = 1.015;
 /// The largest spare output. It comes out of the [reserve](crate::RESERVE_BYTES).
 const MOST_SPARE_BYTES: usize = 512 << 20;
 
@@ -71,7 +73,12 @@ impl Tuner {
         gpu.stream.synchronize()?;
         let began = Instant::now();
         if let Some(out) = Output::new(gpu, call.product) {
-            let index = fastest(&timings(gpu, Call { out: out.address, ..call }, plan)?);
+            let mut seconds = timings(gpu, Call { out: out.address, ..call }, plan)?;
+            for (seconds, _) in seconds.iter_mut().zip(&plan.candidates).filter(|it| it.1.takes_all)
+            {
+                *seconds *= WHOLE_CARD_MARGIN;
+            }
+            let index = fastest(&seconds);
             self.cache.put(&key, &[index as u8]);
             plan.candidates.swap(0, index);
         }

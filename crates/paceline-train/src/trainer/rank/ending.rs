@@ -9,14 +9,16 @@ use paceline_device::transport::Collectives;
 use super::{Halt, Rank};
 use crate::checkpoint::{Saver, Store};
 use crate::data::{Batch, Position};
-use crate::ranks::{floats_from_all, from_all};
-use crate::record::Recorder;
+use crate::ranks::{floats_from_all, from_all, on_any_rank};
+use crate::record::{Recorder, State};
 use crate::trainer::{Ending, Outcome, Runner};
 use crate::{Error, Result};
 
 /// How many batches a trial takes where none is known to have been finite before.
 const TRIAL_BATCHES: usize = 3;
 
+const SIGNAL: &str = "as a signal asked. A second SIGTERM or Ctrl-C exits at once.";
+const TIME_LIMIT: &str = "to keep within run.time_limit.";
 const LOWER_RATE: &str = "a lower optimizer.learning_rate";
 
 impl Rank<'_> {
@@ -27,18 +29,18 @@ impl Rank<'_> {
             Halt::LastStep if step == run.train.steps => self.finish()?,
             Halt::LastStep => self.stop()?,
             Halt::Signal => {
-                self.note(&format!(
-                    "Stopping after step {step}, as a signal asked. A second SIGTERM or Ctrl-C \
-                     exits at once."
-                ));
+                self.note(&format!("Stopping after step {step}, {SIGNAL}"));
                 self.stop()?
             }
             Halt::Abandoned => {
-                self.note(&format!(
-                    "Abandoning step {}, as a signal asked. A second SIGTERM or Ctrl-C exits at once.",
-                    step + 1
-                ));
-                self.save_all()?.map(|()| Ending::Stopped)
+                let is_asked = on_any_rank(mesh.world(), self.lookout.is_asked())?;
+                let cause = if is_asked { SIGNAL } else { TIME_LIMIT };
+                self.note(&format!("Abandoning step {}, {cause}", step + 1));
+                self.stop_at_once(is_asked)?
+            }
+            Halt::TimeLimit => {
+                self.note(&format!("Stopping after step {step}, {TIME_LIMIT}"));
+                self.stop_at_once(false)?
             }
             Halt::Failed(error) => Err(self.after_saving(error)?),
             Halt::NotFinite { loss, norm } => Err(self.after_trial(
@@ -58,7 +60,12 @@ impl Rank<'_> {
             )?),
         };
         let skipped = self.recorder.as_ref().map_or(0, Recorder::skipped_steps);
-        let warnings = self.recorder.take().map(Recorder::finish).unwrap_or_default();
+        let state = match ending {
+            Ok(Ending::Stopped) => State::Stopped,
+            Ok(_) => State::Finished,
+            Err(_) => State::Failed,
+        };
+        let warnings = self.recorder.take().map(|it| it.finish(state)).unwrap_or_default();
         warnings.iter().for_each(|it| self.note(&format!("warning: {it}")));
         // An error on one rank stops the others, so all finish their work before any returns.
         mesh.world().barrier()?;
@@ -96,6 +103,14 @@ impl Rank<'_> {
             ));
         }
         Ok(is_finite.map(|_| Ending::Stopped))
+    }
+
+    /// The same with no time for a trial step. Unless it `is_asked` to stop, its time is up.
+    fn stop_at_once(&mut self, is_asked: bool) -> Result<Result<Ending>> {
+        if !is_asked && self.done == self.inherited {
+            self.note("warning: run.time_limit has left no time for a step and a save; raise it.");
+        }
+        Ok(self.save_all()?.map(|()| Ending::Stopped))
     }
 
     /// Saves the last step, and waits until that is done.

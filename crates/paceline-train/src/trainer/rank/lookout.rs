@@ -2,7 +2,7 @@
 //! of them. So before every batch the ranks tell each other of any signal or failure.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use paceline::Group;
 use paceline_device::Patience;
@@ -20,7 +20,9 @@ const GRACE: Duration = Duration::from_secs(3);
 pub(super) enum Halt {
     LastStep,
     Signal,
-    /// A signal has cut the next step short.
+    /// The next step would end too late for `run.time_limit`.
+    TimeLimit,
+    /// One of those two has cut the next step short.
     Abandoned,
     /// Something has failed outside a step.
     Failed(Error),
@@ -37,6 +39,7 @@ pub(super) enum Halt {
 #[derive(Serialize, Deserialize)]
 enum News {
     Nothing,
+    TimeLimit,
     Signal,
     Failure(Error),
 }
@@ -47,18 +50,40 @@ pub(super) struct Lookout<'a> {
     world: Group,
     /// Is set when this process is asked to stop.
     stop: Option<&'static AtomicBool>,
+    /// When the run must have saved its last step.
+    end: Option<Instant>,
+    /// How long the last step took.
+    pub step_time: Duration,
     /// The first failure that the other ranks have not been told of.
     failure: Option<Error>,
 }
 
 impl<'a> Lookout<'a> {
     pub fn new(world: Group, saver: Option<Saver<'a>>, stop: Option<&'static AtomicBool>) -> Self {
-        Self { saver, world, stop, failure: None }
+        Self { saver, world, stop, end: None, step_time: Duration::ZERO, failure: None }
     }
 
-    /// How long a step may go on after a signal.
-    pub fn patience(&self) -> Option<Patience> {
-        self.stop.map(|is_asked| Patience::new(is_asked, GRACE))
+    /// The same for a run that `began` then, and has a time `limit`. A little of that is for exiting.
+    pub fn within(self, limit: Option<Duration>, began: Instant) -> Self {
+        let for_exiting = |limit: Duration| (limit / 20).min(Duration::from_secs(60));
+        Self { end: limit.map(|limit| began + (limit - for_exiting(limit))), ..self }
+    }
+
+    /// When the last step must be done.
+    fn deadline(&self) -> Option<Instant> {
+        let saving = self.saver.as_ref().map_or(Duration::ZERO, Saver::time_needed);
+        self.end.map(|end| end.checked_sub(saving).unwrap_or_else(Instant::now))
+    }
+
+    /// Whether a signal has come to this process.
+    pub fn is_asked(&self) -> bool {
+        self.stop.is_some_and(|asked| asked.load(Ordering::Relaxed))
+    }
+
+    /// How long the next step may go on.
+    pub fn patience(&self) -> Patience {
+        let patience = Patience::until(self.deadline());
+        self.stop.map_or(patience, |is_asked| patience.or_after(is_asked, GRACE))
     }
 
     /// Defers an error that left the training state intact until the ranks' next exchange. If the
@@ -78,6 +103,7 @@ impl<'a> Lookout<'a> {
         self.endure(polled)?;
         Ok(match self.exchange(read.as_ref().err())? {
             News::Nothing => Ok(read?),
+            News::TimeLimit => Err(Halt::TimeLimit),
             News::Signal => Err(Halt::Signal),
             News::Failure(error) => Err(Halt::Failed(error)),
         })
@@ -86,7 +112,7 @@ impl<'a> Lookout<'a> {
     /// This rank's `result`, or on every rank the failure that any has had.
     pub fn agreed<T>(&mut self, result: Result<T>) -> Result<Result<T>> {
         Ok(match self.exchange(result.as_ref().err())? {
-            News::Nothing | News::Signal => result,
+            News::Nothing | News::TimeLimit | News::Signal => result,
             News::Failure(error) => Err(error),
         })
     }
@@ -100,11 +126,16 @@ impl<'a> Lookout<'a> {
     fn exchange(&mut self, latest: Option<&Error>) -> Result<News> {
         let own = match self.failure.take().or_else(|| latest.cloned()) {
             Some(error) => News::Failure(error),
-            None if self.stop.is_some_and(|asked| asked.load(Ordering::Relaxed)) => News::Signal,
+            None if self.is_asked() => News::Signal,
+            None if self.deadline().is_some_and(|it| Instant::now() + self.step_time >= it) => {
+                News::TimeLimit
+            }
             None => News::Nothing,
         };
         let weightier = |first, second| match (first, second) {
-            (first @ News::Failure(_), _) | (first, News::Nothing) => first,
+            (first @ News::Failure(_), _)
+            | (first, News::Nothing)
+            | (first @ News::Signal, News::TimeLimit) => first,
             (_, second) => second,
         };
         Ok(from_all(&self.world, &own)?.into_iter().fold(News::Nothing, weightier))

@@ -6,7 +6,7 @@ mod measure;
 mod start;
 
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::lookout::{Halt, Lookout};
 pub(super) use self::start::Start;
@@ -31,6 +31,8 @@ pub(super) struct Rank<'a> {
     position: Position,
     /// The last step that was taken.
     done: u64,
+    /// The same when this start began.
+    inherited: u64,
     /// The last step whose save has begun.
     saved: u64,
     /// The skipped steps since the last update of the weights.
@@ -106,6 +108,8 @@ impl Rank<'_> {
                 || read(step + 1, position.clone()),
             );
             let result = result?;
+            // The first step also compiles kernels, and says little about the next.
+            self.lookout.step_time = if step > first { computed } else { Duration::ZERO };
             if result.skipped && on_any_rank(mesh.world(), result.abandoned)? {
                 self.trainer.optimizer.resume(self.trainer.optimizer.updates(), scale);
                 return Ok(Halt::Abandoned);

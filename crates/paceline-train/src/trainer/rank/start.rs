@@ -1,9 +1,12 @@
 //! What a rank does between loading its state and taking its first step.
 
+use std::path::PathBuf;
+use std::time::Instant;
+
 use super::{Lookout, Rank};
 use crate::checkpoint::{Identity, Saver, Skips, Store};
 use crate::data::{Corpus, Position};
-use crate::record::Recorder;
+use crate::record::{Course, Recorder};
 use crate::run_file::Run;
 use crate::trainer::{Options, Report, Runner, Trainer};
 use crate::{Note, Result};
@@ -21,6 +24,10 @@ pub(in crate::trainer) struct Start<'a> {
     pub skips: Skips,
     /// The steps of newer checkpoints, which were passed over.
     pub damaged: Vec<u64>,
+    /// The folder of the run that this start branches from.
+    pub parent_dir: Option<PathBuf>,
+    /// When `run.time_limit` began to count.
+    pub began: Instant,
     /// What the run's checkpoints will say of it.
     pub identity: Identity,
     /// What they will hold beside the trained tensors: paths from their folder, with the content.
@@ -42,19 +49,27 @@ impl<'a> Rank<'a> {
         if is_first {
             tidy(&Store::of(&run.run.dir), &start.damaged, note)?;
         }
+        let course = Course {
+            settings: settings_text(run),
+            steps: run.train.steps,
+            branched_at: start.identity.parent.as_ref().map(|parent| parent.step),
+            parent_dir: start.parent_dir,
+        };
         let saver = || {
             let mut saver = Saver::new(&trainer, start.identity, start.side_files, note)?;
             saver.begin_after(done, skips).map(|()| saver)
         };
         let saver = run.run.save.then(saver).transpose()?;
-        let recorder = || Recorder::open(&run.run.dir, done, &settings_text(run));
+        let recorder = || Recorder::open(&run.run.dir, done, &course);
+        let limit = run.run.time_limit.as_ref().map(|limit| limit.duration);
         Ok(Self {
             recorder: is_first.then(recorder).transpose()?,
-            lookout: Lookout::new(mesh.world().clone(), saver, stop),
+            lookout: Lookout::new(mesh.world().clone(), saver, stop).within(limit, start.began),
             trainer,
             corpus: start.corpus,
             position: start.position,
             done,
+            inherited: done,
             saved: done,
             skips,
             inherited_skips: skips,

@@ -1,7 +1,6 @@
 //! A step that one rank gives up.
 
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::Instant;
 
 use paceline_device::Patience;
 use paceline_train::trainer::Trainer;
@@ -10,7 +9,6 @@ use super::{LLAMA, batch, on_ranks, run_file, words};
 
 #[test]
 fn it_changes_no_weight_on_any_rank() {
-    static IS_ASKED: AtomicBool = AtomicBool::new(true);
     let experts =
         "model.config.model_type=mixtral model.config.num_local_experts=4 parallel.expert=2";
     for sets in [
@@ -25,7 +23,7 @@ fn it_changes_no_weight_on_any_rank() {
                 let mut trainer = Trainer::new(runner)?;
                 trainer.step(1, &batch)?;
                 if abandons {
-                    let patience = is_second.then(|| Patience::new(&IS_ASKED, Duration::ZERO));
+                    let patience = Patience::until(is_second.then(Instant::now));
                     let result = trainer.step_watched(2, &batch, patience, &mut |_| Ok(()))?;
                     assert_eq!((result.skipped, result.abandoned), (true, is_second));
                 }
