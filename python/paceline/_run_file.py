@@ -59,5 +59,5 @@ def arguments_of(run: Run, changes: Mapping[str, Any] | None) -> Iterator[list[s
             yield [*sets, "--", str(path)]
         except InputError as error:
             # The user has never seen that file.
-            error.args = (re.sub(rf"{re.escape(str(path))}(:\d+)*: ", "", str(error)),)
+            error.args = (re.sub(rf"{re.escape(str(path))}(, \w+ \d+)*: ", "", str(error)),)
             raise

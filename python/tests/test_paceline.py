@@ -92,7 +92,7 @@ def test_a_path_with_changes_is_the_same_run_as_a_dict():
     changes = {"model.config": sections["model"]["config"], "data.train": Path("-rows.jsonl"), "run.dir": "b"}
     changes |= {"train.steps": 6, "train.batch_size": 4, "train.micro_batch_size": 2, "optimizer.learning_rate": 0.01}
     assert losses(paceline.train("-run.toml", set=changes)) == losses(paceline.train(run()))
-    assert paceline.plan("-run.toml", set=changes, fit="2xH100")["best"]["fits"]
+    assert paceline.plan("-run.toml", set=changes, fit="2xH100")["fits"]
 
 
 def test_a_dataset_is_its_rows_also_in_a_mixture():
