@@ -338,6 +338,7 @@ impl Bench {
             scale: heads.usual_scale(),
             visibility: Visibility { causal: true, ..Visibility::default() },
             dropout: Some(WeightDropout { mask, sample_stride }),
+            norms: None,
             rotation: None,
             qkv: &self.random(BF16, merged)?,
             out: &self.random(BF16, mixed)?,
@@ -346,7 +347,7 @@ impl Bench {
         };
         self.time("dropout", forward)?;
         let (gradient, out) = (&self.random(BF16, mixed)?, &self.random(BF16, merged)?);
-        self.time("dropout", AttentionBackward { forward, gradient, out, amax: None })
+        self.time("dropout", AttentionBackward::new(forward, gradient, out))
     }
 }
 

@@ -142,7 +142,7 @@ fn attention(device: &Device, heads: Heads, masked: bool) -> Result<()> {
         time(
             device,
             &format!("  its {mode} backward"),
-            AttentionBackward { forward, gradient, out: qkv_gradient, amax: None },
+            AttentionBackward::new(forward, gradient, qkv_gradient),
         )?;
     }
     Ok(())

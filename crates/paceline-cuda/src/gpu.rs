@@ -42,13 +42,13 @@ impl Geometry {
 /// The bytes of a kernel's parameter, followed by zeros.
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
-pub(crate) struct Argument([MaybeUninit<u8>; 160]);
+pub(crate) struct Argument([MaybeUninit<u8>; 192]);
 
 impl Argument {
     /// A number, or a `#[repr(C)]` struct that mirrors the kernel's.
     pub fn of<T: Copy>(value: T) -> Self {
         const { assert!(size_of::<T>() <= size_of::<Self>() && align_of::<T>() <= align_of::<Self>()) };
-        let mut argument = Self([MaybeUninit::new(0); 160]);
+        let mut argument = Self([MaybeUninit::new(0); 192]);
         // SAFETY: the assertion gives the size and the alignment.
         unsafe { argument.0.as_mut_ptr().cast::<T>().write(value) };
         argument

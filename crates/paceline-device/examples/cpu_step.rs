@@ -214,6 +214,7 @@ impl Step {
         let (gradient, out) =
             (&self.linear_backward(second, stream)?, &self.activations(HEADS.qkv_width())?);
         self.launch(AttentionBackward {
+            norm_gradients: [None; 2],
             forward: attention(&block.attention),
             gradient,
             out,

@@ -71,9 +71,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Some(Holds::Pairs) => Job::Dpo,
         Some(Holds::Examples) | None => Job::Finetune,
     });
-    let mut positions = None;
+    let (reporter, mut positions) = (Reporter::default(), None);
+    if let Some(job) = job.to_possible_value().filter(|_| arguments.job.is_none()) {
+        let (name, help) = (job.get_name(), job.get_help().map(ToString::to_string));
+        let help = help.unwrap_or_default().to_lowercase();
+        reporter.note(&format!("This is for {name}: {help}. For another job, name it."));
+    }
     if arguments.model.is_some() {
-        let reporter = Reporter::default();
         match probe.base_config(&mut |download| reporter.report(Event::Download(download))) {
             Ok(config) => positions = config.architecture().learned_positions,
             Err(error) => reporter.note(&format!("warning: {error}")),

@@ -67,6 +67,12 @@ fn each_jobs_run_file_trains_as_it_is_printed() {
 }
 
 #[test]
+fn a_job_that_is_guessed_is_named() {
+    let said = furnished().succeeds("init --data pairs.jsonl").stderr;
+    assert!(said.contains("This is for dpo: tune a model on pairs"), "{said}");
+}
+
+#[test]
 fn completions_know_the_commands_and_their_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let script = Sandbox::new().succeeds(&format!("completions {shell}")).stdout;

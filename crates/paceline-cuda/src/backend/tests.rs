@@ -43,7 +43,7 @@ fn attend(device: &Device, heads: Heads, window: Option<usize>, packed: bool) ->
     device.launch(forward)?;
     let (gradient, out) =
         (&per_token(BF16, heads.out_width())?, &per_token(BF16, heads.qkv_width())?);
-    device.launch(AttentionBackward { forward, gradient, out, amax: None })
+    device.launch(AttentionBackward::new(forward, gradient, out))
 }
 
 /// Both products beside SwiGLU, with adapters of rank 16 and one's backward pass if it is `adapted`.
@@ -183,7 +183,7 @@ fn results(
     let (gradient, result) = (&random(dtype, mixed, 4)?, &random(dtype, merged, 5)?);
     let forward = Attention::new(heads, seen, [qkv, out, sums]);
     device.launch(forward)?;
-    device.launch(AttentionBackward { forward, gradient, out: result, amax: None })?;
+    device.launch(AttentionBackward::new(forward, gradient, result))?;
     let read = |buffer| converted(buffer, F32)?.read::<f32>();
     Ok([read(out)?, read(sums)?, read(result)?])
 }

@@ -1,13 +1,19 @@
 //! How much scratch memory each kernel gets from the arena on a GPU.
 
-use paceline_device::Info;
-use paceline_device::kernel::Kernel;
+use paceline_device::kernel::{Attention, Kernel, NormKind, Rows};
+use paceline_device::{DType, Info};
 
 use crate::hopper::{self, grouped, low_rank};
 use crate::kernels::cuts::{NormCut, ScatterCut, SumCut, square_parts};
 use crate::kernels::{cached_attention, convolution, delta, routing};
 use crate::libraries::attention::{self, Pass};
 use crate::libraries::matmul;
+
+/// What a norm's backward needs.
+fn norm_floats(kind: NormKind, rows: Rows, dtype: DType) -> usize {
+    let cut = NormCut::new(kind, rows, dtype);
+    cut.scratch() + 2 * cut.partials()
+}
 
 /// The CUDA back end's [workspace rule](paceline_device::WorkspaceRule). It needs no GPU, and is the
 /// same on every card: a kernel gets enough for whichever implementation will take it.
@@ -31,8 +37,12 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
             let in_cudnn =
                 attention::workspace_bytes(&call.forward, Pass::backward(info.deterministic));
             let on_hopper = hopper::attention::backward::workspace_bytes(&call.forward);
+            let Attention { heads, norms, qkv, log_sum_exp, .. } = call.forward;
+            let for_norms = |kind| heads.head_rows().map(|it| norm_floats(kind, it.0, qkv.dtype()));
             // The general kernel keeps one sum for each softmax.
-            in_cudnn.max(on_hopper).max(floats(call.forward.log_sum_exp.len()))
+            let general =
+                norms.iter().flat_map(|it| for_norms(it.kind)).fold(log_sum_exp.len(), usize::max);
+            in_cudnn.max(on_hopper).max(floats(general))
         }
         Kernel::CachedAttention(call) => floats(cached_attention::workspace_floats(call)),
         Kernel::ConvolutionBackward(call) => floats(convolution::workspace_floats(&call.inputs)),
@@ -47,10 +57,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
             1 => 0,
             parts => floats(parts),
         },
-        Kernel::NormBackward(call) => {
-            let cut = NormCut::new(call.kind, call.rows, call.input.dtype());
-            floats(cut.scratch() + 2 * cut.partials())
-        }
+        Kernel::NormBackward(call) => floats(norm_floats(call.kind, call.rows, call.input.dtype())),
         Kernel::EmbeddingBackward(call) => {
             let cut = ScatterCut::new(call.ids.len().min(ScatterCut::MOST_TOKENS));
             floats(2 * cut.key_words() + cut.chunks * call.width)

@@ -51,7 +51,7 @@ fn attend(
     let [out, log_sum_exp, qkv_gradient] = &results;
     let forward = Attention::new(heads, visibility, [qkv, out, log_sum_exp]);
     device.launch(forward)?;
-    device.launch(AttentionBackward { forward, gradient, out: qkv_gradient, amax: None })?;
+    device.launch(AttentionBackward::new(forward, gradient, qkv_gradient))?;
     Ok(results)
 }
 
@@ -186,7 +186,10 @@ fn attend_rotated(device: &Device, heads: Heads, joined: bool) -> Result<[Buffer
         amax: Some(&amaxes[0]),
         ..Attention::new(heads, causal, [qkv, out, log_sum_exp])
     };
-    let backward = AttentionBackward { forward, gradient, out: result, amax: Some(&amaxes[1]) };
+    let backward = AttentionBackward {
+        amax: Some(&amaxes[1]),
+        ..AttentionBackward::new(forward, gradient, result)
+    };
     if joined {
         device.launch(forward)?;
         device.launch(backward)?;

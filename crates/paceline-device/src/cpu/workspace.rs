@@ -20,7 +20,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, _: &Info) -> usize {
     let floats = match kernel {
         // Each task's share of the weight's and the bias's gradient.
         Kernel::NormBackward(kernel) => 2 * kernel.rows.width * norm_parts(kernel.rows),
-        // Each query head's share of its keys' and values' gradients.
+        // Each query head's share of its keys' and values' gradients. Its norms need less.
         Kernel::AttentionBackward(kernel) => 2 * kernel.gradient.len(),
         // The result of its product.
         Kernel::GatedMatmulBackward(kernel) => kernel.product_bytes() / size_of::<f32>(),

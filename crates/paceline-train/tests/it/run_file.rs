@@ -41,13 +41,14 @@ fn defaults_are_the_documented_ones() {
     let run = json!(with(""));
     let expected = json!({
         "run": {"dir": "runs/small", "seed": 0, "device": "auto", "gpus": [], "threads": 0,
-            "deterministic": false, "timeout_seconds": 600, "save": true, "sample": null},
+            "deterministic": false, "timeout_seconds": 600, "save": true, "sample": null,
+            "time_limit": null, "start_from": null},
         "train": {"steps": 10, "batch_size": 4, "micro_batch_size": null, "precision": "auto",
             "validate_every": 0, "validation_samples": 0, "on_non_finite": "stop",
-            "most_skipped": 20},
+            "most_skipped": 20, "bf16_layers": [0, 0]},
         "optimizer": {"name": "adamw", "learning_rate": 3e-4, "betas": [0.9, 0.95], "epsilon": 1e-8,
             "weight_decay": 0.1, "clip_norm": 1.0, "warmup_steps": 0, "decay": "cosine",
-            "decay_steps": null, "final_learning_rate": 0.0},
+            "warmup_share": null, "decay_steps": null, "final_learning_rate": 0.0},
         "recompute": {"blocks": 0, "norms": 0, "activations": 0, "micro_batches": "always"},
         "parallel": {"pipeline": 1, "tensor": 1, "data": 1, "expert": 1, "context": 1, "sequence": false, "schedule": "1f1b",
             "stages_per_rank": null, "balance": null, "shard": "optimizer"},

@@ -4,11 +4,13 @@ use paceline_device::kernel::{Function, Heads, WeightDropout};
 
 use super::attention_config::NAME;
 use super::key_value_cache::{KeysAndValues, NewTokens};
-use super::{AttentionConfig, Branch, Init, Layer, Linear, Module, Norm, Rotary, Visitor};
+use super::{
+    AttentionConfig, Branch, Init, Layer, Linear, Module, Norm, NormKind, Rotary, Visitor,
+};
 use crate::cache::{Extension, Progress};
 use crate::ops::{Attend, HeadExchange, NormalizeHeads, gate, split_gates};
 use crate::tensor::elements;
-use crate::tensor::tape::{Call, dropping_if};
+use crate::tensor::tape::dropping_if;
 use crate::{Context, DType, Device, Error, Group, Result, Tensor};
 
 /// Self-attention on `[batch, sequence, width]`, with its projections. It never holds all scores.
@@ -105,9 +107,13 @@ impl Attention {
         (mask, dropout): (Option<Tensor>, Option<WeightDropout>),
         context: &Context,
     ) -> Result<Tensor> {
-        if let Some([query, key]) = &self.head_norms {
-            let (query, key, across) = (query.0.clone(), key.0.clone(), self.across.clone());
-            qkv = NormalizeHeads { heads, query, key, across }.run(qkv)?;
+        let mut norms = self.head_norms.clone().map(|norms| norms.map(|it| it.0));
+        let joins_norms = !self.config.norm_spans_heads
+            && self.config.head_norm_kind != NormKind::Layer
+            && exchange.is_none()
+            && context.extension().is_none();
+        if let Some([query, key]) = norms.take_if(|_| !joins_norms) {
+            qkv = NormalizeHeads { heads, query, key, across: self.across.clone() }.run(qkv)?;
         }
         if let Some(mut extension) = context.extension() {
             if !self.config.causal || mask.is_some() || context.documents.is_some() {
@@ -128,14 +134,15 @@ impl Attention {
             documents: context.documents.clone(),
             mask,
             dropout,
+            norms,
             angles: self.config.rotary.as_ref().map(angles).transpose()?,
             finds_output_amax: is_plain && self.out.weight().is_fp8(),
             finds_gradient_amax: is_plain
                 && self.qkv.weight().is_fp8()
-                && self.head_norms.is_none(),
+                && (joins_norms || self.head_norms.is_none()),
         };
-        let Some(exchange) = exchange else { return Call::new(attend).run_one(vec![qkv]) };
-        exchange.to_tokens(Call::new(attend).run_one(vec![exchange.to_heads(qkv)?])?)
+        let Some(exchange) = exchange else { return attend.run(qkv) };
+        exchange.to_tokens(attend.run(exchange.to_heads(qkv)?)?)
     }
 
     /// How context parallelism deals out these `heads`, in a pass that has it.

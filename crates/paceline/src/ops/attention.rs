@@ -1,10 +1,11 @@
-//! Attention with its rotary positions, on merged queries, keys and values.
+//! Attention with the norms of its heads and its rotary positions, on merged queries, keys and values.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{self, Heads, Rotation, Visibility, WeightDropout};
+use paceline_device::kernel::{self, HeadNorms, Heads, Rotation, Visibility, WeightDropout};
 
+use super::Normalize;
 use crate::context::Documents;
-use crate::tensor::tape::{Backward, Op, Slot, unpack};
+use crate::tensor::tape::{Backward, Call, Op, Slot, unpack};
 use crate::{DType, Result, Tensor};
 
 /// The rotary angles of some tokens.
@@ -17,8 +18,8 @@ pub(crate) struct Angles {
     pub rows: Option<Buffer>,
 }
 
-/// Attention. Its second output is each softmax's log-sum-exp, for backward. With `angles` a third
-/// is the rotated input, which overwrites the input if nothing else holds that.
+/// Attention. Its second output is each softmax's log-sum-exp, for backward. With `norms` or
+/// `angles` a third is the input after those. A rotation alone overwrites an input that nothing else holds.
 pub(crate) struct Attend {
     pub heads: Heads,
     pub scale: f32,
@@ -27,6 +28,8 @@ pub(crate) struct Attend {
     pub documents: Option<Documents>,
     pub mask: Option<Tensor>,
     pub dropout: Option<WeightDropout>,
+    /// RMSNorms of one kind and epsilon, for each query head and each key head.
+    pub norms: Option<[Normalize; 2]>,
     pub angles: Option<Angles>,
     /// Whether forward also finds the amax of its output, for an FP8 product that follows.
     pub finds_output_amax: bool,
@@ -35,9 +38,32 @@ pub(crate) struct Attend {
 }
 
 impl Attend {
+    pub fn run(self, qkv: Tensor) -> Result<Tensor> {
+        let weights = Vec::from_iter(self.norms.iter().flatten().map(|it| it.weight.clone()));
+        Call::new(self).using(&weights).run_one(vec![qkv])
+    }
+
+    fn changes_input(&self) -> bool {
+        self.norms.is_some() || self.angles.is_some()
+    }
+
     /// Where backward finds the queries, keys and values.
     fn qkv(&self) -> Slot {
-        if self.angles.is_some() { Slot::Output(2) } else { Slot::Input(0) }
+        if self.changes_input() { Slot::Output(2) } else { Slot::Input(0) }
+    }
+
+    /// Calls `launch` with the norms of `input`, if there are any, while their weights are held.
+    fn with_norms(
+        &self,
+        input: Option<&Tensor>,
+        launch: impl FnOnce(Option<HeadNorms<'_>>) -> Result<()>,
+    ) -> Result<()> {
+        let Some(([query, key], input)) = self.norms.as_ref().zip(input) else {
+            return launch(None);
+        };
+        let weights = [&*query.weight.hold()?, &*key.weight.hold()?];
+        let (kind, epsilon, input) = (query.kind, query.epsilon, &input.buffer);
+        launch(Some(HeadNorms { kind, epsilon, input, weights }))
     }
 
     fn kernel<'a>(&'a self, [qkv, out, log_sum_exp]: [&'a Tensor; 3]) -> kernel::Attention<'a> {
@@ -60,6 +86,7 @@ impl Attend {
                 bias: self.mask.as_ref().map(Tensor::buffer),
             },
             dropout: self.dropout,
+            norms: None,
             rotation: self.angles.as_ref().map(rotation),
             qkv: &qkv.buffer,
             out: &out.buffer,
@@ -75,19 +102,27 @@ impl Op for Attend {
     }
 
     fn forward(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let [qkv] = unpack(self, inputs)?;
-        let qkv = if self.angles.is_some() { qkv.into_unique()? } else { qkv };
+        let [input] = unpack(self, inputs)?;
+        let (qkv, unnormed) = match (&self.norms, &self.angles) {
+            (Some(_), _) => (input.sibling(input.shape())?, Some(input)),
+            (None, Some(_)) => (input.into_unique()?, None),
+            (None, None) => (input, None),
+        };
         let out = qkv
             .sibling(&qkv.shape_ending(self.heads.out_width()))?
             .with_amax(self.finds_output_amax)?;
         let log_sum_exp =
             Tensor::empty(&qkv.device(), DType::F32, &[self.heads.tokens(), self.heads.heads])?;
-        qkv.launch(self.kernel([&qkv, &out, &log_sum_exp]))?;
-        Ok([out, log_sum_exp].into_iter().chain(self.angles.is_some().then_some(qkv)).collect())
+        let alone = self.kernel([&qkv, &out, &log_sum_exp]);
+        self.with_norms(unnormed.as_ref(), |norms| {
+            qkv.launch(kernel::Attention { norms, ..alone })
+        })?;
+        Ok([out, log_sum_exp].into_iter().chain(self.changes_input().then_some(qkv)).collect())
     }
 
     fn saves(&self, _: &[bool]) -> Vec<Slot> {
-        vec![self.qkv(), Slot::Output(0), Slot::Output(1)]
+        let unnormed = self.norms.as_ref().map(|_| Slot::Input(0));
+        [self.qkv(), Slot::Output(0), Slot::Output(1)].into_iter().chain(unnormed).collect()
     }
 
     fn backward(&self, pass: &mut Backward<'_>) -> Result<()> {
@@ -95,12 +130,22 @@ impl Op for Attend {
             (pass.take(self.qkv())?.read()?, pass.output(0)?, pass.output(1)?);
         let (gradient, out) =
             (pass.take_gradient()?, qkv.sibling(qkv.shape())?.with_amax(self.finds_gradient_amax)?);
-        let forward = self.kernel([&qkv, &mixed, &log_sum_exp]);
-        qkv.launch(kernel::AttentionBackward {
-            forward,
-            gradient: &gradient.buffer,
-            out: &out.buffer,
-            amax: out.amax.as_ref(),
+        let unnormed =
+            self.norms.as_ref().map(|_| pass.take(Slot::Input(0))?.read()).transpose()?;
+        let weight_gradients = match &self.norms {
+            Some([query, key]) => {
+                [query.weight.trained_gradient()?, key.weight.trained_gradient()?]
+            }
+            None => [None, None],
+        };
+        self.with_norms(unnormed.as_ref(), |norms| {
+            qkv.launch(kernel::AttentionBackward {
+                forward: kernel::Attention { norms, ..self.kernel([&qkv, &mixed, &log_sum_exp]) },
+                gradient: &gradient.buffer,
+                out: &out.buffer,
+                norm_gradients: weight_gradients.each_ref().map(Option::as_ref),
+                amax: out.amax.as_ref(),
+            })
         })?;
         pass.give(0, out)
     }

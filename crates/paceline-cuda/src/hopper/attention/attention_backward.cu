@@ -1,5 +1,5 @@
 // The backward of causal attention in `bf16`, for heads of `HEAD_DIM` elements. It can take the
-// gradient back through a rotation on its way out.
+// gradient back through a rotation and a norm on its way out.
 //
 // A block owns 128 keys of one key head. In each step it takes 64 queries of one of the query heads
 // that share them, from the last that see its keys back to their own. Two warpgroups hold 64 keys
@@ -106,6 +106,7 @@ struct KeyHolder {
         DO_NOT_UNROLL for (u32 step = hidden; step < cut; ++step) take<true, false>(step);
 #endif
         DO_NOT_UNROLL for (u32 step = cut; step < whole; ++step) take<false, false>(step);
+        if (NORMED) NormGradient<KEY>::prefetch(problem.norms, key_rows(problem), problem.qkv_gradient);
         DO_NOT_UNROLL for (u32 step = whole; step < steps; ++step) take<MASKED, true>(step);
 
         if (SHARING && !KeySums{problem, block, half}.combine(key_sums, value_sums)) return;
@@ -118,9 +119,21 @@ struct KeyHolder {
         problem.rows(tile, token, block.position(half), block.value_column(problem)).write(amax);
         __syncwarp();
         store_sums(tile, key_sums, SCALE);
-        problem.rows(tile, token, block.position(half), block.key_column(problem))
-            .write_unrotated<2 * PANELS>(block.angles(problem, half), amax);
+        const Angles angles = block.angles(problem, half);
+        if (NORMED) {
+            NormGradient<KEY> norm;
+            norm.write<2 * PANELS>(problem.norms, key_rows(problem), problem.qkv_gradient, angles, amax);
+            const u32 own = (block.team / problem.sharers() * problem.members() + block.member) * HALVES + half;
+            norm.publish(problem.norm_sums[KEY] + ((u64)own * WARPS + warp_index() % WARPS) * HEAD_DIM);
+        } else {
+            key_rows(problem).write_unrotated<2 * PANELS>(angles, amax);
+        }
         amax.publish_of_warp(problem.amax);
+    }
+
+    DEVICE Rows key_rows(const Problem& problem) const {
+        return problem.rows(block.values(half), block.token(problem, half), block.position(half),
+                            block.key_column(problem));
     }
 
     // The first steps, which see none of our keys since a document starts among the other half's.
@@ -269,20 +282,29 @@ struct QueryHolder {
 
         Queries queries(problem, block.team, block.skipped + shared_steps);
         PairAmax amax;
+        NormGradient<QUERY> norm;
         const u32 pieces = block.steps(problem, block.position(0)) * PANELS;
         const u32 joint_pieces = block.steps(problem, block.position(1)) * PANELS;
         DO_NOT_UNROLL for (u32 index = shared_steps * PANELS; index < pieces; ++index) {
             float sums[32];
             const u32 half = index < joint_pieces ? 1 : 0;
+            const auto rows = [&] {
+                return problem.rows(block.finished(), queries.token, block.position(half),
+                                    queries.head * HEAD_DIM);
+            };
+            if (NORMED && index % PANELS == 0) norm.prefetch(problem.norms, rows(), problem.qkv_gradient);
             team.collect(block.first_key(problem, half * TILE) / KEYS, index, sums);
             if (index < joint_pieces) make_piece<HALVES>(sums, index, true);
             else make_piece<1>(sums, index, true);
             transpose(sums, index % PANELS);
             if (index % PANELS != PANELS - 1) continue;
-            problem.rows(block.finished(), queries.token, block.position(half), queries.head * HEAD_DIM)
-                .write_unrotated<1>(block.angles(problem, half), amax);
+            const Angles angles = block.angles(problem, half);
+            if (NORMED) norm.write<1>(problem.norms, rows(), problem.qkv_gradient, angles, amax);
+            else rows().write_unrotated<1>(angles, amax);
             queries.advance(problem);
         }
+        const u32 own = block.team * problem.members() + block.member;
+        if (NORMED) norm.publish(problem.norm_sums[QUERY] + ((u64)own * WARPS + warp) * HEAD_DIM);
         amax.publish_of_warp(problem.amax);
     }
 

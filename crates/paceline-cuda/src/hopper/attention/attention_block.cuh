@@ -48,6 +48,9 @@ struct Problem {
     // sums of the keys' and the values' gradient, `[HEAD_DIM / 4, 32, 4]`, and whether they are there.
     float* key_sums;
     u32* key_sums_ready;
+    // Under `NORMED`, each warp's share of the gradient of a norm's weight. For the queries' that is
+    // `[teams, members, WARPS, HEAD_DIM]`, and for the keys' `[key heads, members, HALVES, WARPS, HEAD_DIM]`.
+    float* norm_sums[2];
     u32 teams, sequence, heads, kv_heads;
     // Query heads in a team.
     u32 group;
@@ -56,6 +59,7 @@ struct Problem {
     // The teams that share a key head, if `SHARING`.
     u32 sharing_teams;
     Mask mask;
+    Norms norms;
 
     DEVICE u32 members() const { return (sequence + (RAGGED ? KEYS - 1 : 0)) / KEYS; }
     DEVICE u32 sharers() const { return SHARING ? sharing_teams : 1; }

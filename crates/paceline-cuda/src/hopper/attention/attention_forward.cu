@@ -1,5 +1,5 @@
-// Causal attention in `bf16`, for heads of `HEAD_DIM` elements. It can rotate the queries on the
-// way; the keys, which many blocks read, must be rotated beforehand.
+// Causal attention in `bf16`, for heads of `HEAD_DIM` elements. It can normalize and rotate the
+// queries on the way; the keys, which many blocks read, must have that done beforehand.
 //
 // A block stays on its multiprocessor and works through jobs. One thread loads, and three warpgroups
 // take 64 queries each through the same keys, from their own back to the first that they see. They
@@ -143,15 +143,20 @@ struct Taker {
         const Rows own = rows(slot, problem.qkv, problem.heads + 2 * problem.kv_heads);
         const Angles angles(problem.angles, slot.task().position, offset(slot, lane_row()),
                             problem.mask.last_offset);
-        own.rotate<false, 2 * PANELS>(angles, [&](u32 row, u32 run, Packed<bf16> elements) {
-            own.shared(row, run) = elements;
-            if (RESIDENT) own.store(row, run, elements);
-        });
+        const Halves weight = NORMED ? Halves::load(problem.norms.weights[QUERY]) : Halves{};
+        PairAmax ignored;
+        own.for_each<2 * PANELS>(
+            angles, [](u32) { return 0; },
+            [&](u32 row, Halves x, const Turn& turn, int) {
+                x = turn.of<false>(NORMED ? problem.norms.apply(x, weight) : x);
+                own.shared(row, Halves::run()) = x.low;
+                own.shared(row, Halves::run() + HEAD_LANES) = x.high;
+                if (RESIDENT) own.store(row, x, ignored);
+            });
         if (RESIDENT) return __syncwarp();
         // This fence would wait for stores to global memory, so those follow it.
         publish_shared();
         sync_threads(1 + taker, WARPGROUP);
-        PairAmax ignored;
         own.write(ignored);
     }
 
@@ -275,6 +280,25 @@ struct Taker {
         }
     }
 };
+
+#if NORMED
+// Normalizes and rotates the keys, and copies the values. `HEAD_LANES` threads take a head of each.
+KERNEL(THREADS) prepare_keys(const __grid_constant__ Problem problem) {
+    follow_previous_kernel();
+    const u32 count = problem.teams * problem.sequence;
+    const u32 own = (block_from_last() * THREADS + threadIdx.x) / HEAD_LANES, index = min(own, count - 1);
+    const u32 token = index / problem.kv_heads, head = problem.heads + index % problem.kv_heads;
+    const u64 key = ((u64)token * (problem.heads + 2 * problem.kv_heads) + head) * HEAD_DIM;
+    const u64 value = key + problem.kv_heads * HEAD_DIM;
+    const Norms& norms = problem.norms;
+    const Halves keys = Halves::load(norms.input + key), values = Halves::load(norms.input + value);
+    const Turn turn = Turn::load(problem.angles, problem.mask.offset(token, token % problem.sequence));
+    const Halves turned = turn.of<false>(norms.apply(keys, Halves::load(norms.weights[KEY])));
+    if (own != index) return;
+    turned.store(problem.qkv + key);
+    values.store(problem.qkv + value);
+}
+#endif
 
 KERNEL((TAKERS + 1) * WARPGROUP, 1)
 forward(const __grid_constant__ TensorMap queries, const __grid_constant__ TensorMap keys,

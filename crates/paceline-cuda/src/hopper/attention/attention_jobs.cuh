@@ -27,6 +27,7 @@ struct Problem {
     // Jobs in a team, and teams in a wave.
     u32 jobs, wave;
     Mask mask;
+    Norms norms;
 };
 
 // The position of a tile that a team's last job lacks.
@@ -116,7 +117,7 @@ struct Job {
 // Starts a block's loads, from a single thread.
 struct Loader {
     const Problem& problem;
-    // The merged buffer, in tiles of `TILE` and of `KEYS` rows.
+    // The merged buffer before any norms in tiles of `TILE` rows, and after them in tiles of `KEYS`.
     const TensorMap &queries, &keys;
     Stage ring = {};
 

@@ -4,7 +4,7 @@
 // that of an earlier query. So a tile's first and last query tell which keys any and all of its
 // queries see. Positions that break this rule give wrong numbers, but no stray access or endless wait.
 #pragma once
-#include "attention_tile.cuh"
+#include "attention_norm.cuh"
 
 // A token's `position` is its index in its sequence, and its `offset` that in its document.
 struct Mask {

@@ -83,6 +83,56 @@ struct Angles {
     }
 };
 
+// So many neighbouring lanes share a head while it is rotated.
+constexpr int HEAD_LANES = HEAD_DIM / 2 / VECTOR<bf16>;
+
+// A lane's share of a head: the same run of each half.
+struct Halves {
+    Packed<bf16> low, high;
+
+    static constexpr int N = VECTOR<bf16>;
+
+    DEVICE static u32 run() { return threadIdx.x % HEAD_LANES; }
+
+    DEVICE static Halves load(const bf16* head) {
+        const auto* runs = (const Packed<bf16>*)head + run();
+        return {runs[0], runs[HEAD_LANES]};
+    }
+
+    // Rounds what `value` gives for each index.
+    template <class Value>
+    DEVICE static Halves of(Value value) {
+        return {generate<bf16>(value), generate<bf16>([&](int i) { return value(N + i); })};
+    }
+
+    DEVICE void store(bf16* head) const {
+        store_vector(head + run() * N, low.words);
+        store_vector(head + (run() + HEAD_LANES) * N, high.words);
+    }
+
+    DEVICE float operator[](int i) const { return i < N ? low[i % N] : high[i % N]; }
+};
+
+// The angles of a lane's `Halves`.
+struct Turn {
+    Floats<Halves::N> cosines, sines;
+
+    DEVICE static Turn load(const float* table, u32 row) {
+        const auto* runs = (const Floats<Halves::N>*)table + (row * 2 * HEAD_LANES + Halves::run());
+        return {runs[0], runs[HEAD_LANES]};
+    }
+
+    // As `rope.cu` would leave them.
+    template <bool INVERSE>
+    DEVICE Halves of(const Halves& x) const {
+        const auto pair = [&](int i) {
+            return rotated(x.low[i], x.high[i], cosines[i], INVERSE ? -sines[i] : sines[i]);
+        };
+        return {generate<bf16>([&](int i) { return pair(i).x; }),
+                generate<bf16>([&](int i) { return pair(i).y; })};
+    }
+};
+
 // A warp's 16 rows of a tile, and where the tile's first row lies in global memory.
 struct Rows {
     u32 tile;
@@ -113,41 +163,41 @@ struct Rows {
         }
     }
 
-    // Calls `use` with each row, run and its elements as `rope.cu` would leave them. A lane holds
-    // `AT_ONCE` rows' angles, in 16 registers each.
-    template <bool INVERSE, int AT_ONCE, class Use>
-    DEVICE void rotate(Angles angles, Use use) const {
-        constexpr int HALF = RUNS / 2, N = VECTOR<bf16>;
-        const u32 run = threadIdx.x % HALF;
-        DO_NOT_UNROLL for (int first = 0; first < HALF / 2; first += AT_ONCE) {
+    // Calls `use` with each row, the lane's share of it, its angles, and what `fetch` has given for
+    // it. A lane loads those two for `AT_ONCE` rows together; a row's angles take 16 registers.
+    template <int AT_ONCE, class Fetch, class Use>
+    DEVICE void for_each(Angles angles, Fetch fetch, Use use) const {
+        DO_NOT_UNROLL for (int first = 0; first < HEAD_LANES / 2; first += AT_ONCE) {
             const auto row = [&](int pass) {
-                return first_row() + ((first + pass) * 32 + threadIdx.x % 32) / HALF;
+                return first_row() + ((first + pass) * 32 + threadIdx.x % 32) / HEAD_LANES;
             };
-            Floats<N> cosines[AT_ONCE], sines[AT_ONCE];
+            Turn turns[AT_ONCE];
+            decltype(fetch(0)) fetched[AT_ONCE];
             UNROLL for (int pass = 0; pass < AT_ONCE; ++pass) {
-                const auto* runs =
-                    (const Floats<N>*)angles.table + (angles.index(row(pass)) * RUNS + run);
-                cosines[pass] = runs[0], sines[pass] = runs[HALF];
+                fetched[pass] = fetch(row(pass));
+                turns[pass] = Turn::load(angles.table, angles.index(row(pass)));
             }
             UNROLL for (int pass = 0; pass < AT_ONCE; ++pass) {
-                const Packed<bf16> x = shared(row(pass), run), y = shared(row(pass), run + HALF);
-                const auto turn = [&](int i) {
-                    const float sine = INVERSE ? -sines[pass][i] : sines[pass][i];
-                    return rotated(x[i], y[i], cosines[pass][i], sine);
-                };
-                use(row(pass), run, generate<bf16>([&](int i) { return turn(i).x; }));
-                use(row(pass), run + HALF, generate<bf16>([&](int i) { return turn(i).y; }));
+                const u32 own = row(pass), run = Halves::run();
+                use(own, Halves{shared(own, run), shared(own, run + HEAD_LANES)}, turns[pass],
+                    fetched[pass]);
             }
         }
+    }
+
+    DEVICE void store(u32 row, const Halves& elements, PairAmax& amax) const {
+        if (!has(row)) return;
+        amax.note(elements.low.words);
+        amax.note(elements.high.words);
+        elements.store(global + row * stride);
     }
 
     // Copies a gradient to global memory, through the inverse rotation if there is one.
     template <int AT_ONCE>
     DEVICE void write_unrotated(Angles angles, PairAmax& amax) const {
         if (!angles.table) return write(amax);
-        rotate<true, AT_ONCE>(angles, [&](u32 row, u32 run, const Packed<bf16>& elements) {
-            if (has(row)) amax.note(elements.words);
-            store(row, run, elements);
-        });
+        for_each<AT_ONCE>(
+            angles, [](u32) { return 0; },
+            [&](u32 row, Halves own, const Turn& turn, int) { store(row, turn.of<true>(own), amax); });
     }
 };

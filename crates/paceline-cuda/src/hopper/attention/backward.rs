@@ -1,16 +1,16 @@
 //! Launches the backward. `attention_backward.cu` says how the work is divided.
 
-use paceline_device::kernel::{Attention, AttentionBackward, Heads};
+use paceline_device::kernel::{Attention, AttentionBackward, Heads, Sum};
 use paceline_device::{ALIGNMENT, Address, Buffer, DType, Result};
 
 use super::{
-    KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, is_aligned, is_tiled, query_tiles,
+    KEYS, MASK_HEADER, Mask, Norms, SHARED_BYTES, TILE, WARPS, is_aligned, is_tiled, query_tiles,
     tensor_map,
 };
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
-use crate::kernels::address;
-use crate::kernels::cuts::THREADS;
+use crate::kernels::cuts::{SumCut, THREADS};
+use crate::kernels::{self, address};
 
 pub(super) const SOURCE: Source = source!(
     "attention_backward.cu",
@@ -32,6 +32,7 @@ struct Problem {
     progress: Address,
     key_sums: Address,
     key_sums_ready: Address,
+    norm_sums: [Address; 2],
     teams: u32,
     sequence: u32,
     heads: u32,
@@ -41,6 +42,7 @@ struct Problem {
     last_wave: u32,
     sharers: u32,
     mask: Mask,
+    norms: Norms,
 }
 
 /// The most teams that share a key head, which bounds the workspace.
@@ -58,12 +60,17 @@ pub(super) struct Form {
     pub sharing: bool,
     /// Blocks add to the queries' gradient in a fixed order.
     pub in_turn: bool,
+    /// The gradient goes on through the norms of the queries and keys.
+    pub normed: bool,
 }
 
 impl Form {
     pub fn defines(self, head: (Heads, f32)) -> Vec<String> {
-        let Self { masked, sharing, in_turn } = self;
-        super::defines(head, &[("MASKED", masked), ("SHARING", sharing), ("IN_TURN", in_turn)])
+        let Self { masked, sharing, in_turn, normed } = self;
+        super::defines(
+            head,
+            &[("MASKED", masked), ("SHARING", sharing), ("IN_TURN", in_turn), ("NORMED", normed)],
+        )
     }
 }
 
@@ -101,8 +108,15 @@ impl Teams {
         self.count() * self.members()
     }
 
-    /// The bytes of the workspace's parts, in the order of [`Problem`]'s fields.
-    fn workspace_parts(self) -> [usize; 5] {
+    /// The shapes in which the warps leave their shares of the gradients of the two norms' weights.
+    fn norm_sums(self) -> [[usize; 3]; 2] {
+        let of_keys = self.blocks() / self.sharers * KEYS / TILE;
+        [self.blocks(), of_keys].map(|warpgroups| [1, warpgroups * WARPS, self.heads.head_dim])
+    }
+
+    /// The bytes of the workspace's parts, in the order of [`Problem`]'s fields. The last is for
+    /// adding up the two before it.
+    fn workspace_parts(self, has_norms: bool) -> [usize; 8] {
         let (rows, head_dim) = (query_tiles(self.heads) * TILE, self.heads.head_dim);
         let handing_blocks = self.blocks() / self.sharers * (self.sharers - 1);
         let statistics = 3 * rows;
@@ -110,7 +124,10 @@ impl Teams {
         let progress = self.blocks() * WARPS;
         let key_sums = handing_blocks * KEYS * 2 * head_dim;
         let key_sums_ready = handing_blocks * KEYS / TILE * WARPS;
-        [statistics, query_sums, progress, key_sums, key_sums_ready]
+        let shapes = if has_norms { self.norm_sums() } else { [[0; 3]; 2] };
+        let [of_queries, of_keys] = shapes.map(|shape| shape.iter().product());
+        let adding = shapes.iter().map(|&shape| SumCut::new(shape).partials).fold(0, usize::max);
+        [statistics, query_sums, progress, key_sums, key_sums_ready, of_queries, of_keys, adding]
             .map(|words| (words * size_of::<u32>()).next_multiple_of(ALIGNMENT))
     }
 }
@@ -118,7 +135,8 @@ impl Teams {
 /// What [`launch`] needs for the backward of `call`; nothing if it takes that on no card.
 pub(crate) fn workspace_bytes(call: &Attention<'_>) -> usize {
     let may_take = call.qkv.dtype() == DType::BF16 && is_tiled(call.heads);
-    if may_take { Teams::filling(call.heads).workspace_parts().iter().sum() } else { 0 }
+    let parts = || Teams::filling(call.heads).workspace_parts(call.norms.is_some());
+    if may_take { parts().iter().sum() } else { 0 }
 }
 
 /// Whether [`launch`] takes `call`.
@@ -130,16 +148,12 @@ fn problem(
     gpu: &Gpu,
     call: &AttentionBackward<'_>,
     teams: Teams,
-    workspace: &Buffer,
+    parts: &[Buffer],
     form: Form,
 ) -> Problem {
     let Attention { heads, rotation, out, log_sum_exp, .. } = call.forward;
-    let mut end = workspace.address();
-    let [statistics, query_sums, progress, key_sums, key_sums_ready] =
-        teams.workspace_parts().map(|bytes| {
-            end += bytes as Address;
-            end - bytes as Address
-        });
+    let [statistics, query_sums, progress, key_sums, key_sums_ready, norm_sums @ ..]: [_; 7] =
+        std::array::from_fn(|index| parts[index].address());
     // The teams that fill the card. Larger heads need smaller waves, to stay within its cache.
     let filling = gpu.processors / teams.members();
     // Where members would wait for each other, larger waves give the earlier ones a head start.
@@ -159,6 +173,7 @@ fn problem(
         progress,
         key_sums,
         key_sums_ready,
+        norm_sums,
         teams: teams.count() as u32,
         sequence: heads.sequence as u32,
         heads: heads.heads as u32,
@@ -168,6 +183,7 @@ fn problem(
         last_wave: last_wave.clamp(1, teams.count()) as u32,
         sharers: teams.sharers as u32,
         mask: Mask::of(&call.forward),
+        norms: Norms::of(&call.forward),
     }
 }
 
@@ -184,9 +200,15 @@ pub(crate) unsafe fn launch(
     let heads = call.forward.heads;
     let teams = Teams::filling(heads);
     let masked = Mask::of(&call.forward).hides_keys();
-    let form = Form { masked, sharing: teams.sharers > 1, in_turn: repeatable };
+    let normed = call.forward.norms.is_some();
+    let form = Form { masked, sharing: teams.sharers > 1, in_turn: repeatable, normed };
+    let (mut parts, mut rest) = (Vec::new(), workspace.clone());
+    for words in teams.workspace_parts(normed).map(|bytes| bytes / size_of::<f32>()) {
+        parts.push(rest.slice(0..words)?);
+        rest = rest.skip(words)?;
+    }
     let (problem, defines) =
-        (problem(gpu, call, teams, workspace, form), form.defines((heads, call.forward.scale)));
+        (problem(gpu, call, teams, &parts, form), form.defines((heads, call.forward.scale)));
     let function = |name| gpu.function(SOURCE, &defines, name);
     let map = |buffer, width| tensor_map(gpu, buffer, width, TILE);
     let problem = Argument::of(problem);
@@ -202,8 +224,16 @@ pub(crate) unsafe fn launch(
     // and the workspace has room for its parts.
     unsafe {
         gpu.launch_early(function("prepare")?, steps, &[problem])?;
-        gpu.launch_early(function("backward")?, blocks, &arguments)
+        gpu.launch_early(function("backward")?, blocks, &arguments)?;
     }
+    let shares = parts[5..].iter().zip(teams.norm_sums());
+    for ((input, shape), out) in shares.zip(call.norm_gradients) {
+        if let Some(out) = out {
+            let sum = Sum { input, out, shape, scale: 1.0, accumulate: true };
+            kernels::launch(gpu, &sum.into(), &parts[7])?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -3,9 +3,10 @@
 use paceline_device::kernel::{Attention, Heads};
 use paceline_device::{Address, Result};
 
-use super::{KEYS, MASK_HEADER, Mask, SHARED_BYTES, TILE, WARPS, tensor_map};
+use super::{KEYS, MASK_HEADER, Mask, Norms, SHARED_BYTES, TILE, WARPS, tensor_map};
 use crate::compiler::{Source, source};
 use crate::gpu::{Argument, Geometry, Gpu};
+use crate::kernels::cuts::THREADS;
 use crate::kernels::{self, address};
 
 pub(super) const SOURCE: Source =
@@ -33,10 +34,11 @@ struct Problem {
     jobs: u32,
     wave: u32,
     mask: Mask,
+    norms: Norms,
 }
 
-pub(super) fn defines(head: (Heads, f32), masked: bool) -> Vec<String> {
-    super::defines(head, &[("MASKED", masked)])
+pub(super) fn defines(head: (Heads, f32), [masked, normed]: [bool; 2]) -> Vec<String> {
+    super::defines(head, &[("MASKED", masked), ("NORMED", normed)])
 }
 
 /// Enqueues the forward. Its bits depend neither on timing nor on the card's size.
@@ -44,7 +46,7 @@ pub(super) fn defines(head: (Heads, f32), masked: bool) -> Vec<String> {
 /// # Safety
 /// The device must have checked `call`, and [`super::takes`] must hold.
 pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
-    let Attention { heads, rotation, qkv, out, log_sum_exp, amax, .. } = *call;
+    let Attention { heads, norms, rotation, qkv, out, log_sum_exp, amax, .. } = *call;
     let (teams, group) = (heads.batch * heads.kv_heads, heads.heads / heads.kv_heads);
     let jobs = (heads.sequence.div_ceil(TILE) * group).div_ceil(TAKERS);
     let team_bytes = 2 * heads.sequence * heads.head_dim * qkv.dtype().size();
@@ -62,17 +64,27 @@ pub(crate) unsafe fn launch(gpu: &Gpu, call: &Attention<'_>) -> Result<()> {
         jobs: jobs as u32,
         wave: (WAVE_BYTES / team_bytes).clamp(1, teams) as u32,
         mask: Mask::of(call),
+        norms: Norms::of(call),
     };
-    let defines = defines((heads, call.scale), problem.mask.hides_keys());
-    let map = |rows| tensor_map(gpu, qkv, heads.qkv_width(), rows);
-    let arguments = [map(TILE)?, map(KEYS)?, Argument::of(problem)];
+    let defines = defines((heads, call.scale), [problem.mask.hides_keys(), norms.is_some()]);
+    let map = |buffer, rows| tensor_map(gpu, buffer, heads.qkv_width(), rows);
+    let arguments =
+        [map(norms.map_or(qkv, |it| it.input), TILE)?, map(qkv, KEYS)?, Argument::of(problem)];
+    let function = |name| gpu.function(SOURCE, &defines, name);
     let blocks = Geometry::new((teams * jobs).min(gpu.processors), (TAKERS + 1) * WARPS * 32);
     let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
     // SAFETY: the amax is one `f32`, the rotation was checked with the call, these are the
     // kernel's parameters, and they store no row past the checked buffers.
     unsafe {
         amax.map_or(Ok(()), |amax| gpu.memset(amax.address(), 0, amax.bytes()))?;
-        call.rope().map_or(Ok(()), |rope| kernels::rotate_keys(gpu, &rope))?;
-        gpu.launch_early(gpu.function(SOURCE, &defines, "forward")?, geometry, &arguments)
+        if norms.is_some() {
+            // A thread takes 16 elements of a key.
+            let threads = heads.tokens() * heads.kv_heads * heads.head_dim / 16;
+            let geometry = Geometry::new(threads.div_ceil(THREADS), THREADS);
+            gpu.launch_early(function("prepare_keys")?, geometry, &arguments[2..])?;
+        } else if let Some(rope) = call.rope() {
+            kernels::rotate_keys(gpu, &rope)?;
+        }
+        gpu.launch_early(function("forward")?, geometry, &arguments)
     }
 }

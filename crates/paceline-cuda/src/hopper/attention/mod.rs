@@ -1,9 +1,9 @@
-//! Causal attention in `bf16`, with packed documents, a window, its rotation and its amax.
+//! Causal attention in `bf16`, with packed documents, a window, its norms, its rotation and its amax.
 
 pub(crate) mod backward;
 pub(crate) mod forward;
 
-use paceline_device::kernel::{Attention, Heads, Rotation, Visibility};
+use paceline_device::kernel::{Attention, HeadNorms, Heads, Rotation, Visibility};
 use paceline_device::{Address, Buffer, DType, Result};
 
 use super::tensor_map::Matrix;
@@ -14,7 +14,10 @@ use crate::kernels::address;
 use crate::kernels::cuts::VECTOR_BYTES;
 
 /// What both passes include.
-const MASK_HEADER: Source = source!("attention_mask.cuh", source!("attention_tile.cuh", HEADER));
+const MASK_HEADER: Source = source!(
+    "attention_mask.cuh",
+    source!("attention_norm.cuh", source!("attention_tile.cuh", HEADER))
+);
 
 const HEAD_DIMS: [usize; 2] = [64, 128];
 /// Queries that a warpgroup takes at once.
@@ -50,6 +53,27 @@ impl Mask {
     }
 }
 
+/// Mirrors the kernels'.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Norms {
+    input: Address,
+    weights: [Address; 2],
+    epsilon: f32,
+    weight_offset: f32,
+}
+
+impl Norms {
+    fn of(call: &Attention<'_>) -> Self {
+        call.norms.map_or_else(Self::default, |HeadNorms { kind, epsilon, input, weights }| Self {
+            input: input.address(),
+            weights: weights.map(Buffer::address),
+            epsilon,
+            weight_offset: kind.weight_offset(),
+        })
+    }
+}
+
 /// The macros for those heads and that scale of the scores, with each of the `switches` as 0 or 1.
 fn defines((heads, scale): (Heads, f32), switches: &[(&str, bool)]) -> Vec<String> {
     let sizes = [
@@ -63,7 +87,7 @@ fn defines((heads, scale): (Heads, f32), switches: &[(&str, bool)]) -> Vec<Strin
 }
 
 /// Those with the usual scale, since any other differs in that constant alone. Of those for ragged
-/// sequences, a sample.
+/// sequences and for norms, a sample.
 pub(super) fn variants() -> Vec<Variant> {
     let variant =
         |source, defines, preload| Variant { source, defines, preload, oldest: ARCHITECTURE };
@@ -72,15 +96,15 @@ pub(super) fn variants() -> Vec<Variant> {
         let heads = Heads { batch: 1, sequence: KEYS, heads: 1, kv_heads: 1, head_dim };
         let head = (heads, heads.usual_scale());
         for (sharing, in_turn) in [(false, false), (true, false), (false, true), (true, true)] {
-            let defines = backward::Form { masked, sharing, in_turn }.defines(head);
+            let defines = backward::Form { masked, sharing, in_turn, normed: false }.defines(head);
             all.push(variant(backward::SOURCE, defines, !sharing && !in_turn));
         }
-        all.push(variant(forward::SOURCE, forward::defines(head, masked), true));
+        all.push(variant(forward::SOURCE, forward::defines(head, [masked, false]), true));
         if masked == (head_dim == HEAD_DIMS[0]) {
             let ragged = (Heads { sequence: 1, ..heads }, head.1);
-            let form = backward::Form { masked, sharing: masked, in_turn: !masked };
+            let form = backward::Form { masked, sharing: masked, in_turn: !masked, normed: true };
             all.push(variant(backward::SOURCE, form.defines(ragged), false));
-            all.push(variant(forward::SOURCE, forward::defines(ragged, masked), false));
+            all.push(variant(forward::SOURCE, forward::defines(ragged, [masked, true]), false));
         }
     }
     all
@@ -106,7 +130,7 @@ fn is_aligned(buffer: &Buffer) -> bool {
 
 /// Whether these kernels take the forward, which is also what their backward needs.
 pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
-    let Attention { heads, visibility, dropout, rotation, qkv, out, .. } = *call;
+    let Attention { heads, visibility, dropout, norms, rotation, qkv, out, .. } = *call;
     let positions = visibility.documents.map(|documents| documents.positions);
     // The kernels rotate whole heads, by the same positions that they mask by.
     let is_joined = |Rotation { table, width, positions: own }| {
@@ -117,7 +141,8 @@ pub(crate) fn takes(gpu: &Gpu, call: &Attention<'_>) -> bool {
         && visibility.causal
         && visibility.bias.is_none()
         && dropout.is_none()
-        && rotation.is_none_or(is_joined)
+        && rotation.map_or(norms.is_none(), is_joined)
+        && norms.is_none_or(|it| is_aligned(it.input) && it.weights.into_iter().all(is_aligned))
         && [qkv, out].into_iter().chain(positions).all(is_aligned)
         && is_tiled(heads)
 }

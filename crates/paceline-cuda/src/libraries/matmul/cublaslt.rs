@@ -211,8 +211,7 @@ impl Handle {
         // SAFETY: the pointer is valid.
         let object =
             Object::new(api, api.cublasLtDestroy, |raw| unsafe { api.cublasLtCreate(raw) })?;
-        let processors =
-            context.hardware.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let processors = context.hardware.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         Ok(Self { object, processors, context: Arc::clone(context) })
     }
 

@@ -1,7 +1,7 @@
 //! Self-attention and rotary positions, on merged queries, keys and values.
 
 use super::check::{Check, Checker, dense};
-use super::{AbsMax, Kernel, Mask};
+use super::{AbsMax, HeadNorms, Kernel, Mask};
 use crate::{Buffer, DType, Result};
 
 /// The shape of a `[batch, sequence, heads + 2 * kv_heads, head_dim]` buffer: for each token its
@@ -147,7 +147,9 @@ pub struct Attention<'a> {
     pub visibility: Visibility<'a>,
     /// Dropout on the weights.
     pub dropout: Option<WeightDropout>,
-    /// First rotates `qkv`, in place.
+    /// Where `qkv` comes from, if it is not given.
+    pub norms: Option<HeadNorms<'a>>,
+    /// Then rotates `qkv`, in place.
     pub rotation: Option<Rotation<'a>>,
     /// The merged buffer.
     pub qkv: &'a Buffer,
@@ -161,14 +163,14 @@ pub struct Attention<'a> {
 }
 
 impl<'a> Attention<'a> {
-    /// Attention with the usual scale, and without dropout, a rotation or an amax.
+    /// Attention with the usual scale, and without dropout or anything fused.
     pub fn new(
         heads: Heads,
         visibility: Visibility<'a>,
         [qkv, out, log_sum_exp]: [&'a Buffer; 3],
     ) -> Self {
-        let (scale, dropout, rotation) = (heads.usual_scale(), None, None);
-        Self { heads, scale, visibility, dropout, rotation, qkv, out, log_sum_exp, amax: None }
+        let (scale, dropout, norms, rotation, amax) = (heads.usual_scale(), None, None, None, None);
+        Self { heads, scale, visibility, dropout, norms, rotation, qkv, out, log_sum_exp, amax }
     }
 
     /// Its rotation as a kernel of its own.
@@ -177,20 +179,30 @@ impl<'a> Attention<'a> {
         Some(Rope { heads: self.heads, qkv: self.qkv, table, width, positions, inverse: false })
     }
 
-    /// Whether a rotation or an amax is fused with it.
-    pub fn has_parts(&self) -> bool {
-        self.rotation.is_some() || self.amax.is_some()
+    /// The same with nothing fused.
+    pub fn alone(&self) -> Self {
+        Self { norms: None, rotation: None, amax: None, ..*self }
     }
 
-    /// Runs it unfused: `launch` gets the rotation, the attention and the amax as separate kernels.
+    /// Whether norms, a rotation or an amax are fused with it.
+    pub fn has_parts(&self) -> bool {
+        self.norms.is_some() || self.rotation.is_some() || self.amax.is_some()
+    }
+
+    /// Runs it unfused: `launch` gets each part as a kernel of its own.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        let alone = Self { rotation: None, amax: None, ..*self };
-        let parts =
-            [self.rope().map(Kernel::from), Some(alone.into()), amax_kernel(self.out, self.amax)];
+        if let Some(norms) = self.norms {
+            norms.in_parts((self.qkv, self.heads), |part| launch(part, workspace))?;
+        }
+        let parts = [
+            self.rope().map(Kernel::from),
+            Some(self.alone().into()),
+            amax_kernel(self.out, self.amax),
+        ];
         parts.iter().flatten().try_for_each(|part| launch(part, workspace))
     }
 }
@@ -228,6 +240,7 @@ impl Check for Attention<'_> {
         let biases = if bias.is_some_and(|bias| bias.len() == square) { 1 } else { batch };
         checker.exact("bias", bias, DType::F32, dense(&[biases, square]))?;
         checker.scalar("amax", self.amax)?;
+        self.norms.map_or(Ok(()), |norms| norms.check(self.qkv, self.heads, checker))?;
         self.rope().map_or(Ok(()), |rope| rope.check(checker))?;
 
         let pairs_in = |length: usize| {
@@ -245,7 +258,7 @@ impl Check for Attention<'_> {
     }
 }
 
-/// The gradient of [`Attention`]'s merged input, as it was before any rotation.
+/// The gradient of [`Attention`]'s merged input, as it was before any norms and rotation.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionBackward<'a> {
     /// The forward, with its buffers as it left them. It reads those, but not the amax.
@@ -254,27 +267,38 @@ pub struct AttentionBackward<'a> {
     pub gradient: &'a Buffer,
     /// Shaped like `qkv`.
     pub out: &'a Buffer,
+    /// `f32`, `[head_dim]`: those of the norms' weights, which it adds to.
+    pub norm_gradients: [Option<&'a Buffer>; 2],
     /// Receives the largest magnitude in `out`.
     pub amax: Option<&'a Buffer>,
 }
 
-impl AttentionBackward<'_> {
-    /// Whether a rotation or an amax is fused with it.
-    pub fn has_parts(&self) -> bool {
-        self.forward.rotation.is_some() || self.amax.is_some()
+impl<'a> AttentionBackward<'a> {
+    /// One without the gradients of norms, and without an amax.
+    pub fn new(forward: Attention<'a>, gradient: &'a Buffer, out: &'a Buffer) -> Self {
+        Self { forward, gradient, out, norm_gradients: [None; 2], amax: None }
     }
 
-    /// Runs it unfused: `launch` gets the rotation, the attention and the amax as separate kernels.
+    /// Whether norms, a rotation or an amax are fused with it.
+    pub fn has_parts(&self) -> bool {
+        self.forward.norms.is_some() || self.forward.rotation.is_some() || self.amax.is_some()
+    }
+
+    /// Runs it unfused: `launch` gets each part as a kernel of its own.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
-        let forward = Attention { rotation: None, ..self.forward };
-        let alone = Self { forward, amax: None, ..*self };
-        let back = self.forward.rope().map(|rope| Rope { qkv: self.out, inverse: true, ..rope });
-        let parts = [Some(alone.into()), back.map(Kernel::from), amax_kernel(self.out, self.amax)];
-        parts.iter().flatten().try_for_each(|part| launch(part, workspace))
+        let launch = |part: &Kernel<'_>| launch(part, workspace);
+        launch(&Self::new(self.forward.alone(), self.gradient, self.out).into())?;
+        if let Some(rope) = self.forward.rope() {
+            launch(&Rope { qkv: self.out, inverse: true, ..rope }.into())?;
+        }
+        if let Some(norms) = self.forward.norms {
+            norms.backward_in_parts((self.out, self.forward.heads), self.norm_gradients, launch)?;
+        }
+        amax_kernel(self.out, self.amax).iter().try_for_each(launch)
     }
 }
 
@@ -286,6 +310,10 @@ impl Check for AttentionBackward<'_> {
         checker.cost.flops *= 2.5;
         checker.exact("gradient", self.gradient, out.dtype(), out.len())?;
         checker.exact("out", self.out, qkv.dtype(), qkv.len())?;
+        for gradient in self.norm_gradients {
+            checker.require(gradient.is_none() || self.forward.norms.is_some(), "has no norms")?;
+            checker.exact("norm_gradient", gradient, DType::F32, self.forward.heads.head_dim)?;
+        }
         checker.scalar("amax", self.amax)
     }
 }

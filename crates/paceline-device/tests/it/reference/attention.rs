@@ -77,9 +77,59 @@ fn each_query(kernel: &Attention<'_>, qkv: &[f64], mut visit: impl FnMut(usize, 
     }
 }
 
+/// Calls `visit` with 0 for a query or 1 for a key, the start of each such head, and its root mean square.
+fn each_head(heads: Heads, norms: HeadNorms<'_>, mut visit: impl FnMut(usize, usize, f64)) {
+    let (input, slots) = (read(norms.input), heads.heads + 2 * heads.kv_heads);
+    for (index, x) in input.chunks(heads.head_dim).enumerate() {
+        if index % slots < heads.heads + heads.kv_heads {
+            let deviation = (dot(x, x) / x.len() as f64 + f64::from(norms.epsilon)).sqrt();
+            visit(usize::from(index % slots >= heads.heads), index * x.len(), deviation);
+        }
+    }
+}
+
+fn factors(norms: HeadNorms<'_>) -> [Vec<f64>; 2] {
+    let offset = f64::from(norms.kind.weight_offset());
+    norms.weights.map(|weight| read(weight).iter().map(|it| it + offset).collect())
+}
+
+fn normalized(heads: Heads, norms: HeadNorms<'_>) -> Vec<f64> {
+    let (mut qkv, factors) = (read(norms.input), factors(norms));
+    each_head(heads, norms, |part, start, deviation| {
+        qkv[start..]
+            .iter_mut()
+            .zip(&factors[part])
+            .for_each(|(x, factor)| *x *= factor / deviation);
+    });
+    qkv
+}
+
+/// Takes the gradient `out` back through the norms by their Jacobians, and returns their weights'.
+fn through_norms(kernel: &AttentionBackward<'_>, out: &mut [f64]) -> Vec<Vec<f64>> {
+    let (Some(norms), heads) = (kernel.forward.norms, kernel.forward.heads) else {
+        return Vec::new();
+    };
+    let (input, factors, width) = (read(norms.input), factors(norms), heads.head_dim);
+    let mut sums = kernel.norm_gradients.map(|it| it.map(read));
+    each_head(heads, norms, |part, start, deviation| {
+        let (x, gradient) = (&input[start..][..width], &mut out[start..][..width]);
+        let along: f64 = (0..width).map(|i| gradient[i] * factors[part][i] * x[i]).sum();
+        for i in 0..width {
+            sums[part].iter_mut().for_each(|sums| sums[i] += gradient[i] * x[i] / deviation);
+            gradient[i] = gradient[i] * factors[part][i] / deviation
+                - along * x[i] / (width as f64 * deviation.powi(3));
+        }
+    });
+    sums.into_iter().flatten().collect()
+}
+
 pub fn forward(kernel: &Attention<'_>) -> Vec<Vec<f64>> {
     let rounded = |all: Vec<f64>| all.into_iter().map(|x| round(kernel.qkv.dtype(), x)).collect();
-    let qkv = kernel.rope().map_or_else(|| read(kernel.qkv), |turn| rounded(rope(&turn)));
+    let mut qkv =
+        kernel.norms.map_or_else(|| read(kernel.qkv), |it| rounded(normalized(kernel.heads, it)));
+    if let Some(turn) = kernel.rope() {
+        qkv = rounded(rotated(&turn, qkv));
+    }
     let mut out = vec![0.0; kernel.out.len()];
     each_query(kernel, &qkv, |_, at, seen| {
         for seen in seen {
@@ -88,12 +138,13 @@ pub fn forward(kernel: &Attention<'_>) -> Vec<Vec<f64>> {
             }
         }
     });
-    let before = kernel.rotation.map(|_| qkv).into_iter().chain([read(kernel.log_sum_exp)]);
+    let is_written = kernel.norms.is_some() || kernel.rotation.is_some();
+    let before = is_written.then_some(qkv).into_iter().chain([read(kernel.log_sum_exp)]);
     before.chain(with_amax(out)).collect()
 }
 
 /// By the softmax's Jacobian, without the forward's outputs.
-pub fn backward(kernel: &AttentionBackward<'_>) -> Vec<f64> {
+pub fn backward(kernel: &AttentionBackward<'_>) -> Vec<Vec<f64>> {
     let (qkv, gradient) = (read(kernel.forward.qkv), read(kernel.gradient));
     let (head_dim, mut out) = (kernel.forward.heads.head_dim, vec![0.0; qkv.len()]);
     each_query(&kernel.forward, &qkv, |query, at, seen| {
@@ -110,8 +161,8 @@ pub fn backward(kernel: &AttentionBackward<'_>) -> Vec<f64> {
             }
         }
     });
-    match kernel.forward.rope() {
-        Some(turn) => rotated(&Rope { inverse: true, ..turn }, out),
-        None => out,
+    if let Some(turn) = kernel.forward.rope() {
+        out = rotated(&Rope { inverse: true, ..turn }, out);
     }
+    [through_norms(kernel, &mut out), with_amax(out)].concat()
 }

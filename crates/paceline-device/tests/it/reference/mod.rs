@@ -55,7 +55,7 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::LowRankMatmul(kernel) => low_rank::matmul(kernel),
         Kernel::Rope(kernel) => vec![attention::rope(kernel)],
         Kernel::Attention(kernel) => attention::forward(kernel),
-        Kernel::AttentionBackward(kernel) => with_amax(attention::backward(kernel)),
+        Kernel::AttentionBackward(kernel) => attention::backward(kernel),
         Kernel::CachedAttention(kernel) => vec![cached_attention::forward(kernel)],
         Kernel::Convolution(kernel) => vec![delta::convolution(kernel)],
         Kernel::ConvolutionBackward(kernel) => delta::convolution_backward(kernel),

@@ -159,13 +159,21 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         ],
         Kernel::Rope(kernel) => vec![close("qkv", kernel.qkv)],
         Kernel::Attention(kernel) => vec![
-            close("qkv", kernel.rotation.map(|_| kernel.qkv)),
+            close(
+                "qkv",
+                (kernel.norms.is_some() || kernel.rotation.is_some()).then_some(kernel.qkv),
+            ),
             with("log_sum_exp", kernel.log_sum_exp, Private),
             attention(kernel.out),
             own_amax(kernel.amax),
         ],
         Kernel::AttentionBackward(kernel) => {
-            vec![attention(kernel.out), own_amax(kernel.amax)]
+            // These sum what has been rounded to the type of `out`.
+            let rounded =
+                Agreement::Norm { tolerance: tolerance(kernel.out), outliers: 8.0, on_gpu: 5e-6 };
+            let [of_queries, of_keys] =
+                kernel.norm_gradients.map(|it| with("norm_gradient", it?, rounded));
+            vec![of_queries, of_keys, attention(kernel.out), own_amax(kernel.amax)]
         }
         Kernel::CachedAttention(kernel) => vec![attention(kernel.out)],
         Kernel::Convolution(kernel) => vec![close("out", kernel.out)],

@@ -21,6 +21,8 @@ enum Extra {
         shared: bool,
     },
     Dropout,
+    /// With norms of the queries and keys. Those that are zero-centred leave the keys' weight frozen.
+    Normed(NormKind),
     /// By the positions within documents, if there are any.
     Rotated,
     /// Only so many elements of each head.
@@ -30,7 +32,10 @@ enum Extra {
     /// With the amax of both passes.
     Measured,
 }
-use Extra::{Bias, Causal, Dropout, Measured, Packed, PartlyRotated, Rotated, Scaled, Window};
+use Extra::{
+    Bias, Causal, Dropout, Measured, Normed, Packed, PartlyRotated, Rotated, Scaled, Window,
+};
+use NormKind::{Rms, ZeroCenteredRms};
 
 /// From `[batch, sequence, heads, kv_heads, head_dim]`.
 fn heads([batch, sequence, heads, kv_heads, head_dim]: [usize; 5]) -> Heads {
@@ -65,6 +70,14 @@ pub(super) fn small(table: &mut Table) {
         {
             attention(table, dtype, shape, &[Causal]);
         }
+        // The few sums of a smaller head could all happen to be near zero.
+        attention(table, dtype, [2, 39, 4, 2, 60], &[Causal, Normed(Rms)]);
+        attention(
+            table,
+            dtype,
+            [2, 39, 4, 2, 60],
+            &[Causal, DOCUMENTS, Normed(ZeroCenteredRms), Rotated, Measured],
+        );
         attention(table, dtype, [1, 128, 2, 2, 64], &[Causal, Dropout]);
         for shape in [[0, 4, 2, 1, 8], [2, 0, 2, 1, 8], [2, 7, 3, 1, 6], [2, 90, 3, 1, 64]] {
             rope(table, dtype, shape);
@@ -79,6 +92,19 @@ pub(super) fn small(table: &mut Table) {
             attention(table, BF16, [2, 384, 2, 2, head_dim], extras);
         }
         attention(table, BF16, [2, 384, 2, 1, head_dim], &[Causal, UNEVEN, Rotated, Measured]);
+        attention(table, BF16, [2, 256, 1, 1, head_dim], &[Causal, Normed(Rms), Rotated]);
+        attention(
+            table,
+            BF16,
+            [3, 131, 2, 1, head_dim],
+            &[Causal, UNEVEN, Normed(Rms), Rotated, Measured],
+        );
+        attention(
+            table,
+            BF16,
+            [2, 250, 2, 2, head_dim],
+            &[Causal, Normed(ZeroCenteredRms), Rotated],
+        );
     }
     // Sequences that end in the first and in the second tile of a block's keys, or at that tile's edge.
     for (head_dim, sequence) in [(64, 131), (128, 321), (64, 192), (128, 250), (128, 1)] {
@@ -106,6 +132,13 @@ pub(super) fn large(table: &mut Table) {
     attention(table, BF16, [1, 1024, 8, 2, 128], &[Causal, Rotated, Measured]);
     attention(table, BF16, [3, 1000, 8, 2, 128], &[Causal, Rotated, Measured]);
     attention(table, BF16, [3, 899, 4, 2, 64], &[Causal, Window(300), DOCUMENTS, Rotated]);
+    attention(
+        table,
+        BF16,
+        [4, 1024, 16, 8, 128],
+        &[Causal, DOCUMENTS, Normed(Rms), Rotated, Measured],
+    );
+    attention(table, BF16, [3, 1000, 8, 2, 64], &[Causal, Normed(Rms), Rotated]);
     attention(table, BF16, [3, 203, 4, 4, 128], &[]);
     attention(table, F16, [2, 1024, 4, 4, 64], &[Causal]);
     attention(table, BF16, [2, 1024, 4, 1, 64], &[Causal, Window(300)]);
@@ -142,7 +175,7 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
     table.add(format!("attention {shape:?} x {dtype} {extras:?}"), move |bench| {
         let heads = heads(shape);
         let (tokens, sequence) = (heads.tokens(), heads.sequence);
-        let (mut visibility, mut dropout) = (Visibility::default(), None);
+        let (mut visibility, mut dropout, mut kind) = (Visibility::default(), None, None);
         let (mut packing, mut biases, mut angles, mut amax) = (None, None, None, None);
         let (mut scale, mut width) = (heads.usual_scale(), heads.head_dim);
         for &extra in extras {
@@ -162,6 +195,7 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
                     let sample_stride = (2 * heads.heads * sequence * sequence) as u64;
                     dropout = Some(WeightDropout { mask, sample_stride });
                 }
+                Normed(norms) => kind = Some(norms),
                 Rotated => angles = Some(bench.within(F32, sequence * heads.head_dim, 1.0)?),
                 PartlyRotated(part) => {
                     (width, angles) = (part, Some(bench.within(F32, sequence * part, 1.0)?));
@@ -180,8 +214,26 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
         let positions = visibility.documents.map(|documents| documents.positions);
         let rotation = angles.as_ref().map(|table| Rotation { table, width, positions });
         let amax = amax.as_ref();
-        let forward =
-            Attention { heads, scale, visibility, dropout, rotation, qkv, out, log_sum_exp, amax };
+        let input = bench.input_if(kind.is_some(), dtype, qkv.len())?;
+        let mut of_norm = |is_wanted, dtype| bench.input_if(is_wanted, dtype, heads.head_dim);
+        let weights = of_norm(kind.is_some(), dtype)?.zip(of_norm(kind.is_some(), dtype)?);
+        let norm_gradients = [of_norm(kind.is_some(), F32)?, of_norm(kind == Some(Rms), F32)?];
+        let norms =
+            kind.zip(input.as_ref()).zip(weights.as_ref()).map(|((kind, input), weights)| {
+                HeadNorms { kind, epsilon: 0.1, input, weights: [&weights.0, &weights.1] }
+            });
+        let forward = Attention {
+            heads,
+            scale,
+            visibility,
+            dropout,
+            norms,
+            rotation,
+            qkv,
+            out,
+            log_sum_exp,
+            amax,
+        };
         let unrotated = bench.copy(qkv)?;
         bench.launch(forward)?;
         same_apart(bench, forward, &unrotated)?;
@@ -189,18 +241,29 @@ fn attention(table: &mut Table, dtype: DType, shape: [usize; 5], extras: &'stati
 
         let (gradient, out) = (&bench.input(dtype, out.len())?, &bench.output(dtype, qkv.len())?);
         let amax = amax.map(|_| bench.scalar()).transpose()?;
-        bench.launch(AttentionBackward { forward, gradient, out, amax: amax.as_ref() })?;
+        let norm_gradients = norm_gradients.each_ref().map(Option::as_ref);
+        bench.launch(AttentionBackward {
+            forward,
+            gradient,
+            out,
+            norm_gradients,
+            amax: amax.as_ref(),
+        })?;
         amax.map_or(Ok(()), |amax| bench.is_amax(&amax, out))
     });
 }
 
-/// Demands the bits that `joined` has left of a rotation and attention on their own.
+/// Demands the bits that `joined` has left of a rotation and attention on their own. Norms may sum
+/// in another order, so after those only attention is taken apart.
 fn same_apart(bench: &mut Bench, joined: Attention<'_>, qkv: &Buffer) -> Result<()> {
     let Some(rope) = joined.rope() else { return Ok(()) };
     let out = &bench.output(qkv.dtype(), joined.out.len())?;
     let log_sum_exp = &bench.output(F32, joined.log_sum_exp.len())?;
-    bench.prepare(Rope { qkv, ..rope })?;
-    bench.prepare(Attention { rotation: None, qkv, out, log_sum_exp, amax: None, ..joined })?;
+    let qkv = match joined.norms {
+        Some(_) => joined.qkv,
+        None => bench.prepare(Rope { qkv, ..rope }).map(|()| qkv)?,
+    };
+    bench.prepare(Attention { qkv, out, log_sum_exp, ..joined.alone() })?;
     [(qkv, joined.qkv), (out, joined.out), (log_sum_exp, joined.log_sum_exp)]
         .into_iter()
         .try_for_each(|(apart, joined)| bench.same("rotating apart", apart, joined))
