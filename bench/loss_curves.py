@@ -7,24 +7,22 @@ The smoothed loss is the mean over the last steps, as many as --window says. It 
 """
 
 import argparse
-import json
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from compare import BENCH, RunError, run
+from compare import RunError
+from curves import new_parser, train
 
 # Each is a pair of runs, by their names and settings. The first is the plain one.
 PRECISIONS = {"bf16": ["train.precision=bf16"], "FP8": ["train.precision=fp8"]}
 STATES = {"f32": ["train.precision=bf16"], "compact": ["train.precision=bf16", "memory.state=compact"]}
 
 
-def train(settings: list[str], seed: int, arguments: argparse.Namespace) -> list[float]:
+def losses_of(settings: list[str], seed: int, arguments: argparse.Namespace) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        sets = [*arguments.set, f"run.dir={folder}", "run.save=false", *settings, f"run.seed={seed}"]
-        run([arguments.binary, "train", arguments.run_file, *(f"--set={one}" for one in sets)], arguments.timeout)
-        lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        lines = train(Path(folder), [*settings, f"run.seed={seed}"], arguments)
         return [line["loss"] for line in lines if "loss" in line]
 
 
@@ -65,15 +63,11 @@ def plot(means: Curves, seeds: list[Curves], window: int, path: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run_file")
-    parser.add_argument("--binary", default=str(BENCH.parent / "target/release/paceline"), help="Paceline's")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to Paceline")
+    parser = new_parser(__doc__)
     parser.add_argument("--compact", action="store_true", help="compare the forms of the optimizer's state")
     parser.add_argument("--plot", type=Path, default=Path("losses.png"), help="default: %(default)s")
     parser.add_argument("--seeds", type=int, default=4, help="default: %(default)s")
     parser.add_argument("--window", type=int, default=50, help="default: %(default)s")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for each run (default: %(default)s)")
     arguments = parser.parse_args()
     if min(arguments.window, arguments.seeds) < 1:
         parser.error("--window and --seeds must be at least 1")
@@ -82,7 +76,7 @@ def main() -> int:
     seeds: list[Curves] = []
     try:
         for seed in range(arguments.seeds):
-            seeds.append({name: smooth(train(pair[name], seed, arguments), arguments.window) for name in pair})
+            seeds.append({name: smooth(losses_of(pair[name], seed, arguments), arguments.window) for name in pair})
             print_ends(f"seed {seed}", seeds[-1])
     except RunError as error:
         print(f"failed: {error}", file=sys.stderr)

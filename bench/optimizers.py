@@ -7,13 +7,13 @@ kernels, and the validations are off the clock. Runs that --dir already holds ar
 
 import argparse
 import itertools
-import json
 import statistics
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from compare import BENCH, RunError, run
+from compare import RunError
+from curves import new_parser, train
 
 OPTIMIZERS = ["adamw", "muon"]
 TRIAL_STEPS = 12
@@ -27,12 +27,8 @@ class Curve:
     points: list[tuple[float, float]]
 
 
-def train(name: str, settings: list[str], arguments: argparse.Namespace) -> Curve:
-    metrics = arguments.dir / name / "metrics.jsonl"
-    if not metrics.exists():
-        sets = [*arguments.set, *settings, f"run.dir={metrics.parent}", "run.save=false"]
-        run([arguments.binary, "train", arguments.run_file, *(f"--set={one}" for one in sets)], arguments.timeout)
-    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+def curve_of(name: str, settings: list[str], arguments: argparse.Namespace) -> Curve:
+    lines = train(arguments.dir / name, settings, arguments)
     pairs = itertools.pairwise(line for line in lines if "loss" in line)
     seconds = [(line["tokens_seen"] - last["tokens_seen"]) / line["tokens_per_second"] for last, line in pairs]
     validations = [line for line in lines if "validation_loss" in line and line["step"] > 0]
@@ -41,12 +37,12 @@ def train(name: str, settings: list[str], arguments: argparse.Namespace) -> Curv
 
 def best_of(optimizer: str, arguments: argparse.Namespace) -> tuple[str, Curve]:
     settings = [f"optimizer.name={optimizer}", "optimizer.warmup_share=0.1", "optimizer.final_learning_rate=0"]
-    trial = train(f"{optimizer}-trial", [*settings, f"train.steps={TRIAL_STEPS}"], arguments)
+    trial = curve_of(f"{optimizer}-trial", [*settings, f"train.steps={TRIAL_STEPS}"], arguments)
     steps = round(arguments.seconds / statistics.median(trial.step_seconds))
     settings += [f"train.steps={steps}", f"train.validate_every={-(-steps // VALIDATIONS)}"]
     curves = {}
     for rate in getattr(arguments, optimizer):
-        curve = train(f"{optimizer}-{rate:g}", [*settings, f"optimizer.learning_rate={rate}"], arguments)
+        curve = curve_of(f"{optimizer}-{rate:g}", [*settings, f"optimizer.learning_rate={rate}"], arguments)
         seconds, loss = curve.points[-1]
         print(f"{optimizer} at {rate:g}: {steps} steps in {seconds:.1f} s, validation loss {loss:.4f}", flush=True)
         curves[f"{optimizer} at {rate:g}"] = curve
@@ -66,16 +62,12 @@ def plot(curves: list[tuple[str, Curve]], path: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run_file")
-    parser.add_argument("--binary", default=str(BENCH.parent / "target/release/paceline"), help="Paceline's")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to Paceline")
+    parser = new_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=15, help="of training in each run (default: %(default)s)")
     for optimizer in OPTIMIZERS:
         parser.add_argument(f"--{optimizer}", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], metavar="RATE")
     parser.add_argument("--dir", type=Path, default=Path("runs/optimizers"), help="default: %(default)s")
     parser.add_argument("--plot", type=Path, help="a picture to write, which needs matplotlib")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for each run (default: %(default)s)")
     arguments = parser.parse_args()
     try:
         curves = [best_of(optimizer, arguments) for optimizer in OPTIMIZERS]

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 static ARE_WANTED: AtomicBool = AtomicBool::new(false);
 static HAS_READER_LEFT: AtomicBool = AtomicBool::new(false);
@@ -33,4 +33,9 @@ pub fn send(name: &str, fields: impl FnOnce() -> Value) -> bool {
         unsafe { libc::raise(libc::SIGTERM) };
     }
     true
+}
+
+/// Like [`send`], for a command's result.
+pub fn result(value: &Value) -> bool {
+    send("result", || json!({ "value": value }))
 }

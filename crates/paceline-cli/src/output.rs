@@ -29,7 +29,7 @@ pub fn line(text: impl Display) -> Result<()> {
 
 /// Writes a result that is a JSON object.
 pub fn object(object: Value) -> Result<()> {
-    if events::send("result", || json!({ "value": object })) { Ok(()) } else { line(object) }
+    if events::result(&object) { Ok(()) } else { line(object) }
 }
 
 /// Asks for a line of input, on standard error.

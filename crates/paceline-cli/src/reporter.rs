@@ -57,7 +57,7 @@ impl Reporter {
 
     pub fn report(&self, event: Event) {
         let State { progress, pace } = &mut *self.state();
-        if events::are_wanted() && send(&event) {
+        if send(&event) {
             return;
         }
         match event {
@@ -100,7 +100,7 @@ impl Reporter {
     }
 }
 
-/// Sends what has figures as an event of its own kind, and says whether `event` is such.
+/// Sends what has figures as an event of its own kind, and says whether it has sent `event`.
 fn send(event: &Event) -> bool {
     match *event {
         Event::Started { steps_done, steps, .. } => {

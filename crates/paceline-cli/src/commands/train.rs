@@ -61,12 +61,13 @@ fn train(run: &Run, options: &Options, reporter: &Reporter) -> Result<Option<Out
 
 fn print_outcome(run: &Run, outcome: Outcome) -> Result<()> {
     let Outcome { step, skipped, ending, model, has_chats } = outcome;
-    events::send("result", || {
-        let is_finished = ending != Ending::Stopped;
-        let [run_dir, model] =
-            [Some(&run.run.dir), model.as_ref()].map(|it| it.map(|it| it.to_string_lossy()));
-        json!({ "value": { "step": step, "finished": is_finished, "skipped": skipped, "run_dir": run_dir, "model_dir": model } })
-    });
+    events::result(&json!({
+        "step": step,
+        "finished": ending != Ending::Stopped,
+        "skipped": skipped,
+        "run_dir": run.run.dir.to_string_lossy(),
+        "model_dir": model.as_ref().map(|it| it.to_string_lossy()),
+    }));
     let mut news = match ending {
         Ending::Finished => format!("Trained to step {step}."),
         Ending::AlreadyFinished => format!("The run is already finished, at step {step}."),
