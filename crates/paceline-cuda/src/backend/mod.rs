@@ -216,9 +216,10 @@ impl Backend for Cuda {
         let gpu = self.bound()?;
         let attend = |operands| self.attention.lock()?.launch(gpu, operands, workspace);
         let part = |kernel: &Kernel<'_>, workspace: &Buffer| self.launch(kernel, workspace);
-        // SAFETY: the device has checked the call that the product is made from.
-        let fused = |product: gated::Product<'_>| unsafe { product.launch(gpu) };
-        // SAFETY: likewise, and it has sized the workspace for that.
+        // SAFETY: the device has checked the call that the product is made from, and sized the
+        // workspace for it.
+        let fused = |product: gated::Product<'_>| unsafe { product.launch(gpu, workspace) };
+        // SAFETY: likewise.
         let by_groups = |product: grouped::Rows| unsafe { product.launch(gpu) };
         let general = || kernels::launch(gpu, kernel, workspace);
         let offer = match kernel {
@@ -252,6 +253,13 @@ impl Backend for Cuda {
                 };
                 // SAFETY: the device has checked the call.
                 return unsafe { product.launch(gpu) };
+            }
+            Kernel::MatmulCrossEntropy(call) => {
+                let Some(head) = gated::Head::new(gpu, call) else {
+                    return call.in_parts(workspace, part);
+                };
+                // SAFETY: the device has checked the call, and sized the workspace for it.
+                return unsafe { head.launch(gpu, workspace) };
             }
             Kernel::LowRankMatmul(call) => {
                 let Some(pass) = low_rank::Pass::new(gpu, call) else {

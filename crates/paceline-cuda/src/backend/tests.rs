@@ -6,12 +6,14 @@ use paceline_device::kernel::*;
 
 use super::*;
 
-const HOPPER_FILES: [&str; 6] = [
+const HOPPER_FILES: [&str; 8] = [
     "adapted.cu",
     "attention_backward.cu",
     "attention_forward.cu",
     "gated_backward.cu",
     "gated_forward.cu",
+    "gated_quantizing.cu",
+    "head.cu",
     "low_rank.cu",
 ];
 
@@ -51,7 +53,12 @@ fn gate(device: &Device, shape: [usize; 3], fp8: bool, adapted: bool) -> Result<
     let ([tokens, width, hidden], zeros) = (shape, |dtype, len| zeros(device, dtype, len));
     let [operands, gradients] = if fp8 { [F8E4M3, F8E5M2] } else { [BF16; 2] };
     let (scale, amax) = (&zeros(F32, 1)?, &zeros(F32, 1)?);
-    let scaling = fp8.then_some(Scaling { left: scale, weight: scale, amax });
+    let scaling = fp8.then_some(Scaling { left: scale, weight: scale, amax, quantized: None });
+    let quantizing = |out| {
+        let output = QuantizedOutput { out: Some(out), transposed: None, scale, activation: None };
+        scaling.map(|all| Scaling { quantized: (!adapted).then_some(output), ..all })
+    };
+    let wide = [zeros(F8E4M3, tokens * width)?, zeros(F8E5M2, 2 * tokens * width)?];
     let (input, weight) =
         (&zeros(operands, tokens * hidden)?, &zeros(operands, 2 * width * hidden)?);
     let (gate_up, out) = (&zeros(BF16, 2 * tokens * width)?, &zeros(BF16, tokens * width)?);
@@ -66,7 +73,7 @@ fn gate(device: &Device, shape: [usize; 3], fp8: bool, adapted: bool) -> Result<
         weight,
         gate_up,
         out,
-        scaling,
+        scaling: quantizing(&wide[0]),
         term,
     })?;
     if adapted {
@@ -92,7 +99,7 @@ fn gate(device: &Device, shape: [usize; 3], fp8: bool, adapted: bool) -> Result<
         weight,
         gate_up,
         out: gate_up,
-        scaling,
+        scaling: quantizing(&wide[1]),
         term,
     })
 }
@@ -236,10 +243,40 @@ fn cudnn_masks_documents_in_the_form_for_older_cards() -> Result<()> {
 fn hopper_gated_products_take_the_benchmarks_shapes_and_not_small_ones() -> Result<()> {
     for (heads, width) in WORKLOADS {
         let shape = [heads.tokens(), width, heads.out_width()];
-        for (adapted, files) in [(false, &HOPPER_FILES[3..5]), (true, &HOPPER_FILES[3..])] {
-            check(false, files, |device| gate(device, shape, false, adapted))?;
-            check(false, files, |device| gate(device, shape, device.info().fp8, adapted))?;
-        }
+        let [.., backward, forward, quantizing, _, low_rank] = HOPPER_FILES;
+        let in_fp8 = |device: &Device, adapted| gate(device, shape, device.info().fp8, adapted);
+        check(false, &[backward, forward], |device| gate(device, shape, false, false))?;
+        check(false, &[forward, quantizing], |device| in_fp8(device, false))?;
+        check(false, &[backward, forward, low_rank], |device| gate(device, shape, false, true))?;
+        check(false, &[backward, forward, low_rank], |device| in_fp8(device, true))?;
     }
     check(false, &[], |device| gate(device, [64, 256, 128], false, false))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn hopper_joins_the_cross_entropy_to_a_large_head() -> Result<()> {
+    for [rows, classes, width] in
+        [[2048, 2035_usize, 16], [8192, 128_256, 2048], [5632, 50_257, 768]]
+    {
+        check(false, &["head.cu"], |device| {
+            let (zeros, stride) =
+                (|dtype, len| zeros(device, dtype, len), classes.next_multiple_of(64));
+            let (input, weight) = (&zeros(BF16, rows * width)?, &zeros(BF16, classes * width)?);
+            let (buffer, targets) = (&zeros(BF16, rows * stride)?, &zeros(I32, rows)?);
+            let logits = Logits { buffer, targets, classes, stride, first_class: 0 };
+            let (losses, factors, gradient_scale) =
+                (&zeros(F32, rows)?, &zeros(F32, rows)?, Some(1.0));
+            device.launch(MatmulCrossEntropy {
+                input,
+                weight,
+                width,
+                logits,
+                losses,
+                gradient_scale,
+                factors,
+            })
+        })?;
+    }
+    Ok(())
 }

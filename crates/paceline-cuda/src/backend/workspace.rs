@@ -26,6 +26,10 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         Kernel::GatedMatmulBackward(call) => {
             call.product_bytes() + matmul::workspace_bytes(call.shape)
         }
+        Kernel::MatmulCrossEntropy(call) => {
+            let in_parts = matmul::workspace_bytes(call.product().shape);
+            in_parts.max(floats(hopper::gated::Head::workspace_floats(call)))
+        }
         Kernel::AdaptedMatmul(call) => matmul::workspace_bytes(call.product.shape),
         Kernel::LowRankMatmul(call) => {
             let [tokens, width] = call.shape;
@@ -69,6 +73,7 @@ pub fn workspace_bytes(kernel: &Kernel<'_>, info: &Info) -> usize {
         | Kernel::Map(_)
         | Kernel::MapBackward(_)
         | Kernel::Binary(_)
+        | Kernel::ScaleRows(_)
         | Kernel::Dropout(_)
         | Kernel::SwiGlu(_)
         | Kernel::SwiGluBackward(_)

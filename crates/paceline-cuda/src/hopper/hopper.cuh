@@ -45,6 +45,11 @@ DEVICE void sync_threads(u32 name, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// Counts among the `threads` for whom `sync_threads` waits, and goes on.
+DEVICE void arrive_among_threads(u32 name, u32 threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // Warpgroups that take turns at something, in a circle. Each needs a name, from `first_name` on.
 template <u32 COUNT>
 struct Turns {
@@ -58,8 +63,7 @@ struct Turns {
     DEVICE void wait() const { sync_threads(first_name + own, 2 * WARPGROUP); }
 
     DEVICE void pass() const {
-        const u32 next = first_name + (own == COUNT - 1 ? 0 : own + 1);
-        asm volatile("bar.arrive %0, %1;" ::"r"(next), "n"(2 * WARPGROUP) : "memory");
+        arrive_among_threads(first_name + (own == COUNT - 1 ? 0 : own + 1), 2 * WARPGROUP);
     }
 };
 

@@ -33,6 +33,12 @@ impl Matrix {
     /// A kernel's `TensorMap` for swizzled tiles of `tile_rows` rows, at most 256, of 128 bytes.
     /// What lies outside the matrix is read as zeros, and is not written.
     pub fn tensor_map(&self, gpu: &Gpu, tile_rows: u32) -> Result<Argument> {
+        self.map_of_tiles(gpu, tile_rows, ROW_BYTES)
+    }
+
+    /// The same for tiles whose rows have `row_bytes`. Only those of 128 are swizzled.
+    pub fn map_of_tiles(&self, gpu: &Gpu, tile_rows: u32, row_bytes: usize) -> Result<Argument> {
+        const NO_SWIZZLE: c_uint = 0;
         const NOT_INTERLEAVED: c_uint = 0;
         const SWIZZLE_128: c_uint = 3;
         const FETCH_128: c_uint = 2;
@@ -46,7 +52,7 @@ impl Matrix {
         };
         let ([rows, columns], size) = (self.shape, self.dtype.size());
         let (sizes, strides) = ([columns as u64, rows as u64], [(self.stride * size) as u64]);
-        let (tile, steps) = ([(ROW_BYTES / size) as u32, tile_rows], [1; 2]);
+        let (tile, steps) = ([(row_bytes / size) as u32, tile_rows], [1; 2]);
         let mut map = TensorMap([0; 16]);
         // SAFETY: the map has the driver's size and alignment, and the lists suit two axes.
         let status = unsafe {
@@ -60,7 +66,7 @@ impl Matrix {
                 tile.as_ptr(),
                 steps.as_ptr(),
                 NOT_INTERLEAVED,
-                SWIZZLE_128,
+                if row_bytes == ROW_BYTES { SWIZZLE_128 } else { NO_SWIZZLE },
                 FETCH_128,
                 FILL_WITH_ZEROS,
             )

@@ -42,6 +42,18 @@ DEVICE Packed<T> combine(Operator operation, Packed<T> x, Packed<T> y) {
     }
 }
 
+KERNEL(THREADS) scale_rows(const T* input, const float* factors, T* out, u64 len, u64 width) {
+    follow_previous_kernel();
+    const auto read = [&](Run<N> run) { return run.load(input); };
+    for_each_run<N, 1>(blockIdx.x, len, aligned(input, out), read, [&](Run<N> run, auto x) {
+        u64 row = run.first / width, column = run.first - row * width;
+        run.store(out, generate<T>([&](int i) {
+            if (column++ == width) ++row, column = 1;
+            return run.has(i) ? x[i] * factors[row] : 0.0f;
+        }));
+    });
+}
+
 KERNEL(THREADS) binary(const T* left, const T* right, T* out, u64 len, Operator operation) {
     follow_previous_kernel();
     const auto read = [&](Run<N> run) { return several(run.load(left), run.load(right)); };

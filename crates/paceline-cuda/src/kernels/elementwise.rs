@@ -1,8 +1,8 @@
 //! Launches of the kernels that fill and map elements.
 
 use paceline_device::kernel::{
-    self, Binary, Distribution, Dropout, Fill, Gating, Map, MapBackward, Operator, Random, SwiGlu,
-    SwiGluBackward,
+    self, Binary, Distribution, Dropout, Fill, Gating, Map, MapBackward, Operator, Random,
+    ScaleRows, SwiGlu, SwiGluBackward,
 };
 use paceline_device::{Buffer, DType};
 
@@ -103,6 +103,14 @@ pub(super) fn binary(plan: &mut Plan, &Binary { operator, left, right, out }: &B
     };
     let arguments = arguments![left, right, out, out.len(), operator];
     plan.run(Module::Elementwise(out.dtype()), "binary", in_runs(out, 1), &arguments);
+}
+
+pub(super) fn scale_rows(
+    plan: &mut Plan,
+    &ScaleRows { input, factors, width, out }: &ScaleRows<'_>,
+) {
+    let arguments = arguments![input, factors, out, out.len(), width];
+    plan.run(Module::Elementwise(out.dtype()), "scale_rows", in_runs(out, 1), &arguments);
 }
 
 /// `narrow` is the `[rows, width]` buffer, and `wide` are those of twice that width.

@@ -10,6 +10,8 @@ use crate::compiler::{Source, Variant, source};
 pub(crate) const COMMON: Source = source!("common.cuh", source!("ptx.cuh"));
 /// Rows that are grouped by expert.
 pub(crate) const GROUPS: Source = source!("groups.cuh", COMMON);
+/// Transposition of bytes in registers, which Hopper's kernels use too.
+pub(crate) const PATCHES: Source = source!("patches.cuh", COMMON);
 const PHILOX: Source = source!("philox.cuh", COMMON);
 const FRAGMENT: Source = source!("fragment.cuh", COMMON);
 const TILES: Source = source!("tiles.cuh", FRAGMENT);
@@ -133,7 +135,7 @@ impl Module {
             Self::Softmax(_) => source!("softmax.cu", COMMON),
             Self::Embedding(..) => source!("embedding.cu", COMMON),
             Self::Loss(..) => source!("loss.cu", COMMON),
-            Self::Quantize(..) => source!("quantize.cu", COMMON),
+            Self::Quantize(..) => source!("quantize.cu", PATCHES),
             Self::Rope(..) => source!("rope.cu", COMMON),
             Self::Sum(..) => source!("sum.cu", COMMON),
             Self::SwiGlu(..) => source!("swiglu.cu", COMMON),

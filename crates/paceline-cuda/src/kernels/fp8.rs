@@ -1,7 +1,7 @@
 //! Launches of the conversions to and from FP8.
 
-use paceline_device::Address;
-use paceline_device::kernel::{self, AbsMax, Dequantize};
+use paceline_device::kernel::{self, AbsMax, Axis, Dequantize};
+use paceline_device::{Address, Buffer, DType};
 
 use super::cuts::THREADS;
 use super::elementwise::in_runs;
@@ -51,6 +51,22 @@ pub(super) fn quantize(plan: &mut Plan, kernel: &kernel::Quantize<'_>) {
     let tiles = job.padded.map(|len| len.div_ceil(TILE)).iter().product::<usize>().max(1);
     let (module, function) = (Module::Quantize(dtype, whole), format!("quantize_{format}"));
     plan.run(module, &function, Geometry::new(tiles, THREADS), &[Argument::of(job)]);
+}
+
+/// Plans a copy with these `axes`, innermost in the output first, if it transposes a whole FP8 matrix.
+pub(super) fn transpose(plan: &mut Plan, input: &Buffer, out: &Buffer, axes: &[Axis]) -> bool {
+    let &[down, across] = axes else { return false };
+    let (rows, columns) = (down.len, across.len);
+    let strides = [down, across].map(|axis| [axis.input_stride, axis.out_stride]);
+    let suits = strides == [[columns, 1], [1, rows]]
+        && out.dtype().fp8_limit().is_some()
+        && is_whole(out.dtype(), &[input, out].map(Buffer::address), &[rows, columns]);
+    if suits {
+        let geometry = Geometry::new(rows.div_ceil(TILE) * columns.div_ceil(TILE), THREADS);
+        let arguments = arguments![input, out, rows, columns];
+        plan.run(Module::Quantize(DType::BF16, true), "transpose_bytes", geometry, &arguments);
+    }
+    suits
 }
 
 pub(super) fn dequantize(plan: &mut Plan, &Dequantize { input, scale, out }: &Dequantize<'_>) {

@@ -4,6 +4,7 @@ use paceline_device::kernel::{Axis, Convert, Rearrange};
 
 use super::cuts::VECTOR_BYTES;
 use super::family::Module;
+use super::fp8;
 use super::plan::{Plan, address, covering, is_whole, run_len};
 use crate::gpu::{Argument, arguments};
 
@@ -44,6 +45,9 @@ pub(super) fn rearrange(plan: &mut Plan, &Rearrange { input, out, axes }: &Rearr
         return;
     }
     let (dtype, mut axes) = (out.dtype(), simplified(axes));
+    if fp8::transpose(plan, input, out, &axes) {
+        return;
+    }
     let (inner, outer) = axes.split_at_mut(1);
     let mut sizes = vec![inner[0].len];
     sizes.extend(outer.iter().flat_map(|axis| [axis.input_stride, axis.out_stride]));

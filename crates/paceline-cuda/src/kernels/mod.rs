@@ -28,7 +28,7 @@ mod sum;
 use paceline_device::kernel::{Kernel, KernelKind, Rope};
 use paceline_device::{Buffer, Error, Result};
 
-pub(crate) use self::family::{COMMON, GROUPS, variants};
+pub(crate) use self::family::{COMMON, GROUPS, PATCHES, variants};
 use self::plan::Plan;
 pub(crate) use self::plan::address;
 use crate::gpu::Gpu;
@@ -67,6 +67,7 @@ fn add_steps(
         Kernel::Map(kernel) => elementwise::map(plan, kernel),
         Kernel::MapBackward(kernel) => elementwise::map_backward(plan, kernel),
         Kernel::Binary(kernel) => elementwise::binary(plan, kernel),
+        Kernel::ScaleRows(kernel) => elementwise::scale_rows(plan, kernel),
         Kernel::Sum(kernel) => sum::sum(plan, kernel, workspace)?,
         Kernel::Dropout(kernel) => elementwise::dropout(plan, kernel),
         Kernel::SwiGlu(kernel) => elementwise::swiglu(plan, kernel),
@@ -83,7 +84,8 @@ fn add_steps(
         | Kernel::GroupedGated(_)
         | Kernel::GroupedGatedBackward(_)
         | Kernel::AdaptedMatmul(_)
-        | Kernel::LowRankMatmul(_) => {
+        | Kernel::LowRankMatmul(_)
+        | Kernel::MatmulCrossEntropy(_) => {
             return Err(Error::Backend(format!("{} must be launched in parts", kernel.kind())));
         }
         Kernel::Rope(kernel) => attention::rope(plan, kernel, 0)?,

@@ -4,7 +4,9 @@ use super::math::{combine, exp, normal, sigmoids, tanh, update, vectorized};
 use super::reduce::Amax;
 use super::view::View;
 use super::workers::Workers;
-use crate::kernel::{Binary, Function, Gating, Map, MapBackward, Operator, SwiGlu, SwiGluBackward};
+use crate::kernel::{
+    Binary, Function, Gating, Map, MapBackward, Operator, ScaleRows, SwiGlu, SwiGluBackward,
+};
 
 /// `2 * sqrt(2 / pi)` and the cube's weight: GELU by tanh is `x * sigmoid(GAIN * (x + CUBE * x^3))`.
 const GAIN: f32 = 1.595_769;
@@ -166,6 +168,17 @@ pub(super) fn binary(workers: &Workers, kernel: &Binary<'_>) {
             Operator::Divide => combine(values, others, |x, y| x / y),
         });
         out.store(range.start, values);
+    });
+}
+
+pub(super) fn scale_rows(workers: &Workers, kernel: &ScaleRows<'_>) {
+    let [input, factors, out] = [kernel.input, kernel.factors, kernel.out].map(View::new);
+    workers.rows(kernel.factors.len(), kernel.width, &|rows| {
+        for row in rows {
+            let mut values = input.read(row * kernel.width..(row + 1) * kernel.width);
+            super::math::scale(&mut values, factors.get(row));
+            out.store(row * kernel.width, &values);
+        }
     });
 }
 

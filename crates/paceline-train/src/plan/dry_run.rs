@@ -74,7 +74,7 @@ pub(crate) fn blank_batch(runner: &Runner<'_>) -> Result<Batch> {
 /// A rank's arena at its fullest. The parts add up to the peak.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Memory {
-    /// The working copy, any FP8 copies, and the table of rotary angles.
+    /// The working copy, any FP8 copy, and the table of rotary angles.
     pub weights_bytes: usize,
     /// The accumulators.
     pub gradients_bytes: usize,

@@ -1,7 +1,7 @@
 //! A layer's output whose last matrix product has not run yet.
 
 use super::Linear;
-use crate::ops::Gated;
+use crate::ops::{Fp8Gated, Gated};
 use crate::{Context, Result, Tensor};
 
 /// What [`Layer::branch`](super::Layer::branch) gives: a layer's output, of which the last matrix
@@ -14,6 +14,7 @@ enum Rest {
     Nothing(Tensor),
     Product(Linear, Tensor),
     GatedProduct(Linear, Gated),
+    Fp8GatedProduct(Linear, Fp8Gated),
 }
 
 impl From<Tensor> for Branch {
@@ -36,12 +37,17 @@ impl Branch {
         Self(Rest::GatedProduct(last.clone(), input))
     }
 
+    pub(super) fn gated_fp8(last: &Linear, input: Fp8Gated) -> Self {
+        Self(Rest::Fp8GatedProduct(last.clone(), input))
+    }
+
     /// Whether [`Self::finish`] adds `residual` without a kernel of its own.
     pub(super) fn adds_in_product(&self, residual: &Tensor) -> bool {
         match &self.0 {
             Rest::Nothing(_) => false,
             Rest::Product(last, input) => last.takes_residual(input, residual),
             Rest::GatedProduct(last, input) => last.takes_residual(&input.activation, residual),
+            Rest::Fp8GatedProduct(last, gated) => last.takes_residual(gated.input(), residual),
         }
     }
 
@@ -51,6 +57,7 @@ impl Branch {
             Rest::Nothing(output) => Ok(output),
             Rest::Product(last, input) => last.project(input, residual, context),
             Rest::GatedProduct(last, input) => last.project_gated(input, residual, context),
+            Rest::Fp8GatedProduct(last, input) => last.project_fp8(input, residual, context),
         }
     }
 }

@@ -72,6 +72,12 @@ impl FeedForward {
     fn at_once(&self, input: Tensor, context: &mut Context) -> Result<Branch> {
         self.up.renew_masks(context);
         if let Some(gating) = self.kind.gating().filter(|_| self.up.gates_in_products(&self.down)) {
+            if self.up.gates_in_fp8(&self.down) {
+                return Ok(Branch::gated_fp8(
+                    &self.down,
+                    self.up.gate_fp8(gating, input, context)?,
+                ));
+            }
             let gated = self.up.gate(gating, input, context)?;
             self.down.renew_masks(context);
             return Ok(Branch::gated(&self.down, gated));

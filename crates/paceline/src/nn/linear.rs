@@ -6,7 +6,7 @@ use paceline_device::kernel::{Gating, Matmul};
 
 use super::lora::Adapter;
 use super::{Init, Module, Start, Visitor};
-use crate::ops::{Gated, Project, TensorSplit, expect_tokens_of};
+use crate::ops::{Fp8Gated, Gated, Project, TensorSplit, expect_tokens_of};
 use crate::parameter::Placement;
 use crate::{Context, Fp8Tensor, Parameter, Result, Tensor};
 
@@ -220,6 +220,32 @@ impl Linear {
         self.weight.expect_input("linear", &gated.activation)?;
         let op = self.op(&gated.activation, context);
         self.leave(gated.project(op, residual)?, context)
+    }
+
+    /// Whether their products can also quantize what lies between them.
+    pub(super) fn gates_in_fp8(&self, second: &Self) -> bool {
+        let is_plain = |layer: &Self| layer.bias.is_none() && layer.adapter.is_none();
+        self.gates_in_products(second) && self.weight.is_fp8() && is_plain(self) && is_plain(second)
+    }
+
+    /// [`Self::gate`], where [`Self::gates_in_fp8`] holds.
+    pub(super) fn gate_fp8(
+        &self,
+        gating: Gating,
+        x: Tensor,
+        context: &Context,
+    ) -> Result<Fp8Gated> {
+        Fp8Gated::new(gating, &self.weight, self.enter(x, context)?)
+    }
+
+    /// [`Self::project`] of what [`Self::gate_fp8`] made.
+    pub(super) fn project_fp8(
+        &self,
+        gated: Fp8Gated,
+        residual: Option<Tensor>,
+        context: &Context,
+    ) -> Result<Tensor> {
+        self.leave(gated.project(&self.weight, residual)?, context)
     }
 
     /// `x` as this rank's product takes it.

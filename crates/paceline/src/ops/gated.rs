@@ -1,14 +1,16 @@
 //! The two linear layers around SwiGLU or GeGLU, whose products also compute it and its backward.
 //!
 //! The activation between them carries no gradient: the second layer's backward goes straight to the
-//! gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it.
+//! gates and ups. It is still a value of its own, kept or dropped as if SwiGLU had made it. FP8
+//! layers come here only with adapters, which read floats; see [`Fp8Gated`](super::Fp8Gated).
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Gating, Scaling};
 
 use super::Project;
 use super::elementwise::adopt_swiglu;
-use super::linear::{Prepared, with_saved};
+use super::fp8_product::with_saved;
+use super::linear::Prepared;
 use crate::tensor::tape::{Backward, Op, Slot, dropping_if, unpack};
 use crate::{Result, Tensor};
 
@@ -78,7 +80,7 @@ impl Op for GateUpProjection {
             return Ok(vec![gate_up, activation]);
         };
         let (weight, x) = (weight.hold_fp8()?, self.0.quantize(&x, shrunk.as_ref())?);
-        let scaling = Scaling { left: &x.scale, weight: &weight.scale, amax };
+        let scaling = Scaling { left: &x.scale, weight: &weight.scale, amax, quantized: None };
         launch(x.rows()?.buffer, weight.rows()?.buffer, Some(scaling))?;
         Ok(with_saved(gate_up, x).into_iter().chain([activation]).collect())
     }
@@ -124,8 +126,9 @@ impl DownProjection {
             })
         };
         if let Some((gradient, amax)) = prepared.quantized.as_ref().zip(result.amax.as_ref()) {
-            let weight = weight.hold_fp8()?;
-            let scaling = Scaling { left: &gradient.scale, weight: &weight.scale, amax };
+            let weight = weight.hold_fp8()?.transposed()?;
+            let scaling =
+                Scaling { left: &gradient.scale, weight: &weight.scale, amax, quantized: None };
             launch(gradient.rows()?.buffer, weight.columns()?.buffer, Some(scaling))?;
         } else {
             launch(&gradient.buffer, &*weight.hold()?, None)?;

@@ -1,13 +1,11 @@
 //! The linear layer's three products, in floats or in FP8.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{
-    self, AdaptedMatmul, Convert, LowRankTerm, Matmul, Operand, Operator, Quantize,
-};
+use paceline_device::kernel::{LowRankTerm, Matmul, Operand, Quantize};
 
-use super::layout::copy_rows;
-use super::lora::{LowRank, Shrunk};
-use crate::tensor::tape::{Backward, Call, Mode, Op, Saved, Slot};
+use super::fp8_product::{Fp8Input, fp8_product, with_saved};
+use super::lora::{LowRank, Shrunk, launch_with_term};
+use crate::tensor::tape::{Backward, Call, Op, Saved, Slot};
 use crate::tensor::{Layouts, Quantized};
 use crate::{DType, Parameter, Result, Tensor};
 
@@ -38,7 +36,6 @@ impl Project {
         x: &Tensor,
     ) -> Self {
         let (fp8, trains_weight) = (weight.is_fp8(), weight.is_trainable());
-        let keeps = Mode::current() == Mode::Keep && !x.is_dropped();
         Self {
             weight: weight.clone(),
             bias: bias.cloned(),
@@ -48,7 +45,7 @@ impl Project {
             fp8,
             trains_weight,
             trains_bias: bias.is_some_and(Parameter::is_trainable),
-            saves_fp8: fp8 && trains_weight && keeps,
+            saves_fp8: fp8 && trains_weight && Fp8Input::is_kept(x),
         }
     }
 
@@ -134,7 +131,12 @@ impl Project {
         }
         let x = x.filter(|_| self.trains_weight && !self.saves_fp8);
         match &mut prepared.quantized {
-            Some(quantized) => self.train_fp8(pass, quantized, gradient.matrix()[0], x)?,
+            Some(quantized) => {
+                if let Some(columns) = quantized.take_columns() {
+                    let x = Fp8Input::take(pass, x, [Slot::Output(1), Slot::Output(2)])?;
+                    x.defer_training(pass, &self.weight, columns, gradient.matrix()[0]);
+                }
+            }
             None => x.into_iter().for_each(|x| self.train_float(pass, gradient, x)),
         }
         prepared.quantized.take_if(|_| !wanted);
@@ -180,14 +182,14 @@ impl Project {
             ([rows, inputs, outputs], gradient.sibling(&gradient.shape_ending(inputs))?);
         self.with_gradient_term(&prepared, |term| {
             if let Some(gradient) = &prepared.quantized {
-                let weight = self.weight.hold_fp8()?;
+                let weight = self.weight.hold_fp8()?.transposed()?;
                 let product = Matmul::new(shape, gradient.rows()?, weight.columns()?, &out.buffer);
                 return fp8_product(product, term);
             }
             let weight = self.weight.hold()?;
             let (left, right) =
                 (Operand::inner(&gradient.buffer, outputs), Operand::outer(&weight, inputs));
-            launch(Matmul::new(shape, left, right, &out.buffer), term)
+            launch_with_term(Matmul::new(shape, left, right, &out.buffer), term)
         })?;
         match self.adapter.as_ref().zip(prepared.low_gradient) {
             Some((adapter, low_gradient)) => adapter.add_masked_terms(&low_gradient, out),
@@ -206,30 +208,6 @@ impl Project {
                 rows,
             )
         });
-    }
-
-    /// Takes the transposed `gradient` for the weight's job, if the weight trains.
-    fn train_fp8(
-        &self,
-        pass: &mut Backward<'_>,
-        gradient: &mut Quantized,
-        rows: usize,
-        x: Option<Saved>,
-    ) -> Result<()> {
-        let Some(columns) = gradient.columns.take() else { return Ok(()) };
-        let gradient =
-            Quantized { rows: None, columns: Some(columns), scale: gradient.scale.clone() };
-        let ([outputs, inputs], weight) = (self.widths(), self.weight.clone());
-        let (float, x) = (x.clone(), Fp8Input::take(pass, x)?);
-        pass.defer_reading(float, move || {
-            let x = x.read()?;
-            weight.contribute_product(|out, present| {
-                let product =
-                    Matmul::new([outputs, inputs, rows], gradient.columns()?, x.columns()?, out);
-                fp8_product(Matmul { addend: present.then_some(out), ..product }, None)
-            })
-        });
-        Ok(())
     }
 
     /// The op's outputs, given its inputs before the adapter's: `x`, and perhaps a residual.
@@ -253,7 +231,7 @@ impl Project {
             let weight = self.weight.hold()?;
             let product =
                 product(Operand::inner(&x.buffer, inputs), Operand::inner(&weight, inputs));
-            self.with_term(shrunk, |term| launch(product, term))?;
+            self.with_term(shrunk, |term| launch_with_term(product, term))?;
             return Ok(vec![out]);
         }
         let weight = self.weight.hold_fp8()?;
@@ -263,52 +241,12 @@ impl Project {
     }
 }
 
-/// Runs a product, with an adapter's term if there is one.
-fn launch(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Result<()> {
-    match term {
-        Some(term) => product.out.device().launch(AdaptedMatmul { product, term }),
-        None => product.out.device().launch(product),
-    }
-}
-
 /// What [`Project::train`] has made of the output's gradient, for the input's gradient.
 pub(super) struct Prepared {
     /// As an FP8 layer's product takes it.
     pub quantized: Option<Quantized>,
     /// What [`LowRank::train_b`] returned.
     low_gradient: Option<Tensor>,
-}
-
-/// An FP8 layer's outputs: `out`, and what it saves of its input `x`.
-pub(super) fn with_saved(out: Tensor, x: Quantized) -> Vec<Tensor> {
-    let saved = x.columns.map(|columns| [columns, Tensor::from_buffer(x.scale, &[])]);
-    [out].into_iter().chain(saved.into_iter().flatten()).collect()
-}
-
-enum Fp8Input {
-    Float(Saved),
-    Quantized(Quantized),
-}
-
-impl Fp8Input {
-    /// The `float` input if that was saved, and else the quantized one.
-    fn take(pass: &mut Backward<'_>, float: Option<Saved>) -> Result<Self> {
-        if let Some(x) = float {
-            return Ok(Self::Float(x));
-        }
-        let (columns, scale) =
-            (pass.take(Slot::Output(1))?.read()?, pass.take(Slot::Output(2))?.read()?);
-        Ok(Self::Quantized(Quantized { rows: None, columns: Some(columns), scale: scale.buffer }))
-    }
-
-    fn read(self) -> Result<Quantized> {
-        match self {
-            Self::Float(x) => {
-                Quantized::new(&x.read()?, DType::F8E4M3, Layouts { rows: false, columns: true })
-            }
-            Self::Quantized(x) => Ok(x),
-        }
-    }
 }
 
 impl Op for Project {
@@ -354,26 +292,4 @@ pub(super) fn add_weight_gradient(
             Matmul::new([outputs, inputs, rows], gradient, Operand::outer(x, inputs), out);
         out.device().launch(Matmul { addend: present.then_some(out), ..product })
     })
-}
-
-/// Runs a product of padded FP8 operands that is stated in its true shape, into a dense output.
-fn fp8_product(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Result<()> {
-    let Matmul { shape: [m, n, k], out, bias, addend, .. } = product;
-    let (device, width) = (out.device(), Quantize::padded(n));
-    let shape = [m, width, Quantize::padded(k)];
-    if width == n {
-        return launch(Matmul { shape, ..product }, term);
-    }
-    let padded = |bias: &Buffer| {
-        let wide = device.allocate(out.dtype(), width)?;
-        device.launch(kernel::Fill { out: &wide.skip(n)?, value: 0.0 })?;
-        device.launch(Convert { input: bias, out: &wide.slice(0..n)? }).map(|()| wide)
-    };
-    let (wide, bias) = (device.allocate(out.dtype(), m * width)?, bias.map(padded).transpose()?);
-    let bias = bias.as_ref();
-    launch(Matmul { shape, bias, addend: None, out: &wide, out_stride: width, ..product }, term)?;
-    let Some(addend) = addend else { return copy_rows([m, n], (&wide, width), (out, n)) };
-    let dense = device.allocate(out.dtype(), m * n)?;
-    copy_rows([m, n], (&wide, width), (&dense, n))?;
-    device.launch(kernel::Binary { operator: Operator::Add, left: addend, right: &dense, out })
 }

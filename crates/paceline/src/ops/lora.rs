@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use paceline_device::Buffer;
 use paceline_device::kernel::{
-    self, Factor, FactorGradient, Function, LowRankMatmul, LowRankTerm, Mask, Matmul, Operand,
-    Operator, Quantize,
+    self, AdaptedMatmul, Factor, FactorGradient, Function, LowRankMatmul, LowRankTerm, Mask,
+    Matmul, Operand, Operator, Quantize,
 };
 
 use super::layout::copy_rows;
@@ -291,5 +291,13 @@ impl Op for Shrink {
     /// No gradient reaches it, since its outputs are untracked.
     fn backward(&self, _: &mut Backward<'_>) -> Result<()> {
         Ok(())
+    }
+}
+
+/// Runs a product, with an adapter's term if there is one.
+pub(super) fn launch_with_term(product: Matmul<'_>, term: Option<LowRankTerm<'_>>) -> Result<()> {
+    match term {
+        Some(term) => product.out.device().launch(AdaptedMatmul { product, term }),
+        None => product.out.device().launch(product),
     }
 }

@@ -74,7 +74,7 @@ pub enum Start {
 }
 
 impl Parameter {
-    /// A parameter with any contents. `fp8` also keeps the quantized copies that FP8 products read.
+    /// A parameter with any contents. `fp8` also keeps the quantized copy that FP8 products read.
     pub(crate) fn empty(
         device: &Device,
         dtype: DType,

@@ -36,8 +36,8 @@ impl Residence {
         self.weights_on_host || self.gradient_on_host || self.optimizer_on_host
     }
 
-    /// Whether FP8 copies of the weights are kept beside them, and not made for each use.
-    pub(crate) fn keeps_fp8_copies(self) -> bool {
+    /// Whether an FP8 copy of the weights is kept beside them, and not made for each use.
+    pub(crate) fn keeps_fp8_copy(self) -> bool {
         !self.moves_weights() && !self.is_compact && self.format.is_none()
     }
 }

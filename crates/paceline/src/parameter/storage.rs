@@ -57,6 +57,7 @@ pub(super) struct Weights {
     /// The same with the zeros that make the shards equal.
     pub padded_len: usize,
     /// The working copy with that padding, or only this rank's shard if the weights are sharded.
+    /// Where FP8 products read no more than their own copy, it is `f32` and so the master weights.
     pub working: Stored,
     /// Unless the weights are frozen: this rank's shard in `f32`, or its compact codes. If the
     /// working copy is `f32`, it is a view of that.
@@ -107,10 +108,10 @@ fn shard_len(len: usize, ranks: usize) -> usize {
     if ranks == 1 { len } else { len.div_ceil(ranks).next_multiple_of(SHARD_MULTIPLE) }
 }
 
-/// Room for both FP8 copies of a matrix.
+/// Room for a matrix in FP8. Backward transposes it as it needs it.
 pub(super) fn fp8_room(device: &Device, shape: &[usize]) -> Result<Quantized> {
     let shape = [shape[0], elements(&shape[1..])];
-    Quantized::empty(device, shape, DType::F8E4M3, Layouts { rows: true, columns: true })
+    Quantized::empty(device, shape, DType::F8E4M3, Layouts { rows: true, columns: false })
 }
 
 impl Weights {
@@ -125,10 +126,11 @@ impl Weights {
         let (len, is_fp8) = (elements(shape), fp8 && shape.len() == 2);
         let is_immediate = phase == Phase::Immediate;
         let room = |dtype| Stored::new(&device.0, false, dtype, if is_immediate { len } else { 0 });
-        let working = room(dtype)?;
+        let spares_working = is_fp8 && is_immediate && storage == Storage::Trainable;
+        let working = room(if spares_working { DType::F32 } else { dtype })?;
         let fp8 = (is_fp8 && is_immediate).then(|| fp8_room(device, shape)).transpose()?;
         let master = match storage {
-            Storage::Trainable if dtype == DType::F32 => Some(working.clone()),
+            Storage::Trainable if working.dtype() == DType::F32 => Some(working.clone()),
             Storage::Trainable => Some(room(DType::F32)?),
             Storage::Frozen => None,
         };
@@ -171,6 +173,10 @@ impl Weights {
             let row_words = format.row_words(self.source(placement).columns.len());
             (dtype, self.len) = (DType::I32, shape[0].saturating_mul(row_words));
         }
+        let has_fp8_copy = self.is_fp8 && self.residence.keeps_fp8_copy();
+        if has_fp8_copy && trains && self.data.is_none() && !residence.optimizer_on_host {
+            dtype = DType::F32;
+        }
         let ranks = self.data.as_ref().map_or(1, Group::size);
         let shard_len = shard_len(self.len, ranks);
         self.padded_len = shard_len.saturating_mul(ranks);
@@ -178,13 +184,13 @@ impl Weights {
         let kept = if self.residence.is_sharded { shard_len } else { self.padded_len };
         self.working = Stored::new(&device.0, residence.weights_on_host, dtype, kept)?;
         self.working.slice(self.held().len()..kept)?.clear()?;
-        if self.is_fp8 && self.residence.keeps_fp8_copies() {
+        if has_fp8_copy {
             self.fp8 = Some((fp8_room(&device, &shape)?, None));
         }
         if trains {
             let own = self.range().len();
             let room = |dtype, len| Stored::new(&device.0, residence.optimizer_on_host, dtype, len);
-            self.master = Some(match self.dtype {
+            self.master = Some(match dtype {
                 DType::F32 => self.own_working()?,
                 _ if residence.is_compact => room(DType::I32, compact::words(own))?,
                 _ => room(DType::F32, own)?,
@@ -219,8 +225,24 @@ impl Weights {
         residence.moves_weights() || residence.format.is_some() || self.is_fp8 && self.fp8.is_none()
     }
 
-    /// The working copy, where it is kept ready for use.
+    /// Whether the working copy is the master weights, or else `f32` anyway.
+    pub fn works_in_f32(&self) -> bool {
+        self.working.dtype() == DType::F32
+    }
+
+    /// The weights that kernels take, where they are kept ready for use.
     pub fn resident(&self) -> Result<Buffer> {
+        self.in_own_type(self.resident_room()?)
+    }
+
+    /// A `working` copy in the type that layers compute in.
+    fn in_own_type(&self, working: Buffer) -> Result<Buffer> {
+        let len = working.len();
+        Ok(Tensor::from_buffer(working, &[len]).converted(self.dtype)?.buffer)
+    }
+
+    /// The memory behind [`Self::resident`].
+    pub fn resident_room(&self) -> Result<Buffer> {
         self.arrival.wait()?;
         let is_ready = !self.residence.is_sharded && self.residence.format.is_none();
         let working = self.working.on_device().filter(|_| is_ready);
@@ -229,14 +251,13 @@ impl Weights {
     }
 
     pub fn quantized(&mut self, shape: &[usize]) -> Result<Quantized> {
-        let working = Tensor::from_buffer(self.resident()?, shape);
         let (quantized, source) =
-            self.fp8.as_mut().ok_or_else(|| Error::invalid("fp8", "the weights are not FP8"))?;
-        if *source != Some(self.version.get()) {
-            quantized.refill(&working)?;
-            *source = Some(self.version.get());
+            self.fp8.clone().ok_or_else(|| Error::invalid("fp8", "the weights are not FP8"))?;
+        if source != Some(self.version.get()) {
+            quantized.refill(&Tensor::from_buffer(self.resident()?, shape))?;
+            self.fp8 = Some((quantized.clone(), Some(self.version.get())));
         }
-        Ok(quantized.clone())
+        Ok(quantized)
     }
 
     /// A buffer on the device for the whole working copy, into which this rank's part is coming.
@@ -258,7 +279,7 @@ impl Weights {
     /// The weights that kernels take, from the `whole` working copy on the device.
     pub fn decode(&self, whole: &Buffer, placement: &Placement) -> Result<Buffer> {
         let input = &whole.slice(0..self.len)?;
-        let Some(format) = self.residence.format else { return Ok(input.clone()) };
+        let Some(format) = self.residence.format else { return self.in_own_type(input.clone()) };
         let shape = [placement.local_shape()[0], placement.columns.len()];
         let (out, first_column) = (
             whole.device().allocate(self.dtype, elements(&shape))?,
@@ -350,11 +371,11 @@ impl Weights {
             if self.data.is_some() { self.gathered(placement)? } else { self.master()?.fetch()? };
         let device = values.device();
         let shard_len = self.len.div_ceil(data.size()).next_multiple_of(SHARD_MULTIPLE);
-        if shard_len * data.size() != self.padded_len {
+        if shard_len * data.size() != self.padded_len || self.working.dtype() != self.dtype {
             self.padded_len = shard_len * data.size();
             self.working = Stored::new(device, false, self.dtype, self.padded_len)?;
             self.working.slice(self.len..self.padded_len)?.clear()?;
-            convert(&values, &self.resident()?)?;
+            convert(&values, &self.resident_room()?)?;
         }
         self.data = Some(data.clone());
         if self.dtype == DType::F32 {

@@ -28,7 +28,7 @@ impl Weights {
             let Shard { range, master, .. } = self.shard()?;
             master.edit(|master| convert(&values.slice(range)?, master))?;
         }
-        convert(values, &self.resident()?)
+        convert(values, &self.resident_room()?)
     }
 
     /// Overwrites all the weights from the host. Frozen and compact ones are rounded there.
@@ -55,7 +55,7 @@ impl Weights {
             return working.write(&compact::working_copies(values));
         }
         master.write(values)?;
-        if self.dtype == DType::F32 { Ok(()) } else { working.write(&self.rounded(values)) }
+        if self.works_in_f32() { Ok(()) } else { working.write(&self.rounded(values)) }
     }
 
     /// The bits of `values` in a working copy of 16 bits.
@@ -78,11 +78,11 @@ impl Weights {
         let write = |all: &Buffer| {
             placement.runs().try_for_each(|run| source(run.clone(), &all.slice(run.elements)?))
         };
-        if self.dtype == DType::F32 {
-            write(&self.resident()?)
+        if self.works_in_f32() {
+            write(&self.resident_room()?)
         } else if let (Storage::Trainable, None) = (self.storage(), &self.data) {
             self.master()?
-                .edit(|master| write(master).and_then(|()| convert(master, &self.resident()?)))
+                .edit(|master| write(master).and_then(|()| convert(master, &self.resident_room()?)))
         } else {
             let values = device.allocate(DType::F32, self.len)?;
             write(&values)?;
@@ -97,7 +97,7 @@ impl Weights {
             Storage::Trainable if self.residence.is_compact => {
                 self.master()?.clear().map(|()| None)?
             }
-            Storage::Trainable if self.dtype != DType::F32 => Some(self.master()?),
+            Storage::Trainable if !self.works_in_f32() => Some(self.master()?),
             _ => None,
         };
         let (height, held, mut done) = (PIECE.div_ceil(width.max(1)), self.held(), 0);

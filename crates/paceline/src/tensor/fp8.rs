@@ -1,7 +1,7 @@
 //! Tensors in FP8.
 
 use paceline_device::Buffer;
-use paceline_device::kernel::{AbsMax, Dequantize, Major, Operand, Quantize};
+use paceline_device::kernel::{AbsMax, Axis, Dequantize, Major, Operand, Quantize, Rearrange};
 
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -151,6 +151,24 @@ impl Quantized {
         })
     }
 
+    /// The same matrix in the other layout, made from its rows.
+    pub fn transposed(&self) -> Result<Self> {
+        let input = Self::layout(self.rows.as_ref())?;
+        let [rows, columns] = input.matrix();
+        let out = input.sibling(&[columns, rows])?;
+        let axes = &[
+            Axis { len: columns, input_stride: 1, out_stride: rows },
+            Axis { len: rows, input_stride: columns, out_stride: 1 },
+        ];
+        input.launch(Rearrange { input: &input.buffer, out: &out.buffer, axes })?;
+        Ok(Self { rows: None, columns: Some(out), scale: self.scale.clone() })
+    }
+
+    /// Takes its columns away, for a weight's gradient.
+    pub fn take_columns(&mut self) -> Option<Self> {
+        Some(Self { rows: None, columns: Some(self.columns.take()?), scale: self.scale.clone() })
+    }
+
     /// The operand of a product that sums along the rows.
     pub fn rows(&self) -> Result<Operand<'_>> {
         self.operand(self.rows.as_ref())
@@ -161,8 +179,12 @@ impl Quantized {
         self.operand(self.columns.as_ref())
     }
 
+    fn layout(layout: Option<&Tensor>) -> Result<&Tensor> {
+        layout.ok_or_else(|| Error::invalid("fp8", "a layout was not quantized"))
+    }
+
     fn operand<'a>(&'a self, layout: Option<&'a Tensor>) -> Result<Operand<'a>> {
-        let tensor = layout.ok_or_else(|| Error::invalid("fp8", "a layout was not quantized"))?;
+        let tensor = Self::layout(layout)?;
         let stride = tensor.matrix()[1];
         Ok(Operand {
             buffer: &tensor.buffer,

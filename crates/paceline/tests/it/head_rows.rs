@@ -1,14 +1,15 @@
 //! The head on the rows that have a target, and under a loss that weights them.
 
 use paceline::nn::{Embedding, Head, Init, Layer, Module};
-use paceline::{Context, Device, Reduce, Result, Tensor};
+use paceline::{Context, DType, Device, Reduce, Result, Tensor};
 
 use crate::common::{assert_refused, on_both_devices, scattered_ids};
 use crate::pipeline::{assert_close, gradients};
 
 on_both_devices!(
     any_mask_gives_the_loss_and_the_gradients_of_all_rows,
-    a_criterion_weights_each_row
+    a_criterion_weights_each_row,
+    a_wide_head_in_bf16_follows_the_general_ops
 );
 
 const VOCABULARY: usize = 67;
@@ -105,5 +106,38 @@ fn a_criterion_weights_each_row(device: &Device) -> Result<()> {
     let x = Tensor::normal(device, &[2, 5], 1)?;
     let too_few = head.loss_by(x, &[1, 2], 1.0, context, |_| (0.0, vec![1.0]));
     assert_refused(too_few, &["1 derivatives for 2 tokens"]);
+    Ok(())
+}
+
+/// It is large enough for the kernel that joins the cross-entropy to the product.
+fn a_wide_head_in_bf16_follows_the_general_ops(device: &Device) -> Result<()> {
+    let (tokens, classes, width) = (2048, 2035, 16);
+    let table = Embedding::new(&mut Init::new(device, 0).dtype(DType::BF16), classes, width)?;
+    table.weight().set(&Tensor::normal(device, &[classes, width], 2)?)?;
+    let mut ids = scattered_ids(tokens, classes);
+    ids.iter_mut().step_by(7).for_each(|id| *id = -1);
+    let targets = Tensor::from_ids(device, &[tokens], &ids)?;
+    // The second gives losses of over 100.
+    for steepness in [1.0, 8.0] {
+        let outcome = |loss_of: &dyn Fn(&Tensor) -> Result<Tensor>| -> Result<[Vec<f32>; 3]> {
+            table.clear_gradients();
+            let x = Tensor::normal(device, &[tokens, width], 1)?.scale(steepness)?.tracked();
+            let loss = loss_of(&x)?;
+            loss.backward()?;
+            Ok([loss.to_vec()?, x.gradient().unwrap().to_vec()?, gradients(&table)?])
+        };
+        let expected = outcome(&|x| plain_loss(&table, x, &ids))?;
+        let got =
+            outcome(&|x| Head::tied(&table).loss(x.clone(), &targets, &Context::training(0)))?;
+        let norm =
+            |values: &mut dyn Iterator<Item = f32>| values.map(|it| it * it).sum::<f32>().sqrt();
+        for ((got, expected), tolerance) in got.iter().zip(&expected).zip([1e-4, 8e-3, 8e-3]) {
+            let error = norm(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
+            assert!(
+                error <= tolerance * norm(&mut expected.iter().copied()),
+                "{steepness}: {error}"
+            );
+        }
+    }
     Ok(())
 }

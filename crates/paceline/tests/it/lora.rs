@@ -220,8 +220,8 @@ fn frozen_weights_cost_no_product_and_are_quantized_once(device: &Device) -> Res
         let kernels = device.raw().take_trace()?;
         optimizer.step()?;
         let count = |kind| kernels.iter().filter(|kernel| kernel.kind == kind).count();
-        // Only the first block's inputs are quantized apart, and in the first step eight weights.
-        assert_eq!(count(KernelKind::Quantize), [4 + 8, 4][step]);
+        // Only three inputs of the first block are quantized apart, and in the first step eight weights.
+        assert_eq!(count(KernelKind::Quantize), [3 + 8, 3][step]);
         // Both blocks' forward, and three gradients of inputs: none leads below the last block.
         let in_fp8 = kernels.iter().filter_map(|kernel| kernel.cost.operands?.fp8_limit());
         assert_eq!(in_fp8.count(), 8 + 3);

@@ -44,6 +44,7 @@ on_ranks!(
     no_padding_of_an_uneven_vocabulary_takes_probability: [3, 1, 1],
     a_whole_layer_on_every_rank_counts_once_in_the_norm: [2, 1, 1],
     an_fp8_shard_a_thousand_times_larger_spoils_no_other: [2, 1, 1],
+    data_ranks_quantize_the_weights_that_one_rank_does: [1, 2, 1],
     recomputation_changes_no_bit_of_split_blocks: [2, 1, 1],
     a_rank_without_samples_keeps_replicas_identical: [1, 3, 1],
     stages_clip_by_the_norm_of_the_whole_model: [1, 2, 2],
@@ -243,6 +244,24 @@ fn a_whole_layer_on_every_rank_counts_once_in_the_norm(mesh: &Mesh, device: &Dev
             (3.0, vec![0.5; 9])
         );
     }
+    Ok(())
+}
+
+/// One rank has no working copy beside its FP8 one. Data ranks gather theirs.
+fn data_ranks_quantize_the_weights_that_one_rank_does(mesh: &Mesh, device: &Device) -> Result<()> {
+    let x = Tensor::normal(device, &[16, 32], 1)?;
+    let run = |mesh: &Mesh| {
+        let init = &mut Init::new(device, 0).dtype(DType::BF16).fp8(true);
+        let layer = Linear::new(init, 32, 16)?.without_bias();
+        let config = OptimizerConfig::sgd(0.25 / mesh.data().size() as f64);
+        let mut optimizer = Optimizer::distributed(layer.parameters(), config, mesh)?;
+        for _ in 0..2 {
+            backward_at_random(&layer.forward(&x, &mut Context::training(0))?)?;
+            optimizer.step()?;
+        }
+        bits(&layer.forward(&x, &mut Context::training(0))?)
+    };
+    assert_eq!(run(mesh)?, run(&Mesh::single())?);
     Ok(())
 }
 

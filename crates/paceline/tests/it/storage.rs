@@ -1,16 +1,17 @@
-//! Frozen weights take less memory, and compute the same.
+//! Frozen weights and FP8 ones take less memory, and compute the same.
 
 use paceline::nn::{Block, BlockConfig, Init, Layer, Linear, Module, Start, Storage};
 use paceline::{Context, DType, Device, Optimizer, OptimizerConfig, Result, StateDict, Tensor};
 
 use crate::common::{
-    assert_refused, backward_at_random, bits, disturb, on_both_devices, with_bytes_held,
+    GRAIN, assert_refused, backward_at_random, bits, disturb, on_both_devices, with_bytes_held,
 };
 
 on_both_devices!(
     a_frozen_block_gives_the_bits_of_a_trainable_one,
     the_host_rounds_frozen_weights_as_the_device_would,
     a_frozen_parameter_keeps_only_its_working_copy_and_cannot_train,
+    a_trained_fp8_matrix_keeps_one_byte_beside_its_master_weights,
 );
 
 fn a_frozen_block_gives_the_bits_of_a_trainable_one(device: &Device) -> Result<()> {
@@ -65,5 +66,14 @@ fn a_frozen_parameter_keeps_only_its_working_copy_and_cannot_train(device: &Devi
     frozen.set_trainable(true);
     assert_refused(frozen.tensor()?.sum()?.backward(), &["Storage::Frozen"]);
     assert_refused(Optimizer::new(vec![frozen], OptimizerConfig::adam(0.1)), &["Storage::Frozen"]);
+    Ok(())
+}
+
+fn a_trained_fp8_matrix_keeps_one_byte_beside_its_master_weights(device: &Device) -> Result<()> {
+    let init = &mut Init::new(device, 0).dtype(DType::BF16).fp8(true);
+    let (layer, bytes) = with_bytes_held(device, || Ok(Linear::new(init, 64, 32)?.without_bias()))?;
+    assert_eq!(bytes, 64 * 32 * (4 + 1) + GRAIN);
+    let weight = layer.weight();
+    assert_eq!(bits(&weight.tensor()?)?, bits(&weight.weights()?.to_dtype(DType::BF16)?)?);
     Ok(())
 }

@@ -1,6 +1,7 @@
 // A linear layer's product with LoRA's term, and with a residual added in its epilogue. In `FP8` it
 // accumulates fast. With `BACKWARD`, the weights and the factor have their columns along their rows.
 constexpr bool PROMOTES = false, ADAPTED = true;
+constexpr int STAGES = 4;
 #include "gated_tiles.cuh"
 
 constexpr int MOST_SECTIONS = 3;

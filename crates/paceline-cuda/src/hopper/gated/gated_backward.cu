@@ -1,6 +1,7 @@
 // The product that gives the gradient of SwiGLU's output, and turns it into that of SwiGLU's input
 // in its epilogue.
 constexpr bool PROMOTES = FP8;
+constexpr int STAGES = PROMOTES ? 6 : 4;
 #include "gated_tiles.cuh"
 
 // A tile is columns of the activation's gradient.

@@ -1,5 +1,6 @@
 // A product with an epilogue, which works on the `bf16` result before it is stored. The operands are
-// FP8 if `FP8` is set, else `bf16`. The file that includes this one defines `PROMOTES`.
+// FP8 if `FP8` is set, else `bf16`. The file that includes this one defines `PROMOTES`, and the
+// `STAGES` of the ring of slices.
 //
 // A block stays on its multiprocessor and works through tiles of sums. One thread loads the operands
 // in slices of 128 bytes along the summed axis, and two warpgroups multiply 64 rows each. Two blocks
@@ -16,7 +17,7 @@
 constexpr int BLOCKS = 2, MULTIPLYING_WARPS = 8, BLOCK_THREADS = 3 * WARPGROUP;
 // FP8 tensor cores sum with fewer bits than `f32` has. A product that promotes adds each slice's
 // sums in `f32`, which leaves registers for half as many columns.
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = PROMOTES ? 128 : 256, STAGES = PROMOTES ? 6 : 4;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = PROMOTES ? 128 : 256;
 // What a warp finishes at once.
 constexpr int PATCH_ROWS = 16, PATCH_COLUMNS = 64;
 
@@ -26,7 +27,7 @@ constexpr u32 STAGE_BYTES = LEFT_BYTES + RIGHT_BYTES, PATCH_BYTES = PATCH_ROWS *
 // Shared memory holds a ring of slices, two patches for each warp, the barriers, and the notices.
 constexpr u32 PATCHES = STAGES * STAGE_BYTES;
 constexpr u32 BARRIERS = PATCHES + MULTIPLYING_WARPS * 2 * PATCH_BYTES;
-constexpr u32 NOTICES = BARRIERS + 8 * (2 * STAGES + MULTIPLYING_WARPS), KEPT_NOTICES = 8;
+constexpr u32 NOTICES = BARRIERS + 8 * (2 * STAGES + MULTIPLYING_WARPS), KEPT_NOTICES = 16;
 
 static_assert(NOTICES + 16 * KEPT_NOTICES <= SHARED_BYTES);
 
@@ -54,7 +55,7 @@ struct Notice {
     u32 turn;
 
     // The ring of slices keeps the sender within this many tiles of the slowest reader.
-    static_assert(KEPT_NOTICES >= STAGES + 2);
+    static_assert(KEPT_NOTICES >= STAGES + 4);
 
     DEVICE Barrier sent() const { return {tile_memory() + NOTICES + 16 * (turn % KEPT_NOTICES)}; }
 
@@ -129,9 +130,21 @@ DEVICE void load_panels(const TensorMap& map, Stage stage, u32 half, int column,
 // counted in products of 16 along the summed axis.
 constexpr u32 SLICE_PRODUCTS = ROW_BYTES / 32;
 
+template <class Pass>
+DEVICE void load_term(const Pass& pass, Corner corner, Stage& stage) {
+    DO_NOT_UNROLL for (int depth = 0; depth < 16 * (int)pass.term.products; depth += ROW_BYTES / 2) {
+        stage.freed().wait(stage.round() - 1);
+        stage.loaded().arrive_expecting(STAGE_BYTES);
+        const int in_low = pass.first_low(corner.column) + depth;
+        load_tile(stage.left(), pass.low, corner.row, in_low, stage.loaded());
+        pass.load_factor(stage, blockIdx.x % BLOCKS, corner.column, depth);
+        ++stage.count;
+    }
+}
+
 // A `Pass` has its `WEIGHTS`' layout, the `WIDTH` of the activation that a tile spans, and these:
 // - `load_weights` starts loading half of a slice of them.
-// - `load_factor` does the same for its `term`, whose factor has the layout `FACTOR`.
+// - With `ADAPTED`, `load_factor` does the same for its `term`, whose factor has the layout `FACTOR`.
 // - `first_low` is where the term of a tile with that column starts in `low`.
 // - `multiply` takes a `Product` through its slices, and finishes any tile before it meanwhile.
 // - `finish` finishes the last tile.
@@ -152,15 +165,7 @@ DEVICE void load_operands(const Pass& pass, const TensorMap& left, Tiling tiling
             load_tile(stage.left(), left, corner.row, slice * SLICE, stage.loaded());
             pass.load_weights(stage, blockIdx.x % BLOCKS, corner.column, slice * SLICE);
         }
-        const int term_depth = ADAPTED ? 16 * pass.term.products : 0;
-        DO_NOT_UNROLL for (int depth = 0; depth < term_depth; depth += ROW_BYTES / 2) {
-            stage.freed().wait(stage.round() - 1);
-            stage.loaded().arrive_expecting(STAGE_BYTES);
-            const int in_low = pass.first_low(corner.column) + depth;
-            load_tile(stage.left(), pass.low, corner.row, in_low, stage.loaded());
-            pass.load_factor(stage, blockIdx.x % BLOCKS, corner.column, depth);
-            ++stage.count;
-        }
+        if constexpr (ADAPTED) load_term(pass, corner, stage);
         if (draws) Notice{turn + 1}.send(next);
     }
 }
@@ -261,6 +266,9 @@ struct Finished {
     // Where they start, and where the rows start that it will finish next.
     Corner corner, next;
     PairAmax amax;
+    // For a pass that reduces its rows: what it has of the thread's two so far.
+    float shifts[2], sums[2];
+    u32 largest[2];
 };
 
 template <class Pass>
@@ -276,7 +284,9 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
         finished.next.row += warp * PATCH_ROWS;
         product.begin();
         pass.multiply(product, finished, turn > 0);
-        product.template take<Pass::FACTOR>(scale, pass.term.products, finished.tile);
+        u32 term_products = 0;
+        if constexpr (ADAPTED) term_products = pass.term.products;
+        product.template take<Pass::FACTOR>(scale, term_products, finished.tile);
         finished.corner = finished.next;
     }
     pass.finish(finished);
@@ -284,9 +294,8 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
     if (is_elected()) wait_for_stores<0>();
 }
 
-// Every tile must have a slice.
-template <class Pass>
-DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling scaling) {
+// All threads call it before any other work.
+DEVICE void initialize_barriers() {
     if (threadIdx.x == 0) {
         for (u32 count = 0; count < STAGES; ++count) {
             Stage{count}.loaded().initialize(1);
@@ -297,6 +306,12 @@ DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling 
         publish_barriers();
     }
     sync_cluster();
+}
+
+// Every tile must have a slice.
+template <class Pass>
+DEVICE void run(const Pass& pass, const TensorMap& left, Tiling tiling, Scaling scaling) {
+    initialize_barriers();
     const u32 warp = warp_index();
     if (warp >= MULTIPLYING_WARPS) {
         shrink_registers<40>();

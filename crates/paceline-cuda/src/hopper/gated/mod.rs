@@ -1,12 +1,16 @@
-//! Launches the products that have SwiGLU in their epilogue, and those that add LoRA's term.
+//! Launches the products that have SwiGLU in their epilogue, those that add LoRA's term, and the head's.
 
 mod adapted;
+mod head;
+mod quantizing;
 mod tiling;
 
 use paceline_device::kernel::{GatedMatmul, GatedMatmulBackward, Gating, LowRankTerm, Scaling};
 use paceline_device::{Buffer, DType, Result};
 
 pub(crate) use self::adapted::Adapted;
+pub(crate) use self::head::Head;
+use self::quantizing::{BOUND, Bounding};
 use self::tiling::{
     BLOCK_THREADS, BLOCKS, PANEL_ROWS, PATCH_ROWS, PROMOTING_COLUMNS, SLICE_BYTES, TILE_COLUMNS,
     TILE_ROWS, TILES, Tiling,
@@ -16,14 +20,15 @@ use super::{ARCHITECTURE, SHARED_BYTES, is_used};
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Geometry, Gpu};
 
-const FORWARD: Source = source!("gated_forward.cu", TILES);
+const FORWARD: Source = source!("gated_forward.cu", TILES, BOUND);
 const BACKWARD: Source = source!("gated_backward.cu", TILES);
 
-fn defines(gating: Gating, fp8: bool, adapted: bool) -> [String; 4] {
+fn defines(gating: Gating, fp8: bool, adapted: bool) -> [String; 5] {
     [
         format!("GEGLU={}", gating == Gating::GeluTanh),
         format!("FP8={fp8}"),
         format!("ADAPTED={adapted}"),
+        "QUANTIZES=false".to_owned(),
         format!("SHARED_BYTES={SHARED_BYTES}"),
     ]
 }
@@ -34,12 +39,15 @@ pub(super) fn variants() -> impl Iterator<Item = Variant> {
         for source in [FORWARD, BACKWARD] {
             for (fp8, adapted) in [(false, false), (true, false), (false, true), (true, true)] {
                 let defines = defines(gating, fp8, adapted).into();
-                let preload = gating == Gating::Silu && !adapted;
+                let preload = gating == Gating::Silu && !fp8 && !adapted;
                 all.push(Variant { source, defines, preload, oldest: ARCHITECTURE });
             }
         }
     }
-    all.into_iter().chain(adapted::variants())
+    all.into_iter()
+        .chain(adapted::variants())
+        .chain(quantizing::variants())
+        .chain([head::variant()])
 }
 
 /// Mirrors the kernel's struct.
@@ -51,6 +59,7 @@ struct GatedTerm {
 }
 
 /// A low-rank term that the kernels take.
+#[derive(Clone, Copy)]
 struct Adapter {
     /// `low`, and the factor of the gates and of the ups, each with the rows of its tiles.
     matrices: [(Matrix, u32); 3],
@@ -107,6 +116,7 @@ impl Adapter {
 }
 
 /// A product that the kernels take.
+#[derive(Clone, Copy)]
 pub(crate) struct Product<'a> {
     source: Source,
     gating: Gating,
@@ -189,7 +199,8 @@ impl<'a> Product<'a> {
         scaling: Option<Scaling<'a>>,
     ) -> Option<Self> {
         let [(left, _), .., (out, _)] = matrices;
-        let aligned = matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16));
+        let aligned = matrices.iter().all(|(matrix, _)| matrix.start.is_multiple_of(16))
+            && scaling.and_then(|all| all.quantized).is_none_or(|it| quantizing::suits(it, shape));
         if !is_used(gpu.architecture, gpu.nvrtc) || out.dtype != DType::BF16 || !aligned {
             return None;
         }
@@ -200,31 +211,48 @@ impl<'a> Product<'a> {
     /// Enqueues it.
     ///
     /// # Safety
-    /// The device must have checked the call that it was made from, whose buffers are still live.
-    pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
+    /// The device must have checked the call that it was made from, whose buffers are still live,
+    /// and sized the `workspace` for it.
+    pub unsafe fn launch(&self, gpu: &Gpu, workspace: &Buffer) -> Result<()> {
+        if let Some(scaling @ Scaling { amax, quantized, .. }) = self.scaling {
+            if let Some(output) = quantized {
+                // SAFETY: the caller vouches for the same.
+                return unsafe { self.launch_quantizing(gpu, (scaling, output), workspace) };
+            }
+            // SAFETY: the range is the buffer's.
+            unsafe { gpu.memset(amax.address(), 0, amax.bytes()) }?;
+        }
+        let defines = defines(self.gating, self.scaling.is_some(), self.adapter.is_some());
+        let function = gpu.function(self.source, &defines, "product")?;
+        let arguments = self.arguments(gpu, Bounding::default())?;
+        // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
+        // span the checked buffers, and the three scalars. It begins by following the previous kernel.
+        unsafe { gpu.launch_early(function, self.geometry(BLOCK_THREADS), &arguments) }
+    }
+
+    fn geometry(&self, threads: usize) -> Geometry {
+        Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(BLOCKS * self.clusters, threads) }
+    }
+
+    fn scaling_argument(&self) -> Argument {
+        let scaling = self.scaling.map(|all| [all.left, all.weight, all.amax].map(Buffer::address));
+        Argument::of(scaling.unwrap_or_default())
+    }
+
+    /// Those of either kernel. Only the forward one has the last.
+    fn arguments(&self, gpu: &Gpu, bounding: Bounding) -> Result<Vec<Argument>> {
         let map = |(matrix, rows): (Matrix, u32)| matrix.tensor_map(gpu, rows);
         let (term_maps, term) = match &self.adapter {
             Some(adapter) => (adapter.matrices.map(map), adapter.term),
             None => ([(); 3].map(|()| Ok(Argument::of(0))), GatedTerm::default()),
         };
         let maps = self.matrices.into_iter().map(map).chain(term_maps);
-        let scaling = self.scaling.map(|all| [all.left, all.weight, all.amax].map(Buffer::address));
         let rest = [
             Argument::of(term),
             Argument::of(self.tiling),
-            Argument::of(scaling.unwrap_or_default()),
+            self.scaling_argument(),
+            Argument::of(bounding),
         ];
-        let arguments: Vec<_> = maps.chain(rest.map(Ok)).collect::<Result<_>>()?;
-        if let Some(Scaling { amax, .. }) = self.scaling {
-            // SAFETY: the range is the buffer's.
-            unsafe { gpu.memset(amax.address(), 0, amax.bytes()) }?;
-        }
-        let defines = defines(self.gating, self.scaling.is_some(), self.adapter.is_some());
-        let function = gpu.function(self.source, &defines, "product")?;
-        let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
-        let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
-        // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
-        // span the checked buffers, and the three scalars. It begins by following the previous kernel.
-        unsafe { gpu.launch_early(function, geometry, &arguments) }
+        maps.chain(rest.map(Ok)).collect()
     }
 }

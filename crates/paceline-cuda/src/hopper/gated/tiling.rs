@@ -67,6 +67,11 @@ impl Tiling {
         let clusters = tiles.div_ceil(rounds);
         ((tokens * width) as f64 >= LEAST_USE * room as f64).then_some((tiling, clusters))
     }
+
+    /// Its first row of tiles alone, and the clusters for that.
+    pub fn first_row(self, processors: usize) -> (Self, usize) {
+        (Self { rows: 1, ..self }, (self.columns as usize).min(processors / BLOCKS))
+    }
 }
 
 #[cfg(test)]

@@ -235,6 +235,28 @@ impl Check for Binary<'_> {
     }
 }
 
+/// Multiplies each row by a factor of its own.
+#[derive(Clone, Copy, Debug)]
+pub struct ScaleRows<'a> {
+    /// `[rows, width]`.
+    pub input: &'a Buffer,
+    /// `f32`, `[rows]`.
+    pub factors: &'a Buffer,
+    /// Elements in a row.
+    pub width: usize,
+    /// May be `input`.
+    pub out: &'a Buffer,
+}
+
+impl Check for ScaleRows<'_> {
+    fn check(&self, checker: &mut Checker<'_>) -> Result<()> {
+        let (dtype, rows) = (checker.float(self.input)?, self.factors.len());
+        checker.exact("factors", self.factors, DType::F32, rows)?;
+        checker.exact("input", self.input, dtype, dense(&[rows, self.width]))?;
+        checker.exact("out", self.out, dtype, self.input.len())
+    }
+}
+
 /// Sums `[outer, summed, inner]` over its middle axis, in an order that the shape fixes.
 #[derive(Clone, Copy, Debug)]
 pub struct Sum<'a> {

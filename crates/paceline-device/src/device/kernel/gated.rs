@@ -1,7 +1,9 @@
 //! The two products beside SwiGLU, each fused with it so that a back end can save a pass over memory.
 
 use super::check::{Check, Checker, dense};
-use super::{AdaptedMatmul, Gating, Kernel, LowRankTerm, Matmul, Operand, SwiGlu, SwiGluBackward};
+use super::{
+    AdaptedMatmul, Gating, Kernel, LowRankTerm, Matmul, Operand, Quantize, SwiGlu, SwiGluBackward,
+};
 use crate::{Buffer, DType, Result};
 
 /// A [`Matmul`] and the [`SwiGlu`] of its result: `gate_up = input weight^T`, and
@@ -35,6 +37,65 @@ pub struct Scaling<'a> {
     pub weight: &'a Buffer,
     /// Receives the largest magnitude in `out`.
     pub amax: &'a Buffer,
+    /// Asks for `out` in FP8 instead. There may then be no term.
+    pub quantized: Option<QuantizedOutput<'a>>,
+}
+
+/// The outputs of a [`Quantize`] of a product's `out`, which is itself left with any contents. The
+/// forward product gives E4M3, and nothing transposed. The backward one gives E5M2.
+///
+/// A back end may quantize before it has seen the largest magnitude. [`Scaling::amax`] then receives
+/// the bound that it took instead: at least that, and at most [`Self::headroom`] times it or
+/// [`Quantize::FLOOR`]. The bound depends on nothing but the operands.
+#[derive(Clone, Copy, Debug)]
+pub struct QuantizedOutput<'a> {
+    /// See [`Quantize::out`].
+    pub out: Option<&'a Buffer>,
+    /// See [`Quantize::transposed`].
+    pub transposed: Option<&'a Buffer>,
+    /// See [`Quantize::scale`].
+    pub scale: &'a Buffer,
+    /// Only for backward, which makes it again.
+    pub activation: Option<RemadeActivation<'a>>,
+}
+
+/// SwiGLU's output as the forward product quantized it, but transposed.
+#[derive(Clone, Copy, Debug)]
+pub struct RemadeActivation<'a> {
+    /// What that product left in [`Scaling::amax`].
+    pub amax: &'a Buffer,
+    /// `[padded width, padded tokens]` in E4M3.
+    pub transposed: &'a Buffer,
+}
+
+impl QuantizedOutput<'_> {
+    /// What the bound may cost of a format's range: 2 of E4M3's 18 powers of two, and 6 of E5M2's 32.
+    pub fn headroom(format: DType) -> f32 {
+        if format == DType::F8E4M3 { 4.0 } else { 64.0 }
+    }
+}
+
+impl<'a> Scaling<'a> {
+    /// The kernel that quantizes the product's output `input`, if that is asked for.
+    fn quantize(self, input: &'a Buffer, shape: [usize; 2]) -> Option<Quantize<'a>> {
+        let QuantizedOutput { out, transposed, scale, .. } = self.quantized?;
+        Some(Quantize { input, shape, amax: self.amax, out, transposed, scale })
+    }
+}
+
+/// Checks a product's `quantize`, whose input is never stored if the two are fused.
+fn check_quantized(
+    checker: &mut Checker<'_>,
+    quantize: Quantize<'_>,
+    format: DType,
+    term: Option<LowRankTerm<'_>>,
+) -> Result<()> {
+    let suits = quantize.out.or(quantize.transposed).is_some_and(|out| out.dtype() == format);
+    checker
+        .require(suits && term.is_none(), format_args!("quantizes to {format}, without a term"))?;
+    quantize.check(checker)?;
+    checker.cost.bytes -= 2 * quantize.input.bytes();
+    Ok(())
 }
 
 /// The kernel for a `product` and any `term`.
@@ -58,14 +119,19 @@ impl<'a> GatedMatmul<'a> {
         SwiGlu { gating, input, out, rows, width, amax: scaling.map(|all| all.amax) }
     }
 
-    /// Runs it unfused: `launch` gets the product and SwiGLU as separate kernels.
+    fn quantize(&self) -> Option<Quantize<'a>> {
+        self.scaling?.quantize(self.out, [self.shape[0], self.shape[1]])
+    }
+
+    /// Runs it unfused: `launch` gets the product, SwiGLU and any quantizing as separate kernels.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
         launch: impl Fn(&Kernel<'_>, &Buffer) -> Result<()>,
     ) -> Result<()> {
         launch(&with_term(self.product(), self.term), workspace)?;
-        launch(&self.activation().into(), workspace)
+        launch(&self.activation().into(), workspace)?;
+        self.quantize().map_or(Ok(()), |quantize| launch(&quantize.into(), workspace))
     }
 }
 
@@ -79,7 +145,10 @@ impl Check for GatedMatmul<'_> {
         self.activation().check(checker)?;
         // The gates and ups need not be read back.
         checker.cost.bytes -= self.gate_up.bytes();
-        Ok(())
+        let Some(quantize) = self.quantize() else { return Ok(()) };
+        let remade = self.scaling.and_then(|all| all.quantized?.activation);
+        checker.require(quantize.transposed.is_none() && remade.is_none(), "transposes nothing")?;
+        check_quantized(checker, quantize, DType::F8E4M3, self.term)
     }
 }
 
@@ -123,7 +192,19 @@ impl<'a> GatedMatmulBackward<'a> {
         (self.out.bytes() / 2).next_multiple_of(crate::ALIGNMENT)
     }
 
-    /// Runs it unfused: `launch` gets the product and SwiGLU as separate kernels.
+    fn quantize(&self) -> Option<Quantize<'a>> {
+        self.scaling?.quantize(self.out, [self.shape[0], dense(&[2, self.shape[1]])])
+    }
+
+    /// The kernel that quantizes the activation from `input`. The output's scale replaces its own.
+    fn quantize_activation(&self, input: &'a Buffer) -> Option<Quantize<'a>> {
+        let QuantizedOutput { scale, activation, .. } = self.scaling?.quantized?;
+        let (RemadeActivation { amax, transposed }, [tokens, width, _]) = (activation?, self.shape);
+        let (shape, transposed) = ([tokens, width], Some(transposed));
+        Some(Quantize { input, shape, amax, out: None, transposed, scale })
+    }
+
+    /// Runs it unfused: `launch` gets the product, SwiGLU and any quantizing as separate kernels.
     pub fn in_parts(
         &self,
         workspace: &Buffer,
@@ -132,9 +213,14 @@ impl<'a> GatedMatmulBackward<'a> {
         let Self { gating, shape: [rows, width, _], gate_up: input, out, scaling, .. } = *self;
         let gradient = &workspace.viewed_as(out.dtype()).slice(0..out.len() / 2)?;
         let rest = &workspace.skip(self.product_bytes() / workspace.dtype().size())?;
+        if let Some(quantize) = self.quantize_activation(gradient) {
+            launch(&SwiGlu { gating, input, out: gradient, rows, width, amax: None }.into(), rest)?;
+            launch(&quantize.into(), rest)?;
+        }
         launch(&with_term(self.product(gradient), self.term), rest)?;
         let amax = scaling.map(|all| all.amax);
-        launch(&SwiGluBackward { gating, input, gradient, out, rows, width, amax }.into(), rest)
+        launch(&SwiGluBackward { gating, input, gradient, out, rows, width, amax }.into(), rest)?;
+        self.quantize().map_or(Ok(()), |quantize| launch(&quantize.into(), rest))
     }
 }
 
@@ -156,6 +242,12 @@ impl Check for GatedMatmulBackward<'_> {
         product.check(checker)?;
         self.term.map_or(Ok(()), |term| term.check(checker, &product))?;
         checker.cost.bytes -= like_result.bytes();
-        Ok(())
+        if let Some(quantize) = self.quantize_activation(&like_result) {
+            // Its input was never counted as written.
+            checker.rewritten(&like_result);
+            check_quantized(checker, quantize, DType::F8E4M3, self.term)?;
+        }
+        let check = |quantize| check_quantized(checker, quantize, DType::F8E5M2, self.term);
+        self.quantize().map_or(Ok(()), check)
     }
 }

@@ -31,6 +31,10 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::Map(kernel) => vec![elementwise::map(kernel)],
         Kernel::MapBackward(kernel) => vec![elementwise::map_backward(kernel)],
         Kernel::Binary(kernel) => vec![elementwise::binary(kernel)],
+        Kernel::ScaleRows(kernel) => {
+            let (input, factors) = (read(kernel.input).into_iter(), read(kernel.factors));
+            vec![input.enumerate().map(|(at, value)| value * factors[at / kernel.width]).collect()]
+        }
         Kernel::Sum(kernel) => vec![elementwise::sum(kernel)],
         Kernel::Dropout(kernel) => vec![elementwise::dropout(kernel)],
         Kernel::SwiGlu(kernel) => {
@@ -79,6 +83,10 @@ pub fn compute(kernel: &Kernel<'_>) -> Vec<Vec<f64>> {
         Kernel::GatherBackward(kernel) => vec![gather::backward(kernel)],
         Kernel::LogitSummary(kernel) => vec![training::summaries(&kernel.logits)],
         Kernel::CrossEntropy(kernel) => training::cross_entropy(kernel),
+        Kernel::MatmulCrossEntropy(kernel) => {
+            let private = [kernel.logits.buffer, kernel.factors].map(|it| vec![0.0; it.len()]);
+            [training::head_losses(kernel)].into_iter().chain(private).collect()
+        }
         Kernel::AbsMax(kernel) => vec![abs_max(&read(kernel.input))],
         Kernel::Quantize(kernel) => training::quantize(kernel),
         Kernel::Dequantize(kernel) => {

@@ -38,6 +38,18 @@ pub fn cross_entropy(kernel: &CrossEntropy<'_>) -> Vec<Vec<f64>> {
     vec![losses, gradient]
 }
 
+pub fn head_losses(kernel: &MatmulCrossEntropy<'_>) -> Vec<f64> {
+    let Logits { buffer, targets, classes, stride, .. } = kernel.logits;
+    let logits = super::linear::matmul(&kernel.product());
+    let loss = |(row, target): (&[f64], f64)| {
+        let logit = |class: usize| super::round(buffer.dtype(), row[class]);
+        let largest = (0..classes).map(logit).fold(f64::NEG_INFINITY, f64::max);
+        let sum: f64 = (0..classes).map(|class| (logit(class) - largest).exp()).sum();
+        if target < 0.0 { 0.0 } else { largest + sum.ln() - logit(target as usize) }
+    };
+    logits.chunks(stride).zip(read(targets)).map(loss).collect()
+}
+
 pub fn quantize(kernel: &Quantize<'_>) -> Vec<Vec<f64>> {
     let limit = kernel.out.or(kernel.transposed).and_then(|out| out.dtype().fp8_limit()).unwrap();
     let amax = read(kernel.amax)[0] as f32;

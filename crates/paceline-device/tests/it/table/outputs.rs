@@ -2,7 +2,7 @@
 
 use paceline_device::kernel::{
     AdaptedMatmul, DeltaRule, Distribution, Function, GatedMatmul, GroupedGated,
-    GroupedGatedBackward, Kernel, LowRankMatmul, Matmul, Update, WeightedSwiGluBackward,
+    GroupedGatedBackward, Kernel, LowRankMatmul, Matmul, Scaling, Update, WeightedSwiGluBackward,
 };
 use paceline_device::{Buffer, DType};
 
@@ -109,6 +109,7 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         },
         Kernel::MapBackward(kernel) => vec![close("out", kernel.out)],
         Kernel::Binary(kernel) => vec![exact("out", kernel.out)],
+        Kernel::ScaleRows(kernel) => vec![exact("out", kernel.out)],
         Kernel::Sum(kernel) => vec![close("out", kernel.out)],
         Kernel::Dropout(kernel) => vec![exact("out", kernel.out)],
         Kernel::SwiGlu(kernel) => {
@@ -140,16 +141,15 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         }
         Kernel::GatedMatmul(GatedMatmul { input, gate_up, out, scaling, .. }) => {
             let rounded = |name, out| product(name, out, input.dtype(), true);
-            vec![
-                rounded("gate_up", gate_up),
-                rounded("out", out),
-                own_amax(scaling.map(|all| all.amax)),
-            ]
+            [rounded("gate_up", gate_up), rounded("out", out)]
+                .into_iter()
+                .chain(of_scaling(scaling))
+                .collect()
         }
-        Kernel::GatedMatmulBackward(kernel) => vec![
-            product("out", kernel.out, kernel.gradient.dtype(), false),
-            own_amax(kernel.scaling.map(|all| all.amax)),
-        ],
+        Kernel::GatedMatmulBackward(kernel) => {
+            let out = product("out", kernel.out, kernel.gradient.dtype(), false);
+            [out].into_iter().chain(of_scaling(kernel.scaling)).collect()
+        }
         Kernel::LowRankMatmul(LowRankMatmul { input, out, gradient, quantize, .. }) => vec![
             out.and_then(|out| product("out", out, input.dtype(), false)),
             gradient.and_then(|it| product("gradient", it.out, input.dtype(), false)),
@@ -250,6 +250,12 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
             });
             vec![close("losses", kernel.losses), gradient]
         }
+        // The row itself holds the gradient to that of the two parts.
+        Kernel::MatmulCrossEntropy(kernel) => vec![
+            rounded_to(kernel.input, "losses", kernel.losses),
+            with("gradient", kernel.logits.buffer, Private),
+            with("factors", kernel.factors, Private),
+        ],
         Kernel::AbsMax(kernel) => vec![exact("out", kernel.out)],
         Kernel::Quantize(kernel) => vec![
             exact("out", kernel.out),
@@ -274,4 +280,16 @@ pub fn outputs(kernel: &Kernel<'_>) -> Vec<Output> {
         }
     };
     outputs.into_iter().flatten().collect()
+}
+
+/// What a product beside SwiGLU writes in FP8.
+fn of_scaling(scaling: Option<Scaling<'_>>) -> [Option<Output>; 5] {
+    let quantized = scaling.and_then(|all| all.quantized);
+    [
+        own_amax(scaling.map(|all| all.amax)),
+        exact("quantized", quantized.and_then(|it| it.out)),
+        exact("transposed", quantized.and_then(|it| it.transposed)),
+        exact("scale", quantized.map(|it| it.scale)),
+        exact("activation", quantized.and_then(|it| Some(it.activation?.transposed))),
+    ]
 }

@@ -70,9 +70,10 @@ impl Matrices {
             return launch(rows, Stack { first: stored(&weight, inputs), step: outputs * inputs });
         }
         let weight = self.parameter.hold_fp8()?;
-        let (format, first, step) = match way {
-            Way::Forward => (DType::F8E4M3, weight.rows()?, outputs * weight.rows()?.stride),
-            Way::Backward => (DType::F8E5M2, weight.columns()?, outputs),
+        let transposed = (way == Way::Backward).then(|| weight.transposed()).transpose()?;
+        let (format, first, step) = match &transposed {
+            None => (DType::F8E4M3, weight.rows()?, outputs * weight.rows()?.stride),
+            Some(weight) => (DType::F8E5M2, weight.columns()?, outputs),
         };
         let quantized = Quantized::new(x.tensor(), format, Layouts { rows: true, columns: false })?;
         let Operand { buffer, stride, scale, .. } = quantized.rows()?;

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use paceline_device::kernel::{CrossEntropy, LogitSummary, Logits, Matmul, Operand};
+use paceline_device::kernel::{
+    CrossEntropy, Kernel, LogitSummary, Logits, Matmul, MatmulCrossEntropy, Operand, ScaleRows,
+};
 use paceline_device::transport::Collectives;
 use paceline_device::{Buffer, Target};
 
@@ -13,7 +15,8 @@ use crate::{DType, Group, Parameter, Result, Tensor};
 /// Rows of logits start at multiples of this many elements, whatever the vocabulary.
 const ROW_MULTIPLE: usize = 64;
 /// Slices end at multiples of this many tokens, which is the height of a matmul's tile.
-const SLICE_MULTIPLE: usize = 128;
+const CPU_SLICE_MULTIPLE: usize = 128;
+const GPU_SLICE_MULTIPLE: usize = 256;
 /// A slice's logits should stay near a CPU's caches.
 const CPU_SLICE_TOKENS: usize = 512;
 /// On a GPU each slice reads and writes the whole weight gradient, so slices are large.
@@ -36,6 +39,17 @@ pub(super) struct Slices<'a> {
     pub losses: Tensor,
     /// A slice's logits, or their gradient. It has room for at least one row of the input too.
     pub scratch: Buffer,
+    /// Where a GPU may join the cross-entropy to the product, which leaves each row of the gradient
+    /// to be multiplied by a factor.
+    joined: Option<Joined>,
+}
+
+/// The factors go into the narrow side of the two products that take the gradient.
+struct Joined {
+    /// `[height]`.
+    factors: Buffer,
+    /// `[height, width]`: the input times them.
+    input: Buffer,
 }
 
 impl<'a> Slices<'a> {
@@ -44,7 +58,14 @@ impl<'a> Slices<'a> {
         let height = slice_height(weight, group, tokens);
         let losses = Tensor::empty(&x.device(), DType::F32, &[tokens])?;
         let logits = height * weight.shape()[0].next_multiple_of(ROW_MULTIPLE);
-        Ok(Self { weight, group, height, losses, scratch: x.sibling(&[logits.max(width)])?.buffer })
+        let (scratch, device) = (x.sibling(&[logits.max(width)])?.buffer, x.buffer.device());
+        let joins =
+            device.info().target == Target::Cuda && x.dtype() == DType::BF16 && group.is_none();
+        let joined = || -> Result<_> {
+            let input = x.sibling(&[height, width])?.buffer;
+            Ok(Joined { factors: device.allocate(DType::F32, height)?, input })
+        };
+        Ok(Self { weight, group, height, losses, scratch, joined: joins.then(joined).transpose()? })
     }
 
     /// The slices of the first `rows`.
@@ -58,7 +79,7 @@ impl<'a> Slices<'a> {
         let multiple = match self.weight.device().0.info().target {
             Target::Cpu => CPU_HEIGHT_MULTIPLE,
             Target::Cuda => {
-                self.height.div_ceil(GPU_SLICE_HEIGHTS).next_multiple_of(SLICE_MULTIPLE)
+                self.height.div_ceil(GPU_SLICE_HEIGHTS).next_multiple_of(GPU_SLICE_MULTIPLE)
             }
         };
         let (wanted, tokens) = (wanted.max(1), self.losses.len());
@@ -84,24 +105,44 @@ impl<'a> Slices<'a> {
         let (weight, (classes, width, first_class)) = (self.weight.hold()?, extent(self.weight));
         let (x, targets) = (&self.part(x, rows)?, &targets.slice(rows.clone())?);
         let (buffer, stride) = (&self.logits(rows)?, self.stride());
+        let logits = Logits { buffer, targets, classes, stride, first_class };
+        let losses = &self.losses.buffer.slice(rows.clone())?;
+        if let Some(Joined { factors: all, .. }) = &self.joined {
+            let (factors, weight) = (&all.slice(0..rows.len())?, &*weight);
+            let both = MatmulCrossEntropy {
+                input: x,
+                weight,
+                width,
+                logits,
+                losses,
+                gradient_scale,
+                factors,
+            };
+            // Of a full slice's buffers, only the number of targets decides its workspace.
+            let full = MatmulCrossEntropy { logits: Logits { targets: all, ..logits }, ..both };
+            return self.launch(both.into(), full.into());
+        }
         let (left, right) = (Operand::inner(x, width), Operand::inner(&weight, width));
         let product = Matmul::new([rows.len(), classes, width], left, right, buffer);
         self.multiply(Matmul { out_stride: stride, ..product })?;
-
-        let logits = Logits { buffer, targets, classes, stride, first_class };
         let summaries = self.group.map(|group| self.summaries(group, logits)).transpose()?;
         x.device().launch(CrossEntropy {
             logits,
             summaries: summaries.as_ref(),
-            losses: &self.losses.buffer.slice(rows.clone())?,
+            losses,
             gradient_scale,
         })
     }
 
     /// Adds the share of the last slice, whose input is `x`, to the weight's gradient.
     pub fn add_weight_gradient(&self, rows: &Range<usize>, x: &Buffer) -> Result<()> {
-        let gradient = self.logits(rows)?;
-        add_weight_gradient(self.weight, Operand::outer(&gradient, self.stride()), x, rows.len())
+        let (gradient, mut x) = (self.logits(rows)?, x.clone());
+        if let Some(Joined { factors, input }) = &self.joined {
+            let scaled = input.slice(0..x.len())?;
+            self.scale(&factors.slice(0..rows.len())?, &x, &scaled)?;
+            x = scaled;
+        }
+        add_weight_gradient(self.weight, Operand::outer(&gradient, self.stride()), &x, rows.len())
     }
 
     /// Writes the gradient of the last slice's input into its `rows` of `out`.
@@ -110,7 +151,13 @@ impl<'a> Slices<'a> {
         let (gradient, out) = (self.logits(rows)?, self.part(out, rows)?);
         let left = Operand::inner(&gradient, self.stride());
         let shape = [rows.len(), width, classes];
-        self.multiply(Matmul::new(shape, left, Operand::outer(&weight, width), &out))
+        self.multiply(Matmul::new(shape, left, Operand::outer(&weight, width), &out))?;
+        let Some(Joined { factors, .. }) = &self.joined else { return Ok(()) };
+        self.scale(&factors.slice(0..rows.len())?, &out, &out)
+    }
+
+    fn scale(&self, factors: &Buffer, input: &Buffer, out: &Buffer) -> Result<()> {
+        out.device().launch(ScaleRows { input, factors, width: self.weight.shape()[1], out })
     }
 
     fn stride(&self) -> usize {
@@ -121,14 +168,23 @@ impl<'a> Slices<'a> {
         self.scratch.slice(0..rows.len() * self.stride())
     }
 
-    /// A lower slice may need a smaller workspace. The arena first gives that of a full one, so
-    /// that its peak does not depend on the targets.
     fn multiply(&self, product: Matmul<'_>) -> Result<()> {
-        let (device, [_, columns, depth]) = (product.out.device(), product.shape);
-        let full = Matmul { shape: [self.height, columns, depth], ..product };
-        let bytes = device.workspace_bytes(&full.into());
-        drop(device.allocate(DType::F32, bytes.div_ceil(size_of::<f32>()))?);
-        device.launch(product)
+        let [_, columns, depth] = product.shape;
+        self.launch(
+            product.into(),
+            Matmul { shape: [self.height, columns, depth], ..product }.into(),
+        )
+    }
+
+    /// A lower slice may need a smaller workspace. The arena first gives that of a `full` one, so
+    /// that its peak does not depend on the targets.
+    fn launch(&self, kernel: Kernel<'_>, full: Kernel<'_>) -> Result<()> {
+        let device = self.scratch.device();
+        drop(
+            device
+                .allocate(DType::F32, device.workspace_bytes(&full).div_ceil(size_of::<f32>()))?,
+        );
+        device.launch(kernel)
     }
 
     /// Every rank's summary of its logits, so that none has to see the others' logits.
@@ -148,12 +204,13 @@ impl<'a> Slices<'a> {
 /// Rows in a slice. It must be the same on all ranks, whose shares of the vocabulary differ.
 fn slice_height(weight: &Parameter, group: Option<&Group>, tokens: usize) -> usize {
     let classes = weight.placement().shape[0].div_ceil(group.map_or(1, Group::size));
-    let most = match weight.device().0.info().target {
-        Target::Cpu => CPU_SLICE_TOKENS,
+    let (most, multiple) = match weight.device().0.info().target {
+        Target::Cpu => (CPU_SLICE_TOKENS, CPU_SLICE_MULTIPLE),
         Target::Cuda => {
-            (GPU_SLICE_BYTES / (classes * weight.dtype().size())).clamp(1, GPU_SLICE_TOKENS)
+            let fitting = GPU_SLICE_BYTES / (classes * weight.dtype().size());
+            (fitting.clamp(1, GPU_SLICE_TOKENS), GPU_SLICE_MULTIPLE)
         }
     };
     let even = tokens.div_ceil(tokens.div_ceil(most).max(1));
-    even.next_multiple_of(SLICE_MULTIPLE).min(tokens).max(1)
+    even.next_multiple_of(multiple).min(tokens).max(1)
 }

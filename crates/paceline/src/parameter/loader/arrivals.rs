@@ -155,8 +155,7 @@ impl Entry {
         let residence = self.parameter.residence();
         let copy = Some(&self.whole).filter(|_| residence.moves_weights());
         let decoded = self.working.as_ref().filter(|_| residence.format.is_some());
-        let fp8 =
-            self.fp8.iter().flat_map(|it| it.rows.iter().chain(&it.columns)).map(Tensor::buffer);
+        let fp8 = self.fp8.iter().flat_map(|it| &it.rows).map(Tensor::buffer);
         copy.into_iter().chain(decoded).chain(fp8).map(Buffer::bytes).sum()
     }
 }

@@ -100,7 +100,7 @@ impl Loader {
         state.arrivals.entry(unit, parameter)?.map(arrivals::Entry::working).transpose()
     }
 
-    /// The same for its FP8 copies.
+    /// The same for its FP8 copy.
     pub(super) fn fp8(&self, unit: usize, parameter: &Parameter) -> Result<Option<Quantized>> {
         let state = &mut *self.0.lock();
         state.enter(unit)?;

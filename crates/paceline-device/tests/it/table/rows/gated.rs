@@ -9,7 +9,7 @@ use paceline_device::{Buffer, Result};
 use super::FLOATS;
 use crate::table::{Bench, Placement, Table};
 
-const GATINGS: [Gating; 2] = [Gating::GeluTanh, Gating::Silu];
+pub(super) const GATINGS: [Gating; 2] = [Gating::GeluTanh, Gating::Silu];
 
 /// A term's rank, and its sections in units of the activation's width. Backward has just one.
 #[derive(Clone, Copy)]
@@ -110,7 +110,8 @@ fn add_fp8(table: &mut Table, dtype: DType, shape: [usize; 3], adapter: Option<A
             let (weight, weight_scale) =
                 &bench.quantized(F8E4M3, [2 * width, hidden], weight_bound(hidden))?;
             let amax = &bench.scalar()?;
-            let scaling = Scaling { left: input_scale, weight: weight_scale, amax };
+            let scaling =
+                Scaling { left: input_scale, weight: weight_scale, amax, quantized: None };
             let out = forward(bench, dtype, shape, [input, weight], Some(scaling), adapter)?;
             bench.is_amax(amax, &out)
         },
@@ -125,14 +126,14 @@ fn add_fp8_backward(table: &mut Table, dtype: DType, shape: [usize; 3], adapter:
         bench.placement = Placement::Aligned;
         let (gradient, left) = &bench.quantized(F8E5M2, [tokens, hidden], 1.75)?;
         let (weights, weight) = &bench.quantized(F8E4M3, [width, hidden], weight_bound(hidden))?;
-        let scaling = Scaling { left, weight, amax: &bench.scalar()? };
+        let scaling = Scaling { left, weight, amax: &bench.scalar()?, quantized: None };
         let out = backward(bench, dtype, shape, [gradient, weights], Some(scaling), adapter)?;
         bench.is_amax(scaling.amax, &out)
     });
 }
 
 /// Keeps the sums near one, where SwiGLU bends.
-fn weight_bound(hidden: usize) -> f32 {
+pub(super) fn weight_bound(hidden: usize) -> f32 {
     3.0 / (hidden.max(1) as f32).sqrt()
 }
 

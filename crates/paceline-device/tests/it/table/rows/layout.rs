@@ -29,6 +29,7 @@ pub(super) fn small(table: &mut Table) {
         rearrange(table, dtype, &[[5, 2, 3]]);
         rearrange(table, dtype, &[[2, 40_000, 40_003], [40_000, 1, 1]]);
         rearrange(table, dtype, &[[301, 1, 131], [131, 301, 1]]);
+        rearrange(table, dtype, &[[272, 1, 144], [144, 272, 1]]);
         rearrange(table, dtype, &[[9, 0, 16], [16, 1, 1]]);
         rearrange(table, dtype, &[[9, 1, 7], [7, 0, 1]]);
         rearrange(table, dtype, &[[300, 160, 136], [128, 1, 1]]);

@@ -9,8 +9,10 @@ mod delta;
 mod elementwise;
 mod fp8;
 mod gated;
+mod gated_fp8;
 mod gather;
 mod grouped;
+mod head;
 mod layout;
 mod loss;
 mod low_rank;
@@ -46,6 +48,7 @@ pub(super) fn small(table: &mut Table) {
     matmul::small(table);
     one_row::small(table);
     gated::small(table);
+    gated_fp8::small(table);
     low_rank::small(table);
     attention::small(table);
     cached_attention::small(table);
@@ -53,6 +56,7 @@ pub(super) fn small(table: &mut Table) {
     routing::small(table);
     grouped::small(table);
     loss::small(table);
+    head::small(table);
     fp8::small(table);
     optimizer::small(table);
     blocks::small(table);
@@ -67,6 +71,7 @@ pub(super) fn large(table: &mut Table) {
     norm::large(table);
     matmul::large(table);
     gated::large(table);
+    gated_fp8::large(table);
     low_rank::large(table);
     attention::large(table);
     cached_attention::large(table);
@@ -74,6 +79,7 @@ pub(super) fn large(table: &mut Table) {
     routing::large(table);
     grouped::large(table);
     loss::large(table);
+    head::large(table);
     fp8::large(table);
     optimizer::large(table);
     blocks::large(table);
