@@ -11,8 +11,8 @@
 #include <string>
 #include <thread>
 
-// No block of a product or of attention fits beside one of this size.
-constexpr int THREADS = 512, SHARED_BYTES = 80 << 10;
+// No block of a product or of attention fits beside one of this size, and nor does another of these.
+constexpr int THREADS = 512, SHARED_BYTES = 120 << 10;
 
 __global__ void hold(const volatile int* released) {
     if (threadIdx.x == 0) {

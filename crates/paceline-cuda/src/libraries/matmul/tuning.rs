@@ -21,6 +21,8 @@ const ROUNDS: usize = 3;
 const BUDGET: Duration = Duration::from_millis(1500);
 /// Products with fewer multiplications are over too quickly to time, or to matter.
 const LEAST_WORK: f64 = 4e9;
+/// So many rows are taken for a micro-batch, of whatever length.
+const MICRO_BATCH_ROWS: usize = 4096;
 /// Multiplications in one timing: about half a millisecond's worth.
 const WORK_PER_TIMING: f64 = 2e11;
 /// How much faster than the heuristic's choice another must be, to be more than noise.
@@ -48,10 +50,11 @@ impl Tuner {
         Self { enabled, setting, cache: Cache::new("matmul"), spent: Duration::ZERO }
     }
 
-    /// How many algorithms are worth timing. An odd number of rows is seldom seen twice: it is
+    /// How many algorithms are worth timing. A small, odd number of rows is seldom seen twice: it is
     /// text being generated, or a last batch. Batched products are not timed.
     pub fn candidates_for(&self, &Call { product, batch, .. }: &Call<'_>) -> usize {
-        let lasting = batch == 1 && product.shape[0].is_multiple_of(64);
+        let lasting = batch == 1
+            && (product.shape[0].is_multiple_of(64) || product.shape[0] >= MICRO_BATCH_ROWS);
         if self.enabled && lasting && work(product) >= LEAST_WORK { CANDIDATES } else { 1 }
     }
 

@@ -38,7 +38,7 @@ pub(super) fn small(table: &mut Table) {
 /// Hopper's kernels take these: ragged with one slice, with several tiles for each block, and with
 /// no more tokens than the sample has.
 pub(super) fn large(table: &mut Table) {
-    for shape in [[2001, 2032, 80], [2560, 3072, 1408], [8190, 4096, 16], [250, 8192, 272]] {
+    for shape in [[2001, 2032, 80], [2560, 3072, 1408], [4090, 2048, 16], [250, 8192, 272]] {
         add(table, BF16, shape, Tokens::Alike);
     }
     UNEVEN.into_iter().for_each(|tokens| add(table, BF16, [2001, 2032, 80], tokens));
