@@ -328,7 +328,7 @@ impl Parameter {
         self.shared.weights.lock().is_fp8
     }
 
-    /// Holds the working copy, for kernels to read.
+    /// Holds the working copy, for kernels to read. An FP8 matrix may have to make it anew.
     pub(crate) fn hold(&self) -> Result<Hold<'_, Buffer>> {
         let loaded = self.loader().map_or(Ok(None), |(loader, unit)| loader.working(unit, self))?;
         loaded.map_or_else(|| self.shared.weights.lock().resident(), Ok).map(Hold::new)

@@ -91,13 +91,7 @@ struct Adapted {
             }
             store_matrices(patch.fragment(f), sums);
         }
-        publish_shared();
-        __syncwarp();
-        if (is_elected()) {
-            store_tile(out, rows.corner.row, rows.corner.column + step * PATCH_COLUMNS,
-                       patch.address);
-            commit_stores();
-        }
+        patch.store(out, rows.corner.row, rows.corner.column + step * PATCH_COLUMNS);
         if (step + 1 < STEPS) fetch(step + 1, rows);
     }
 };

@@ -76,15 +76,9 @@ struct Forward {
             if (quantizes) quantize(patch, index, out);
             else store_matrices(patch.fragment(f), out);
         }
-        if (quantizes && across == 0) return;
-        publish_shared();
-        __syncwarp();
-        if (is_elected() && !is_sample) {
-            const int column = rows.corner.column + (quantizes ? 0 : across * PATCH_COLUMNS);
-            const TensorMap& map = output == GATES ? gates : output == UPS ? ups : activations;
-            store_tile(map, rows.corner.row, column, patch.address);
-            commit_stores();
-        }
+        if (is_sample || (quantizes && across == 0)) return;
+        patch.store(output == GATES ? gates : output == UPS ? ups : activations, rows.corner.row,
+                    rows.corner.column + (quantizes ? 0 : across * PATCH_COLUMNS));
     }
 
     // In E4M3 the fragment with that `index` is one chunk of each of the patch's rows.

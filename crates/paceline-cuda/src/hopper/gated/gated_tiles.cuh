@@ -106,6 +106,16 @@ struct Patch {
     DEVICE u32 fragment(int index) const {
         return address + swizzled(threadIdx.x % 16, 2 * index + threadIdx.x % 32 / 16);
     }
+
+    // Starts storing what the warp has written to it.
+    DEVICE void store(const TensorMap& map, int row, int column) const {
+        publish_shared();
+        __syncwarp();
+        if (is_elected()) {
+            store_tile(map, row, column, address);
+            commit_stores();
+        }
+    }
 };
 
 // What the operands are multiplied by, and where the output's amax goes. Only for `FP8`.
@@ -132,7 +142,8 @@ constexpr u32 SLICE_PRODUCTS = ROW_BYTES / 32;
 
 template <class Pass>
 DEVICE void load_term(const Pass& pass, Corner corner, Stage& stage) {
-    DO_NOT_UNROLL for (int depth = 0; depth < 16 * (int)pass.term.products; depth += ROW_BYTES / 2) {
+    const int term_depth = 16 * pass.term.products;
+    DO_NOT_UNROLL for (int depth = 0; depth < term_depth; depth += ROW_BYTES / 2) {
         stage.freed().wait(stage.round() - 1);
         stage.loaded().arrive_expecting(STAGE_BYTES);
         const int in_low = pass.first_low(corner.column) + depth;

@@ -102,13 +102,7 @@ struct Exponentials {
             }
             store_matrices(patch.fragment(f), pairs);
         }
-        publish_shared();
-        __syncwarp();
-        if (is_elected()) {
-            store_tile(out, rows.corner.row, rows.corner.column + step * PATCH_COLUMNS,
-                       patch.address);
-            commit_stores();
-        }
+        patch.store(out, rows.corner.row, rows.corner.column + step * PATCH_COLUMNS);
         if (step == STEPS - 1) store_parts(rows);
     }
 

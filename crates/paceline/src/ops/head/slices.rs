@@ -180,10 +180,8 @@ impl<'a> Slices<'a> {
     /// that its peak does not depend on the targets.
     fn launch(&self, kernel: Kernel<'_>, full: Kernel<'_>) -> Result<()> {
         let device = self.scratch.device();
-        drop(
-            device
-                .allocate(DType::F32, device.workspace_bytes(&full).div_ceil(size_of::<f32>()))?,
-        );
+        let bytes = device.workspace_bytes(&full);
+        drop(device.allocate(DType::F32, bytes.div_ceil(size_of::<f32>()))?);
         device.launch(kernel)
     }
 
