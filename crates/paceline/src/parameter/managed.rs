@@ -44,9 +44,8 @@ impl Managed for Parameter {
         let in_blocks = |format: BlockFormat| 4 * shape[0] * format.row_words(shape[1]);
         let has_copy =
             self.is_fp8() && Residence { weights_on_host: false, ..residence }.keeps_fp8_copy();
-        let is_master = has_copy && self.is_trainable() && ranks == 1 && !residence.is_offloaded();
-        let working = if is_master && dtype != DType::F32 { 0 } else { len * dtype.size() };
-        let weights = residence.format.map_or(working, in_blocks) + len * usize::from(has_copy);
+        let weights =
+            residence.format.map_or(len * dtype.size(), in_blocks) + len * usize::from(has_copy);
         let (gradient, state) = match residence.is_compact {
             true => (2, 3),
             false => (4, 4 * (state_values + usize::from(dtype != DType::F32))),
