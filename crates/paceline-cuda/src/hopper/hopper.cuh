@@ -280,6 +280,7 @@ enum Major { INNER, OUTER };
 // An operand in shared memory. One that is wider than 128 bytes is a series of tiles.
 template <Major MAJOR>
 struct SharedOperand {
+    static constexpr Major LAYOUT = MAJOR;
     // The address, and from bit 16 the distance between those tiles, both in units of 16 bytes.
     u32 place;
 
@@ -300,6 +301,18 @@ struct SharedOperand {
     DEVICE u64 descriptor() const {
         constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64{8 * ROW_BYTES / 16} << 32;
         return SWIZZLE_128 | EIGHT_ROWS | place;
+    }
+};
+
+// A right operand with rows of 8 elements along the summed axis, one after the other and not permuted.
+// A product reads each row twice.
+struct NarrowOperand {
+    static constexpr Major LAYOUT = INNER;
+    u32 address;
+
+    DEVICE u64 descriptor() const {
+        constexpr u64 EIGHT_ROWS = u64{8} << 32;
+        return EIGHT_ROWS | address / 16 % (1 << 14);
     }
 };
 
@@ -359,16 +372,15 @@ DEVICE void pin(float (&sums)[COUNT]) {
                      : "r"((u32)add), "l"(left.descriptor()), "l"(right.descriptor()),            \
                        "n"((int)LEFT), "n"((int)RIGHT));                                          \
     }                                                                                             \
-    template <Major RIGHT>                                                                        \
-    DEVICE void multiply(float (&sums)[COUNT], const u32 (&left)[4], SharedOperand<RIGHT> right,  \
-                         bool add) {                                                              \
+    template <class Right>                                                                        \
+    DEVICE void multiply(float (&sums)[COUNT], const u32 (&left)[4], Right right, bool add) {     \
         asm volatile("{ .reg .pred add; setp.ne.u32 add, %" #A ", 0;\n"                           \
                      "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 "            \
                      "{" NAMES_##COUNT "}, {%" #B ", %" #C ", %" #D ", %" #E "}, %" #F            \
                      ", add, 1, 1, %" #G "; }"                                                    \
                      : SUMS_##COUNT(0)                                                            \
                      : "r"((u32)add), "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]),     \
-                       "l"(right.descriptor()), "n"((int)RIGHT));                                 \
+                       "l"(right.descriptor()), "n"((int)Right::LAYOUT));                         \
     }
 WARPGROUP_PRODUCT(16, 8, 8, 9, 10, 11, 12, 13, 14)
 WARPGROUP_PRODUCT(32, 16, 16, 17, 18, 19, 20, 21, 22)

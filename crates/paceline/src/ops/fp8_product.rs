@@ -23,9 +23,9 @@ pub(super) enum Fp8Input {
 }
 
 impl Fp8Input {
-    /// Whether `x` is saved in FP8, and not made again in floats.
+    /// Whether `x` is saved in FP8: backward would not have it in floats anyway.
     pub fn is_kept(x: &Tensor) -> bool {
-        Mode::current() == Mode::Keep && !x.is_dropped()
+        Mode::current() == Mode::Keep && !x.is_dropped() && !x.is_saved
     }
 
     /// The `float` input if that was saved, and else what [`with_saved`] put in those `slots`.

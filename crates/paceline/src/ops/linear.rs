@@ -21,8 +21,8 @@ pub(crate) struct Project {
     fp8: bool,
     trains_weight: bool,
     trains_bias: bool,
-    /// Saves the input in FP8, as two more outputs. A dropped input is instead made again and
-    /// quantized then, to the same bits.
+    /// Saves the input in FP8, as two more outputs. One that backward has in floats is instead
+    /// quantized again then, to the same bits.
     saves_fp8: bool,
 }
 

@@ -35,6 +35,8 @@ pub struct Tensor {
     pub(crate) value: Option<Arc<Value>>,
     /// Its amax, the largest magnitude, if the kernel that made it found that for an FP8 product.
     pub(crate) amax: Option<Buffer>,
+    /// Whether the op that made it has saved it for backward, so that saving it again costs nothing.
+    pub(crate) is_saved: bool,
     pub(crate) known: Known,
 }
 
@@ -147,7 +149,7 @@ impl Tensor {
     }
 
     pub(crate) fn into_detached(self) -> Self {
-        Self { edge: None, value: None, ..self }
+        Self { edge: None, value: None, is_saved: false, ..self }
     }
 
     /// `buffer`, which must have the elements of `shape`, as a tensor.
@@ -159,6 +161,7 @@ impl Tensor {
             edge: None,
             value: None,
             amax: None,
+            is_saved: false,
             known: Known::Nothing,
         }
     }

@@ -79,8 +79,8 @@ fn check_policies(device: &Device, dtype: DType, fp8: bool) -> Result<()> {
         // Head norms keep their input too, and SwiGLU's input has two halves.
         let doubled = if config.mlp == Mlp::SwiGlu { 2 } else { 1 };
         let attention = doubled * floats(3 * WIDTH) + floats(WIDTH) + TOKENS * HEADS * 4;
-        // In FP8, attention's output also has its maximum.
-        let attention = attention + if fp8 { saved(WIDTH) + GRAIN } else { 0 };
+        // In FP8, attention's output also has its maximum, and no copy in FP8.
+        let attention = attention + if fp8 { GRAIN } else { 0 };
         let mlp = doubled * floats(MLP_WIDTH) + saved(MLP_WIDTH);
         assert_eq!(
             plain_bytes,

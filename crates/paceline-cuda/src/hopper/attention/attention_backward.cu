@@ -9,89 +9,39 @@
 // The blocks of one key head of one sequence form a team. Its members take the same steps in the
 // same order, each stopping earlier than the one before, and leaving out the first steps if a mask
 // hides its keys from them. They sum the queries' gradient in `f32`: the first member that a tile
-// sees stores its share, the others add theirs, and the last rounds the sum. So nothing needs clearing
+// sees stores its share, the others add theirs, and the last then rounds the sum. So nothing needs clearing
 // or converting. They add in any order, or with `IN_TURN` in one that gives the same bits every time.
 // Where there would be too few blocks, `SHARING` divides the query heads of a key head among teams.
 //
-// A block waits only for blocks with lower numbers, which they drew as they started before it.
-#include "attention_sums.cuh"
-
-// One block for each step of each team. It goes backwards, so that the first teams stay cached.
-KERNEL(THREADS) prepare(const Problem problem) {
-    follow_previous_kernel();
-    constexpr int LANES = HEAD_DIM / VECTOR<bf16>, ROWS = THREADS / LANES;
-    const u32 index = gridDim.x - 1 - blockIdx.x;
-    const u32 team = index / problem.steps(), step = index % problem.steps();
-    const Queries queries(problem, team, step);
-    Statistics& statistics = problem.statistics[index];
-
-    const u32 position = queries.token - problem.first_token(team);
-    const auto has = [&](u32 row) { return !RAGGED || position + row < problem.sequence; };
-    Packed<bf16> outs[TILE / ROWS] = {}, gradients[TILE / ROWS] = {};
-    UNROLL for (int pass = 0; pass < TILE / ROWS; ++pass) {
-        if (!has(pass * ROWS + threadIdx.x / LANES)) continue;
-        const u64 token = queries.token + pass * ROWS + threadIdx.x / LANES;
-        const u64 run = (token * problem.heads + queries.head) * LANES + threadIdx.x % LANES;
-        outs[pass] = ((const Packed<bf16>*)problem.out)[run];
-        gradients[pass] = ((const Packed<bf16>*)problem.gradient)[run];
-    }
-    if (threadIdx.x < TILE) {
-        const u64 row = (u64)(team / problem.teams_per_sample()) * problem.heads + queries.head;
-        const u64 own = row * problem.sequence + position + threadIdx.x;
-        // A row past the sequence's end gives every key the weight zero.
-        statistics.log_sum_exp[threadIdx.x] =
-            has(threadIdx.x) ? problem.log_sum_exp[own] * LOG2_E : INFINITE;
-#if MASKED
-        statistics.first_keys[threadIdx.x] =
-            problem.mask.first_key_in(problem.first_token(team), position + threadIdx.x);
-#endif
-    }
-    if (index == 0 && threadIdx.x == 0 && problem.amax) *problem.amax = 0.0f;
-    if (threadIdx.x < WARPS && step < problem.members()) {
-        problem.progress[(team * WARPS + threadIdx.x) * problem.members() + step] = 0;
-    }
-    const u32 handing_teams = problem.teams - problem.teams / problem.sharers();
-    if (threadIdx.x < HALVES * WARPS && index < handing_teams * problem.members()) {
-        problem.key_sums_ready[index * HALVES * WARPS + threadIdx.x] = 0;
-    }
-    UNROLL for (int pass = 0; pass < TILE / ROWS; ++pass) {
-        float sum = 0.0f;
-        UNROLL for (int i = 0; i < VECTOR<bf16>; ++i) {
-            sum = fmaf(outs[pass][i], gradients[pass][i], sum);
-        }
-        UNROLL for (int lanes = 1; lanes < LANES; lanes *= 2) {
-            sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
-        }
-        if (threadIdx.x % LANES == 0) statistics.row_sums[pass * ROWS + threadIdx.x / LANES] = sum;
-    }
-}
-
-DEVICE void load_fragments_transposed(Fragments& fragments, u32 panel) {
-    const u32 warp = threadIdx.x % WARPGROUP / 32, lane = threadIdx.x % 32;
-    UNROLL for (int slice = 0; slice < 4; ++slice) {
-        const u32 at = swizzled(16 * slice + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
-        load_matrices_transposed(fragments[slice], &shared_at<u8>(panel + at));
-    }
-}
+// A block waits only for itself and for blocks with lower numbers, which they drew as they started before it.
+#include "attention_prepare.cuh"
+#include "attention_queries.cuh"
 
 DEVICE float element(const Fragments& fragments, int i) {
     return element(fragments[i / 8][i / 2 % 4], i % 2);
 }
 
+// For reading an operand while its product runs, which PTX forbids. The assembler needs no registers
+// for the copy.
+DEVICE void copy_fragments(Fragments& out, const Fragments& fragments) {
+    UNROLL for (int i = 0; i < 16; ++i) {
+        asm volatile("mov.b32 %0, %1;" : "=r"(out[i / 4][i % 4]) : "r"(fragments[i / 4][i % 4]) : "memory");
+    }
+}
+
 // A warpgroup that holds 64 keys.
 struct KeyHolder {
     const Block block;
-    const u32 half;
-    // The steps that both halves take.
-    const u32 joint_steps;
+    const u32 half, steps;
     Fragments keys, values;
     float key_sums[HEAD_DIM / 2] = {}, value_sums[HEAD_DIM / 2] = {};
+    // If `RESIDENT`, each step starts with its scores made.
+    float scores[32];
 
     DEVICE KeyHolder(const Problem& problem, Block block, u32 half)
-        : block(block), half(half), joint_steps(block.steps(problem, block.position(1))) {}
+        : block(block), half(half), steps(block.steps(problem, block.position(half))) {}
 
     DEVICE void run(const Problem& problem) {
-        const u32 steps = block.steps(problem, block.position(half));
         // A half past the sequence's end has no steps.
         const u32 whole = RAGGED && steps == 0 ? 0 : steps - problem.group;
         const u32 hidden = MASKED ? hidden_steps(problem) : 0;
@@ -103,18 +53,29 @@ struct KeyHolder {
         }
 #if MASKED
         DO_NOT_UNROLL for (u32 step = 0; step < hidden; ++step) pass(step);
+#endif
+        if (RESIDENT) {
+            start_scores(scores, hidden);
+            wait_for_products<0>();
+            pin(scores);
+        }
+#if MASKED
         DO_NOT_UNROLL for (u32 step = hidden; step < cut; ++step) take<true, false>(step);
 #endif
         DO_NOT_UNROLL for (u32 step = cut; step < whole; ++step) take<false, false>(step);
         if (NORMED) NormGradient<KEY>::prefetch(problem.norms, key_rows(problem), problem.qkv_gradient);
         DO_NOT_UNROLL for (u32 step = whole; step < steps; ++step) take<MASKED, true>(step);
 
-        if (SHARING && !KeySums{problem, block, half}.combine(key_sums, value_sums)) return;
+        PairAmax amax;
+        if (!SHARING || KeySums{problem, block, half}.combine(key_sums, value_sums)) write(problem, amax);
+        finish_queries(problem, block, half, amax);
+        amax.publish_of_warp(problem.amax);
+    }
 
-        // Each warp passes its rows through where its values were, to store them whole.
+    // Each warp passes its rows through where its values were, to store them whole.
+    DEVICE void write(const Problem& problem, PairAmax& amax) const {
         sync_threads(1 + half, WARPGROUP);
         const u32 tile = block.values(half), token = block.token(problem, half);
-        PairAmax amax;
         store_sums(tile, value_sums);
         problem.rows(tile, token, block.position(half), block.value_column(problem)).write(amax);
         __syncwarp();
@@ -128,7 +89,6 @@ struct KeyHolder {
         } else {
             key_rows(problem).write_unrotated<2 * PANELS>(angles, amax);
         }
-        amax.publish_of_warp(problem.amax);
     }
 
     DEVICE Rows key_rows(const Problem& problem) const {
@@ -148,7 +108,7 @@ struct KeyHolder {
         block.scores_read(step % SLOTS).wait(step / SLOTS - 1);
         store_fragments(block.scores(step % SLOTS, half), Fragments{});
         publish_shared();
-        announce(step);
+        announce<false>(step);
     }
 
     // The first steps, in which the mask hides some of our keys from some of the queries.
@@ -159,51 +119,93 @@ struct KeyHolder {
 
     // The slopes are the gradient of the weights, and then that of the scaled scores. On the
     // `DIAGONAL`, the queries have the keys' positions. If `CUT`, some may not see back to the keys.
+#if HEAD_DIM == 64
     template <bool CUT, bool DIAGONAL>
     DEVICE void take(u32 step) {
         const u32 stage = step % STAGES, slot = step % SLOTS;
-        const u32 queries = block.queries(stage), gradients = block.gradients(stage);
         const Statistics& statistics = shared_at<Statistics>(block.statistics(stage));
-        float weights[32], slopes[32];
+        float slopes[32], next_scores[32];
         Fragments rounded_weights, rounded_slopes;
-        // Large heads have no registers for both, so their weights are rounded first.
-        constexpr int AHEAD = RESIDENT ? 1 : 0;
 
-        block.queries_loaded(stage).wait(step / STAGES);
-        start_scores(weights, keys, block.keys(half), queries);
-        if (AHEAD) start_scores(slopes, values, block.values(half), gradients);
-        wait_for_products<AHEAD>();
-        pin(weights);
-        for_each_score(statistics.log_sum_exp, [&](int i, bool visible, float log_sum) {
-            const float weight = fast_exp2(fmaf(weights[i], SCALE * LOG2_E, -log_sum));
-            weights[i] = !DIAGONAL || visible ? weight : 0.0f;
-        });
-        if constexpr (CUT) hide_early_keys(weights, statistics);
-        round_fragments(rounded_weights, weights);
+        start_slopes(slopes, stage);
+        UNROLL for (int i = 0; i < 32; ++i) {
+            scores[i] = fast_exp2(fmaf(scores[i], SCALE * LOG2_E, -of_query(statistics.log_sums, i)));
+        }
+        hide<CUT, DIAGONAL>(scores, statistics);
+        round_fragments(rounded_weights, scores);
+        start_sums(value_sums, rounded_weights, block.gradients(stage));
 
-        start_sums(value_sums, rounded_weights, gradients);
-        if (!AHEAD) start_scores(slopes, values, block.values(half), gradients);
-        wait_for_products<AHEAD>();
+        wait_for_products<1>();
         pin(slopes);
-        for_each_score(statistics.row_sums, [&](int i, bool, float row_sum) {
-            slopes[i] = (AHEAD ? weights[i] : element(rounded_weights, i)) * (slopes[i] - row_sum);
-        });
+        UNROLL for (int i = 0; i < 32; ++i) {
+            slopes[i] = scores[i] * (slopes[i] - of_query(statistics.row_sums, i));
+        }
         round_fragments(rounded_slopes, slopes);
-
         block.scores_read(slot).wait(step / SLOTS - 1);
         store_fragments(block.scores(slot, half), rounded_slopes);
-        start_sums(key_sums, rounded_slopes, queries);
+        start_sums(key_sums, rounded_slopes, block.queries(stage));
+        start_scores(next_scores, step + 1);
+
+        publish_shared();
+        wait_for_products<1>();
+        announce<DIAGONAL>(step);
+        wait_for_products<0>();
+        pin(next_scores);
+        UNROLL for (int i = 0; i < 32; ++i) scores[i] = next_scores[i];
+        pin(key_sums);
+        pin(value_sums);
+    }
+
+    // The one of `numbers` for the query of a thread's score.
+    DEVICE static float of_query(const float (&numbers)[TILE], int score) {
+        const float2 pair = ((const float2*)numbers)[score / 4 * 4 + int(threadIdx.x % 4)];
+        return score % 2 ? pair.y : pair.x;
+    }
+#else
+    // Large heads have no registers for the weights beside the slopes, unless they are rounded.
+    template <bool CUT, bool DIAGONAL>
+    DEVICE void take(u32 step) {
+        const u32 stage = step % STAGES, slot = step % SLOTS;
+        float weights[32], slopes[32];
+        Fragments rounded_weights, kept_weights, rounded_slopes;
+
+        start_scores(weights, step);
+        wait_for_products<0>();
+        pin(weights);
+        UNROLL for (float& weight : weights) weight = fast_exp2(weight * (SCALE * LOG2_E));
+        hide<CUT, DIAGONAL>(weights, shared_at<Statistics>(block.statistics(stage)));
+        round_fragments(rounded_weights, weights);
+        copy_fragments(kept_weights, rounded_weights);
+
+        // Here, this wait also keeps the compiler from starting the slopes beside the weights.
+        block.scores_read(slot).wait(step / SLOTS - 1);
+        start_slopes(slopes, stage);
+        start_sums(value_sums, rounded_weights, block.gradients(stage));
+        wait_for_products<1>();
+        pin(slopes);
+        UNROLL for (int i = 0; i < 32; ++i) slopes[i] *= element(kept_weights, i);
+        round_fragments(rounded_slopes, slopes);
+        store_fragments(block.scores(slot, half), rounded_slopes);
+        start_sums(key_sums, rounded_slopes, block.queries(stage));
+
         publish_shared();
         wait_for_products<0>();
         pin(key_sums);
         pin(value_sums);
-        announce(step);
+        announce<DIAGONAL>(step);
     }
+#endif
 
-    DEVICE void hide_early_keys(float (&weights)[32], const Statistics& statistics) const {
+    // Gives the weight zero to each key that its query does not see.
+    template <bool CUT, bool DIAGONAL>
+    DEVICE void hide(float (&weights)[32], const Statistics& statistics) const {
+        const int lane = threadIdx.x % 32, row = first_row() + lane / 4, lead = row - lane % 4 * 2;
+        UNROLL for (int i = 0; i < 32; ++i) {
+            if (DIAGONAL && lead > i / 4 * 8 + i % 2 - i / 2 % 2 * 8) weights[i] = 0.0f;
+        }
 #if MASKED
-        const u32 lane = threadIdx.x % 32, key = block.position(half) + first_row() + lane / 4;
-        UNROLL for (int j = 0; j < 8; ++j) {
+        const u32 key = block.position(half) + row;
+        UNROLL for (int j = 0; j < (CUT ? 8 : 0); ++j) {
             const uint2 firsts = ((const uint2*)statistics.first_keys)[4 * j + lane % 4];
             UNROLL for (int i = 0; i < 4; ++i) {
                 if (key + i / 2 * 8 < (i % 2 ? firsts.y : firsts.x)) weights[4 * j + i] = 0.0f;
@@ -212,23 +214,42 @@ struct KeyHolder {
 #endif
     }
 
-    // Says that a step's scores are written, and its inputs no longer needed. Once the second half
-    // has ended, the first also arrives at the barrier on its behalf.
+    // Says that a step's scores are written, and its inputs no longer needed. On its `DIAGONAL` the
+    // first half is alone, and also arrives at the barrier on behalf of the second.
+    template <bool DIAGONAL>
     DEVICE void announce(u32 step) const {
         __syncwarp();
-        if (is_elected()) block.scores_written(step % SLOTS).arrive(step < joint_steps ? 1 : 2);
+        if (is_elected()) block.scores_written(step % SLOTS).arrive(DIAGONAL && half == 0 ? 2 : 1);
     }
 
-    // Starts the products of each of our rows with each row of the tile at `theirs`.
-    DEVICE static void start_scores(float (&scores)[32], const Fragments& resident, u32 ours,
-                                    u32 theirs) {
+    // Past our last step, which only `RESIDENT` asks for, they are made of whatever the stage holds.
+    DEVICE void start_scores(float (&out)[32], u32 step) const {
+        const u32 stage = step % STAGES;
+        if (!RESIDENT || step < steps) block.queries_loaded(stage).wait(step / STAGES);
+        start_products<0>(out, keys, block.keys(half), block.queries(stage), stage);
+    }
+
+    DEVICE void start_slopes(float (&out)[32], u32 stage) const {
+        start_products<1>(out, values, block.values(half), block.gradients(stage), stage);
+    }
+
+    // Starts the products of each of our rows with each row of the tile at `theirs`. Unless our rows
+    // are `resident`, each query's term number `TERM` of the `Statistics` is added.
+    template <int TERM>
+    DEVICE void start_products(float (&out)[32], const Fragments& resident, u32 ours, u32 theirs,
+                               u32 stage) const {
+        constexpr u32 ONES = 0x3f803f80;
         const SharedOperand<INNER> left(ours), right(theirs);
+        const u32 picks = threadIdx.x / 2 % 2 == TERM ? ONES : 0;
+        u32 picking[4] = {picks, picks, 0, 0};
+        if (!RESIDENT) UNROLL for (u32& word : picking) forget_origin(word);
         begin_products();
         UNROLL for (int i = 0; i < 4 * PANELS; ++i) {
             const auto slice = [&](auto of) { return of.skip(i / 4 * PANEL_BYTES).slice(i % 4); };
-            if constexpr (RESIDENT) multiply(scores, resident[i], slice(right), i > 0);
-            else multiply(scores, slice(left), slice(right), i > 0);
+            if constexpr (RESIDENT) multiply(out, resident[i], slice(right), i > 0);
+            else multiply(out, slice(left), slice(right), i > 0);
         }
+        if (!RESIDENT) multiply(out, picking, NarrowOperand{block.statistics(stage)}, true);
         commit_products();
     }
 
@@ -238,111 +259,6 @@ struct KeyHolder {
         begin_products();
         UNROLL for (int i = 0; i < 4; ++i) multiply(sums, factors[i], right.slice(i), true);
         commit_products();
-    }
-
-    // Calls `visit` with each of a thread's scores' index, whether its key's row is at most its
-    // query's, and its query's number in `by_query`.
-    template <class Visit>
-    DEVICE static void for_each_score(const float (&by_query)[TILE], Visit visit) {
-        const int lane = threadIdx.x % 32, key = threadIdx.x % WARPGROUP / 32 * 16 + lane / 4;
-        UNROLL for (int j = 0; j < 8; ++j) {
-            const int query = 8 * j + lane % 4 * 2;
-            const float2 pair = ((const float2*)by_query)[4 * j + lane % 4];
-            UNROLL for (int i = 0; i < 4; ++i) {
-                visit(4 * j + i, key + i / 2 * 8 <= query + i % 2, i % 2 ? pair.y : pair.x);
-            }
-        }
-    }
-};
-
-// The warpgroup that makes the queries' gradient, transposed so that the keys are the left operand.
-struct QueryHolder {
-    Loader loader;
-    const Block block;
-    const u32 warp;
-    // The first half's, if `RESIDENT`. There are no registers for the second's.
-    Fragments keys;
-
-    DEVICE QueryHolder(Loader loader, u32 warp) : loader(loader), block(loader.block), warp(warp) {}
-
-    DEVICE void run(const Problem& problem) {
-        QuerySums team(problem, block, warp);
-        DO_NOT_UNROLL for (int stage = 0; stage < STAGES; ++stage) loader.load_next(warp);
-        block.keys_loaded().wait(0);
-        if (RESIDENT) load_fragments_transposed(keys, block.keys(0));
-
-        // Later members see these queries too.
-        const u32 shared_steps = block.steps(problem, block.position(HALVES));
-        DO_NOT_UNROLL for (u32 index = 0; index < shared_steps * PANELS; ++index) {
-            float sums[32];
-            make_piece<HALVES>(sums, index, false);
-            team.deliver(team.first_member(problem, index), index, sums);
-        }
-        team.end_deliveries(shared_steps * PANELS);
-
-        Queries queries(problem, block.team, block.skipped + shared_steps);
-        PairAmax amax;
-        NormGradient<QUERY> norm;
-        const u32 pieces = block.steps(problem, block.position(0)) * PANELS;
-        const u32 joint_pieces = block.steps(problem, block.position(1)) * PANELS;
-        DO_NOT_UNROLL for (u32 index = shared_steps * PANELS; index < pieces; ++index) {
-            float sums[32];
-            const u32 half = index < joint_pieces ? 1 : 0;
-            const auto rows = [&] {
-                return problem.rows(block.finished(), queries.token, block.position(half),
-                                    queries.head * HEAD_DIM);
-            };
-            if (NORMED && index % PANELS == 0) norm.prefetch(problem.norms, rows(), problem.qkv_gradient);
-            team.collect(block.first_key(problem, half * TILE) / KEYS, index, sums);
-            if (index < joint_pieces) make_piece<HALVES>(sums, index, true);
-            else make_piece<1>(sums, index, true);
-            transpose(sums, index % PANELS);
-            if (index % PANELS != PANELS - 1) continue;
-            const Angles angles = block.angles(problem, half);
-            if (NORMED) norm.write<1>(problem.norms, rows(), problem.qkv_gradient, angles, amax);
-            else rows().write_unrotated<1>(angles, amax);
-            queries.advance(problem);
-        }
-        const u32 own = block.team * problem.members() + block.member;
-        if (NORMED) norm.publish(problem.norm_sums[QUERY] + ((u64)own * WARPS + warp) * HEAD_DIM);
-        amax.publish_of_warp(problem.amax);
-    }
-
-    // Rounds a finished piece into 16 columns of the finished tile. After the last panel's, each
-    // warp can read its rows.
-    DEVICE void transpose(const float (&sums)[32], u32 panel) const {
-        constexpr u32 NAME = 1 + HALVES;
-        const u32 lane = threadIdx.x % 32, staged = block.finished() + panel * PANEL_BYTES;
-        Fragments rounded;
-        round_fragments(rounded, sums, SCALE);
-        if (panel == 0) sync_threads(NAME, WARPGROUP);
-        UNROLL for (int i = 0; i < 4; ++i) {
-            const u32 query = 16 * i + lane / 16 * 8 + lane % 8;
-            const u32 run = 2 * warp + lane / 8 % 2;
-            store_matrices_transposed(staged + swizzled(query, run), rounded[i]);
-        }
-        if (panel == PANELS - 1) sync_threads(NAME, WARPGROUP);
-    }
-
-    // The share of the first `SEEN` halves in a piece.
-    template <int SEEN>
-    DEVICE void make_piece(float (&sums)[32], u32 index, bool add) {
-        const u32 step = index / PANELS, panel = index % PANELS, slot = step % SLOTS;
-        const SharedOperand<OUTER> left(block.keys(0) + panel * PANEL_BYTES);
-        const SharedOperand<OUTER> right(block.scores(slot, 0));
-        if (panel == 0) block.scores_written(slot).wait(step / SLOTS);
-        begin_products();
-        UNROLL for (int i = 0; i < 4 * SEEN; ++i) {
-            const auto stored = left.skip(i / 4 * TILE_BYTES).slice(i % 4);
-            if (RESIDENT && i < 4) multiply(sums, keys[i % 4], right.slice(i), add || i > 0);
-            else multiply(sums, stored, right.slice(i), add || i > 0);
-        }
-        commit_products();
-        if (panel == 0) loader.load_next(warp);
-        wait_for_products<0>();
-        pin(sums);
-        __syncwarp();
-        if (panel == PANELS - 1 && is_elected()) block.scores_read(slot).arrive();
     }
 };
 

@@ -14,16 +14,37 @@ constexpr bool RESIDENT = HEAD_DIM == 64;
 constexpr int KEY_REGISTERS = RESIDENT ? 208 : 216, QUERY_REGISTERS = 3 * 168 - 2 * KEY_REGISTERS;
 // The steps whose inputs fit in shared memory, and those whose scores do.
 constexpr int STAGES = RESIDENT ? 6 : 3, SLOTS = RESIDENT ? 4 : 3;
-// A warp announces its pieces after this many steps, since that takes about as long as a step. In
+// A warp announces its deliveries after this many steps, since that takes about as long as a step. In
 // turn, each member waits that long for the one before it.
 constexpr int STEPS_UNANNOUNCED = IN_TURN ? 2 : 4;
+// So many of the last wave's long members start together; see `Block`.
+constexpr u32 GANG = 4;
 
-// What a step needs to know of its queries' softmaxes.
+// What a step needs to know of its queries' softmaxes: each one's log-sum-exp, which is taken from its
+// scores, and its row sum, the product of the output and its gradient, which is taken from its slopes.
 struct Statistics {
+#if HEAD_DIM == 64
     // To the base 2.
-    float log_sum_exp[TILE];
-    // Each query's product of the output and its gradient.
+    float log_sums[TILE];
     float row_sums[TILE];
+
+    DEVICE void set_log_sum(u32 query, float value) { log_sums[query] = value * LOG2_E; }
+    DEVICE void set_row_sum(u32 query, float value) { row_sums[query] = value; }
+#else
+    // Large heads' products leave too little of shared memory's bandwidth for every thread to load
+    // them. So they are negated, and added in one more slice of those products. Each is three `bf16`
+    // that add up to its `f32`, and a zero.
+    uint2 terms[TILE][2];
+
+    DEVICE void set_log_sum(u32 query, float value) { terms[query][0] = split(value * (-1.0f / SCALE)); }
+    DEVICE void set_row_sum(u32 query, float value) { terms[query][1] = split(-value); }
+
+    DEVICE static uint2 split(float value) {
+        const float high = element(pack_pair(bf16{}, value, 0.0f), 0);
+        const u32 pair = pack_pair(bf16{}, high, value - high);
+        return {pair, pack_pair(bf16{}, value - high - element(pair, 1), 0.0f)};
+    }
+#endif
 #if MASKED
     // The position of the first key that each sees.
     u32 first_keys[TILE];
@@ -42,14 +63,14 @@ struct Problem {
     Statistics* statistics;
     // `[teams, steps, PANELS, WARPS, PIECE]`.
     float* query_sums;
-    // `[teams, WARPS, members]`: how many of its pieces a warp has delivered.
+    // `[teams, WARPS, members]`: how many steps a warp has delivered.
     u32* progress;
     // For all but the last of the teams that share a key head, `[members, HALVES, WARPS]`: a warp's
     // sums of the keys' and the values' gradient, `[HEAD_DIM / 4, 32, 4]`, and whether they are there.
     float* key_sums;
     u32* key_sums_ready;
-    // Under `NORMED`, each warp's share of the gradient of a norm's weight. For the queries' that is
-    // `[teams, members, WARPS, HEAD_DIM]`, and for the keys' `[key heads, members, HALVES, WARPS, HEAD_DIM]`.
+    // Under `NORMED`, each warp's share of the gradient of a norm's weight. That is
+    // `[members, HALVES, WARPS, HEAD_DIM]` for each team's queries, and for each key head's keys.
     float* norm_sums[2];
     u32 teams, sequence, heads, kv_heads;
     // Query heads in a team.
@@ -107,6 +128,7 @@ struct Block {
 
     // Teams start in waves, so that members meet the same queries while those are cached. In a
     // wave the longest members come first, and the last wave is large enough to end evenly.
+    // That spreads a team out in time, so there its longer half goes in gangs, which share the cache.
     // Every thread must construct it, and the block must synchronize before it reads an `offset`.
     DEVICE explicit Block(const Problem& problem) : memory(tile_memory()) {
         const u32 ticket = draw();
@@ -116,6 +138,10 @@ struct Block {
         const u32 index = ticket - first * problem.members();
         team = first + index % teams;
         member = index / teams;
+        if (!MASKED && !IN_TURN && turn >= last && member < problem.members() / 2 / GANG * GANG) {
+            team = first + index / GANG % teams;
+            member = index / (GANG * teams) * GANG + index % GANG;
+        }
         if (!MASKED) return;
         const u32 row = threadIdx.x % KEYS;
         const u32 own = problem.mask.offset(token(problem, 0) + row, position(0) + row);
@@ -165,8 +191,7 @@ struct Block {
 
     static constexpr u32 VALUES = HALVES * TILE_BYTES, QUERIES = 2 * VALUES,
                          SCORES = QUERIES + STAGES * 2 * TILE_BYTES,
-                         FINISHED = SCORES + SLOTS * HALVES * PANEL_BYTES,
-                         STATISTICS = FINISHED + TILE_BYTES,
+                         STATISTICS = SCORES + SLOTS * HALVES * PANEL_BYTES,
                          OFFSETS = STATISTICS + STAGES * sizeof(Statistics),
                          BARRIERS = OFFSETS + (MASKED ? KEYS * sizeof(u32) : 0),
                          TICKET = BARRIERS + 8 * (1 + STAGES + 2 * SLOTS);
@@ -205,9 +230,6 @@ struct Block {
         return {problem.angles, position(half), MASKED ? offset(half * TILE + lane_row()) : 0,
                 problem.mask.last_offset};
     }
-
-    // The tile in which a step's finished pieces are transposed.
-    DEVICE u32 finished() const { return memory + FINISHED; }
 
     DEVICE Barrier barrier(u32 index) const { return {memory + BARRIERS + 8 * index}; }
 };

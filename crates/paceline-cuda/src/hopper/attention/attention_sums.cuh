@@ -2,8 +2,8 @@
 #pragma once
 #include "attention_block.cuh"
 
-// A warp's part in its team's sums. Pieces are counted through the steps and their panels: the
-// block's steps in `index`, and the team's in `progress`.
+// A warp's part in its team's sums of the queries' gradient. Its arguments count the block's steps,
+// and `progress` the team's.
 struct QuerySums {
     const Block block;
     const u32 warp;
@@ -11,7 +11,7 @@ struct QuerySums {
     u32* const progress;
     // The first key that the block's last token sees.
     const u32 earliest_key;
-    // The pieces that the members waited for are known to have delivered.
+    // The steps that the members waited for are known to have delivered.
     u32 known = 0;
     // The first of those members.
     u32 awaited = 0;
@@ -25,22 +25,29 @@ struct QuerySums {
           progress(problem.progress + (block.team * WARPS + warp) * problem.members()),
           earliest_key(block.first_key(problem, KEYS - 1)) {}
 
-    DEVICE float* piece(u32 index) const { return first_piece + (u64)index * WARPS * PIECE; }
+    DEVICE float* piece(u32 step, u32 panel) const {
+        return first_piece + (u64)(step * PANELS + panel) * WARPS * PIECE;
+    }
 
-    // The first member with a share in a piece that this block delivers. Those queries see our last
-    // key, so they lie in its document.
-    DEVICE u32 first_member(const Problem& problem, u32 index) const {
+    // The first member with a share in a step that later members take too. Those queries see our
+    // last key, so they lie in its document.
+    DEVICE u32 first_member(const Problem& problem, u32 step) const {
         if (!MASKED) return 0;
         if (problem.mask.reach >= problem.mask.last_offset) return earliest_key / KEYS;
-        const u32 tiles = (block.skipped + index / PANELS) / problem.group + 1;
+        const u32 tiles = (block.skipped + step) / problem.group + 1;
         const u32 position = whole_tiles(problem.sequence) - tiles * TILE;
         return max(earliest_key, problem.mask.first_key(position, ~0u)) / KEYS;
     }
 
-    // Waits until the members from `first` to before `end` have delivered a piece.
-    DEVICE void wait_for(u32 first, u32 end, u32 index) {
+    // The same for the queries at the positions of one of the block's halves.
+    DEVICE u32 first_member_for(const Problem& problem, u32 half) const {
+        return block.first_key(problem, half * TILE) / KEYS;
+    }
+
+    // Waits until the members from `first` to before `end` have delivered a step.
+    DEVICE void wait_for(u32 first, u32 end, u32 step) {
         if (first != awaited) awaited = first, known = 0;
-        while (known <= block.skipped * PANELS + index) {
+        while (known <= block.skipped + step) {
             u32 least = ~0u;
             DO_NOT_UNROLL for (u32 member = first + threadIdx.x % 32; member < end; member += 32) {
                 least = min(least, load_acquiring(progress + member));
@@ -50,18 +57,15 @@ struct QuerySums {
         }
     }
 
-    DEVICE void announce(u32 pieces) const {
-        __syncwarp();
-        if (is_elected()) store_releasing(progress + block.member, block.skipped * PANELS + pieces);
+    // Waits until this block may deliver a step, in which the `first` member has a share.
+    DEVICE void wait_for_turn(u32 first, u32 step) {
+        const u32 before = IN_TURN && block.member > first ? block.member - 1 : first;
+        wait_for(before, min(block.member, before + 1), step);
     }
 
     // The `first` member stores its share, and the others add theirs.
-    DEVICE void deliver(u32 first, u32 index, const float (&sums)[32]) {
-        const u32 before = IN_TURN && block.member > first ? block.member - 1 : first;
-        wait_for(before, min(block.member, before + 1), index);
-        // Here the earlier pieces have had the most time to arrive.
-        if (index % (STEPS_UNANNOUNCED * PANELS) == 0 && index > 0) announce(index);
-        float* const runs = piece(index) + threadIdx.x % 32 * 4;
+    DEVICE void deliver(u32 first, u32 step, u32 panel, const float (&sums)[32]) const {
+        float* const runs = piece(step, panel) + threadIdx.x % 32 * 4;
         if (block.member == first) {
             UNROLL for (int i = 0; i < 8; ++i) {
                 const auto run = generate<f32>([&](int j) { return sums[4 * i + j]; });
@@ -72,19 +76,21 @@ struct QuerySums {
         }
     }
 
-    // The pieces from here on are this block's to finish.
-    DEVICE void end_deliveries(u32 pieces) {
-        announce(pieces);
-        known = 0;
+    // Says that so many steps are delivered.
+    DEVICE void announce(u32 steps) const {
+        __syncwarp();
+        if (is_elected()) store_releasing(progress + block.member, block.skipped + steps);
     }
 
-    // The sums of all earlier members.
-    DEVICE void collect(u32 first, u32 index, float (&sums)[32]) {
-        wait_for(first, block.member, index);
-        const auto* runs = (const Floats<4>*)piece(index) + threadIdx.x % 32;
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const Floats<4> run = block.member == first ? Floats<4>{} : runs[32 * i];
-            UNROLL for (int j = 0; j < 4; ++j) sums[4 * i + j] = run[j];
+    // The whole sums of a step that no later member takes.
+    DEVICE void collect(u32 first, u32 step, float (&sums)[PANELS][32]) {
+        wait_for(first, block.member + 1, step);
+        UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+            const auto* runs = (const Floats<4>*)piece(step, panel) + threadIdx.x % 32;
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const Floats<4> run = runs[32 * i];
+                UNROLL for (int j = 0; j < 4; ++j) sums[panel][4 * i + j] = run[j];
+            }
         }
     }
 };

@@ -12,9 +12,11 @@ use crate::gpu::{Argument, Geometry, Gpu};
 use crate::kernels::cuts::{SumCut, THREADS};
 use crate::kernels::{self, address};
 
+const BLOCK_HEADER: Source = source!("attention_block.cuh", MASK_HEADER);
 pub(super) const SOURCE: Source = source!(
     "attention_backward.cu",
-    source!("attention_sums.cuh", source!("attention_block.cuh", MASK_HEADER))
+    source!("attention_prepare.cuh", BLOCK_HEADER),
+    source!("attention_queries.cuh", source!("attention_sums.cuh", BLOCK_HEADER))
 );
 
 /// Mirrors the kernel's.
@@ -47,9 +49,9 @@ struct Problem {
 
 /// The most teams that share a key head, which bounds the workspace.
 const MOST_SHARERS: usize = 8;
-/// The blocks that keep an H100's 132 multiprocessors busy. It is fixed, since the workspace and the
-/// order of the sums follow from it.
-const ENOUGH_BLOCKS: usize = 198;
+/// The blocks that keep an H100's 132 multiprocessors busy to the end: about two each, since the longest
+/// has twice the mean's work. It is fixed, since the workspace and the order of the sums follow from it.
+const ENOUGH_BLOCKS: usize = 248;
 
 /// What the kernel is compiled to do beyond plain causal attention. Each costs a little speed.
 #[derive(Clone, Copy)]
@@ -110,8 +112,8 @@ impl Teams {
 
     /// The shapes in which the warps leave their shares of the gradients of the two norms' weights.
     fn norm_sums(self) -> [[usize; 3]; 2] {
-        let of_keys = self.blocks() / self.sharers * KEYS / TILE;
-        [self.blocks(), of_keys].map(|warpgroups| [1, warpgroups * WARPS, self.heads.head_dim])
+        [self.blocks(), self.blocks() / self.sharers]
+            .map(|blocks| [1, blocks * KEYS / TILE * WARPS, self.heads.head_dim])
     }
 
     /// The bytes of the workspace's parts, in the order of [`Problem`]'s fields. The last is for
@@ -119,7 +121,7 @@ impl Teams {
     fn workspace_parts(self, has_norms: bool) -> [usize; 8] {
         let (rows, head_dim) = (query_tiles(self.heads) * TILE, self.heads.head_dim);
         let handing_blocks = self.blocks() / self.sharers * (self.sharers - 1);
-        let statistics = 3 * rows;
+        let statistics = if head_dim == 64 { 3 * rows } else { 5 * rows };
         let query_sums = rows * head_dim;
         let progress = self.blocks() * WARPS;
         let key_sums = handing_blocks * KEYS * 2 * head_dim;
@@ -159,7 +161,7 @@ fn problem(
     // Where members would wait for each other, larger waves give the earlier ones a head start.
     let (wave, last_wave) = match form.masked || form.in_turn {
         true => (2 * filling.max(1), 4 * filling.max(1)),
-        false => (filling * 64 / heads.head_dim, filling),
+        false => (filling * 64 / heads.head_dim, 2 * filling),
     };
     Problem {
         out: out.address(),
@@ -246,6 +248,7 @@ mod tests {
         let sharers = |shape| Teams::filling(heads(shape)).sharers;
         assert_eq!(sharers([2, 4096, 32, 8, 128]), 1);
         assert_eq!(sharers([1, 2048, 32, 8, 128]), 2);
+        assert_eq!(sharers([2, 3200, 12, 2, 128]), 3);
         assert_eq!(sharers([1, 4096, 28, 4, 128]), 7);
         assert_eq!(sharers([1, 2048, 32, 1, 64]), 8);
         assert_eq!(sharers([1, 128, 4, 4, 64]), 1);

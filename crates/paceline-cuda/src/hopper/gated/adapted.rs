@@ -4,10 +4,10 @@ use paceline_device::kernel::{AdaptedMatmul, LowRankTerm, Major, Matmul, Operand
 use paceline_device::{Address, DType, Result};
 
 use super::tiling::{
-    BLOCK_THREADS, BLOCKS, PANEL_ROWS, PATCH_ROWS, TILE_COLUMNS, TILE_ROWS, TILES, Tiling,
+    BLOCK_THREADS, PANEL_ROWS, PATCH_ROWS, TILE_COLUMNS, TILE_ROWS, TILES, Tiling, geometry,
 };
 use crate::compiler::{Source, Variant, source};
-use crate::gpu::{Argument, Geometry, Gpu};
+use crate::gpu::{Argument, Gpu};
 use crate::hopper::tensor_map::Matrix;
 use crate::hopper::{ARCHITECTURE, SHARED_BYTES, is_used};
 use crate::kernels::address;
@@ -152,8 +152,7 @@ impl Adapted {
         ];
         let arguments: Vec<_> = maps.chain(rest.map(Ok)).collect::<Result<_>>()?;
         let function = gpu.function(SOURCE, &self.pass.defines(), "product")?;
-        let blocks = Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS);
-        let geometry = Geometry { shared_bytes: SHARED_BYTES, ..blocks };
+        let geometry = geometry(self.clusters, BLOCK_THREADS);
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
         // span the checked buffers, and the two scales. It begins by following the previous kernel.
         unsafe { gpu.launch_early(function, geometry, &arguments) }

@@ -4,7 +4,7 @@
 // That is too much to do between a tile's slices. So each multiplying warpgroup hands its half of the
 // rounded tile through shared memory to a further warpgroup, which finishes it while they sum the
 // next. One more warp brings that half's gates and ups, and stores the results.
-constexpr bool PROMOTES = true, FP8 = true, ADAPTED = false;
+constexpr bool PROMOTES = true;
 constexpr int STAGES = 4;
 #include "gated_bound.cuh"
 #include "gated_tiles.cuh"
@@ -68,8 +68,6 @@ struct Half {
     DEVICE Meeting read() const { return {5, WARPGROUP}; }
     DEVICE Meeting finished() const { return {6 + index, WARPGROUP + 32}; }
 };
-
-DEVICE u32 receive_tile(u32 turn) { return __shfl_sync(ALL_LANES, Notice{turn}.receive(), 0); }
 
 DEVICE void sum_tiles(Tiling tiling, float scale, u32 warp) {
     const Half half = {warp / 4};

@@ -71,6 +71,9 @@ struct Notice {
     }
 };
 
+// For a whole warp.
+DEVICE u32 receive_tile(u32 turn) { return __shfl_sync(ALL_LANES, Notice{turn}.receive(), 0); }
+
 // The first token, and the first column of the activation.
 struct Corner { int row, column; };
 
@@ -277,9 +280,6 @@ struct Finished {
     // Where they start, and where the rows start that it will finish next.
     Corner corner, next;
     PairAmax amax;
-    // For a pass that reduces its rows: what it has of the thread's two so far.
-    float shifts[2], sums[2];
-    u32 largest[2];
 };
 
 template <class Pass>
@@ -288,7 +288,7 @@ DEVICE void multiply_tiles(const Pass& pass, Tiling tiling, Scaling scaling, u32
     Product<Pass::WEIGHTS> product(warp / 4, tiling.slices);
     Finished finished = {warp};
     for (u32 turn = 0;; ++turn) {
-        const u32 tile = __shfl_sync(ALL_LANES, Notice{turn}.receive(), 0);
+        const u32 tile = receive_tile(turn);
         if (tile >= tiling.count() && turn == 0) return;
         if (tile >= tiling.count()) break;
         finished.next = tiling.corner(tile, Pass::WIDTH);

@@ -40,6 +40,9 @@ struct Exponentials {
     static constexpr u32 MINUS_INFINITIES = 0xff80ff80;
     const TensorMap &weights, &out;
     const Head& head;
+    // What a thread has of its two rows so far.
+    mutable float shifts[2], sums[2];
+    mutable u32 largest[2];
 
     DEVICE void load_weights(Stage stage, u32 half, int column, int depth) const {
         load_panels<WEIGHTS>(weights, stage, half, column, depth);
@@ -66,11 +69,11 @@ struct Exponentials {
         return rows.corner.row + threadIdx.x % 32 / 4 + 8 * which;
     }
 
-    DEVICE void begin(Finished& rows) const {
+    DEVICE void begin(const Finished& rows) const {
         UNROLL for (int which = 0; which < 2; ++which) {
-            rows.shifts[which] = head.shifts[min(row(rows, which), head.rows - 1)];
-            rows.sums[which] = 0.0f;
-            rows.largest[which] = MINUS_INFINITIES;
+            shifts[which] = head.shifts[min(row(rows, which), head.rows - 1)];
+            sums[which] = 0.0f;
+            largest[which] = MINUS_INFINITIES;
         }
     }
 
@@ -94,11 +97,11 @@ struct Exponentials {
             Fragment& pairs = rows.tile[step * PATCH_FRAGMENTS + f];
             UNROLL for (int i = 0; i < 4; ++i) {
                 const auto of = [&](int half) {
-                    return fast_exp(element(pairs[i], half) - rows.shifts[i % 2]);
+                    return fast_exp(element(pairs[i], half) - shifts[i % 2]);
                 };
-                asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(rows.largest[i % 2]) : "r"(pairs[i]));
+                asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(largest[i % 2]) : "r"(pairs[i]));
                 pairs[i] = pack_pair(bf16{}, of(0), of(1));
-                rows.sums[i % 2] += element(pairs[i], 0) + element(pairs[i], 1);
+                sums[i % 2] += element(pairs[i], 0) + element(pairs[i], 1);
             }
             store_matrices(patch.fragment(f), pairs);
         }
@@ -108,8 +111,8 @@ struct Exponentials {
 
     DEVICE void store_parts(const Finished& rows) const {
         UNROLL for (int which = 0; which < 2; ++which) {
-            const u32 pair = rows.largest[which];
-            const Part part = {reduce(rows.sums[which], 4, Add{}),
+            const u32 pair = largest[which];
+            const Part part = {reduce(sums[which], 4, Add{}),
                                reduce(max_or_nan(element(pair, 0), element(pair, 1)), 4, Larger{})};
             if (threadIdx.x % 4 > 0 || row(rows, which) >= head.rows) continue;
             head.parts[(u64)(rows.corner.column / WIDTH) * head.rows + row(rows, which)] = part;

@@ -4,7 +4,7 @@ use paceline_device::kernel::{Logits, MatmulCrossEntropy};
 use paceline_device::{Address, Buffer, DType, Result};
 
 use super::tiling::{
-    BLOCK_THREADS, BLOCKS, PANEL_ROWS, PATCH_ROWS, TILE_COLUMNS, TILE_ROWS, TILES, Tiling,
+    BLOCK_THREADS, PANEL_ROWS, PATCH_ROWS, TILE_COLUMNS, TILE_ROWS, TILES, Tiling, geometry,
 };
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Geometry, Gpu};
@@ -106,10 +106,7 @@ impl<'a> Head<'a> {
         ];
         let (defines, by_rows) =
             (variant().defines, Geometry::new(rows.div_ceil(THREADS / 32), THREADS));
-        let by_tiles = Geometry {
-            shared_bytes: SHARED_BYTES,
-            ..Geometry::new(BLOCKS * self.clusters, BLOCK_THREADS)
-        };
+        let by_tiles = geometry(self.clusters, BLOCK_THREADS);
         let launch = |name, geometry, arguments: &[Argument]| {
             // SAFETY: these are the kernels' parameters, with the shapes of the checked buffers. Each
             // begins by following the previous kernel.

@@ -12,23 +12,24 @@ pub(crate) use self::adapted::Adapted;
 pub(crate) use self::head::Head;
 use self::quantizing::{BOUND, Bounding};
 use self::tiling::{
-    BLOCK_THREADS, BLOCKS, PANEL_ROWS, PATCH_ROWS, PROMOTING_COLUMNS, SLICE_BYTES, TILE_COLUMNS,
-    TILE_ROWS, TILES, Tiling,
+    BLOCK_THREADS, PANEL_ROWS, PATCH_ROWS, PROMOTING_COLUMNS, SLICE_BYTES, TILE_COLUMNS, TILE_ROWS,
+    TILES, Tiling, geometry,
 };
 use super::tensor_map::Matrix;
 use super::{ARCHITECTURE, SHARED_BYTES, is_used};
 use crate::compiler::{Source, Variant, source};
-use crate::gpu::{Argument, Geometry, Gpu};
+use crate::gpu::{Argument, Gpu};
 
 const FORWARD: Source = source!("gated_forward.cu", TILES, BOUND);
 const BACKWARD: Source = source!("gated_backward.cu", TILES);
 
-fn defines(gating: Gating, fp8: bool, adapted: bool) -> [String; 5] {
-    [
+/// The macros of the kernels beside SwiGLU.
+fn defines(gating: Gating, [fp8, adapted, quantizes]: [bool; 3]) -> Vec<String> {
+    vec![
         format!("GEGLU={}", gating == Gating::GeluTanh),
         format!("FP8={fp8}"),
         format!("ADAPTED={adapted}"),
-        "QUANTIZES=false".to_owned(),
+        format!("QUANTIZES={quantizes}"),
         format!("SHARED_BYTES={SHARED_BYTES}"),
     ]
 }
@@ -38,7 +39,7 @@ pub(super) fn variants() -> impl Iterator<Item = Variant> {
     for gating in [Gating::Silu, Gating::GeluTanh] {
         for source in [FORWARD, BACKWARD] {
             for (fp8, adapted) in [(false, false), (true, false), (false, true), (true, true)] {
-                let defines = defines(gating, fp8, adapted).into();
+                let defines = defines(gating, [fp8, adapted, false]);
                 let preload = gating == Gating::Silu && !fp8 && !adapted;
                 all.push(Variant { source, defines, preload, oldest: ARCHITECTURE });
             }
@@ -222,16 +223,12 @@ impl<'a> Product<'a> {
             // SAFETY: the range is the buffer's.
             unsafe { gpu.memset(amax.address(), 0, amax.bytes()) }?;
         }
-        let defines = defines(self.gating, self.scaling.is_some(), self.adapter.is_some());
+        let defines = defines(self.gating, [self.scaling.is_some(), self.adapter.is_some(), false]);
         let function = gpu.function(self.source, &defines, "product")?;
         let arguments = self.arguments(gpu, Bounding::default())?;
         // SAFETY: these are the kernel's parameters. It reaches memory only through the maps, which
         // span the checked buffers, and the three scalars. It begins by following the previous kernel.
-        unsafe { gpu.launch_early(function, self.geometry(BLOCK_THREADS), &arguments) }
-    }
-
-    fn geometry(&self, threads: usize) -> Geometry {
-        Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(BLOCKS * self.clusters, threads) }
+        unsafe { gpu.launch_early(function, geometry(self.clusters, BLOCK_THREADS), &arguments) }
     }
 
     fn scaling_argument(&self) -> Argument {

@@ -4,12 +4,12 @@
 use paceline_device::kernel::{Gating, Quantize, QuantizedOutput, Scaling};
 use paceline_device::{Address, Buffer, DType, Result};
 
-use super::tiling::{BLOCK_THREADS, BLOCKS, PROMOTING_COLUMNS, TILE_ROWS, TILES};
+use super::tiling::{BLOCK_THREADS, BLOCKS, PROMOTING_COLUMNS, TILE_ROWS, TILES, geometry};
 use super::{FORWARD, Product};
 use crate::compiler::{Source, Variant, source};
 use crate::gpu::{Argument, Geometry, Gpu};
+use crate::hopper::ARCHITECTURE;
 use crate::hopper::tensor_map::Matrix;
-use crate::hopper::{ARCHITECTURE, SHARED_BYTES};
 use crate::kernels::cuts::THREADS;
 use crate::kernels::{COMMON, PATCHES, address};
 
@@ -29,19 +29,15 @@ const FOUND_BYTES: usize = 2 * size_of::<f32>();
 /// The sample is one row of the clusters' tiles.
 const SAMPLED_TOKENS: usize = BLOCKS * TILE_ROWS as usize;
 
-fn defines(source: Source, gating: Gating) -> Vec<String> {
-    let is_forward = source.name == FORWARD.name;
-    let own = ["FP8=true", "ADAPTED=false", "QUANTIZES=true"].into_iter().filter(|_| is_forward);
-    let shared =
-        [format!("GEGLU={}", gating == Gating::GeluTanh), format!("SHARED_BYTES={SHARED_BYTES}")];
-    own.map(str::to_owned).chain(shared).collect()
+fn defines(gating: Gating) -> Vec<String> {
+    super::defines(gating, [true, false, true])
 }
 
 pub(super) fn variants() -> impl Iterator<Item = Variant> {
     [Gating::Silu, Gating::GeluTanh].into_iter().flat_map(|gating| {
         [FORWARD, BACKWARD].map(|source| Variant {
             source,
-            defines: defines(source, gating),
+            defines: defines(gating),
             preload: gating == Gating::Silu,
             oldest: ARCHITECTURE,
         })
@@ -132,7 +128,7 @@ impl Product<'_> {
                 true => (FORWARD, product.forward_launch(gpu, output, bounding)?),
                 false => (BACKWARD, product.backward_launch(gpu, output, bounding)?),
             };
-            let function = gpu.function(source, &defines(source, self.gating), name)?;
+            let function = gpu.function(source, &defines(self.gating), name)?;
             // SAFETY: these are the kernel's parameters, and the shapes are those of the checked
             // buffers. It begins by following the previous kernel.
             unsafe { gpu.launch_early(function, geometry, &arguments) }?;
@@ -155,7 +151,7 @@ impl Product<'_> {
         }
         let shape = [Quantize::padded(tokens), width];
         *out = Matrix { start, dtype: DType::F8E4M3, shape, stride: width };
-        Ok(("product", self.geometry(BLOCK_THREADS), self.arguments(gpu, bounding)?))
+        Ok(("product", geometry(self.clusters, BLOCK_THREADS), self.arguments(gpu, bounding)?))
     }
 
     fn backward_launch(
@@ -208,6 +204,6 @@ impl Product<'_> {
         ];
         let maps = maps.into_iter().map(|map| map.unwrap_or(Ok(Argument::of(0))));
         let arguments = maps.chain(rest.map(Ok)).collect::<Result<_>>()?;
-        Ok(("product", self.geometry(BACKWARD_THREADS), arguments))
+        Ok(("product", geometry(self.clusters, BACKWARD_THREADS), arguments))
     }
 }

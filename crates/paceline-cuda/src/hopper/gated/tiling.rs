@@ -3,7 +3,8 @@
 use paceline_device::DType;
 
 use crate::compiler::{Source, source};
-use crate::hopper::HEADER;
+use crate::gpu::Geometry;
+use crate::hopper::{HEADER, SHARED_BYTES};
 
 pub(super) const TILES: Source = source!("gated_tiles.cuh", HEADER);
 
@@ -25,6 +26,11 @@ const CACHED_BYTES: usize = 8 << 20;
 
 /// With this many tiles in a band's height, the tiles that run at one time form about a square.
 const BAND_ROWS: u32 = 8;
+
+/// So many `clusters` of blocks with that many `threads`.
+pub(super) fn geometry(clusters: usize, threads: usize) -> Geometry {
+    Geometry { shared_bytes: SHARED_BYTES, ..Geometry::new(BLOCKS * clusters, threads) }
+}
 
 /// Mirrors the kernel's struct.
 #[derive(Clone, Copy)]

@@ -175,6 +175,9 @@ impl Call {
                 Slot::Input(_) => None,
                 Slot::Output(index) => Some(index),
             })?);
+            for (index, output) in outputs.iter_mut().enumerate() {
+                output.is_saved = slots.contains(&Slot::Output(index));
+            }
             Node::attach(
                 node::Step {
                     op: self.op,

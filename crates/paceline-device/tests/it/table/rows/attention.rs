@@ -111,6 +111,9 @@ pub(super) fn small(table: &mut Table) {
         attention(table, BF16, [3, sequence, 2, 1, head_dim], &[Causal, Rotated, Measured]);
         attention(table, BF16, [3, sequence, 1, 1, head_dim], &[Causal, UNEVEN, Rotated, Measured]);
     }
+    // Hopper cannot divide eleven query heads among teams, so a block finishes them all.
+    attention(table, BF16, [1, 131, 11, 1, 128], &[Causal, Rotated, Measured]);
+    attention(table, BF16, [1, 250, 11, 1, 64], &[Causal, UNEVEN, Normed(Rms), Rotated]);
     attention(table, BF16, [2, 301, 1, 1, 64], &[Causal, Window(70), Rotated]);
     attention(table, BF16, [2, 128, 2, 1, 64], &[Causal, Rotated]);
     attention(table, BF16, [1, 256, 3, 1, 64], &[Causal, Packed(&[1]), Rotated]);
@@ -139,6 +142,9 @@ pub(super) fn large(table: &mut Table) {
         &[Causal, DOCUMENTS, Normed(Rms), Rotated, Measured],
     );
     attention(table, BF16, [3, 1000, 8, 2, 64], &[Causal, Normed(Rms), Rotated]);
+    // Enough blocks that Hopper's teams take all their query heads, in several waves.
+    attention(table, BF16, [5, 899, 21, 7, 128], &[Causal, Normed(Rms), Rotated, Measured]);
+    attention(table, BF16, [5, 1024, 28, 7, 64], &[Causal, Rotated]);
     attention(table, BF16, [3, 203, 4, 4, 128], &[]);
     attention(table, F16, [2, 1024, 4, 4, 64], &[Causal]);
     attention(table, BF16, [2, 1024, 4, 1, 64], &[Causal, Window(300)]);
