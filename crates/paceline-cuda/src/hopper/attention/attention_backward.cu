@@ -9,11 +9,11 @@
 // The blocks of one key head of one sequence form a team. Its members take the same steps in the
 // same order, each stopping earlier than the one before, and leaving out the first steps if a mask
 // hides its keys from them. They sum the queries' gradient in `f32`: the first member that a tile
-// sees stores its share, the others add theirs, and the last then rounds the sum. So nothing needs clearing
-// or converting. They add in any order, or with `IN_TURN` in one that gives the same bits every time.
+// sees stores its share, and the others add theirs, so nothing needs clearing. They add in any order,
+// or with `IN_TURN` in one that gives the same bits every time. The last member then rounds the sum.
 // Where there would be too few blocks, `SHARING` divides the query heads of a key head among teams.
 //
-// A block waits only for itself and for blocks with lower numbers, which they drew as they started before it.
+// A block waits for no other block than those with lower numbers, which they drew as they started before it.
 #include "attention_prepare.cuh"
 #include "attention_queries.cuh"
 
@@ -21,8 +21,8 @@ DEVICE float element(const Fragments& fragments, int i) {
     return element(fragments[i / 8][i / 2 % 4], i % 2);
 }
 
-// For reading an operand while its product runs, which PTX forbids. The assembler needs no registers
-// for the copy.
+// PTX forbids reading an operand's registers while its product runs, so a copy is read instead. The
+// assembler needs no registers for it.
 DEVICE void copy_fragments(Fragments& out, const Fragments& fragments) {
     UNROLL for (int i = 0; i < 16; ++i) {
         asm volatile("mov.b32 %0, %1;" : "=r"(out[i / 4][i % 4]) : "r"(fragments[i / 4][i % 4]) : "memory");
