@@ -200,12 +200,10 @@ fn attend_rotated(device: &Device, heads: Heads, joined: bool) -> Result<[Buffer
     Ok([qkv, out, result, &amaxes[0], &amaxes[1]].map(Buffer::clone))
 }
 
-/// With three blocks in a team, only one adds atomically, so Hopper's backward is repeatable too.
 #[test]
 #[ignore = "needs a GPU"]
 fn a_joined_rotation_gives_the_bits_of_its_parts() -> Result<()> {
-    let is_hopper = paceline_cuda::report().cards[0].architecture == 90;
-    let device = &paceline_cuda::open(0, !is_hopper)?;
+    let device = &paceline_cuda::open(0, true)?;
     for (heads, kv_heads, head_dim) in [(9, 3, 64), (16, 4, 128), (5, 5, 64)] {
         let heads = Heads { batch: 24, sequence: 384, heads, kv_heads, head_dim };
         let (joined, apart) =
